@@ -1,0 +1,1 @@
+"""omnirt serves models that hear, see, answer and speak."""
