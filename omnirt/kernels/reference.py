@@ -1,0 +1,104 @@
+"""Every op in plain torch. This is the definition that faster kernels are tested against, and the fallback."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnirt.kernels.operands import Experts, KvLayer, PagedBatch
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiply in the weight's dtype and answer in the input's."""
+    return F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def rope(
+    x: Tensor,  # [rows, heads, head_dim]
+    cos: Tensor,  # [rows, head_dim / 2] float32
+    sin: Tensor,
+) -> Tensor:
+    """Rotate the first half of each head against the second. M-RoPE differs only in the angles."""
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def moe(x: Tensor, experts: Experts) -> Tensor:
+    shares, chosen = linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
+    if experts.normalize:
+        shares = shares / shares.sum(-1, keepdim=True)
+    result = torch.zeros_like(x)
+    for expert in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == expert)
+        output = linear(swiglu(linear(x[rows], experts.gate_up[expert])), experts.down[expert])
+        result.index_add_(0, rows, output * shares[rows, ranks, None].to(x.dtype))
+    return result
+
+
+def write_kv(
+    keys: Tensor,  # [rows, kv_heads, head_dim]
+    values: Tensor,
+    cache: KvLayer,
+    batch: PagedBatch,
+) -> None:
+    slots = batch.slots.long()
+    cache.keys.flatten(0, 1).index_copy_(0, slots, keys)
+    cache.values.flatten(0, 1).index_copy_(0, slots, values)
+
+
+def paged_attention(
+    queries: Tensor,  # [rows, heads, head_dim]
+    cache: KvLayer,
+    batch: PagedBatch,
+    scale: float,
+) -> Tensor:
+    """Causal attention of each sequence's new rows over its cache, which already holds those rows."""
+    block_size = cache.keys.shape[1]
+    starts = batch.query_starts.tolist()
+    outputs = []
+    for sequence, length in enumerate(batch.context_lengths.tolist()):
+        query = queries[starts[sequence] : starts[sequence + 1]]
+        blocks = batch.block_tables[sequence, : -(-length // block_size)]
+        keys, values = (part.index_select(0, blocks).flatten(0, 1)[:length] for part in (cache.keys, cache.values))
+        mask = None
+        if len(query) > 1:
+            mask = torch.ones(len(query), length, dtype=torch.bool, device=query.device).tril(length - len(query))
+        outputs.append(_attend(query[None], keys[None], values[None], scale, mask)[0])
+    return torch.cat(outputs)
+
+
+def dense_attention(
+    queries: Tensor,  # [batch, rows, heads, head_dim]
+    keys: Tensor,  # [batch, context, kv_heads, head_dim]
+    values: Tensor,
+    scale: float,
+) -> Tensor:
+    """Attention of every row over the whole context."""
+    return _attend(queries, keys, values, scale, None)
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """The first largest entry of each row."""
+    return logits.argmax(-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    output = F.scaled_dot_product_attention(
+        queries.transpose(1, 2),
+        keys.transpose(1, 2),
+        values.transpose(1, 2),
+        attn_mask=mask,
+        scale=scale,
+        enable_gqa=queries.shape[2] != keys.shape[2],
+    )
+    return output.transpose(1, 2)

@@ -1,0 +1,1 @@
+"""What differs between devices. `base` is the interface; `discovery` finds an implementation by name."""

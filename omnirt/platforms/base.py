@@ -1,0 +1,116 @@
+"""The interface that a device implements. Whatever a platform leaves out falls back to the reference ops."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from omnirt.kernels import reference
+from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch
+
+if TYPE_CHECKING:
+    from omnirt.runtime.runner import ModelRunner
+
+Linear = Callable[[Tensor], Tensor]
+"""Maps [..., inputs] to [..., outputs], in the dtype of its argument: the weight's, or float32."""
+
+
+@dataclass(frozen=True, slots=True)
+class KvShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+
+
+class LayerStack(Protocol):
+    """A run of decoder layers. It returns the residual stream, in its input's dtype or in float32."""
+
+    def __call__(
+        self,
+        hidden: Tensor,  # [rows, hidden]; left unchanged
+        cos: Tensor,  # [rows, head_dim / 2] float32
+        sin: Tensor,
+        cache: Sequence[KvLayer],
+        batch: PagedBatch,
+    ) -> Tensor: ...
+
+
+class Platform(ABC):
+    name: ClassVar[str]
+    block_size: ClassVar[int] = 32
+    collective_backend: ClassVar[str] = "gloo"
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abstractmethod
+    def device_count(self) -> int:
+        """Zero where the hardware or its driver is absent."""
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes of the device."""
+
+    @abstractmethod
+    def dtypes(self) -> Sequence[torch.dtype]:
+        """The dtypes that the device computes in; `--dtype auto` takes the first."""
+
+    @abstractmethod
+    def runner_class(self) -> "type[ModelRunner]": ...
+
+    def describe(self, dtype: torch.dtype) -> str:
+        """One line for start-up: which kernels will run."""
+        return f"{self.name}, reference ops"
+
+    def worker_environment(self) -> dict[str, str]:
+        """Variables that a worker needs before it imports torch: device visibility, threading."""
+        return {}
+
+    def host_threads(self) -> int:
+        """How many cores host-side model work, such as an ONNX session, may use."""
+        return torch.get_num_threads()
+
+    def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
+        size = (blocks, self.block_size, shape.kv_heads, shape.head_dim)
+        empty = partial(torch.empty, size, dtype=dtype, device=self.device)
+        return [KvLayer(empty(), empty()) for _ in range(shape.layers)]
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Take over a weight of [outputs, inputs], which the platform may repack."""
+        return partial(reference.linear, weight=weight, bias=bias)
+
+    def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:
+        """Replace a run of decoder layers with one call, or return None to have them run op by op."""
+        return None
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return reference.rms_norm(x, weight, eps)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return reference.rope(x, cos, sin)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return reference.swiglu(gate_up)
+
+    def moe(self, x: Tensor, experts: Experts) -> Tensor:
+        return reference.moe(x, experts)
+
+    def write_kv(self, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
+        reference.write_kv(keys, values, cache, batch)
+
+    def paged_attention(self, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+        return reference.paged_attention(queries, cache, batch, scale)
+
+    def dense_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return reference.dense_attention(queries, keys, values, scale)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return reference.argmax(logits)
