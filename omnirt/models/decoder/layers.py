@@ -1,0 +1,50 @@
+"""Decoder layers run op by op, for platforms and layers that have no fused form."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch
+from omnirt.parallel.group import Group
+from omnirt.platforms.base import Linear, Platform
+
+
+class _Layer:
+    def __init__(self, weights: DecoderLayer, platform: Platform, group: Group) -> None:
+        self._platform, self._group = platform, group
+        self._heads = [weights.heads, weights.kv_heads, weights.kv_heads]
+        self._head_dim, self._eps = weights.head_dim, weights.eps
+        self._attention_norm, self._mlp_norm = weights.attention_norm, weights.mlp_norm
+        self._query_norm, self._key_norm = weights.query_norm, weights.key_norm
+        self._qkv = platform.linear(weights.qkv, weights.qkv_bias)
+        self._output = platform.linear(weights.output)
+        self._mlp: Linear
+        if isinstance(mlp := weights.mlp, Experts):
+            experts = mlp
+            self._mlp = lambda x: platform.moe(x, experts)
+        else:
+            gate_up, down = platform.linear(mlp.gate_up), platform.linear(mlp.down)
+            self._mlp = lambda x: down(platform.swiglu(gate_up(x)))
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: KvLayer, batch: PagedBatch) -> Tensor:
+        ops, eps = self._platform, self._eps
+        qkv = self._qkv(ops.rms_norm(hidden, self._attention_norm, eps))
+        queries, keys, values = qkv.unflatten(1, (-1, self._head_dim)).split(self._heads, dim=1)
+        if self._query_norm is not None and self._key_norm is not None:
+            queries, keys = ops.rms_norm(queries, self._query_norm, eps), ops.rms_norm(keys, self._key_norm, eps)
+        ops.write_kv(ops.rope(keys, cos, sin), values, cache, batch)
+        attended = ops.paged_attention(ops.rope(queries, cos, sin), cache, batch, self._head_dim**-0.5)
+        hidden = hidden + self._group.all_reduce(self._output(attended.flatten(1)))
+        return hidden + self._group.all_reduce(self._mlp(ops.rms_norm(hidden, self._mlp_norm, eps)))
+
+
+class OpStack:
+    """A `LayerStack` made of the platform's single ops."""
+
+    def __init__(self, layers: Sequence[DecoderLayer], platform: Platform, group: Group) -> None:
+        self._layers = [_Layer(weights, platform, group) for weights in layers]
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
+        for layer, layer_cache in zip(self._layers, cache, strict=True):
+            hidden = layer(hidden, cos, sin, layer_cache, batch)
+        return hidden

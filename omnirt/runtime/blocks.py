@@ -1,0 +1,72 @@
+"""The KV blocks of one stage, and the prefix cache over them. No tensor is touched here."""
+
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """A block is held by one or more requests, or cached (unheld, but findable by its key), or blank."""
+
+    def __init__(self, size: int, block_size: int) -> None:
+        self.size = size
+        self.block_size = block_size
+        self._holders = [0] * size
+        # A stack, so that memory which was touched already is used again first.
+        self._blank = list(reversed(range(size)))
+        self._cached: dict[int, None] = {}  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    @property
+    def used(self) -> int:
+        return self.size - self.available
+
+    def blocks_for(self, rows: int) -> int:
+        return -(-rows // self.block_size)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix."""
+        found = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            found.append(self._block_of[key])
+        return found
+
+    def take(self, count: int, found: Iterable[int] = ()) -> list[int] | None:
+        """Hold the `found` blocks and `count` fresh ones: all of them, or none."""
+        blocks = list(found)
+        if count + sum(block in self._cached for block in blocks) > self.available:
+            return None
+        for block in blocks:
+            self._cached.pop(block, None)
+        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Make a full, computed block findable."""
+        if key not in self._block_of and block not in self._key_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def free(self, blocks: list[int]) -> None:
+        # Last first: the end of a prefix is useless once its start is evicted.
+        for block in reversed(blocks):
+            if not self._holders[block]:
+                raise RuntimeError(f"KV block {block} was freed twice")
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._key_of:
+                self._cached[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block = next(iter(self._cached))
+        del self._cached[block], self._block_of[self._key_of.pop(block)]
+        return block

@@ -1,0 +1,52 @@
+"""What lies between two stages of one request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from omnirt.runtime.messages import EndInput, Item, StageOutput, Update
+
+
+class Edge(ABC):
+    """Turns upstream output into downstream updates: clauses from tokens, windows from codes. It holds no device."""
+
+    @abstractmethod
+    def push(self, items: Sequence[Item]) -> list[Update]: ...
+
+    def end(self) -> list[Update]:
+        """Upstream has ended an answer: pass on what was held back."""
+        return []
+
+    def finish(self) -> list[Update]:
+        """Upstream has finished for good, possibly in the middle of an answer."""
+        return self.end()
+
+    @abstractmethod
+    def reset(self) -> list[Update]:
+        """Upstream's prompt was replaced: forget the watermark and all that was held back."""
+
+
+class Link:
+    """Holds an edge to the rules that are the same for all of them."""
+
+    def __init__(self, edge: Edge, streaming: bool = True) -> None:
+        self._edge = edge
+        self._streaming = streaming
+        self._epoch = 0
+        self._held: list[Item] = []
+
+    def carry(self, output: StageOutput) -> list[Update]:
+        if output.epoch < self._epoch:
+            return []
+        updates = []
+        if output.epoch > self._epoch:
+            self._epoch, self._held = output.epoch, []
+            updates += self._edge.reset()
+        self._held += output.items
+        if self._held and (self._streaming or output.end or output.finish):
+            items, self._held = self._held, []
+            updates += self._edge.push(items)
+        if output.end:
+            updates += self._edge.end()
+        if output.finish:
+            updates += [*self._edge.finish(), EndInput()]
+        return updates

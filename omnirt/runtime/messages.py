@@ -1,0 +1,161 @@
+"""What goes into a stage and what comes out. Every type here is serialisable and names no device."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+from torch import Tensor
+
+Payload = dict[str, Any]
+"""A request's conditioning. A model sees it only as the struct that it declares."""
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 1.0
+    top_k: int = 0  # 0 or less keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+
+class Media(Struct, frozen=True, eq=False):
+    """Input that is not a token: features that the model encodes, or embeddings that are ready."""
+
+    data: Tensor
+    key: bytes | None = None  # identifies the content; without it, no KV from here on is shared
+    offset: int = 0
+    length: int = 0
+    encoded: bool = False
+
+
+class Rows(Struct, frozen=True):
+    """Replayable input. Each of `media`, in order, stands in for the rows that it covers."""
+
+    token_ids: list[int] = []
+    media: list[Media] = []
+    context: Media | None = None  # what every row cross-attends to; only a prompt's first rows may bring it
+
+
+class Append(Struct, frozen=True, tag=True):
+    """More input: the rows are appended and the payload is merged."""
+
+    rows: Rows = Rows()
+    payload: Payload = {}
+
+
+class Snapshot(Struct, frozen=True, tag=True):
+    """A whole payload. It replaces the last one if the model takes snapshots, and is merged if not."""
+
+    payload: Payload = {}
+
+
+class ReplacePrompt(Struct, frozen=True, tag=True):
+    """Start again from these rows, at once. Input not yet run and output not yet sent are dropped."""
+
+    rows: Rows = Rows()
+    payload: Payload = {}
+
+
+class EndInput(Struct, frozen=True, tag=True):
+    """Nothing follows: the request finishes when it has worked through what it has."""
+
+
+Update = Append | Snapshot | ReplacePrompt | EndInput
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    token_id: int
+    logprob: float
+    alternatives: list[tuple[int, float]] = []
+
+
+class Text(Struct, frozen=True, tag=True, array_like=True):
+    """Whole characters; empty while a token's bytes or a possible stop string are held back."""
+
+    text: str
+    token_id: int
+    logprob: Logprob | None = None
+
+
+class Segment(Struct, frozen=True, tag=True):
+    """A timed piece of a transcript."""
+
+    text: str
+    start: float
+    end: float
+    language: str
+    seek: int
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Audio(Struct, frozen=True, tag=True):
+    samples: Tensor  # [samples] float32
+    sample_rate: int
+
+
+class Hidden(Struct, frozen=True, tag=True):
+    start: int
+    states: Tensor  # [rows, width]
+
+
+class Frames(Struct, frozen=True, tag=True):
+    """Codec frames, latents or pictures."""
+
+    data: Tensor  # [frames, ...]
+
+
+class Progress(Struct, frozen=True, tag=True):
+    done: int
+    total: int
+
+
+Item = Text | Segment | Audio | Hidden | Frames | Progress
+EndReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "context_full", "invalid", "error"]
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    computed_tokens: int = 0  # rows run through the model, replays after preemption included
+    generated_tokens: int = 0
+
+
+class Finish(Struct, frozen=True):
+    reason: FinishReason
+    message: str = ""
+    param: str | None = None
+    usage: Usage | None = None
+    queue_s: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.reason in ("invalid", "error")
+
+
+class StageOutput(Struct, frozen=True, array_like=True):
+    request_id: str
+    epoch: int
+    items: list[Item] = []
+    end: EndReason | None = None  # the model has finished its answer to the input so far
+    finish: Finish | None = None  # the request is gone
+
+
+class StageLoad(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0
+    preemptions: int = 0

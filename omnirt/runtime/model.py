@@ -1,0 +1,119 @@
+"""What the runtime asks of a model. The kind of a stage belongs to its model, never to the platform.
+
+A model keeps nothing about a request on itself: it all lives in the state that `open` returns. A call that takes several
+requests and raises is tried again with each of them alone, so it must change their states only once it cannot fail.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from torch import Tensor
+
+from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.platforms.base import KvShape
+from omnirt.runtime.messages import EndReason, Item, Media, Payload, Rows, SamplingParams
+
+PayloadT = TypeVar("PayloadT")
+StateT = TypeVar("StateT")
+
+
+class NoPayload(Struct):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Input(Generic[PayloadT]):
+    """One update, as the model sees it."""
+
+    rows: Rows
+    payload: PayloadT
+
+
+@dataclass(slots=True)
+class Decision:
+    """What a model makes of one request's step.
+
+    Autoregressive: with no rows to feed or restart from, the request parks until its next update.
+    Stepwise: without `end`, the model gets the same input again in a later step.
+    """
+
+    items: list[Item] = field(default_factory=list)
+    generated: int = 0
+    feed: Rows | None = None
+    restart: Rows | None = None  # a declared policy: drop the history and go on from these rows
+    end: EndReason | None = None
+    error: Exception | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One request's part of a `RowBatch`."""
+
+    state: Any
+    rows: slice
+    start: int  # the position of its first row
+    context: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class RowBatch:
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    embeddings: list[tuple[int, Tensor]]  # from this row on, these [n, hidden] stand in for the tokens
+    spans: list[Span]
+    attention: PagedBatch
+    cache: Sequence[KvLayer]
+
+
+class _Model(ABC, Generic[PayloadT, StateT]):
+    payload_type: type[PayloadT]
+    takes_snapshots = False
+
+    @abstractmethod
+    def open(self, sampling: SamplingParams) -> StateT:
+        """The state of a new request, or of one whose prompt was replaced."""
+
+    def prepare(self, payload: Payload) -> None:
+        """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop."""
+
+
+class Autoregressive(_Model[PayloadT, StateT]):
+    """Paged KV, and a token or frame a step."""
+
+    kv_shape: KvShape
+    encode_batch = 1  # how many media one step may encode
+
+    def receive(self, state: StateT, update: Input[PayloadT] | None) -> Decision:
+        """Take the next update, or None at the end of input. Called only once every row so far is computed."""
+        return Decision(feed=update.rows if update else None)
+
+    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} takes no media")
+
+    @abstractmethod
+    def forward(self, batch: RowBatch) -> Tensor:
+        """Hidden states, [rows, width]. The same rows may come again after a preemption."""
+
+    @abstractmethod
+    def decide(self, hidden: Tensor, states: Sequence[StateT]) -> list[Decision]:
+        """The decode policy, given the hidden state of each request's last row."""
+
+    def slide(self, state: StateT, history: Rows) -> Rows | None:
+        """The rows to keep when `history` no longer fits. With None, the request ends."""
+        return None
+
+
+class Stepwise(_Model[PayloadT, StateT]):
+    """No KV. A chunked model ends each update in one step; a denoising one takes a step per noise level."""
+
+    batch_size = 1
+
+    @abstractmethod
+    def step(self, jobs: Sequence[tuple[StateT, Input[PayloadT] | None]]) -> list[Decision]:
+        """Work on each request's current update, or flush where it is None, at the end of input."""
+
+
+StageModel = Autoregressive[Any, Any] | Stepwise[Any, Any]

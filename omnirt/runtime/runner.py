@@ -1,0 +1,336 @@
+"""The platform-neutral model runner. It owns all per-request state and every rule about it."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import final
+
+import msgspec
+import torch
+from torch import Tensor
+
+from omnirt.errors import InvalidRequestError
+from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.platforms.base import Platform
+from omnirt.runtime.history import History
+from omnirt.runtime.messages import (
+    Append,
+    EndInput,
+    Finish,
+    FinishReason,
+    Hidden,
+    Payload,
+    ReplacePrompt,
+    Rows,
+    SamplingParams,
+    Snapshot,
+    StageLoad,
+    StageOutput,
+    Update,
+)
+from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span, StageModel, Stepwise
+from omnirt.runtime.pace import Pace
+from omnirt.runtime.request import Request, Work
+from omnirt.runtime.scheduler import Capacity, Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchLayout:
+    """A `PagedBatch` as host lists."""
+
+    query_starts: list[int]
+    context_lengths: list[int]
+    block_tables: list[list[int]]  # ragged
+    slots: list[int]
+
+
+class ModelRunner:
+    """A `Stage` around a model. A device's runner overrides `attention_metadata` and `forward`, and nothing else."""
+
+    def __init_subclass__(cls) -> None:
+        for name, rule in vars(ModelRunner).items():
+            if getattr(rule, "__final__", False) and getattr(cls, name) is not rule:
+                raise TypeError(f"{cls.__name__} overrides ModelRunner.{name}, which is the same on every platform")
+
+    def __init__(self, model: StageModel, platform: Platform, capacity: Capacity, dtype: torch.dtype) -> None:
+        self.model = model
+        self.platform = platform
+        self.capacity = capacity
+        self.cache: list[KvLayer] = []
+        if isinstance(model, Autoregressive):
+            self.cache = platform.allocate_kv(model.kv_shape, capacity.kv_blocks, dtype)
+            step_size, encode_batch = capacity.max_num_batched_tokens, model.encode_batch
+        else:
+            step_size, encode_batch = model.batch_size, 0
+        self._scheduler = Scheduler(capacity, platform.block_size, step_size, encode_batch)
+        self._requests: dict[str, Request] = {}
+        self._outbox: list[StageOutput] = []
+
+    def attention_metadata(self, layout: BatchLayout) -> PagedBatch:
+        width = max(map(len, layout.block_tables))
+        tables = [table + [0] * (width - len(table)) for table in layout.block_tables]
+        tensor = partial(torch.tensor, dtype=torch.int32, device=self.platform.device)
+        return PagedBatch(
+            tensor(layout.query_starts), tensor(layout.context_lengths), tensor(tables), tensor(layout.slots)
+        )
+
+    def forward(self, batch: RowBatch) -> Tensor:
+        """Run the model. This is where a device captures and replays graphs."""
+        assert isinstance(self.model, Autoregressive)
+        return self.model.forward(batch)
+
+    @final
+    def prepare(self, payload: Payload) -> None:
+        self.model.prepare(payload)
+
+    @final
+    def submit(
+        self, request_id: str, sampling: SamplingParams, pace: Pace | None = None, hidden_from: int | None = None
+    ) -> None:
+        """Open a request. Its input, the first included, comes through `update`."""
+        if request_id in self._requests:
+            raise ValueError(f"request {request_id} is already open")
+        self._requests[request_id] = Request(request_id, sampling, pace or Pace(), hidden_from)
+
+    @final
+    def update(self, request_id: str, update: Update) -> None:
+        request = self._requests.get(request_id)
+        if request is None:  # Its finish and this update crossed.
+            return
+        if isinstance(update, ReplacePrompt):
+            self._forget(request)
+            self._drop_unsent(request)
+            request.epoch += 1
+            request.inbox.clear()
+            request.state, request.input, request.ended = None, None, "stop"
+            request.stepping = request.closed = False
+            # An empty output tells the next edge of the new epoch now, not at its first token.
+            self._outbox.append(StageOutput(request.id, request.epoch))
+        elif request.closed:
+            self._finish(request, "error", "input arrived after the end of input")
+            return
+        request.closed = isinstance(update, EndInput)
+        request.inbox.append(update)
+
+    @final
+    def abort(self, request_id: str) -> None:
+        if request := self._requests.pop(request_id, None):
+            self._scheduler.release(request)
+            self._drop_unsent(request)
+
+    @final
+    def deadline(self) -> float | None:
+        due = (r.pace.deadline for r in self._requests.values() if (r.pending or r.inbox) and not r.in_flight)
+        return min(due, default=None)
+
+    @final
+    def start_step(self) -> list[Work] | None:
+        for request in [request for request in self._requests.values() if request.inbox]:
+            self._consume(request)
+        return self._scheduler.schedule(self._requests.values()) or None
+
+    @final
+    def run_step(self, step: list[Work]) -> None:
+        """The costly part. It reads and writes only `step`, so requests may come, change and go meanwhile."""
+        with torch.inference_mode():
+            if isinstance(self.model, Stepwise):
+                self._apart(self._step, step)
+                return
+            self._apart(self._encode, [work for work in step if work.media and work.unencoded])
+            self._apart(self._compute, step)
+            self._apart(self._decide, [work for work in step if work.decides])
+
+    @final
+    def finish_step(self, step: list[Work]) -> None:
+        now = time.monotonic()
+        for work in step:
+            if not self._scheduler.complete(work):
+                continue
+            request, decision = work.request, work.decision
+            request.pace.served(now)
+            if work.hidden is not None and work.hidden_from is not None and work.hidden_from < work.end:
+                first = max(work.hidden_from, work.start)
+                decision.items.insert(0, Hidden(first, work.hidden[first - work.start :].clone()))
+                request.hidden_sent = work.end
+            if request.stepping and decision.end:
+                # Its slot goes to whoever is due first, so a long text cannot keep others waiting.
+                request.stepping = False
+                self._scheduler.release(request)
+            self._apply(request, decision)
+            self._consume(request)
+
+    @final
+    def poll(self) -> list[StageOutput]:
+        outputs, self._outbox = self._outbox, []
+        return outputs
+
+    @final
+    def load(self) -> StageLoad:
+        scheduler = self._scheduler
+        waiting = sum(1 for r in self._requests.values() if not r.lease and (r.pending or r.inbox))
+        return StageLoad(scheduler.slots_used, waiting, scheduler.pool.used, scheduler.preemptions)
+
+    @final
+    def _consume(self, request: Request) -> None:
+        """Take updates in order, each only once the one before it has been run."""
+        while self._requests.get(request.id) is request and not request.pending:
+            if not request.inbox:
+                if request.closed:
+                    self._finish(request, request.ended or "stop")
+                return
+            try:
+                self._take(request, request.inbox.popleft())
+            except Exception as error:
+                self._fail(request, error)
+
+    @final
+    def _take(self, request: Request, update: Update) -> None:
+        model, given = self.model, None
+        if request.state is None:
+            request.state = model.open(request.sampling)
+        if not isinstance(update, EndInput):
+            replaces = isinstance(update, Snapshot) and model.takes_snapshots
+            request.payload = dict(update.payload) if replaces else request.payload | update.payload
+            try:
+                payload = msgspec.convert(request.payload, model.payload_type)
+            except msgspec.ValidationError as error:
+                raise InvalidRequestError(f"the stage's input is incomplete or wrong: {error}") from error
+            given = Input(update.rows if isinstance(update, Append | ReplacePrompt) else Rows(), payload)
+        if isinstance(model, Stepwise):
+            request.input, request.stepping = given, True
+            return
+        if given is not None:
+            request.usage.prompt_tokens += len(given.rows.token_ids)
+        decision = model.receive(request.state, given)
+        self._apply(request, decision)
+
+    @final
+    def _apply(self, request: Request, decision: Decision) -> None:
+        if decision.error is not None:
+            self._fail(request, decision.error)
+            return
+        if decision.items or decision.end:
+            self._outbox.append(StageOutput(request.id, request.epoch, decision.items, decision.end))
+        try:
+            if decision.restart is not None:
+                self._restart(request, decision.restart)
+            if decision.feed is not None:
+                request.history.extend(decision.feed)
+            # The flush at the end of input must not hide that the answer before it was cut short.
+            if decision.end and not (request.ended == "length" and request.closed and not request.inbox):
+                request.ended = decision.end
+            elif request.pending and not request.stepping:
+                request.ended = None
+            if len(request.history) > self.capacity.max_model_len:
+                self._overflow(request)
+        except Exception as error:
+            self._fail(request, error)
+
+    @final
+    def _overflow(self, request: Request) -> None:
+        assert isinstance(self.model, Autoregressive)
+        limit, length = self.capacity.max_model_len, len(request.history)
+        kept = self.model.slide(request.state, request.history.rows())
+        if kept is not None and len(kept.token_ids) <= limit:
+            self._restart(request, kept)
+        else:
+            self._finish(request, "context_full", f"{length} tokens do not fit in the context of {limit}")
+
+    @final
+    def _restart(self, request: Request, rows: Rows) -> None:
+        self._forget(request)
+        request.replayed = True  # The model chose these rows, so a hit on them is no part of a prompt.
+        request.history.extend(rows)
+
+    @final
+    def _forget(self, request: Request) -> None:
+        self._scheduler.release(request)
+        request.history = History()
+        request.settled = request.hidden_sent = 0
+        request.replayed = False
+
+    @final
+    def _drop_unsent(self, request: Request) -> None:
+        self._outbox = [output for output in self._outbox if output.request_id != request.id]
+
+    @final
+    def _fail(self, request: Request, error: Exception) -> None:
+        if isinstance(error, InvalidRequestError):
+            self._finish(request, "invalid", error.cause, error.param)
+        else:
+            logger.error("request %s failed", request.id, exc_info=error)
+            self._finish(request, "error", f"{type(error).__name__}: {error}")
+
+    @final
+    def _finish(self, request: Request, reason: FinishReason, message: str = "", param: str | None = None) -> None:
+        del self._requests[request.id]
+        self._scheduler.release(request)
+        queued = (request.admitted_at or time.monotonic()) - request.arrived_at
+        finish = Finish(reason, message, param, request.usage, queued)
+        self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
+
+    @final
+    def _apart(self, phase: Callable[[Sequence[Work]], None], step: Sequence[Work]) -> None:
+        """Run a phase on the work that has not failed. If it raises, find out for whom."""
+        step = [work for work in step if work.decision.error is None]
+        try:
+            if step:
+                phase(step)
+        except Exception as error:
+            if len(step) == 1:
+                step[0].decision = Decision(error=error)
+                return
+            for work in step:
+                self._apart(phase, [work])
+
+    @final
+    def _step(self, step: Sequence[Work]) -> None:
+        assert isinstance(self.model, Stepwise)
+        for work, decision in zip(step, self.model.step([(w.state, w.input) for w in step]), strict=True):
+            work.decision = decision
+
+    @final
+    def _encode(self, step: Sequence[Work]) -> None:
+        assert isinstance(self.model, Autoregressive)
+        owners = [(work, media) for work in step for media in work.unencoded]
+        for (work, media), output in zip(owners, self.model.encode([media for _, media in owners]), strict=True):
+            work.lease.encoded[media] = output
+
+    @final
+    def _compute(self, step: Sequence[Work]) -> None:
+        size, device = self.platform.block_size, self.platform.device
+        layout = BatchLayout([0], [], [], [])
+        token_ids: list[int] = []
+        positions: list[int] = []
+        embeddings, spans = [], []
+        for work in step:
+            row, blocks, context = len(token_ids), work.lease.blocks, None
+            for media in work.media:
+                data = media.data.to(device) if media.encoded else work.lease.encoded[media]
+                if not media.length:
+                    context = data
+                    continue
+                first = max(media.offset, work.start)
+                embeddings.append((row + first - work.start, data[first - media.offset : work.end - media.offset]))
+            token_ids += work.token_ids
+            positions += range(work.start, work.end)
+            spans.append(Span(work.state, slice(row, len(token_ids)), work.start, context))
+            layout.query_starts.append(len(token_ids))
+            layout.context_lengths.append(work.end)
+            layout.block_tables.append(blocks)
+            layout.slots.extend(blocks[at // size] * size + at % size for at in range(work.start, work.end))
+        ids, places = torch.tensor([token_ids, positions], device=device)
+        hidden = self.forward(RowBatch(ids, places, embeddings, spans, self.attention_metadata(layout), self.cache))
+        for work, span in zip(step, spans, strict=True):
+            work.hidden = hidden[span.rows]
+
+    @final
+    def _decide(self, step: Sequence[Work]) -> None:
+        assert isinstance(self.model, Autoregressive)
+        last_rows = torch.stack([work.hidden[-1] for work in step if work.hidden is not None])
+        for work, decision in zip(step, self.model.decide(last_rows, [work.state for work in step]), strict=True):
+            work.decision = decision

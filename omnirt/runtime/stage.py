@@ -1,0 +1,33 @@
+"""All that the step loop knows of a stage."""
+
+from typing import Any, Protocol
+
+from omnirt.runtime.messages import Payload, SamplingParams, StageLoad, StageOutput, Update
+from omnirt.runtime.pace import Pace
+
+
+class Stage(Protocol):
+    """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running."""
+
+    def prepare(self, payload: Payload) -> None: ...
+
+    def submit(
+        self, request_id: str, sampling: SamplingParams, pace: Pace | None = None, hidden_from: int | None = None
+    ) -> None: ...
+
+    def update(self, request_id: str, update: Update) -> None: ...
+
+    def abort(self, request_id: str) -> None: ...
+
+    def deadline(self) -> float | None:
+        """When the most urgent request is due, or None with nothing to do."""
+
+    def start_step(self) -> Any | None: ...
+
+    def run_step(self, step: Any) -> None: ...
+
+    def finish_step(self, step: Any) -> None: ...
+
+    def poll(self) -> list[StageOutput]: ...
+
+    def load(self) -> StageLoad: ...
