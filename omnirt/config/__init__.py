@@ -1,0 +1,1 @@
+"""The deploy schema, its one loader and the bundled deployments."""

@@ -1,0 +1,13 @@
+# What a bare `omnirt serve` runs: a cascade that hears, answers and speaks on a laptop.
+cascade:
+  asr: openai/whisper-base
+  llm: HuggingFaceTB/SmolLM2-360M-Instruct
+  tts: rhasspy/piper-voices
+# A cascade's stage ids are positions among the stages present.
+stages:
+  - stage_id: 0
+    max_num_seqs: 8
+  - stage_id: 1
+    max_num_seqs: 8
+  - stage_id: 2
+    max_num_seqs: 8

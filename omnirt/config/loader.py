@@ -1,0 +1,192 @@
+"""The one way from a deploy file and flags to a `Deployment`."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from omnirt.config.document import read_document
+from omnirt.config.layers import Layer, Settings, checked_stage, flatten, merge_deeply, merge_files, merge_stage
+from omnirt.config.schema import PIPELINE_WIDE, Deployment
+from omnirt.errors import ConfigError
+
+_BUNDLED = Path(__file__).parent / "deployments"
+
+
+def bundled(name: str) -> Path:
+    """The deploy file of that name that ships with omnirt."""
+    files = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
+    if (file := files.get(name.removesuffix(".yaml"))) is None:
+        raise ConfigError(f"no bundled deployment is named {name!r}; choose from: {', '.join(files)}")
+    return file
+
+
+def load_deployment(
+    path: str | Path | None = None,
+    *,
+    device: str = "cpu",
+    overrides: Mapping[str, object] | None = None,
+    every_stage: Mapping[str, object] | None = None,
+    stage_overrides: str | Mapping[Any, Any] | None = None,
+) -> Deployment:
+    """Resolve a deployment. Later wins: base files, the file, its section for `device`, flags, `stage_overrides`.
+
+    `overrides` are top-level keys and `every_stage` are stage keys; in both, None means that the flag was not given.
+    """
+    files = [] if path is None else _read_chain(Path(path).expanduser())
+    layers = [*files, *_platform_layers(files, device.partition(":")[0])]
+    settings: Settings = reduce(merge_files, (layer.settings for layer in layers), {})
+
+    top, each = _given(overrides or {}), flatten(_given(every_stage or {}))
+    # Clearing a stage's own value lets a pipeline-wide flag reach it.
+    reaching = dict.fromkeys(key for key in PIPELINE_WIDE if key in top) | each
+    settings = merge_deeply(settings, top)
+    settings["stage_defaults"] = flatten(merge_stage(settings.get("stage_defaults") or {}, reaching))
+    stages = {key: merge_stage(stage, reaching) for key, stage in (settings.get("stages") or {}).items()}
+    layers.append(Layer("flags", top | {"stage_defaults": each, "stages": dict.fromkeys(stages if each else (), each)}))
+
+    layers.append(_stage_overrides(stage_overrides or {}))
+    stages = merge_files({"stages": stages}, layers[-1].settings)["stages"]
+    stage_ids = sorted(stages)
+    settings["stages"] = [flatten(stages[stage_id]) | {"stage_id": stage_id} for stage_id in stage_ids]
+    try:
+        return Deployment.model_validate(settings)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem, layers, stage_ids) for problem in error.errors())
+        raise ConfigError("\n".join(problems)) from None
+
+
+def _read_chain(path: Path, overlays: tuple[Path, ...] = ()) -> list[Layer]:
+    """The file's layer, after those of the files that it inherits from."""
+    settings = read_document(path)
+    if "stage_args" in settings:
+        raise ConfigError(
+            f"{path}: stage_args: this schema is obsolete; list the stages under `stages`, "
+            "each with its stage_id, devices and engine settings"
+        )
+    _index_stages(settings, f"{path}: ")
+    if settings.get("stage_defaults") is not None:
+        checked_stage(settings["stage_defaults"], f"{path}: stage_defaults")
+    for name, section in _mapping(settings.get("platforms"), f"{path}: platforms").items():
+        _index_stages(_mapping(section, f"{path}: platforms.{name}"), f"{path}: platforms.{name}.")
+    if (name := settings.pop("base_config", None)) is None:
+        return [Layer(str(path), settings)]
+    base, overlays = _find_base(path, name), (*overlays, path)
+    if any(base.samefile(overlay) for overlay in overlays):
+        raise ConfigError(f"{path}: base_config: forms a cycle: {' -> '.join(map(str, (*overlays, base)))}")
+    return [*_read_chain(base, overlays), Layer(str(path), settings)]
+
+
+def _find_base(overlay: Path, name: object) -> Path:
+    if not isinstance(name, str):
+        raise ConfigError(f"{overlay}: base_config: should be the path of one file, not {name!r}")
+    beside = overlay.parent / Path(name.replace("\\", "/")).expanduser()
+    try:
+        return beside if beside.is_file() else bundled(name)
+    except ConfigError as error:
+        raise ConfigError(f"{overlay}: base_config: there is no file {beside}, and {error}") from None
+
+
+def _platform_layers(files: list[Layer], device: str) -> list[Layer]:
+    """Take the platform sections out of the files, and give those for this device as layers."""
+    layers: list[Layer] = []
+    strays: Settings = {}
+    for file in files:
+        platforms = file.settings.pop("platforms", {})
+        section = None if platforms is None else platforms.get(device, {})
+        if section is None or section.get("stages", {}) is None:
+            layers, strays = [], {}
+        elif section:
+            stages = section.pop("stages", {})
+            strays |= section
+            kept = {"platforms": {device: dict(strays)}} if strays else {}
+            layers.append(Layer(f"{file.source} (platforms.{device})", {"stages": stages, **kept}))
+    return layers
+
+
+def _index_stages(section: Settings, where: str) -> None:
+    """Turn a list of stages into a mapping by stage_id, in place."""
+    if (listed := section.get("stages")) is None:
+        return
+    if not isinstance(listed, list):
+        raise ConfigError(f"{where}stages: should be a list whose entries begin `- stage_id: N`, not {listed!r:.60}")
+    section["stages"] = {}
+    for position, stage in enumerate(listed, 1):
+        entry = f"{where}stages, entry {position}"
+        _add_stage(section["stages"], _mapping(stage, entry).get("stage_id"), stage, entry, where)
+
+
+def _add_stage(stages: dict[int, Settings], name: object, stage: object, entry: str, where: str) -> None:
+    if not re.fullmatch("[0-9]+", str(name).strip()):
+        cause = "is missing" if name is None else f"should be a whole number from 0, not {name!r}"
+        raise ConfigError(f"{entry}: stage_id {cause}")
+    if (stage_id := int(str(name))) in stages:
+        raise ConfigError(f"{entry}: duplicate stage_id {stage_id}")
+    stages[stage_id] = checked_stage(stage, f"{where}stages[{stage_id}]")
+
+
+def _stage_overrides(given: str | Mapping[Any, Any]) -> Layer:
+    flag, example = "--stage-overrides", '{"1": {"max_num_seqs": 4}}'
+
+    def unique(pairs: list[tuple[str, Any]]) -> Settings:
+        keys = [key for key, _ in pairs]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise ConfigError(f"{flag}: duplicate key {repeated}")
+        return dict(pairs)
+
+    try:
+        parsed = json.loads(given, object_pairs_hook=unique) if isinstance(given, str) else given
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{flag}: is not JSON ({error}); write it like '{example}'") from None
+    if not isinstance(parsed, Mapping):
+        raise ConfigError(f"{flag}: should map stage ids to settings, like '{example}'")
+    stages: dict[int, Settings] = {}
+    for name, stage in parsed.items():
+        _add_stage(stages, name, stage, flag, f"{flag}: ")
+    return Layer(flag, {"stages": stages})
+
+
+def _mapping(value: object, where: str) -> Settings:
+    if not isinstance(value, dict | None):
+        raise ConfigError(f"{where}: should be a mapping, not {value!r:.60}")
+    return {} if value is None else value
+
+
+def _given(flags: Mapping[str, object]) -> Settings:
+    nested = {key: _given(value) if isinstance(value, Mapping) else value for key, value in flags.items()}
+    return {key: value for key, value in nested.items() if value is not None and value != {}}
+
+
+def _explain(problem: Mapping[str, Any], layers: list[Layer], stage_ids: list[int]) -> str:
+    """One of pydantic's findings as `source: key: cause`."""
+    path = list(problem["loc"])
+    if path[:1] == ["stages"] and len(path) > 1:
+        path[1] = stage_ids[path[1]]
+    sources = [layer.source for layer in layers if _sets(layer, path or ["stages"])]
+    # A rule about a whole stage or file may be broken by any of its sources; one value comes from the last.
+    if not (problem["type"] == "value_error" and isinstance(problem["input"], dict)):
+        sources = sources[-1:]
+    cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] in ("model_type", "dict_type"):
+        cause = "should be a mapping"
+    if problem["type"] != "value_error":
+        cause += f", not {problem['input']!r:.60}"
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+    if sources == ["flags"]:
+        key = re.sub(r"^(stage_defaults|stages\[\d+\])\.", "", key)
+    return ": ".join(filter(None, (", ".join(sources), key, cause)))
+
+
+def _sets(layer: Layer, path: list[str | int]) -> bool:
+    node: Any = layer.settings
+    for depth, part in enumerate(path):
+        if not isinstance(node, dict):
+            break
+        if path[:depth] == ["stage_defaults"] or (depth == 2 and path[0] == "stages"):
+            node = flatten(node)
+        node = node.get(part)
+    return node not in (None, {})

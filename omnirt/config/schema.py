@@ -1,0 +1,252 @@
+"""What a deployment holds. Every default and every limit of omnirt is written here and nowhere else."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from omnirt.config.unhonoured import unhonoured_keys
+from omnirt.config.values import (
+    Count,
+    Devices,
+    DType,
+    Integer,
+    Name,
+    OneOrMore,
+    Positive,
+    PositiveReal,
+    Real,
+    Share,
+    Table,
+    Text,
+)
+from omnirt.errors import ConfigError
+
+MIB = 2**20
+
+
+class _Section(BaseModel):
+    """A mapping in a deploy file. Unknown keys are kept so that they can be named, and null restores a default."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+    null_is_a_value: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clear_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key in cls.null_is_a_value}
+
+
+class Cascade(_Section):
+    """The models of a speech-to-text, language, text-to-speech pipeline; any may be left out."""
+
+    asr: Name | None = None
+    llm: Name | None = None
+    tts: Name | None = None
+    voice: Name | None = None
+
+
+class Limits(_Section):
+    """What one request may ask for, and how many may be in the server at once."""
+
+    max_request_bytes: Positive = 64 * MIB
+    max_media_bytes: Positive = 32 * MIB
+    max_media_items: Positive = 16
+    max_audio_seconds: PositiveReal = 3600.0
+    max_image_pixels: Positive = 110_000_000
+    max_video_seconds: PositiveReal = 600.0
+    max_video_frames: Positive = 8
+    video_fps: PositiveReal = 1.0
+    max_speech_characters: Positive = 4096
+    max_queued_requests: Positive = 128  # running or waiting
+    media_timeout_s: PositiveReal = 60.0
+    fetch_timeout_s: PositiveReal = 20.0
+
+
+class DuplexSession(_Section):
+    null_is_a_value = ("idle_ttl_s",)
+
+    max_sessions: Positive = 1
+    idle_ttl_s: PositiveReal | None = 300.0  # None: never expires
+    disconnect_grace_s: PositiveReal = 30.0
+    reaper_interval_s: PositiveReal = 5.0
+    resume_replay_ttl_s: PositiveReal = 60.0
+    resume_replay_max_bytes_per_session: Positive = 8 * MIB
+    max_pending_input_bytes_per_session: Positive = 16 * MIB
+    max_pending_turns_per_session: Positive = 4
+    completed_append_cache_size: Positive = 256
+    warmup_frames: Count = 0
+    server_vad_model_path: Name | None = None
+
+
+class CodecWindow(_Section):
+    codec_chunk_frames: Positive = 25
+    codec_left_context_frames: Count = 25
+    initial_codec_chunk_frames: Count | None = None
+
+
+class Connector(_Section):
+    name: Name = "SharedMemoryConnector"
+    extra: CodecWindow = CodecWindow()
+
+
+class SamplingDefaults(_Section):
+    """Used where a request gives no value. None leaves the choice to the model."""
+
+    temperature: Annotated[Real, Field(ge=0)] | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None  # -1 and 0: every token
+    top_p: Share | None = None
+    min_p: Annotated[Real, Field(ge=0, le=1)] | None = None
+    max_tokens: Positive | None = None
+    seed: Integer | None = None
+    repetition_penalty: PositiveReal | None = None
+    presence_penalty: Annotated[Real, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[Real, Field(ge=-2, le=2)] | None = None
+    stop: OneOrMore[Annotated[str, Field(min_length=1)]] | None = None
+    stop_token_ids: OneOrMore[Count] | None = None
+    ignore_eos: bool | None = None
+    min_tokens: Count | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The sampling parameters that have a value, without unknown keys."""
+        return self.model_dump(include=set(type(self).model_fields), exclude_none=True)
+
+
+class PipelineWide(_Section):
+    """Settings that may stand at the top of the file, for each stage that has none of its own."""
+
+    async_chunk: bool = True
+    dtype: DType = "auto"
+    enable_prefix_caching: bool = True
+    trust_remote_code: bool = False
+    quantization: Name | None = None
+    distributed_executor_backend: Name | None = None
+
+
+class StageSettings(PipelineWide):
+    stage_id: Count
+    devices: Devices = "0"
+    num_replicas: Positive = 1
+    tensor_parallel_size: Positive = 1
+    ulysses_degree: Positive = 1
+    ring_degree: Positive = 1
+    cfg_parallel_size: Positive = 1
+    vae_patch_parallel_size: Positive = 1
+    max_num_seqs: Positive = 32
+    max_num_batched_tokens: Positive = 512
+    max_model_len: Positive | None = None
+    kv_cache_memory_bytes: Positive | None = None
+    gpu_memory_utilization: Share | None = None
+    enforce_eager: bool = True
+    limit_mm_per_prompt: Table[Count] = {}
+    env: Table[Text] = {}
+    input_connectors: Table[Name] = {}
+    output_connectors: Table[Name] = {}
+    default_sampling_params: SamplingDefaults = SamplingDefaults()
+
+    @model_validator(mode="after")
+    def _replicas_divide_devices(self) -> Self:
+        if len(self.devices.split(",")) % self.num_replicas:
+            raise ValueError(
+                f'num_replicas {self.num_replicas} does not divide devices "{self.devices}"; '
+                "give each replica the same number of devices"
+            )
+        return self
+
+
+class Deployment(PipelineWide):
+    """A whole deployment. Each entry of `stages` already holds what it inherits."""
+
+    pipeline: Name | None = None
+    cascade: Cascade = Cascade()
+    limits: Limits = Limits()
+    session_mode: Literal["turn", "duplex"] = "turn"
+    duplex_session: DuplexSession = DuplexSession()
+    active_stream_window: Count = 0
+    connectors: Table[Connector] = {}
+    platforms: Table[Table[Any]] = {}  # only what the loader could not apply from this device's section
+    stage_defaults: Table[Any] = {}  # carries the flags for every stage to the stages that no file lists
+    stages: list[StageSettings] = []  # last, because its validator reads the fields above
+
+    @field_validator("stage_defaults")
+    @classmethod
+    def _are_stage_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
+        stage = StageSettings.model_validate({**given, "stage_id": 0})
+        return stage.model_dump(mode="json", exclude_unset=True, exclude={"stage_id"})
+
+    @field_validator("stages", mode="before")
+    @classmethod
+    def _fill_stages(cls, stages: object, info: ValidationInfo) -> object:
+        if not isinstance(stages, list):
+            return stages
+        given = [each.model_dump(exclude_unset=True) if isinstance(each, StageSettings) else each for each in stages]
+        return [_inherit(info.data, stage) if isinstance(stage, dict) else stage for stage in given]
+
+    @model_validator(mode="after")
+    def _edges_are_sound(self) -> Self:
+        for stage in self.stages:
+            for side, prefix in (("input_connectors", "from_stage_"), ("output_connectors", "to_stage_")):
+                for end, name in getattr(stage, side).items():
+                    key = f"stages[{stage.stage_id}].{side}.{end}"
+                    if name not in self.connectors:
+                        raise ValueError(f"{key}: {name!r} is not defined under connectors")
+                    other = re.fullmatch(f"{prefix}([0-9]+)", end)
+                    if other and self.stage(int(other[1])).async_chunk != stage.async_chunk:
+                        raise ValueError(f"{key}: both ends of an edge must agree on async_chunk")
+        return self
+
+    def stage(self, stage_id: int) -> StageSettings:
+        """The settings of a stage, whether or not the file lists it."""
+        return next((stage for stage in self.stages if stage.stage_id == stage_id), None) or self._unlisted(stage_id)
+
+    def _unlisted(self, stage_id: int) -> StageSettings:
+        return StageSettings.model_validate(_inherit(vars(self), {"stage_id": stage_id}))
+
+    def check_stages(self, count: int) -> None:
+        """Refuse settings for a stage that a pipeline of `count` stages lacks."""
+        for stage in self.stages:
+            if stage.stage_id >= count:
+                present = "only stage 0" if count == 1 else f"stages 0 to {count - 1}"
+                raise ConfigError(
+                    f"stage_id {stage.stage_id} is set in the deploy file or --stage-overrides, "
+                    f"but this pipeline has {present}"
+                )
+
+    @property
+    def unhonoured(self) -> list[str]:
+        """A line for each key that has no effect. A value that stages inherit is named once, where it is set."""
+        unlisted = self._unlisted(0)
+        lines = unhonoured_keys(self, "")
+        lines += unhonoured_keys(unlisted, "stage_defaults.", {key: vars(self)[key] for key in PIPELINE_WIDE})
+        for stage in self.stages:
+            lines += unhonoured_keys(stage, f"stages[{stage.stage_id}].", dict(unlisted))
+        return lines
+
+    def resolved(self, stage_count: int | None = None) -> dict[str, Any]:
+        """This deployment as a deploy file that needs no base, platform section or flag."""
+        empty = {key for key in ("platforms", "stage_defaults") if not getattr(self, key)}
+        whole = self.model_dump(mode="json", exclude={"stages", *empty})
+        whole["stages"] = []
+        for stage_id in sorted({*range(stage_count or 0), *(stage.stage_id for stage in self.stages)}):
+            stage = self.stage(stage_id)
+            sampling = stage.default_sampling_params.model_dump(mode="json", exclude_none=True)
+            whole["stages"].append(
+                {"stage_id": stage_id, **stage.model_dump(mode="json"), "default_sampling_params": sampling}
+            )
+        return whole
+
+
+PIPELINE_WIDE = tuple(PipelineWide.model_fields)
+
+
+def _inherit(top: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's own settings, over `stage_defaults`, over the pipeline-wide ones."""
+    shared: dict[str, Any] = {key: top[key] for key in PIPELINE_WIDE if key in top} | top.get("stage_defaults", {})
+    stage = shared | {key: value for key, value in own.items() if value is not None}
+    if isinstance(sampling := own.get("default_sampling_params"), dict):
+        given = {key: value for key, value in sampling.items() if value is not None}
+        stage["default_sampling_params"] = shared.get("default_sampling_params", {}) | given
+    return stage

@@ -1,0 +1,61 @@
+"""Names the keys of a deployment that have no effect, so that none is dropped in silence."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+from pydantic import BaseModel
+
+# Settings that are read and checked, but where only the default has an effect. Honouring one removes its row.
+NO_EFFECT = {
+    "pipeline": "the pipeline is inferred from the model",
+    "session_mode": "duplex sessions are not served",
+    "duplex_session": "duplex sessions are not served",
+    "active_stream_window": "every stream is scheduled",
+    "connectors": "stages share one process",
+    "input_connectors": "stages share one process",
+    "output_connectors": "stages share one process",
+    "distributed_executor_backend": "stages share one process",
+    "devices": "every stage runs on device 0",
+    "num_replicas": "a stage has one replica",
+    "tensor_parallel_size": "a stage runs on one device",
+    "ulysses_degree": "a stage runs on one device",
+    "ring_degree": "a stage runs on one device",
+    "cfg_parallel_size": "a stage runs on one device",
+    "vae_patch_parallel_size": "a stage runs on one device",
+    "enforce_eager": "no graph is captured",
+    "quantization": "weights are not quantized",
+    "trust_remote_code": "a checkpoint's Python is never run",
+}
+_ALSO_HONOURED = [("pipeline", "cascade")]
+_MODALITIES = ("image", "audio", "video")
+# Keys that the loader consumes before the schema sees them; they count only as hints for a misspelling.
+_LOADER_KEYS = {"stages": ("base_config",), "stage_id": ("engine_args", "parallel_config")}
+
+
+def unhonoured_keys(section: BaseModel, path: str, inherited: Mapping[str, object] | None = None) -> list[str]:
+    """The lines for a section and those inside it, less any value that is the same in `inherited`."""
+    fields = type(section).model_fields
+    lines = []
+    for key, value in section:
+        if inherited and key in inherited and inherited[key] == value:
+            continue
+        if key not in fields:
+            hints = [hint for field in fields for hint in (field, *_LOADER_KEYS.get(field, ()))]
+            lines.append(_unknown(path, key, hints))
+            continue
+        if key in NO_EFFECT and value != fields[key].default and (key, value) not in _ALSO_HONOURED:
+            lines.append(f"{path}{key}: {NO_EFFECT[key]}")
+        if isinstance(value, BaseModel):
+            lines += unhonoured_keys(value, f"{path}{key}.")
+        elif key == "connectors":
+            lines += [line for name in value for line in unhonoured_keys(value[name], f"{key}.{name}.")]
+        elif key == "platforms":
+            lines += [_unknown(f"{key}.{name}.", stray, ["stages"]) for name in value for stray in value[name]]
+        elif key == "limit_mm_per_prompt":
+            lines += [_unknown(f"{path}{key}.", kind, _MODALITIES) for kind in value if kind not in _MODALITIES]
+    return lines
+
+
+def _unknown(path: str, key: str, known: Iterable[str]) -> str:
+    near = get_close_matches(key.lower().replace("-", "_"), list(known), n=1, cutoff=0.8)
+    return f"{path}{key}: not a setting of omnirt" + (f"; did you mean {near[0]}?" if near else "")
