@@ -1,0 +1,117 @@
+"""Any audio file, or the sound track of a video, to mono samples."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, repeat
+
+import av
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from omnirt.errors import InvalidRequestError
+from omnirt.media.container import Track, open_track
+from omnirt.media.protocol import AudioJob
+
+Samples = NDArray[np.float32]
+
+# Lossy codecs pad a clip to whole frames, which must not push one of exactly the limit over it.
+_PADDING_S = 0.15
+_RATES = range(1_000, 768_001)
+# Keep FFmpeg from decoding cover art or video, and from searching 16-bit WAV for hidden surround streams.
+_OPTIONS = {"max_pixels": "1", "max_probe_packets": "1"}
+
+
+class _Downmix:
+    """Sums the channels of a stretch of constant format, and learns from their products how it should have."""
+
+    def __init__(self, layout: av.AudioLayout) -> None:
+        names = [channel.name for channel in layout.channels]
+        self.weights = np.array([len(names) == 1 or not name.startswith("LFE") for name in names], np.float32)
+        self._products = np.zeros((len(names), len(names)))
+
+    def add(self, block: Samples) -> Samples:  # [samples, channels]
+        if len(self.weights) == 1:
+            return block[:, 0]
+        weighted = block * self.weights
+        self._products += weighted.T @ weighted
+        return block @ self.weights
+
+    def inverted(self) -> NDArray[np.bool_]:
+        """The channels that would cancel the loudest one."""
+        energy = self._products.diagonal()
+        loudest = energy.argmax()
+        return np.asarray(self._products[loudest] < -0.5 * np.sqrt(energy * energy[loudest]))
+
+    def sounding(self) -> int:
+        """How many channels are within 20 dB of the loudest: silent ones must not lower the level."""
+        energy = self._products.diagonal()
+        return int((energy >= energy.max() / 100).sum())
+
+
+def decode_audio(data: bytes, job: AudioJob) -> Samples:
+    samples, mixes = _decode(data, job, repeat(np.False_))
+    flips = [mix.inverted() for mix in mixes]
+    if any(flip.any() for flip in flips):  # Rare enough to decode twice, rather than hold every channel in memory.
+        samples, _ = _decode(data, job, iter(flips))
+    if not samples.size:
+        raise InvalidRequestError("the audio holds no samples", code="invalid_media")
+    return samples.clip(-1, 1, out=samples)[: round(job.max_seconds * job.sample_rate)]
+
+
+def _decode(
+    data: bytes, job: AudioJob, flips: Iterator[NDArray[np.bool_] | np.bool_]
+) -> tuple[Samples, list[_Downmix]]:
+    pieces = [np.empty(0, np.float32)]
+    mixes = []
+    with open_track(data, "audio", **_OPTIONS) as track:
+        frames = _frames_within(data, track, job.max_seconds)
+        # Files that were joined end to end change format on the way.
+        for (rate, layout, _), run in groupby(frames, lambda frame: (frame.rate, frame.layout, frame.format.name)):
+            if rate not in _RATES:
+                message = f"the audio's sample rate of {rate} Hz is outside {_RATES[0]} to {_RATES[-1]} Hz"
+                raise InvalidRequestError(message, code="invalid_media")
+            mix = _Downmix(layout)
+            mix.weights *= np.where(next(flips), -1, 1)
+            stretch = list(_resampled(map(mix.add, _blocks(run)), rate, job.sample_rate))
+            sounding = mix.sounding()
+            pieces += [np.divide(piece, sounding, out=piece) for piece in stretch]
+            mixes.append(mix)
+    return np.concatenate(pieces), mixes
+
+
+def _frames_within(data: bytes, track: Track, max_seconds: float) -> Iterator[av.AudioFrame]:
+    allowed = max_seconds + (1e-6 if track.stream.codec_context.codec.lossless else _PADDING_S)
+    if track.stated_seconds > allowed:
+        # Streamed and variable-rate files overstate their length, so count the packets before refusing.
+        with open_track(data, "audio", **_OPTIONS) as again:
+            seconds = float(sum(packet.duration or 0 for packet in again.packets()) * again.stream.time_base)
+        if seconds > allowed:
+            message = f"the audio lasts {seconds:g} s and the limit is {max_seconds:g} s"
+            raise InvalidRequestError(message, code="limit_exceeded")
+    seconds = 0.0
+    for frame in track.frames(track.packets()):
+        seconds += frame.samples / frame.rate
+        if seconds > allowed:
+            message = f"the audio lasts longer than the limit of {max_seconds:g} s"
+            raise InvalidRequestError(message, code="limit_exceeded")
+        frame.pts = None
+        yield frame
+
+
+def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
+    to_float = av.AudioResampler("flt", frame_size=16_384)
+    for frame in chain(frames, [None]):
+        for converted in to_float.resample(frame):
+            block = np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1)
+            if not np.isfinite(block).all():
+                raise InvalidRequestError("the audio holds samples that are NaN or infinite", code="invalid_media")
+            yield block.clip(-1, 1)
+
+
+def _resampled(blocks: Iterable[Samples], input_rate: int, output_rate: int) -> Iterator[Samples]:
+    if input_rate == output_rate:
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(input_rate, output_rate, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)

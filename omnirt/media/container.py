@@ -1,0 +1,77 @@
+"""Reads one track of an audio or video file through FFmpeg, which may open nothing but the bytes it is given."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from omnirt.errors import InvalidRequestError
+
+# Self-contained formats only: FFmpeg also knows playlists and scripts, which would have it open files and URLs.
+_DEMUXERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,ogg,wv,mov,matroska,avi,asf,flv,mpeg,mpegts,gif"
+
+
+class Track:
+    """The main audio or video stream of an open file. It can be read once."""
+
+    def __init__(self, container: InputContainer, file: io.BytesIO, kind: Literal["audio", "video"]) -> None:
+        streams = [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
+        if not streams:
+            raise InvalidRequestError(f"the file has no {kind} track", code="invalid_media")
+        readable = [stream for stream in streams if stream.codec_context is not None]
+        if not readable:
+            raise InvalidRequestError(f"the {kind} track's codec is not supported; re-encode it", code="invalid_media")
+        self.stream: Any = max(readable, key=lambda stream: bool(stream.disposition & Disposition.default))
+        self._container = container
+        self._file = file
+
+    @property
+    def stated_seconds(self) -> float:
+        """What the header says, or FFmpeg guesses from the bit rate; 0 if neither does."""
+        if self.stream.duration:
+            return float(self.stream.duration * self.stream.time_base)
+        return (self._container.duration or 0) / av.time_base
+
+    def packets(self) -> Iterator[Any]:
+        try:
+            yield from (packet for packet in self._container.demux(self.stream) if packet.size)
+        except av.FFmpegError:
+            if self._file.read(1):  # A recording that was cut off is good up to the cut.
+                raise
+
+    def frames(self, packets: Iterable[Any]) -> Iterator[Any]:
+        """Decode a run of packets to its end. Tags and cuts leave a bad packet or two; many mean a damaged file."""
+        codec = self.stream.codec_context
+        good = bad = 0
+        for packet in packets:
+            try:
+                yield from codec.decode(packet)
+                good += 1
+            except av.FFmpegError:
+                bad += 1
+        if bad > 2 + good // 20:
+            message = f"the {self.stream.type} is damaged: {bad} of {good + bad} packets could not be decoded"
+            raise InvalidRequestError(message, code="invalid_media")
+        yield from codec.decode(None)
+        codec.flush_buffers()
+
+
+@contextmanager
+def open_track(data: bytes, kind: Literal["audio", "video"], **options: str) -> Iterator[Track]:
+    """`options` go to the demuxer, and to the decoders that it tries while it identifies the streams."""
+    file = io.BytesIO(data)
+    options |= {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+    try:
+        container = av.open(file, "r", options=options, metadata_errors="ignore")
+    except (av.FFmpegError, ValueError, OSError):
+        message = (
+            f"the file ({len(data)} bytes) is not {kind} in a supported format, or its header is damaged; "
+            "playlists and files that refer to other files are not accepted"
+        )
+        raise InvalidRequestError(message, code="invalid_media") from None
+    with container:
+        yield Track(container, file, kind)

@@ -1,0 +1,160 @@
+"""Decodes callers' files in child processes, where a slow or crashing decoder can harm nothing else."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from omnirt.errors import EngineError, InvalidRequestError
+from omnirt.media.protocol import LENGTHS, AudioJob, Decoded, ImageJob, Job, Refused, Reply, VideoJob, pack_header
+from omnirt.media.video import VideoFrames
+
+_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+_START_TIMEOUT_S = 60.0
+
+
+class _Child:
+    """One process and the socket to it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        with theirs:
+            # Popen uses vfork. uvloop's own subprocesses fork, which stalls a parent that holds a model.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "omnirt.media.child", str(os.getpid())],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C must leave it alive while the server drains.
+            )
+
+    async def ready(self) -> None:
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                await self._receive(1)
+        except OSError as error:
+            raise EngineError("a media decoder process did not start; its error is in the server's log") from error
+
+    async def ask(self, job: Job, data: bytes) -> tuple[Reply, NDArray[np.uint8]]:
+        await self._loop.sock_sendall(self._socket, pack_header(job, len(data)))
+        await self._loop.sock_sendall(self._socket, data)
+        header_size, body_size = LENGTHS.unpack((await self._receive(LENGTHS.size)).data)
+        return _REPLIES.decode((await self._receive(header_size)).data), await self._receive(body_size)
+
+    def kill(self) -> asyncio.Future[int]:
+        self.process.kill()
+        self._socket.close()
+        return self._loop.run_in_executor(None, self.process.wait)
+
+    async def _receive(self, size: int) -> NDArray[np.uint8]:
+        buffer = np.empty(size, np.uint8)
+        rest = buffer.data
+        while rest:
+            count = await self._loop.sock_recv_into(self._socket, rest)
+            if not count:
+                raise ConnectionResetError
+            rest = rest[count:]
+        return buffer
+
+
+class MediaDecoder:
+    """A pool of children, started as they are needed. Use it from one event loop.
+
+    `timeout_s` bounds the decoding of one file; waiting for a free child does not count against the caller.
+    """
+
+    def __init__(self, *, max_children: int, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._slots = asyncio.Semaphore(max_children)
+        self._idle: list[_Child] = []
+        self._busy: set[_Child] = set()
+        self._dying: set[asyncio.Future[int]] = set()
+        self._closed = False
+
+    async def start(self) -> None:
+        """Start one child, so that the first request does not wait for its imports."""
+        async with self._borrow():
+            pass
+
+    async def audio(self, data: bytes, *, sample_rate: int, max_seconds: float) -> NDArray[np.float32]:
+        """Mono samples in [-1, 1] at `sample_rate`."""
+        _, body = await self._decode(AudioJob(sample_rate, max_seconds), data)
+        return body.view(np.float32)
+
+    async def image(self, data: bytes, *, max_pixels: int, longest_edge: int) -> NDArray[np.uint8]:
+        """Upright sRGB pixels, [height, width, 3], scaled down to `longest_edge` if they exceed it."""
+        reply, body = await self._decode(ImageJob(max_pixels, longest_edge), data)
+        return body.reshape(reply.shape)
+
+    async def video(
+        self, data: bytes, *, max_seconds: float, max_pixels: int, fps: float, max_frames: int, longest_edge: int
+    ) -> VideoFrames:
+        """Frames at `fps`, or `max_frames` of them spread from the first to the last if that gives fewer."""
+        reply, body = await self._decode(VideoJob(max_seconds, max_pixels, fps, max_frames, longest_edge), data)
+        return VideoFrames(list(body.reshape(reply.shape)), reply.times, reply.duration)
+
+    async def aclose(self) -> None:
+        """End every child. Calls in progress, and later ones, raise `EngineError`."""
+        self._closed = True
+        while self._idle:
+            self._discard(self._idle.pop())
+        for child in self._busy:
+            child.process.kill()  # Its borrower sees the socket end, and discards it.
+        await asyncio.gather(*self._dying, *(asyncio.to_thread(child.process.wait) for child in self._busy))
+
+    async def _decode(self, job: Job, data: bytes) -> tuple[Decoded, NDArray[np.uint8]]:
+        if not data:
+            raise InvalidRequestError("the file is empty (0 bytes)", code="invalid_media")
+        try:
+            async with self._borrow() as child, asyncio.timeout(self._timeout_s):
+                reply, body = await child.ask(job, data)
+        except TimeoutError:
+            message = f"decoding took longer than the limit of {self._timeout_s:g} s; send a shorter or smaller file"
+            raise InvalidRequestError(message, code="limit_exceeded") from None
+        except ConnectionError:
+            self._check_open()
+            message = f"the decoder crashed on this file ({len(data)} bytes); it may be damaged"
+            raise InvalidRequestError(message, code="invalid_media") from None
+        if isinstance(reply, Refused):
+            raise InvalidRequestError(reply.message, code=reply.code)
+        return reply, body
+
+    @asynccontextmanager
+    async def _borrow(self) -> AsyncIterator[_Child]:
+        async with self._slots:
+            self._check_open()
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._discard(self._idle.pop())
+            warm = bool(self._idle)
+            child = self._idle.pop() if warm else _Child()
+            self._busy.add(child)
+            try:
+                if not warm:
+                    await child.ready()
+                yield child
+                self._check_open()
+            except BaseException:
+                self._discard(child)
+                raise
+            else:
+                self._idle.append(child)
+            finally:
+                self._busy.remove(child)
+
+    def _discard(self, child: _Child) -> None:
+        exited = child.kill()
+        self._dying.add(exited)
+        exited.add_done_callback(self._dying.discard)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("the media decoder has been closed")
