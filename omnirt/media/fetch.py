@@ -4,9 +4,11 @@ import asyncio
 import base64
 import functools
 import os
+import re
 import socket
 import stat
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
@@ -22,6 +24,8 @@ _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
 # `is_global` passes both: protocol assignments (in older Pythons), and the address of Azure's host agent.
 _INTERNAL = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
+# Browsers leave commas in the type: data:video/webm;codecs=vp8,opus;base64,...
+_BASE64_HEADER = re.compile(r"data:.{0,256}?; ?base64,", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = " \t\r\n\f\v"
 # The base64 decoder holds the GIL, so even a thread must work in pieces to let the event loop run.
@@ -59,21 +63,21 @@ async def fetch(url: str, *, policy: UrlPolicy, max_bytes: int, timeout_s: float
 
 def decode_base64(text: str, *, max_bytes: int) -> bytes:
     """Decode either alphabet, with or without padding, whitespace or a `data:` prefix."""
-    text = text.lstrip().rstrip(_WHITESPACE + "=")
-    start = text.find(",") + 1 if text[:5].lower() == "data:" else 0
+    text = text.lstrip()
+    end = max(0, len(text) - _PIECE) + len(text[-_PIECE:].rstrip(_WHITESPACE + "="))  # Spares a copy of the whole.
+    start = header.end() if (header := _BASE64_HEADER.match(text)) else 0
     pieces, rest, size = [], b"", 0
     try:
-        for offset in range(start, len(text), _PIECE):
-            digits = rest + text[offset : offset + _PIECE].encode("ascii").translate(
-                _FROM_URL_SAFE, _WHITESPACE.encode()
-            )
+        for offset in range(start, end, _PIECE):
+            piece = text[offset : min(offset + _PIECE, end)].encode("ascii")
+            digits = rest + piece.translate(_FROM_URL_SAFE, _WHITESPACE.encode())
             if b"=" in digits:
                 raise ValueError("it has padding before its end")
             whole = len(digits) // 4 * 4
             rest = digits[whole:]
             size += whole // 4 * 3
             if size + len(rest) * 3 // 4 > max_bytes:
-                raise _too_large(max_bytes, f"about {(len(text) - start) * 3 // 4}")
+                raise _too_large(max_bytes, f"about {(end - start) * 3 // 4}")
             pieces.append(base64.b64decode(digits[:whole], validate=True))
         pieces.append(base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True))
     except ValueError as error:
@@ -90,17 +94,27 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 def _read_data_url(url: str, max_bytes: int) -> bytes:
-    header, comma, body = url.partition(",")
+    if _BASE64_HEADER.match(url):
+        return decode_base64(b"".join(_unescaped(url)).decode("latin-1") if "%" in url else url, max_bytes=max_bytes)
+    _, comma, body = url.partition(",")
     if not comma:
         raise InvalidRequestError("a data: URL needs a comma before its data", code="invalid_media")
-    if "%" in body and len(body) > 5 * max_bytes + 16:  # Too long even if every base64 digit were escaped.
-        raise _too_large(max_bytes)
-    if ";base64" in header.lower().replace(" ", ""):
-        return decode_base64(unquote(body), max_bytes=max_bytes)
-    data = unquote_to_bytes(body.encode(errors="replace"))
-    if len(data) > max_bytes:
-        raise _too_large(max_bytes, len(data))
-    return data
+    data = bytearray()
+    for piece in _unescaped(body):
+        data += piece
+        if len(data) > max_bytes:
+            raise _too_large(max_bytes)
+    return bytes(data)
+
+
+def _unescaped(text: str) -> Iterator[bytes]:
+    start = 0
+    while start < len(text):
+        end = start + _PIECE
+        if (escape := text.find("%", end - 2, end)) >= 0:
+            end = escape
+        yield unquote_to_bytes(text[start:end].encode(errors="replace"))
+        start = end
 
 
 def _read_file(url: str, root: Path | None, max_bytes: int) -> bytes:
