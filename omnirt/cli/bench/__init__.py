@@ -1,0 +1,1 @@
+"""`omnirt bench`: a load generator for any OpenAI-compatible server."""

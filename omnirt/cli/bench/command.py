@@ -1,0 +1,69 @@
+"""The command line of `omnirt bench`."""
+
+import json
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from omnirt.cli.bench.workloads import Workload
+from omnirt.errors import OmnirtError
+
+
+class WorkloadName(StrEnum):
+    TEXT = "text"
+    VOICE = "voice"
+    SPEECH = "speech"
+
+
+def bench(
+    url: Annotated[str, Option(help="The server's address.")] = "http://127.0.0.1:8000",
+    workload: Annotated[
+        WorkloadName, Option(help="text: streamed chat. voice: chat with a spoken reply. speech: text to speech.")
+    ] = WorkloadName.TEXT,
+    model: Annotated[str | None, Option(show_default="the first that the server lists")] = None,
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="Requests in flight at once.")] = 1,
+    requests: Annotated[int | None, Option(min=1, show_default="twice the concurrency, at least 4")] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, help="Random tokens in each request.", show_default="120 for text, else 32")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="Tokens to generate in a chat reply.", show_default="128 for text, else 64")
+    ] = None,
+    voice: Annotated[list[str] | None, Option(help="Repeat it to alternate voices.", show_default="alloy")] = None,
+    audio: Annotated[
+        list[Path] | None,
+        Option(exists=True, dir_okay=False, help="A spoken question, WAV or MP3. Repeat it to alternate questions."),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="Repeats a run's prompts, which the server may have cached.", show_default="fresh")
+    ] = None,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds after which a request has failed.")] = 600.0,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Load any OpenAI-compatible server; report throughput, first token, first audio and underruns."""
+    from omnirt.cli.bench.load import choose_model, measure
+    from omnirt.cli.bench.wire import Endpoint
+
+    if audio and workload is WorkloadName.SPEECH:
+        raise typer.BadParameter("the speech workload takes no question; use --workload voice", param_hint="--audio")
+    try:
+        endpoint = Endpoint(url, api_key, timeout)
+        model = choose_model(endpoint, model)
+    except OmnirtError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+    questions = [file.read_bytes() for file in audio or ()]
+    load = Workload(workload.value, prompt_tokens, max_tokens, voice or Workload.voices, questions)
+    requests = requests or max(4, 2 * concurrency)
+    report = measure(endpoint, model, load, requests=requests, concurrency=concurrency, seed=seed)
+    if as_json:
+        typer.echo(json.dumps({"workload": workload, "model": model, "concurrency": concurrency, **asdict(report)}))
+    else:
+        typer.echo(f"{workload} on {model}, {concurrency} at a time\n{report}")
+    if report.failures:
+        raise typer.Exit(1)

@@ -1,0 +1,108 @@
+"""Reads a recorded reply: when its first token came, how much audio came when, and why it failed."""
+
+import base64
+import io
+import json
+import wave
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from omnirt.cli.bench.wire import Reply
+
+PCM_BYTES_PER_SECOND = 24_000 * 2
+
+
+@dataclass
+class Outcome:
+    failure: str | None = None
+    first_token_s: float | None = None
+    text_chunks: int = 0
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    audio: list[tuple[float, float]] = field(default_factory=list)  # (arrival, duration) in seconds
+
+
+def refusal(reply: Reply) -> str | None:
+    """The status and the server's own words, where it answered with anything but 200."""
+    if reply.status in (0, 200):
+        return None
+    try:
+        cause = _message(json.loads(reply.body))
+    except ValueError:
+        cause = _message(reply.body.decode(errors="replace"))
+    return f"HTTP {reply.status}: {cause}" if cause else f"HTTP {reply.status}"
+
+
+def read_speech(reply: Reply) -> Outcome:
+    audio = [(arrival, len(piece) / PCM_BYTES_PER_SECOND) for arrival, piece in reply.pieces]
+    failure = refusal(reply) or reply.failure or (None if audio else "the reply held no audio")
+    if failure is None and (kind := reply.headers.get("content-type", "")).startswith(("text/", "application/json")):
+        failure = f"the reply is {kind}, not PCM"
+    return Outcome(failure, audio=audio)
+
+
+def read_chat(reply: Reply, *, spoken: bool) -> Outcome:
+    if failure := refusal(reply):
+        return Outcome(failure)
+    outcome = Outcome()
+    try:
+        for arrival, data in _events(reply):
+            if data == b"[DONE]":
+                break
+            chunk = json.loads(data)
+            if chunk.get("error") or chunk.get("object") == "error":
+                return Outcome(f"error in the stream: {_message(chunk)}")
+            _add_chunk(outcome, arrival, chunk)
+        else:
+            return Outcome(reply.failure or "the stream ended without [DONE]")
+    except (ValueError, TypeError, AttributeError, EOFError, wave.Error) as error:
+        return Outcome(f"a chunk could not be read: {error}")
+    if spoken and not outcome.audio:
+        return Outcome("the reply held no audio")
+    if not (outcome.audio or outcome.text_chunks or outcome.output_tokens):
+        return Outcome("the reply held no tokens")
+    return outcome
+
+
+def _add_chunk(outcome: Outcome, arrival: float, chunk: dict[str, Any]) -> None:
+    if usage := chunk.get("usage"):
+        outcome.prompt_tokens, outcome.output_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    for choice in chunk.get("choices") or ():
+        delta = choice.get("delta") or {}
+        audio, content = delta.get("audio") or {}, delta.get("content")
+        sound = audio.get("data")
+        if chunk.get("modality") == "audio" and not audio:
+            sound, content = content, None
+        if content or audio.get("transcript") or delta.get("reasoning_content") or delta.get("reasoning"):
+            outcome.text_chunks += 1
+            if outcome.first_token_s is None:
+                outcome.first_token_s = arrival
+        if sound and (duration := _duration(base64.b64decode(sound))):
+            outcome.audio.append((arrival, duration))
+
+
+def _duration(sound: bytes) -> float:
+    if not (sound.startswith(b"RIFF") and sound[8:12] == b"WAVE"):
+        return len(sound) / PCM_BYTES_PER_SECOND
+    with wave.open(io.BytesIO(sound)) as file:
+        bytes_per_second: int = file.getframerate() * file.getsampwidth() * file.getnchannels()
+        # A streamed header may overstate the length, so count what is there.
+        return len(file.readframes(len(sound))) / bytes_per_second
+
+
+def _events(reply: Reply) -> Iterator[tuple[float, bytes]]:
+    """Each server-sent `data:` line, with the arrival of the piece that completed it."""
+    pending = b""
+    ending = [] if reply.failure else [(arrival, b"\n") for arrival, _ in reply.pieces[-1:]]
+    for arrival, piece in reply.pieces + ending:
+        *lines, pending = (pending + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                yield arrival, data
+
+
+def _message(body: object) -> str:
+    while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
+        body = inner
+    return " ".join(str(body).split())[:300]

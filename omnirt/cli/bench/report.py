@@ -1,0 +1,101 @@
+"""The figures of a run, from the outcomes of its requests."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from omnirt.cli.bench.outcome import Outcome
+
+
+def underruns(audio: Iterable[tuple[float, float]]) -> list[float]:
+    """The silences that a listener hears who starts at the first (arrival, duration) chunk and waits when dry."""
+    silences = []
+    dry_at: float | None = None
+    for arrival, duration in audio:
+        if dry_at is not None and arrival > dry_at:
+            silences.append(arrival - dry_at)
+        dry_at = (arrival if dry_at is None else max(arrival, dry_at)) + duration
+    return silences
+
+
+@dataclass(frozen=True)
+class Latency:
+    median: float
+    p95: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Latency | None":
+        if not seconds:
+            return None
+        return cls(statistics.median(seconds), sorted(seconds)[math.ceil(0.95 * len(seconds)) - 1])
+
+    def __str__(self) -> str:
+        return f"median {self.median * 1000:.0f} ms, p95 {self.p95 * 1000:.0f} ms"
+
+
+@dataclass(frozen=True)
+class Report:
+    """A failed request counts in `failures` and in the duration, and nowhere else."""
+
+    requests: int
+    completed: int
+    failures: dict[str, int]
+    duration_s: float
+    requests_per_s: float
+    prompt_tokens: int
+    output_tokens: int
+    output_tokens_per_s: float
+    tokens_estimated: bool  # the server sent no usage, so each text chunk counted as a token
+    first_token_s: Latency | None
+    first_audio_s: Latency | None
+    audio_s: float
+    audio_s_per_s: float
+    underruns: int
+    underrun_s: float
+    requests_with_underruns: int
+
+    def __str__(self) -> str:
+        rows = [
+            ("Completed", f"{self.completed} of {self.requests} in {self.duration_s:.2f} s"),
+            ("Requests", f"{self.requests_per_s:.2f}/s"),
+        ]
+        if self.output_tokens:
+            counted = "chunks; the server sent no usage" if self.tokens_estimated else f"out, {self.prompt_tokens} in"
+            rows.append(("Output tokens", f"{self.output_tokens_per_s:.1f}/s ({self.output_tokens} {counted})"))
+        if self.first_token_s:
+            rows.append(("First token", str(self.first_token_s)))
+        if self.first_audio_s:
+            rows += [
+                ("First audio", str(self.first_audio_s)),
+                ("Audio", f"{self.audio_s:.1f} s, {self.audio_s_per_s:.1f} times real time"),
+                ("Underruns", f"{self.underruns} ({self.underrun_s:.2f} s) in {self.requests_with_underruns} requests"),
+            ]
+        rows += [("Failed", f"{count} x {cause}") for cause, count in self.failures.items()]
+        return "\n".join(f"{name:<15}{value}" for name, value in rows)
+
+
+def summarise(outcomes: Sequence[Outcome], duration_s: float) -> Report:
+    good = [outcome for outcome in outcomes if outcome.failure is None]
+    tokens = sum(each.text_chunks if each.output_tokens is None else each.output_tokens for each in good)
+    audio_s = sum(duration for each in good for _, duration in each.audio)
+    silences = [underruns(each.audio) for each in good]
+    return Report(
+        requests=len(outcomes),
+        completed=len(good),
+        failures=dict(Counter(each.failure for each in outcomes if each.failure).most_common()),
+        duration_s=duration_s,
+        requests_per_s=len(good) / duration_s,
+        prompt_tokens=sum(each.prompt_tokens or 0 for each in good),
+        output_tokens=tokens,
+        output_tokens_per_s=tokens / duration_s,
+        tokens_estimated=any(each.output_tokens is None and each.text_chunks for each in good),
+        first_token_s=Latency.of([each.first_token_s for each in good if each.first_token_s is not None]),
+        first_audio_s=Latency.of([each.audio[0][0] for each in good if each.audio]),
+        audio_s=audio_s,
+        audio_s_per_s=audio_s / duration_s,
+        underruns=sum(map(len, silences)),
+        underrun_s=math.fsum(map(sum, silences)),
+        requests_with_underruns=sum(map(bool, silences)),
+    )

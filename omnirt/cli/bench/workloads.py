@@ -1,0 +1,67 @@
+"""The requests of each workload."""
+
+import base64
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["text", "voice", "speech"]
+
+# Each is one token, with its space, in the common vocabularies.
+_NOUNS = (
+    "river garden market window teacher doctor village forest kitchen letter island bridge winter summer mountain "
+    "station painter engine school castle farmer ocean library morning"
+)
+_ADJECTIVES = "old quiet small bright green busy cold famous simple strange warm young"
+_VERBS = "found watched followed changed reached remembered described passed visited needed"
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: Kind = "text"
+    prompt_tokens: int | None = None
+    max_tokens: int | None = None
+    voices: Sequence[str] = ("alloy",)  # taken in turn
+    questions: Sequence[bytes] = ()  # audio files, taken in turn; without any, the question is text
+
+    @property
+    def route(self) -> str:
+        return "/v1/audio/speech" if self.kind == "speech" else "/v1/chat/completions"
+
+    def bodies(self, model: str, count: int, seed: int) -> list[bytes]:
+        """Requests that differ from their first words on, so that a prefix cache cannot help."""
+        chance = random.Random(seed)
+        return [json.dumps({"model": model, **self._body(index, chance)}).encode() for index in range(count)]
+
+    def _body(self, index: int, chance: random.Random) -> dict[str, object]:
+        prompt_tokens, max_tokens = (120, 128) if self.kind == "text" else (32, 64)
+        text = _prose(self.prompt_tokens or prompt_tokens, chance)
+        voice = self.voices[index % len(self.voices)]
+        if self.kind == "speech":
+            return {"input": text, "voice": voice, "response_format": "pcm", "stream_format": "audio"}
+        content = [_audio_part(self.questions[index % len(self.questions)])] if self.questions else text
+        body: dict[str, object] = {
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": self.max_tokens or max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self.kind == "voice":
+            body |= {"modalities": ["text", "audio"], "audio": {"voice": voice, "format": "pcm16"}}
+        return body
+
+
+def _prose(tokens: int, chance: random.Random) -> str:
+    """Random sentences of eight tokens each."""
+    slots = [words.split() for words in ("The", _ADJECTIVES, _NOUNS, _VERBS, "the", _ADJECTIVES, _NOUNS, ".")]
+    return " ".join(chance.choice(slots[index % len(slots)]) for index in range(tokens)).replace(" .", ".")
+
+
+def _audio_part(file: bytes) -> dict[str, object]:
+    # The OpenAI part names only these two formats.
+    kind = "wav" if file.startswith(b"RIFF") else "mp3"
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": kind}}
