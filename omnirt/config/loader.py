@@ -189,4 +189,4 @@ def _sets(layer: Layer, path: list[str | int]) -> bool:
         if path[:depth] == ["stage_defaults"] or (depth == 2 and path[0] == "stages"):
             node = flatten(node)
         node = node.get(part)
-    return node not in (None, {})
+    return node is not None and (node != {} or len(path) > 1)

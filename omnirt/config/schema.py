@@ -219,7 +219,7 @@ class Deployment(PipelineWide):
     def unhonoured(self) -> list[str]:
         """A line for each key that has no effect. A value that stages inherit is named once, where it is set."""
         unlisted = self._unlisted(0)
-        lines = unhonoured_keys(self, "")
+        lines = unhonoured_keys(self, "", stage_keys=StageSettings.model_fields)
         lines += unhonoured_keys(unlisted, "stage_defaults.", {key: vars(self)[key] for key in PIPELINE_WIDE})
         for stage in self.stages:
             lines += unhonoured_keys(stage, f"stages[{stage.stage_id}].", dict(unlisted))

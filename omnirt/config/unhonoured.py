@@ -1,6 +1,6 @@
 """Names the keys of a deployment that have no effect, so that none is dropped in silence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
 
 from pydantic import BaseModel
@@ -32,7 +32,9 @@ _MODALITIES = ("image", "audio", "video")
 _LOADER_KEYS = {"stages": ("base_config",), "stage_id": ("engine_args", "parallel_config")}
 
 
-def unhonoured_keys(section: BaseModel, path: str, inherited: Mapping[str, object] | None = None) -> list[str]:
+def unhonoured_keys(
+    section: BaseModel, path: str, inherited: Mapping[str, object] | None = None, stage_keys: Container[str] = ()
+) -> list[str]:
     """The lines for a section and those inside it, less any value that is the same in `inherited`."""
     fields = type(section).model_fields
     lines = []
@@ -41,7 +43,8 @@ def unhonoured_keys(section: BaseModel, path: str, inherited: Mapping[str, objec
             continue
         if key not in fields:
             hints = [hint for field in fields for hint in (field, *_LOADER_KEYS.get(field, ()))]
-            lines.append(_unknown(path, key, hints))
+            misplaced = f"{_unknown(path, key, ())}; it belongs under stages or stage_defaults"
+            lines.append(misplaced if key in stage_keys else _unknown(path, key, hints))
             continue
         if key in NO_EFFECT and value != fields[key].default and (key, value) not in _ALSO_HONOURED:
             lines.append(f"{path}{key}: {NO_EFFECT[key]}")
