@@ -66,9 +66,11 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def _decode(raw: bytes) -> str:
     try:
-        return raw.decode(json.detect_encoding(raw))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        text = raw.decode("cp1252", errors="replace")
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones. Inside quotes they may be meant.
+    return re.sub("(?m)^[^\"'\n]+", lambda unquoted: unquoted[0].replace("\N{NO-BREAK SPACE}", " "), text)
 
 
 def _located(error: yaml.MarkedYAMLError) -> str:

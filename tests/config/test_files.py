@@ -20,6 +20,7 @@ stages:
     [
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}").replace('"', ""),
         f"---\n{CLEAN}---\n",
         CLEAN.replace("false", "no"),
         CLEAN.replace('"0,1"', "[0, 1]"),
