@@ -1,17 +1,48 @@
 """The CPU: native kernels where they were built and the processor has their instructions, torch elsewhere."""
 
+import os
 from collections.abc import Sequence
 
-import psutil
 import torch
+from torch import Tensor
 
-from omnirt.platforms.base import Platform
+from omnirt.errors import ConfigError
+from omnirt.kernels.cpu import abi, attention, decoder, norm
+from omnirt.kernels.cpu.library import INSTRUCTION_SETS, Library, load_library
+from omnirt.kernels.cpu.linear import PackedLinear
+from omnirt.kernels.cpu.tensors import map_sparse
+from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
+from omnirt.platforms.base import KvShape, LayerStack, Linear, Platform
+from omnirt.platforms.cpu.host import usable_cores, usable_memory
 from omnirt.platforms.cpu.runner import CpuRunner
 from omnirt.runtime.runner import ModelRunner
+
+_KERNELS_VARIABLE = "OMNIRT_CPU_KERNELS"
+
+
+def _choose_library() -> tuple[Library | None, str]:
+    """The kernels that were asked for, else the fastest that can run; or None and the reason."""
+    forced = os.environ.get(_KERNELS_VARIABLE)
+    if forced == "torch":
+        return None, f"{_KERNELS_VARIABLE} is torch"
+    candidates = [candidate for candidate in INSTRUCTION_SETS if not forced or candidate.name == forced]
+    reason = f"it may be {', '.join(known.name for known in INSTRUCTION_SETS)} or torch"
+    for candidate in candidates:
+        try:
+            return load_library(candidate), ""
+        except ConfigError as error:
+            reason = str(error)
+    if forced:
+        raise ConfigError(f"{_KERNELS_VARIABLE} is {forced!r}, but {reason}")
+    return None, reason
 
 
 class CpuPlatform(Platform):
     name = "cpu"
+    block_size = abi.BLOCK
+
+    def __init__(self) -> None:
+        self._library, self._why_torch = _choose_library()
 
     @property
     def device(self) -> torch.device:
@@ -21,11 +52,61 @@ class CpuPlatform(Platform):
         return 1
 
     def memory(self) -> tuple[int, int]:
-        memory = psutil.virtual_memory()
-        return memory.available, memory.total
+        return usable_memory()
 
     def dtypes(self) -> Sequence[torch.dtype]:
-        return (torch.float32, torch.bfloat16)
+        if self._library:
+            return (torch.bfloat16, torch.float32, torch.float16)
+        return (torch.float32, torch.bfloat16, torch.float16)
 
     def runner_class(self) -> type[ModelRunner]:
         return CpuRunner
+
+    def describe(self, dtype: torch.dtype) -> str:
+        if not self._library:
+            return f"cpu, torch ops: {self._why_torch}"
+        if dtype is not torch.bfloat16:
+            name = str(dtype).removeprefix("torch.")
+            return f"cpu, torch ops: the native {self._library.title} kernels take bfloat16, not {name}"
+        return f"cpu, native {self._library.title} kernels"
+
+    def worker_environment(self) -> dict[str, str]:
+        """Only what the user has not set."""
+        environment = {}
+        if not os.environ.get("OMP_NUM_THREADS"):
+            environment["OMP_NUM_THREADS"] = str(usable_cores())
+        return environment
+
+    def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
+        size = torch.Size((blocks, self.block_size, shape.kv_heads, shape.head_dim))
+        parts = (map_sparse(size.numel(), dtype).view(size) for _ in range(2 * shape.layers))
+        return [KvLayer(next(parts), next(parts)) for _ in range(shape.layers)]
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self._library and weight.dtype is torch.bfloat16:
+            return PackedLinear(self._library, weight, bias)
+        return super().linear(weight, bias)
+
+    def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:
+        return decoder.fuse_layers(self._library, layers) if self._library else None
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self._library and weight.dtype is torch.bfloat16 and x.dtype in (torch.bfloat16, torch.float32):
+            return norm.rms_norm(self._library, x, weight, eps)
+        return super().rms_norm(x, weight, eps)
+
+    def write_kv(self, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
+        if self._library and attention.fits_panels(cache.keys.dtype, cache.keys.shape[-1]):
+            attention.write_kv(self._library, keys, values, cache, batch)
+        else:
+            super().write_kv(keys, values, cache, batch)
+
+    def paged_attention(self, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+        if self._library and attention.fits_panels(cache.keys.dtype, cache.keys.shape[-1]):
+            return attention.paged_attention(self._library, queries, cache, batch, scale)
+        return super().paged_attention(queries, cache, batch, scale)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        if logits.dtype is torch.float32:  # numpy's is vectorised, and torch's is not.
+            return torch.as_tensor(logits.detach().numpy().argmax(-1))
+        return super().argmax(logits)

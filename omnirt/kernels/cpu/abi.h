@@ -1,0 +1,53 @@
+// What crosses between Python and C. abi.py mirrors this file: change both, and raise ABI_VERSION in both.
+#pragma once
+
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+
+enum { ABI_VERSION = 1 };
+
+enum {
+    PANEL = 16,        // Outputs whose weights lie side by side.
+    STRIP = 2 * PANEL, // Outputs that one tile computes.
+    CHUNK = 16,        // Inputs are padded to a multiple of this.
+    BLOCK = STRIP,     // Tokens in a KV block, so that one head's keys are one strip.
+};
+
+typedef enum { OK, NO_MEMORY, BAD_QUERY_STARTS, BAD_CONTEXT_LENGTH, BAD_BLOCK, BAD_SLOT } Status;
+
+typedef uint16_t bf16;
+
+// A weight as [panels][inputs / 2][PANEL][2], padded with zeros to whole strips and chunks.
+typedef struct {
+    bf16 *panels;
+    const float *bias; // Padded to whole strips, or null.
+    int64_t outputs, inputs;
+    int64_t gated; // Each strip is a panel of gates and a panel of ups, and `outputs` counts the pairs.
+} Matrix;
+
+// Keys and values are each [blocks][kv_heads][BLOCK * head_dim]; cache.h has the order within a head.
+typedef struct {
+    bf16 *keys, *values;
+    int64_t blocks, kv_heads, head_dim;
+} Cache;
+
+typedef struct {
+    const int32_t *query_starts, *context_lengths, *block_tables, *slots;
+    int64_t rows, sequences, table_width;
+} Batch;
+
+typedef struct {
+    Matrix qkv, output, gate_up, down;
+    const bf16 *attention_norm, *mlp_norm;
+    const bf16 *query_norm, *key_norm; // Each may be null.
+    int64_t heads;
+    double eps;
+} Layer;
+
+EXPORT const int64_t omnirt_abi_version = ABI_VERSION;
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,0 +1,77 @@
+"""What crosses between Python and C. This mirrors abi.h and the entry points of kernels.h."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+
+ABI_VERSION = 1
+
+PANEL = 16
+STRIP = 32
+CHUNK = 16
+BLOCK = 32
+
+
+class Matrix(Structure):
+    _fields_ = (
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("gated", c_int64),
+    )
+
+
+class Cache(Structure):
+    _fields_ = (
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("blocks", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        ("query_starts", c_void_p),
+        ("context_lengths", c_void_p),
+        ("block_tables", c_void_p),
+        ("slots", c_void_p),
+        ("rows", c_int64),
+        ("sequences", c_int64),
+        ("table_width", c_int64),
+    )
+
+
+class Layer(Structure):
+    _fields_ = (
+        ("qkv", Matrix),
+        ("output", Matrix),
+        ("gate_up", Matrix),
+        ("down", Matrix),
+        ("attention_norm", c_void_p),
+        ("mlp_norm", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("heads", c_int64),
+        ("eps", c_double),
+    )
+
+
+_POINTER, _INT = c_void_p, c_int64
+# Every entry point takes the thread count after these, and returns a status.
+ARGUMENTS = {
+    "pack": (_POINTER, _POINTER),
+    "linear": (_POINTER, _POINTER, _POINTER, _INT, _INT),
+    "rms_norm": (_POINTER, _POINTER, _POINTER, _INT, _INT, _INT, c_double),
+    "write_kv": (_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT),
+    "attention": (_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, c_double, _INT),
+    "layers": (_POINTER, _POINTER, _INT, _POINTER, _POINTER, _POINTER, _POINTER),
+}
+
+FAILURES: dict[int, tuple[type[Exception], str]] = {
+    1: (MemoryError, "no memory is left for a kernel's scratch space"),
+    2: (ValueError, "query_starts must rise from 0 to the number of rows"),
+    3: (ValueError, "a context length is shorter than its new rows or longer than its block table"),
+    4: (IndexError, "a block table names a block outside the cache"),
+    5: (IndexError, "a slot lies outside the cache"),
+}

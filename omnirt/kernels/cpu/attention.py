@@ -1,0 +1,73 @@
+"""The KV write and attention. A cache keeps the reference's shape, but inside a block the order is that of cache.h."""
+
+from ctypes import addressof
+
+import torch
+from torch import Tensor
+
+from omnirt.kernels.cpu import abi
+from omnirt.kernels.cpu.library import Library
+from omnirt.kernels.cpu.tensors import require
+from omnirt.kernels.operands import KvLayer, PagedBatch
+
+
+def fits_panels(dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether the native kernels can hold such a cache."""
+    return dtype is torch.bfloat16 and head_dim % abi.PANEL == 0
+
+
+def cache_struct(cache: KvLayer, blocks: int, kv_heads: int, head_dim: int) -> abi.Cache:
+    for part in (cache.keys, cache.values):
+        require("the cache", part, torch.bfloat16, blocks, abi.BLOCK, kv_heads, head_dim)
+        if head_dim % abi.PANEL or not part.is_contiguous():
+            raise ValueError(f"the cache must be contiguous, with a head_dim that is a multiple of {abi.PANEL}")
+    return abi.Cache(cache.keys.data_ptr(), cache.values.data_ptr(), blocks, kv_heads, head_dim)
+
+
+class CheckedBatch:
+    """A batch of the right dtypes and shapes, which owns what `struct` points to. C checks the values."""
+
+    def __init__(self, batch: PagedBatch, rows: int) -> None:
+        sequences, table_width = batch.block_tables.shape
+        require("query_starts", batch.query_starts, torch.int32, sequences + 1)
+        require("context_lengths", batch.context_lengths, torch.int32, sequences)
+        require("block_tables", batch.block_tables, torch.int32, sequences, table_width)
+        require("slots", batch.slots, torch.int32, rows)
+        parts = (batch.query_starts, batch.context_lengths, batch.block_tables, batch.slots)
+        self._parts = [part.contiguous() for part in parts]
+        self.struct = abi.Batch(*[part.data_ptr() for part in self._parts], rows, sequences, table_width)
+
+
+def write_kv(library: Library, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
+    rows, kv_heads, head_dim = keys.shape
+    target = cache_struct(cache, cache.keys.shape[0], kv_heads, head_dim)
+    keys = _whole_rows("keys", keys, rows, kv_heads, head_dim)
+    values = _whole_rows("values", values, rows, kv_heads, head_dim)
+    places = CheckedBatch(batch, rows)
+    sources = (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0))
+    library.call("write_kv", addressof(target), addressof(places.struct), *sources)
+
+
+def paged_attention(library: Library, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+    return _attend(library, queries, cache, batch, scale, causal=True)
+
+
+def _attend(library: Library, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float, causal: bool) -> Tensor:
+    rows, heads, head_dim = queries.shape
+    blocks, _, kv_heads, _ = cache.keys.shape
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    source = cache_struct(cache, blocks, kv_heads, head_dim)
+    queries = _whole_rows("queries", queries, rows, heads, head_dim)
+    places = CheckedBatch(batch, rows)
+    out = queries.new_empty(rows, heads, head_dim)
+    if out.numel():
+        operands = (addressof(source), addressof(places.struct), queries.data_ptr(), queries.stride(0), out.data_ptr())
+        library.call("attention", *operands, heads, scale, causal)
+    return out
+
+
+def _whole_rows(name: str, x: Tensor, rows: int, heads: int, head_dim: int) -> Tensor:
+    """`x` with each row contiguous. A slice of a qkv output already is, and is not copied."""
+    require(name, x, torch.bfloat16, rows, heads, head_dim)
+    return x if x.stride()[1:] == (head_dim, 1) else x.contiguous()

@@ -1,0 +1,27 @@
+// The kernels for AVX2 with FMA. Weights widen to float32 in registers, so activations stay in float32.
+
+#include <immintrin.h>
+
+#include "abi.h"
+
+#define LANES 8
+#define TILE_ROWS 6     // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
+#define STRIP_ROWS 2    // Up to this many rows, the sums of both panels fit at once.
+#define PAIR_PARTS 2    // Multiplications that a pair of inputs takes.
+
+#include "vectors.h"
+
+typedef float activation;
+
+INLINE void store_activations(activation *to, floats x) { store_floats(to, x); }
+
+INLINE floats load_weights(const bf16 *pairs, int part) {
+    words both = load_words(pairs);
+    return (floats)(part ? both & 0xffff0000 : both << 16);
+}
+
+INLINE floats spread_activation(const activation *pair, int part) { return _mm256_set1_ps(pair[part]); }
+
+INLINE floats multiply_add(floats sum, floats weights, floats x) { return _mm256_fmadd_ps(weights, x, sum); }
+
+#include "kernels.h"

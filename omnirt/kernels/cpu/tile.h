@@ -1,0 +1,88 @@
+// The inner loop of every product: up to TILE_ROWS rows times one strip, summed in registers.
+//
+// Each sum takes its inputs in order whatever the tile's height, so a row's result does not depend on its neighbours.
+#pragma once
+
+#include "rows.h"
+
+enum { PANEL_VECTORS = PANEL / LANES, PAIR_BYTES = PANEL * 2 * sizeof(bf16) };
+
+typedef struct {
+    const activation *x; // [chunks][height][CHUNK]
+    int64_t chunks, height;
+    const bf16 *weights;
+    int64_t panel_stride; // From the first panel of the strip to the second.
+    float *sums;          // [rows][STRIP]
+    int64_t sums_stride;
+    bool accumulate;
+    // Memory that is needed next. It is prefetched `ahead_step` bytes further for each PAIR_BYTES of weights read.
+    uintptr_t ahead;
+    int64_t ahead_step;
+} Tile;
+
+// `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the sums stay in registers.
+INLINE void multiply_panels(const Tile *tile, const int rows, const int first_panel, const int panels) {
+    const int vectors = panels * PANEL_VECTORS;
+    const int64_t panel_stride = tile->panel_stride, x_stride = tile->height * CHUNK, step = tile->ahead_step;
+    const activation *x = tile->x;
+    const bf16 *weights = tile->weights + first_panel * panel_stride;
+    uintptr_t ahead = tile->ahead + first_panel * tile->chunks * (CHUNK / 2) * step;
+    float *out = tile->sums + first_panel * PANEL;
+
+    floats sums[TILE_ROWS][2 * PANEL_VECTORS];
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; row++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++)
+            sums[row][v] = tile->accumulate ? load_floats(out + row * tile->sums_stride + v * LANES) : splat(0);
+
+    for (int64_t left = tile->chunks; left; left--, x += x_stride, weights += CHUNK * PANEL) {
+#pragma GCC unroll 8
+        for (int pair = 0; pair < CHUNK / 2; pair++) {
+#pragma GCC unroll 2
+            for (int panel = 0; panel < panels; panel++, ahead += step) __builtin_prefetch((void *)ahead, 0, 2);
+#pragma GCC unroll 2
+            for (int part = 0; part < PAIR_PARTS; part++) {
+                floats w[2 * PANEL_VECTORS];
+#pragma GCC unroll 4
+                for (int v = 0; v < vectors; v++) {
+                    const bf16 *panel = weights + v / PANEL_VECTORS * panel_stride;
+                    w[v] = load_weights(panel + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES), part);
+                }
+#pragma GCC unroll 16
+                for (int row = 0; row < rows; row++) {
+                    floats value = spread_activation(x + row * CHUNK + 2 * pair, part);
+#pragma GCC unroll 4
+                    for (int v = 0; v < vectors; v++) sums[row][v] = multiply_add(sums[row][v], w[v], value);
+                }
+                // Loading the weights again is cheaper than the spills that keeping them would cause.
+                __asm__ volatile("" ::: "memory");
+            }
+        }
+    }
+
+#pragma GCC unroll 16
+    for (int row = 0; row < rows; row++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) store_floats(out + row * tile->sums_stride + v * LANES, sums[row][v]);
+}
+
+INLINE void multiply_rows(const Tile *tile, const int rows) {
+    if (rows <= STRIP_ROWS) {
+        multiply_panels(tile, rows, 0, 2);
+    } else {
+#pragma GCC unroll 1
+        for (int panel = 0; panel < 2; panel++) multiply_panels(tile, rows, panel, 1);
+    }
+}
+
+static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) {
+#define HEIGHT(n) case n: multiply_rows(tile, n); break;
+    switch (rows) {
+        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
+#if TILE_ROWS == 12
+        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
+#endif
+    }
+#undef HEIGHT
+}

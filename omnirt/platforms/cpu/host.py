@@ -1,0 +1,71 @@
+"""How much of the machine this process may use: its affinity, and the limits of its cgroups (v1 or v2)."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Physical cores within the affinity mask and the CPU quota.
+
+    Two hyperthreads share one core's multipliers, and threads beyond a quota are throttled in the middle of a step.
+    """
+    return max(1, min([_physical_cores(root), *(math.floor(quota) for quota in _cpu_quotas(root))]))
+
+
+def usable_memory(root: Path = _ROOT) -> tuple[int, int]:
+    """Free and total bytes. File pages count as free, since the kernel drops them before it enforces a limit."""
+    machine = psutil.virtual_memory()
+    free, total = machine.available, machine.total
+    for group in _cgroups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        usage = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes") or [0]
+        if limit:
+            free, total = min(free, max(0, limit[0] - usage[0] + _file_bytes(group))), min(total, limit[0])
+    return min(free, total), total
+
+
+def _physical_cores(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cpus = root / "sys/devices/system/cpu"
+    return len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root, "cpu"):
+        version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or version_1:
+            case [quota, period]:
+                yield quota / period
+
+
+def _file_bytes(group: Path) -> int:
+    stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, whose limits all apply. In a container only the top may exist."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """Leaves out `max` and `-1`, which mean no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,17 @@
+// Stands in for the compiler's header, so that avx512bf16.c builds and runs on a processor with AVX2 alone.
+// These are the only two intrinsics that it uses; the rest is in portable vector types.
+#pragma once
+
+#include <stdint.h>
+
+typedef float __m512 __attribute__((vector_size(64)));
+typedef int32_t __m512i __attribute__((vector_size(64)));
+typedef uint32_t __m512bh __attribute__((vector_size(64)));
+
+static __attribute__((noinline)) __m512i _mm512_set1_epi32(int32_t x) { return (__m512i){0} + x; }
+
+// VDPBF16PS adds the product of each lane's upper halves, then that of its lower halves. Both products are exact.
+static __attribute__((noinline)) __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+    sum += (__m512)(a & 0xffff0000) * (__m512)(b & 0xffff0000);
+    return sum + (__m512)(a << 16) * (__m512)(b << 16);
+}

@@ -1,0 +1,148 @@
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from omnirt.kernels import reference
+from omnirt.kernels.cpu.attention import paged_attention
+from omnirt.kernels.cpu.decoder import fuse_layers
+from omnirt.kernels.operands import DecoderLayer, Experts, Mlp
+
+
+def random_layer(hidden=64, inner=96, heads=4, kv_heads=2, head_dim=16, biased=False, normed=False):
+    def matrix(outputs, inputs):
+        return (torch.randn(outputs, inputs) * inputs**-0.5).bfloat16()
+
+    def gain(width):
+        return (torch.rand(width) + 0.5).bfloat16()
+
+    qkv_width = (heads + 2 * kv_heads) * head_dim
+    return DecoderLayer(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        eps=0.05,
+        attention_norm=gain(hidden),
+        qkv=matrix(qkv_width, hidden),
+        qkv_bias=torch.randn(qkv_width).bfloat16() if biased else None,
+        query_norm=gain(head_dim) if normed else None,
+        key_norm=gain(head_dim) if normed else None,
+        output=matrix(hidden, heads * head_dim),
+        mlp_norm=gain(hidden),
+        mlp=Mlp(matrix(2 * inner, hidden), matrix(hidden, inner)),
+    )
+
+
+def random_step(rows, hidden=64, head_dim=16):
+    angles = torch.rand(rows, head_dim // 2) * 6
+    return torch.randn(rows, hidden).bfloat16(), angles.cos(), angles.sin()
+
+
+def run_in_float32(layers, x, cos, sin, caches, batch):
+    x = x.float()
+    for layer, cache in zip(layers, caches, strict=True):
+        bias = None if layer.qkv_bias is None else layer.qkv_bias.float()
+        qkv = reference.linear(reference.rms_norm(x, layer.attention_norm, layer.eps), layer.qkv.float(), bias)
+        heads = [layer.heads, layer.kv_heads, layer.kv_heads]
+        queries, keys, values = qkv.unflatten(1, (-1, layer.head_dim)).split(heads, dim=1)
+        if layer.query_norm is not None:
+            queries = reference.rms_norm(queries, layer.query_norm, layer.eps)
+            keys = reference.rms_norm(keys, layer.key_norm, layer.eps)
+        reference.write_kv(reference.rope(keys, cos, sin), values, cache, batch)
+        attended = reference.paged_attention(reference.rope(queries, cos, sin), cache, batch, layer.head_dim**-0.5)
+        x = x + reference.linear(attended.flatten(1), layer.output.float())
+        gate_up = reference.linear(reference.rms_norm(x, layer.mlp_norm, layer.eps), layer.mlp.gate_up.float())
+        x = x + reference.linear(reference.swiglu(gate_up), layer.mlp.down.float())
+    return x
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "heads", "kv_heads", "head_dim", "biased", "normed"),
+    [
+        (64, 96, 4, 2, 16, False, False),
+        (72, 100, 3, 1, 48, True, False),
+        (45, 37, 2, 2, 64, False, True),
+        (130, 23, 7, 1, 32, True, True),
+    ],
+)
+def test_mixed_steps_match_the_reference(library, make_pages, hidden, inner, heads, kv_heads, head_dim, biased, normed):
+    layers = [random_layer(hidden, inner, heads, kv_heads, head_dim, biased, normed) for _ in range(2)]
+    stack, pages = fuse_layers(library, layers), make_pages([161, 34, 3])
+    caches = [pages.poisoned_cache(kv_heads, head_dim) for _ in layers]
+    wide_caches = [pages.poisoned_cache(kv_heads, head_dim, torch.float32) for _ in layers]
+    for spans in [
+        {0: (0, 130), 1: (0, 31), 2: (0, 1)},
+        {1: (31, 32), 0: (130, 160), 2: (1, 2)},
+        {0: (160, 161), 1: (32, 33), 2: (2, 3)},
+        {1: (33, 34)},
+    ]:
+        batch = pages.batch(spans)
+        step = random_step(len(batch.slots), hidden, head_dim)
+        actual, expected = stack(*step, caches, batch), run_in_float32(layers, *step, wide_caches, batch)
+        assert_close(actual, expected, atol=0.06, rtol=0)
+        assert (actual - expected).norm() < 0.008 * expected.norm()
+
+    queries = torch.randn(1, heads, head_dim).bfloat16()
+    from_fused_cache = paged_attention(library, queries, caches[0], batch, 0.1).float()
+    expected = reference.paged_attention(queries.float(), wide_caches[0], batch, 0.1)
+    assert_close(from_fused_cache, expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(library, make_pages, set_threads, threads):
+    stack, pages = fuse_layers(library, [random_layer(normed=True) for _ in range(3)]), make_pages([41, 20])
+    step = random_step(61)
+    caches = [pages.poisoned_cache(2, 16) for _ in range(3)]
+    alone = [
+        stack(*(part[start:end] for part in step), caches, pages.batch({0: (start, end)}))
+        for start, end in [(0, 17), (17, 40), (40, 41)]
+    ]
+    set_threads(threads)
+    caches = [pages.poisoned_cache(2, 16) for _ in range(3)]
+    assert torch.equal(stack(*step, caches, pages.batch({0: (0, 41), 1: (0, 20)}))[:41], torch.cat(alone))
+
+
+def test_a_float32_input_is_left_unchanged(library, make_pages):
+    pages, (x, cos, sin) = make_pages([3]), random_step(3)
+    wide = x.float()
+    fuse_layers(library, [random_layer()])(wide, cos, sin, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, 3)}))
+    assert torch.equal(wide, x.float())
+
+
+def test_the_original_weights_are_not_kept(library):
+    layer = random_layer()
+    originals = [weakref.ref(part.untyped_storage()) for part in (layer.qkv, layer.mlp.down, layer.mlp_norm)]
+    stack = fuse_layers(library, [layer])
+    del layer
+    assert stack is not None
+    assert [original() for original in originals] == [None] * 3
+
+
+def test_layers_that_cannot_be_fused_are_declined(library):
+    layer = random_layer()
+    experts = Experts(torch.ones(2, 64), torch.ones(2, 8, 64), torch.ones(2, 64, 4), top_k=1, normalize=True)
+    assert fuse_layers(library, [layer, replace(layer, mlp=experts)]) is None
+    assert fuse_layers(library, [replace(layer, qkv=layer.qkv.float())]) is None
+    assert fuse_layers(library, [random_layer(head_dim=24)]) is None
+    assert fuse_layers(library, [layer, random_layer(inner=32)]) is None
+    assert fuse_layers(library, []) is None
+
+
+def test_wrong_operands_are_refused_before_the_cache_is_written(library, make_pages):
+    stack, pages, (x, cos, sin) = fuse_layers(library, [random_layer()]), make_pages([3]), random_step(3)
+    cache, batch = pages.poisoned_cache(2, 16), pages.batch({0: (0, 3)})
+    for message, operands in {
+        "hidden must be": (x[:, :60], cos, sin, [cache], batch),
+        "cos must be": (x, cos[:2], sin, [cache], batch),
+        "as many caches": (x, cos, sin, [], batch),
+        "cache must be": (x, cos, sin, [pages.poisoned_cache(1, 16)], batch),
+        "slot lies outside": (x, cos, sin, [cache], replace(batch, slots=batch.slots + 31)),
+        "block outside": (x, cos, sin, [cache], replace(batch, block_tables=batch.block_tables + 1)),
+    }.items():
+        with pytest.raises((ValueError, IndexError), match=message):
+            stack(*operands)
+    assert cache.keys.isnan().all()
+    with pytest.raises(ValueError, match="output must be"):
+        fuse_layers(library, [replace(random_layer(), output=torch.ones(64, 48).bfloat16())])

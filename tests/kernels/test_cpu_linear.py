@@ -1,0 +1,77 @@
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from omnirt.kernels import reference
+from omnirt.kernels.cpu.linear import PackedLinear
+
+
+def random_weight(outputs, inputs):
+    return (torch.randn(outputs, inputs) * inputs**-0.5).bfloat16()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (16, 16), (33, 31), (64, 50), (105, 130)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_ragged_shapes_match_the_reference_in_float32(library, outputs, inputs, biased):
+    weight, bias = random_weight(outputs, inputs), torch.randn(outputs).bfloat16() if biased else None
+    linear = PackedLinear(library, weight, bias)
+    for rows in [*range(15), 25, 149, 301]:
+        x = torch.randn(rows, inputs).bfloat16()
+        expected = reference.linear(x.float(), weight.float(), bias.float() if biased else None)
+        assert_close(linear(x.float()), expected)
+        assert torch.equal(linear(x), linear(x.float()).bfloat16())
+
+
+def test_a_weight_larger_than_a_huge_page_matches_the_reference(library):
+    weight, x = random_weight(4099, 288), torch.randn(3, 288)
+    assert_close(PackedLinear(library, weight)(x), reference.linear(x, weight), atol=0.02, rtol=0.01)
+
+
+def test_leading_dimensions_and_strides_do_not_matter(library):
+    weight = random_weight(24, 40).T
+    linear = PackedLinear(library, weight)
+    x = torch.randn(5, 3, 48).bfloat16().transpose(0, 1)[..., ::2]
+    assert_close(linear(x), reference.linear(x, weight))
+    assert torch.equal(linear(x[1, 2]), linear(x)[1, 2])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(library, set_threads, threads):
+    linear, x = PackedLinear(library, random_weight(200, 90)), torch.randn(31, 90)
+    alone = torch.stack([linear(row) for row in x])
+    x[7] = torch.nan
+    set_threads(threads)
+    together = linear(x)
+    assert together[7].isnan().all()
+    assert torch.equal(together[:7], alone[:7]) and torch.equal(together[8:], alone[8:])
+
+
+def test_several_threads_may_call_at_once(library):
+    linear, inputs = PackedLinear(library, random_weight(256, 128)), torch.randn(12, 9, 128)
+    with ThreadPoolExecutor(3) as pool:
+        assert torch.equal(torch.stack(list(pool.map(linear, inputs))), linear(inputs))
+
+
+def test_the_original_weight_is_not_kept(library):
+    weight = random_weight(32, 32)
+    original = weakref.ref(weight.untyped_storage())
+    linear = PackedLinear(library, weight)
+    del weight
+    assert original() is None
+    assert linear(torch.ones(32)).isfinite().all()
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 9), torch.ones(2, 8).half(), torch.ones(2, 8, device="meta")])
+def test_a_wrong_input_is_refused(library, x):
+    with pytest.raises(ValueError, match="x must be"):
+        PackedLinear(library, random_weight(4, 8))(x)
+
+
+def test_a_wrong_weight_or_bias_is_refused(library):
+    with pytest.raises(ValueError, match="weight must be"):
+        PackedLinear(library, torch.ones(4, 8))
+    with pytest.raises(ValueError, match="bias must be"):
+        PackedLinear(library, random_weight(4, 8), torch.ones(3))
