@@ -1,0 +1,70 @@
+"""From a spoken question to the first sound of its answer: the three libraries called in turn, against omnirt."""
+
+import argparse
+import itertools
+import random
+from collections.abc import Sequence
+
+from libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
+from servers import OMNIRT_SERVE, serving
+from table import print_table
+
+from omnirt.cli.bench.workloads import Workload
+
+VOICES = ("en_US-john-medium", "en_US-ljspeech-medium")
+CALLERS = 16
+FORMS = ("What can you tell me about {}?", "Why do people care about {}?", "How would you explain {} to a child?")
+TOPICS = (
+    "the moon, the ocean, the weather, electricity, ancient Rome, classical music, healthy food, the human heart, "
+    "computers, volcanoes, the rain forest, chess, gravity, modern art"
+)
+
+
+def spoken_questions(count: int) -> list[bytes]:
+    """WAV files, no two with the same words."""
+    texts = [form.format(topic) for form, topic in itertools.product(FORMS, TOPICS.split(", "))]
+    voice = load_voice(VOICES[1])
+    return [speak(voice, text) for text in random.Random(0).sample(texts, count)]
+
+
+def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence[bytes]) -> dict[str, float]:
+    def asking(spoken: Sequence[bytes], voices: Sequence[str]) -> Workload:
+        return Workload("voice", max_tokens=REPLY_TOKENS, voices=voices, questions=spoken)
+
+    with serving([*OMNIRT_SERVE, "--asr", ASR, "--llm", LLM, "--tts", TTS]) as server:
+        server.load(asking(warm_up, VOICES), requests=len(warm_up), concurrency=1)
+        alone = server.load(asking(questions, VOICES[:1]), requests=len(questions), concurrency=1)
+        with server.peak_memory() as peak:
+            together = server.load(asking(crowd, VOICES), requests=len(crowd), concurrency=len(crowd))
+    assert alone.first_audio_s and together.first_audio_s
+    return {
+        "First sound, median, s": alone.first_audio_s.median,
+        "Ready after, s": server.ready_s,
+        "1 caller, underruns": alone.underruns,
+        f"{CALLERS} callers, first sound, median, s": together.first_audio_s.median,
+        f"{CALLERS} callers, underruns": together.underruns,
+        f"{CALLERS} callers, silence in underruns, s": together.underrun_s,
+        f"{CALLERS} callers, audio, s": together.audio_s,
+        f"{CALLERS} callers, peak RSS of all processes, GB": peak.rss / 1e9,
+        f"{CALLERS} callers, peak PSS of all processes, GB": peak.pss / 1e9,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["omnirt", "libraries"])
+    parser.add_argument("--questions", type=int, default=9, choices=range(1, 25), metavar="1..24")
+    args = parser.parse_args()
+
+    spoken = spoken_questions(len(VOICES) + CALLERS + args.questions)
+    warm_up, questions, crowd = spoken[: len(VOICES)], spoken[len(VOICES) : -CALLERS], spoken[-CALLERS:]
+    sides = {}
+    if args.only != "libraries":
+        sides["omnirt"] = served(warm_up, questions, crowd)
+    if args.only != "omnirt":
+        sides = {"Libraries in turn": InTurn(VOICES[0]).first_sound(warm_up, questions), **sides}
+    print_table(sides)
+
+
+if __name__ == "__main__":
+    main()
