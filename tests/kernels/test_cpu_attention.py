@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from omnirt.kernels import reference
-from omnirt.kernels.cpu.attention import paged_attention, write_kv
+from omnirt.kernels.cpu.attention import dense_attention, paged_attention, write_kv
 from omnirt.kernels.operands import KvLayer
 
 SCALE = 0.2
@@ -77,6 +77,33 @@ def test_heads_that_are_not_side_by_side_are_gathered(library, make_pages):
     qkv = [torch.randn(2, 5, 16).bfloat16().transpose(0, 1) for _ in range(3)]
     caches = pages.poisoned_cache(2, 16), pages.poisoned_cache(2, 16, torch.float32)
     assert_step_matches(library, qkv, *caches, pages.batch({0: (0, 5)}))
+
+
+@pytest.mark.parametrize(
+    ("sequences", "rows", "context", "heads", "kv_heads", "head_dim"),
+    [
+        (1, 1, 1, 1, 1, 16),
+        (1, 1, 501, 8, 8, 64),
+        (3, 2, 37, 4, 2, 48),
+        (1, 5, 64, 3, 3, 16),
+        (2, 3, 75, 6, 2, 80),
+        (2, 0, 3, 2, 2, 32),
+    ],
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)], ids=str)
+def test_dense_attention_matches_the_reference(library, sequences, rows, context, heads, kv_heads, head_dim, order):
+    shapes = [(sequences, rows, heads, head_dim), *[(sequences, context, kv_heads, head_dim)] * 2]
+    parts = [torch.randn(shape).bfloat16().permute(order).contiguous().permute(order) for shape in shapes]
+    expected = reference.dense_attention(*(part.float() for part in parts), SCALE)
+    assert_close(dense_attention(library, *parts, SCALE).float(), expected, atol=0.01, rtol=0.01)
+
+
+def test_dense_attention_refuses_operands_that_disagree(library):
+    queries, keys = torch.ones(1, 1, 2, 16).bfloat16(), torch.ones(1, 9, 2, 16).bfloat16()
+    with pytest.raises(ValueError, match="values must be"):
+        dense_attention(library, queries, keys, keys[:, :8], SCALE)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        dense_attention(library, queries[..., :8], keys[..., :8], keys[..., :8], SCALE)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,13 @@ typedef struct {
     int64_t rows, sequences, table_width;
 } Batch;
 
+// [sequences][rows][heads][head_dim], with any strides but the last.
+typedef struct {
+    const bf16 *data;
+    int64_t sequences, rows, heads, head_dim;
+    int64_t sequence_stride, row_stride, head_stride;
+} Heads;
+
 typedef struct {
     Matrix qkv, output, gate_up, down;
     const bf16 *attention_norm, *mlp_norm;

@@ -42,6 +42,14 @@ class Batch(Structure):
     )
 
 
+class Heads(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("shape", c_int64 * 4),
+        ("strides", c_int64 * 3),
+    )
+
+
 class Layer(Structure):
     _fields_ = (
         ("qkv", Matrix),
@@ -64,7 +72,8 @@ ARGUMENTS = {
     "linear": (_POINTER, _POINTER, _POINTER, _INT, _INT),
     "rms_norm": (_POINTER, _POINTER, _POINTER, _INT, _INT, _INT, c_double),
     "write_kv": (_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT),
-    "attention": (_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, c_double, _INT),
+    "paged_attention": (_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, c_double),
+    "dense_attention": (_POINTER, _POINTER, _POINTER, _POINTER, c_double),
     "layers": (_POINTER, _POINTER, _INT, _POINTER, _POINTER, _POINTER, _POINTER),
 }
 

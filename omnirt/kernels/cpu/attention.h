@@ -1,7 +1,8 @@
-// Attention over the paged cache. A task is up to TILE_ROWS queries that share a sequence and a KV head.
+// Causal attention over the paged cache. A task is up to TILE_ROWS queries that share a sequence and a KV head.
 #pragma once
 
 #include "cache.h"
+#include "softmax.h"
 #include "tile.h"
 
 // What stays the same from layer to layer.
@@ -11,7 +12,6 @@ typedef struct {
     int64_t head_dim;
     int64_t longest; // The longest context, in whole blocks' tokens.
     float scale;
-    bool causal;
     int64_t *first_tasks; // [sequences + 1]
     char *scratch;
     int64_t scratch_bytes; // For each thread.
@@ -53,10 +53,10 @@ static Scratch find_scratch(const Attention *plan, int thread) {
     return scratch;
 }
 
-// Completes a plan that has its batch, heads, scale and causality. Release it whatever the status.
+// Completes a plan that has its batch, heads and scale. Release it whatever the status.
 static Status plan_attention(Attention *plan, const Cache *cache, int threads) {
     const Batch *batch = plan->batch;
-    Status status = check_sequences(batch, cache->blocks, plan->causal);
+    Status status = check_sequences(batch, cache->blocks);
     if (status) return status;
     plan->sharing = plan->heads / cache->kv_heads;
     plan->head_dim = cache->head_dim;
@@ -98,10 +98,14 @@ static Queries find_queries(const Attention *plan, int64_t task) {
         int64_t row = (first + q) / plan->sharing, head = queries.kv_head * plan->sharing + (first + q) % plan->sharing;
         queries.row[q] = start + row;
         queries.column[q] = head * plan->head_dim;
-        queries.visible[q] = batch->context_lengths[sequence] - (plan->causal ? rows - 1 - row : 0);
+        queries.visible[q] = batch->context_lengths[sequence] - (rows - 1 - row);
         queries.blocks = ceil_div(queries.visible[q], BLOCK);
     }
     return queries;
+}
+
+INLINE int64_t block_offset(const Cache *cache, const Queries *queries, int64_t index) {
+    return head_offset(cache, queries->table[index], queries->kv_head);
 }
 
 static void score_keys(const Attention *plan, const Cache *cache, const Queries *queries, Scratch scratch) {
@@ -111,9 +115,9 @@ static void score_keys(const Attention *plan, const Cache *cache, const Queries 
     };
     for (int64_t index = 0; index < queries->blocks; index++) {
         bool last = index + 1 == queries->blocks;
-        int64_t next = head_offset(cache, queries->table[last ? 0 : index + 1], queries->kv_head);
+        int64_t next = block_offset(cache, queries, last ? 0 : index + 1);
         tile.ahead = (uintptr_t)((last ? cache->values : cache->keys) + next);
-        tile.weights = cache->keys + head_offset(cache, queries->table[index], queries->kv_head);
+        tile.weights = cache->keys + block_offset(cache, queries, index);
         tile.sums = scratch.scores + index * BLOCK;
         multiply_tile(&tile, queries->count);
     }
@@ -122,16 +126,9 @@ static void score_keys(const Attention *plan, const Cache *cache, const Queries 
 // Turns one query's scores into probabilities that are yet to be divided by their sum, which it returns.
 static float weigh_scores(const Attention *plan, const Queries *queries, int q, Scratch scratch) {
     float *scores = scratch.scores + q * plan->longest;
-    const int64_t tokens = queries->blocks * BLOCK, visible = queries->visible[q], height = queries->count;
-    const float scale = plan->scale;
-    floats tops = splat(-INFINITY), total = {0};
-    for (int64_t token = 0; token < tokens; token += LANES) {
-        floats score = load_floats(scores + token) * scale;
-        if (token + LANES > visible) score = choose(first_lanes(visible - token), score, splat(-INFINITY));
-        store_floats(scores + token, score);
-        tops = choose(score > tops, score, tops);
-    }
-    const float top = max_lanes(tops);
+    const int64_t tokens = queries->blocks * BLOCK, height = queries->count;
+    const float top = scale_scores(scores, tokens, queries->visible[q], plan->scale);
+    floats total = {0};
     for (int64_t token = 0; token < tokens; token += LANES) {
         floats probability = exp_negative(load_floats(scores + token) - top);
         store_activations(scratch.probabilities + q * CHUNK + activation_column(height, token), probability);
@@ -143,11 +140,13 @@ static float weigh_scores(const Attention *plan, const Queries *queries, int q, 
 // `following` is what the next task is likely to read first.
 static void sum_values(const Cache *cache, const Queries *queries, Scratch scratch, const bf16 *following) {
     const int64_t dim = cache->head_dim, last_tokens = queries->visible[queries->count - 1] % BLOCK;
-    Tile tile = {.chunks = BLOCK / CHUNK, .height = queries->count, .sums_stride = dim + PANEL, .ahead_step = PAIR_BYTES};
+    Tile tile = {
+        .chunks = BLOCK / CHUNK, .height = queries->count, .sums_stride = dim + PANEL, .ahead_step = PAIR_BYTES,
+    };
     for (int64_t index = 0; index < queries->blocks; index++) {
         bool last = index + 1 == queries->blocks;
-        const bf16 *values = cache->values + head_offset(cache, queries->table[index], queries->kv_head);
-        const bf16 *next = last ? following : cache->values + head_offset(cache, queries->table[index + 1], queries->kv_head);
+        const bf16 *values = cache->values + block_offset(cache, queries, index);
+        const bf16 *next = last ? following : cache->values + block_offset(cache, queries, index + 1);
         if (last && last_tokens) {
             copy_written_values(scratch.last_values, values, dim, last_tokens);
             values = scratch.last_values;
@@ -178,7 +177,7 @@ static void attend(Member *me, const Attention *plan, const Cache *cache, Rows x
         score_keys(plan, cache, &queries, scratch);
         float totals[TILE_ROWS];
         for (int q = 0; q < queries.count; q++) totals[q] = weigh_scores(plan, &queries, q, scratch);
-        sum_values(cache, &queries, scratch, cache->keys + head_offset(cache, next.table[0], next.kv_head));
+        sum_values(cache, &queries, scratch, cache->keys + block_offset(cache, &next, 0));
 
         for (int q = 0; q < queries.count; q++) {
             activation *row = out.rows.data ? NULL : activation_row(&out.activations, queries.row[q]);

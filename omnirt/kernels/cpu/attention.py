@@ -10,6 +10,8 @@ from omnirt.kernels.cpu.library import Library
 from omnirt.kernels.cpu.tensors import require
 from omnirt.kernels.operands import KvLayer, PagedBatch
 
+_FEW_QUERIES = 3  # For each KV head.
+
 
 def fits_panels(dtype: torch.dtype, head_dim: int) -> bool:
     """Whether the native kernels can hold such a cache."""
@@ -49,22 +51,47 @@ def write_kv(library: Library, keys: Tensor, values: Tensor, cache: KvLayer, bat
 
 
 def paged_attention(library: Library, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
-    return _attend(library, queries, cache, batch, scale, causal=True)
-
-
-def _attend(library: Library, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float, causal: bool) -> Tensor:
     rows, heads, head_dim = queries.shape
     blocks, _, kv_heads, _ = cache.keys.shape
-    if not kv_heads or heads % kv_heads:
-        raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    _check_heads(heads, kv_heads, head_dim)
     source = cache_struct(cache, blocks, kv_heads, head_dim)
     queries = _whole_rows("queries", queries, rows, heads, head_dim)
     places = CheckedBatch(batch, rows)
     out = queries.new_empty(rows, heads, head_dim)
     if out.numel():
         operands = (addressof(source), addressof(places.struct), queries.data_ptr(), queries.stride(0), out.data_ptr())
-        library.call("attention", *operands, heads, scale, causal)
+        library.call("paged_attention", *operands, heads, scale)
     return out
+
+
+def has_few_queries(queries: Tensor, keys: Tensor) -> bool:
+    """Whether `dense_attention` here beats torch's, as it does for a decoder's cross-attention."""
+    _, rows, heads, head_dim = queries.shape
+    return fits_panels(queries.dtype, head_dim) and rows * heads <= _FEW_QUERIES * keys.shape[2]
+
+
+def dense_attention(library: Library, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Each query on its own, over keys and values where they lie."""
+    sequences, rows, heads, head_dim = queries.shape
+    _, context, kv_heads, _ = keys.shape
+    require("queries", queries, torch.bfloat16, sequences, rows, heads, head_dim)
+    require("keys", keys, torch.bfloat16, sequences, context, kv_heads, head_dim)
+    require("values", values, torch.bfloat16, sequences, context, kv_heads, head_dim)
+    _check_heads(heads, kv_heads, head_dim)
+    if not queries.numel() or not context:
+        return torch.zeros_like(queries)
+    parts = [part if part.stride(3) == 1 else part.contiguous() for part in (queries, keys, values)]
+    structs = [abi.Heads(part.data_ptr(), tuple(part.shape), part.stride()[:3]) for part in parts]
+    out = queries.new_empty(*queries.shape)
+    library.call("dense_attention", *map(addressof, structs), out.data_ptr(), scale)
+    return out
+
+
+def _check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    if head_dim % abi.PANEL:
+        raise ValueError(f"head_dim must be a multiple of {abi.PANEL}, not {head_dim}")
 
 
 def _whole_rows(name: str, x: Tensor, rows: int, heads: int, head_dim: int) -> Tensor:

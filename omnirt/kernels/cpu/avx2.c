@@ -5,9 +5,10 @@
 #include "abi.h"
 
 #define LANES 8
-#define TILE_ROWS 6     // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
-#define STRIP_ROWS 2    // Up to this many rows, the sums of both panels fit at once.
-#define PAIR_PARTS 2    // Multiplications that a pair of inputs takes.
+#define TILE_ROWS 6  // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
+#define STRIP_ROWS 2 // Up to this many rows, the sums of both panels fit at once.
+#define PAIR_PARTS 2 // Multiplications that a pair of inputs takes.
+#define ZERO_EXTEND(x) _mm256_cvtepu16_epi32((__m128i)(x))
 
 #include "vectors.h"
 

@@ -8,6 +8,7 @@
 #define TILE_ROWS 12  // With both panels: 24 sums, 2 weights and an activation in the 32 registers.
 #define STRIP_ROWS 12 // Up to this many rows, the sums of both panels fit at once.
 #define PAIR_PARTS 1  // Multiplications that a pair of inputs takes.
+#define ZERO_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
 
 #include "vectors.h"
 

@@ -16,13 +16,13 @@ static Status check_slots(const Batch *batch, int64_t blocks) {
     return OK;
 }
 
-static Status check_sequences(const Batch *batch, int64_t blocks, bool causal) {
+static Status check_sequences(const Batch *batch, int64_t blocks) {
     if (batch->query_starts[0] || batch->query_starts[batch->sequences] != batch->rows) return BAD_QUERY_STARTS;
     for (int64_t sequence = 0; sequence < batch->sequences; sequence++) {
         int64_t rows = (int64_t)batch->query_starts[sequence + 1] - batch->query_starts[sequence];
         int64_t length = batch->context_lengths[sequence];
         if (rows < 0) return BAD_QUERY_STARTS;
-        if (length < (causal ? rows : 1) || length > batch->table_width * BLOCK) return BAD_CONTEXT_LENGTH;
+        if (length < rows || length > batch->table_width * BLOCK) return BAD_CONTEXT_LENGTH;
         const int32_t *table = batch->block_tables + sequence * batch->table_width;
         for (int64_t index = 0; index < ceil_div(length, BLOCK); index++)
             if (table[index] < 0 || table[index] >= blocks) return BAD_BLOCK;

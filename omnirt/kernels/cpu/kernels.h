@@ -5,6 +5,7 @@
 #pragma once
 
 #include "decoder.h"
+#include "dense.h"
 
 EXPORT Status omnirt_pack(const Matrix *matrix, const bf16 *weight, int64_t threads) {
     Team team;
@@ -34,12 +35,13 @@ EXPORT Status omnirt_linear(const Matrix *matrix, void *x, void *out, int64_t ro
 
 EXPORT Status omnirt_rms_norm(void *x, const bf16 *weight, void *out, int64_t rows, int64_t width, int64_t wide,
                               double eps, int64_t threads) {
+    const Rows from = {x, width, wide}, to = {out, width, wide};
     Team team;
     form_team(&team, threads, rows * width);
 #pragma omp parallel num_threads(team.threads)
     {
         Member me = join_team(&team);
-        FOR_TASKS(&me, row, rows) normalize_row((Rows){x, width, wide}, (Rows){out, width, wide}, row, width, weight, eps);
+        FOR_TASKS(&me, row, rows) normalize_row(from, to, row, width, weight, eps);
     }
     return OK;
 }
@@ -48,20 +50,20 @@ EXPORT Status omnirt_write_kv(const Cache *cache, const Batch *batch, bf16 *keys
                               int64_t value_stride, int64_t threads) {
     Status status = check_slots(batch, cache->blocks);
     if (status) return status;
+    const Rows key_rows = {keys, key_stride, false}, value_rows = {values, value_stride, false};
     Team team;
     form_team(&team, threads, 4 * batch->rows * cache->kv_heads * cache->head_dim);
 #pragma omp parallel num_threads(team.threads)
     {
         Member me = join_team(&team);
-        FOR_TASKS(&me, row, batch->rows)
-            write_token(cache, batch->slots[row], (Rows){keys, key_stride, false}, (Rows){values, value_stride, false}, row);
+        FOR_TASKS(&me, row, batch->rows) write_token(cache, batch->slots[row], key_rows, value_rows, row);
     }
     return OK;
 }
 
-EXPORT Status omnirt_attention(const Cache *cache, const Batch *batch, bf16 *queries, int64_t query_stride, bf16 *out,
-                               int64_t heads, double scale, int64_t causal, int64_t threads) {
-    Attention plan = {.batch = batch, .heads = heads, .scale = scale, .causal = causal};
+EXPORT Status omnirt_paged_attention(const Cache *cache, const Batch *batch, bf16 *queries, int64_t query_stride,
+                                     bf16 *out, int64_t heads, double scale, int64_t threads) {
+    Attention plan = {.batch = batch, .heads = heads, .scale = scale};
     Status status = plan_attention(&plan, cache, threads);
     if (!status) {
         const int64_t width = heads * cache->head_dim;
@@ -77,6 +79,23 @@ EXPORT Status omnirt_attention(const Cache *cache, const Batch *batch, bf16 *que
     return status;
 }
 
+EXPORT Status omnirt_dense_attention(const Heads *queries, const Heads *keys, const Heads *values, bf16 *out,
+                                     double scale, int64_t threads) {
+    const int64_t count = queries->sequences * queries->rows * queries->heads, room = dense_scratch(keys);
+    float *scratch = allocate(threads * room * sizeof(float));
+    if (!scratch) return NO_MEMORY;
+    Team team;
+    form_team(&team, threads, 2 * count * keys->rows * keys->head_dim);
+#pragma omp parallel num_threads(team.threads)
+    {
+        Member me = join_team(&team);
+        float *own = scratch + me.thread * room;
+        FOR_TASKS(&me, index, count) attend_dense(queries, keys, values, scale, index, own, out);
+    }
+    free(scratch);
+    return OK;
+}
+
 // Advances `residual` in place through `count` layers. The layers are of one shape, and so are their caches.
 EXPORT Status omnirt_layers(const Layer *layers, const Cache *caches, int64_t count, const Batch *batch,
                             float *residual, const float *cos, const float *sin, int64_t threads) {
@@ -89,7 +108,7 @@ EXPORT Status omnirt_layers(const Layer *layers, const Cache *caches, int64_t co
         .normed = allocate_activations(rows, hidden),
         .attended = allocate_activations(rows, layers->output.inputs),
         .inner = allocate_activations(rows, layers->down.inputs),
-        .attention = {.batch = batch, .heads = layers->heads, .scale = 1 / sqrt(caches->head_dim), .causal = true},
+        .attention = {.batch = batch, .heads = layers->heads, .scale = 1 / sqrt(caches->head_dim)},
     };
     Status status = step.qkv.data && step.normed.data && step.attended.data && step.inner.data ? OK : NO_MEMORY;
     if (!status) status = check_slots(batch, caches->blocks);

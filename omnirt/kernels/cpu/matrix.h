@@ -3,6 +3,7 @@
 
 #include "tile.h"
 
+enum { SHORT_LEAD = 1024 };              // In bytes.
 enum { BAND_GROUPS = 144 / TILE_ROWS }; // A task's rows: few enough to stay in cache from one strip to the next.
 
 // Where a product goes: into `gated` for a gated matrix, else into `rows`.
@@ -37,7 +38,8 @@ static void store_swiglu(const float *sums, Activations out, int64_t group, int 
             store_activations(to + lane, silu(load_floats(sums + lane)) * load_floats(sums + PANEL + lane));
 }
 
-static void store_sums(const float *sums, const Matrix *matrix, const Product *out, int64_t first, int rows, int64_t strip) {
+static void store_sums(const float *sums, const Matrix *matrix, const Product *out, int64_t first, int rows,
+                       int64_t strip) {
     const Rows to = out->rows;
     const int64_t outputs = matrix->outputs;
     for (int64_t row = first; row < first + rows; row++, sums += STRIP) {
@@ -61,13 +63,14 @@ static void multiply(Member *me, Activations x, const Matrix *matrix, Product ou
         int64_t first = x.groups * band / bands, end = x.groups * (band + 1) / bands;
         tile.weights = matrix->panels + strip * 2 * panel;
         // Each group fetches its part of the next strip, so memory is busy for as long as the multipliers are.
-        tile.ahead = (uintptr_t)(tile.weights + 2 * panel);
+        // With hardly any rows there is nothing to overlap, and a short lead wastes less at the end of a share.
+        tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 ? SHORT_LEAD : 2 * panel * sizeof(bf16));
         tile.ahead_step = ceil_div(PAIR_BYTES, end - first);
         for (int64_t group = first; group < end; group++) {
             int rows = least(x.height, x.rows - group * x.height);
             tile.x = x.data + group * x.chunks * x.height * CHUNK;
             multiply_tile(&tile, rows);
-            tile.ahead += x.chunks * CHUNK * tile.ahead_step;
+            tile.ahead += x.chunks * CHUNK / 2 * tile.ahead_step;
             if (matrix->gated) store_swiglu(sums, out.gated, group, rows, strip);
             else store_sums(sums, matrix, &out, group * x.height, rows, strip);
         }

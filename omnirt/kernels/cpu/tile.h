@@ -15,7 +15,7 @@ typedef struct {
     float *sums;          // [rows][STRIP]
     int64_t sums_stride;
     bool accumulate;
-    // Memory that is needed next. It is prefetched `ahead_step` bytes further for each PAIR_BYTES of weights read.
+    // A strip that is needed soon. For each PAIR_BYTES that a panel reads, it prefetches `ahead_step` of its like there.
     uintptr_t ahead;
     int64_t ahead_step;
 } Tile;
@@ -23,10 +23,10 @@ typedef struct {
 // `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the sums stay in registers.
 INLINE void multiply_panels(const Tile *tile, const int rows, const int first_panel, const int panels) {
     const int vectors = panels * PANEL_VECTORS;
-    const int64_t panel_stride = tile->panel_stride, x_stride = tile->height * CHUNK, step = tile->ahead_step;
+    const int64_t stride = tile->panel_stride, x_stride = tile->height * CHUNK, step = tile->ahead_step;
     const activation *x = tile->x;
-    const bf16 *weights = tile->weights + first_panel * panel_stride;
-    uintptr_t ahead = tile->ahead + first_panel * tile->chunks * (CHUNK / 2) * step;
+    const bf16 *weights = tile->weights + first_panel * stride;
+    uintptr_t ahead = tile->ahead + first_panel * stride * sizeof(bf16);
     float *out = tile->sums + first_panel * PANEL;
 
     floats sums[TILE_ROWS][2 * PANEL_VECTORS];
@@ -37,18 +37,19 @@ INLINE void multiply_panels(const Tile *tile, const int rows, const int first_pa
             sums[row][v] = tile->accumulate ? load_floats(out + row * tile->sums_stride + v * LANES) : splat(0);
 
     for (int64_t left = tile->chunks; left; left--, x += x_stride, weights += CHUNK * PANEL) {
+        // Hiding the sum keeps the compiler from giving each unrolled load an index register of its own.
+        const bf16 *panel[] = {weights, weights + stride};
+        if (panels == 2) __asm__("" : "+r"(panel[1]));
 #pragma GCC unroll 8
-        for (int pair = 0; pair < CHUNK / 2; pair++) {
-#pragma GCC unroll 2
-            for (int panel = 0; panel < panels; panel++, ahead += step) __builtin_prefetch((void *)ahead, 0, 2);
+        for (int pair = 0; pair < CHUNK / 2; pair++, ahead += step) {
+            __builtin_prefetch((bf16 *)ahead);
+            if (panels == 2) __builtin_prefetch((bf16 *)ahead + stride);
 #pragma GCC unroll 2
             for (int part = 0; part < PAIR_PARTS; part++) {
                 floats w[2 * PANEL_VECTORS];
 #pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++) {
-                    const bf16 *panel = weights + v / PANEL_VECTORS * panel_stride;
-                    w[v] = load_weights(panel + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES), part);
-                }
+                for (int v = 0; v < vectors; v++)
+                    w[v] = load_weights(panel[v / PANEL_VECTORS] + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES), part);
 #pragma GCC unroll 16
                 for (int row = 0; row < rows; row++) {
                     floats value = spread_activation(x + row * CHUNK + 2 * pair, part);

@@ -10,6 +10,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef float quad __attribute__((vector_size(16)));
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
@@ -26,7 +27,7 @@ INLINE void store_floats(float *to, floats x) { memcpy(to, &x, sizeof x); }
 INLINE floats load_bf16(const bf16 *from) {
     halves narrow;
     memcpy(&narrow, from, sizeof narrow);
-    return (floats)(__builtin_convertvector(narrow, words) << 16);
+    return (floats)((words)ZERO_EXTEND(narrow) << 16);
 }
 
 // All ones in the first `count` lanes.
@@ -49,9 +50,11 @@ INLINE void store_bf16(bf16 *to, floats x) {
 }
 
 INLINE float sum_lanes(floats x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    union { floats whole; quad parts[LANES / 4]; } split = {x};
+    quad sum = split.parts[0];
+#pragma GCC unroll 4
+    for (int part = 1; part < LANES / 4; part++) sum += split.parts[part];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 INLINE float max_lanes(floats x) {

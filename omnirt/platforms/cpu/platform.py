@@ -106,6 +106,11 @@ class CpuPlatform(Platform):
             return attention.paged_attention(self._library, queries, cache, batch, scale)
         return super().paged_attention(queries, cache, batch, scale)
 
+    def dense_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self._library and attention.has_few_queries(queries, keys):
+            return attention.dense_attention(self._library, queries, keys, values, scale)
+        return super().dense_attention(queries, keys, values, scale)
+
     def argmax(self, logits: Tensor) -> Tensor:
         if logits.dtype is torch.float32:  # numpy's is vectorised, and torch's is not.
             return torch.as_tensor(logits.detach().numpy().argmax(-1))

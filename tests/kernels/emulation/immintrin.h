@@ -1,12 +1,15 @@
 // Stands in for the compiler's header, so that avx512bf16.c builds and runs on a processor with AVX2 alone.
-// These are the only two intrinsics that it uses; the rest is in portable vector types.
+// These are the only intrinsics that it uses; the rest is in portable vector types.
 #pragma once
 
 #include <stdint.h>
 
+typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef float __m512 __attribute__((vector_size(64)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef uint32_t __m512bh __attribute__((vector_size(64)));
+
+static __m512i _mm512_cvtepu16_epi32(__m256i x) { return __builtin_convertvector(x, __m512i); }
 
 static __attribute__((noinline)) __m512i _mm512_set1_epi32(int32_t x) { return (__m512i){0} + x; }
 
