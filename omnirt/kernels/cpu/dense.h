@@ -1,5 +1,5 @@
-// Attention of one query over keys and values where they lie. With very few queries, packing would cost more than
-// tiles save.
+// Dense attention of one query over keys and values where they lie. With very few queries, packing would cost more
+// than tiles save.
 #pragma once
 
 #include "softmax.h"
@@ -37,7 +37,7 @@ static void attend_dense(const Heads *queries, const Heads *keys, const Heads *v
         floats sum = {0};
         for (int64_t d = 0; d < dim; d += LANES) sum += load_floats(wide + d) * load_bf16(key + d);
         scores[token] = sum_lanes(sum);
-        // The values arrive meanwhile: memory gives two streams nearly twice the rate of one.
+        // The values arrive meanwhile, since memory gives two streams more bandwidth than one.
         for (int64_t d = 0; d < dim; d += 32) __builtin_prefetch(value + token * values->row_stride + d, 0, 2);
     }
 

@@ -15,7 +15,7 @@ typedef struct {
     float *sums;          // [rows][STRIP]
     int64_t sums_stride;
     bool accumulate;
-    // A strip that is needed soon. For each PAIR_BYTES that a panel reads, it prefetches `ahead_step` of its like there.
+    // A strip that is needed soon. Each of its panels is prefetched `ahead_step` bytes further for each pair of inputs.
     uintptr_t ahead;
     int64_t ahead_step;
 } Tile;
@@ -48,8 +48,10 @@ INLINE void multiply_panels(const Tile *tile, const int rows, const int first_pa
             for (int part = 0; part < PAIR_PARTS; part++) {
                 floats w[2 * PANEL_VECTORS];
 #pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++)
-                    w[v] = load_weights(panel[v / PANEL_VECTORS] + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES), part);
+                for (int v = 0; v < vectors; v++) {
+                    const bf16 *pairs = panel[v / PANEL_VECTORS] + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES);
+                    w[v] = load_weights(pairs, part);
+                }
 #pragma GCC unroll 16
                 for (int row = 0; row < rows; row++) {
                     floats value = spread_activation(x + row * CHUNK + 2 * pair, part);

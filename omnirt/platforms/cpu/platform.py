@@ -18,6 +18,9 @@ from omnirt.platforms.cpu.runner import CpuRunner
 from omnirt.runtime.runner import ModelRunner
 
 _KERNELS_VARIABLE = "OMNIRT_CPU_KERNELS"
+# An idle OpenMP thread spins for about the gap between two ops, then sleeps. By default it spins for milliseconds, on
+# a core that the front end or an ONNX session is waiting for.
+_SPIN_COUNT = 1000
 
 
 def _choose_library() -> tuple[Library | None, str]:
@@ -75,6 +78,8 @@ class CpuPlatform(Platform):
         environment = {}
         if not os.environ.get("OMP_NUM_THREADS"):
             environment["OMP_NUM_THREADS"] = str(usable_cores())
+        if not (os.environ.get("GOMP_SPINCOUNT") or os.environ.get("OMP_WAIT_POLICY")):
+            environment["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
         return environment
 
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
