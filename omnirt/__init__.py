@@ -1,1 +1,46 @@
-"""omnirt serves models that hear, see, answer and speak."""
+"""One runtime for models that hear, see, answer and speak.
+
+The names in `__all__` are the public Python API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from omnirt.errors import ConfigError, EngineError, InvalidRequestError, OmnirtError, OverloadedError
+
+if TYPE_CHECKING:
+    from omnirt.engine.async_omni import AsyncOmni
+    from omnirt.engine.results import Reply, Speech, Transcript
+    from omnirt.engine.sampling import Sampling
+    from omnirt.engine.sync_omni import Omni
+
+__all__ = [
+    "AsyncOmni",
+    "ConfigError",
+    "EngineError",
+    "InvalidRequestError",
+    "Omni",
+    "OmnirtError",
+    "OverloadedError",
+    "Reply",
+    "Sampling",
+    "Speech",
+    "Transcript",
+]
+
+# Imported on first use, so that `--help` and the media decoders do not wait for torch.
+_HOMES = {
+    "AsyncOmni": "async_omni",
+    "Omni": "sync_omni",
+    "Reply": "results",
+    "Sampling": "sampling",
+    "Speech": "results",
+    "Transcript": "results",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'omnirt' has no attribute {name!r}")
+        return getattr(import_module(f"omnirt.engine.{_HOMES[name]}"), name)

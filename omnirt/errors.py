@@ -25,3 +25,7 @@ class OverloadedError(OmnirtError):
 
 class EngineError(OmnirtError):
     """A stage or its worker failed; the request was not at fault."""
+
+
+class UnavailableError(EngineError):
+    """The worker is down or restarting. The same request may succeed later."""

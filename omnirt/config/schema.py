@@ -24,6 +24,7 @@ from omnirt.config.values import (
 from omnirt.errors import ConfigError
 
 MIB = 2**20
+INIT_TIMEOUT_S = 600.0
 
 
 class _Section(BaseModel):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class KvLayer:
-    """One layer's paged cache. A platform that brings its own KV write and attention may lay out a block as it likes."""
+    """One layer's paged cache. A platform that brings its own KV write and attention may lay a block out freely."""
 
     keys: Tensor  # [blocks, block_size, kv_heads, head_dim]
     values: Tensor  # [blocks, block_size, kv_heads, head_dim]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from torch import Tensor
 
 Payload = dict[str, Any]
@@ -78,12 +78,18 @@ class Logprob(Struct, frozen=True, array_like=True):
     alternatives: list[tuple[int, float]] = []
 
 
-class Text(Struct, frozen=True, tag=True, array_like=True):
+class Text(Struct, frozen=True, tag=True):
     """Whole characters; empty while a token's bytes or a possible stop string are held back."""
 
     text: str
     token_id: int
     logprob: Logprob | None = None
+
+
+class Word(Struct, frozen=True):
+    word: str
+    start: float
+    end: float
 
 
 class Segment(Struct, frozen=True, tag=True):
@@ -99,6 +105,7 @@ class Segment(Struct, frozen=True, tag=True):
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    words: list[Word] = []
 
 
 class Audio(Struct, frozen=True, tag=True):
@@ -138,7 +145,7 @@ class Finish(Struct, frozen=True):
     reason: FinishReason
     message: str = ""
     param: str | None = None
-    usage: Usage | None = None
+    usage: Usage = field(default_factory=Usage)
     queue_s: float = 0.0
 
     @property

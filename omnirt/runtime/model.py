@@ -1,7 +1,7 @@
 """What the runtime asks of a model. The kind of a stage belongs to its model, never to the platform.
 
-A model keeps nothing about a request on itself: it all lives in the state that `open` returns. A call that takes several
-requests and raises is tried again with each of them alone, so it must change their states only once it cannot fail.
+A model keeps nothing about a request on itself: it all lives in the state that `open` returns. A call that takes
+several requests and raises is tried again with each alone, so it must change their states only once it cannot fail.
 """
 
 from abc import ABC, abstractmethod
@@ -75,6 +75,10 @@ class _Model(ABC, Generic[PayloadT, StateT]):
     @abstractmethod
     def open(self, sampling: SamplingParams) -> StateT:
         """The state of a new request, or of one whose prompt was replaced."""
+
+    def prepared(self, payload: Payload) -> bool:
+        """Whether `prepare` has nothing to do, so that the request need not queue behind others' slow work."""
+        return True
 
     def prepare(self, payload: Payload) -> None:
         """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop."""

@@ -2,8 +2,8 @@
 
 import time
 
-# A request that nobody is listening to yet is due this long after its last step. So a listener goes first once less than
-# this is buffered, which covers writing and voicing a sentence on a busy machine; all others take turns.
+# A request that nobody is listening to yet is due this long after its last step. So a listener goes first once less
+# than this is buffered, which covers writing and voicing a sentence on a busy machine; all others take turns.
 _PATIENCE_S = 2.0
 
 

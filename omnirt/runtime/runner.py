@@ -84,6 +84,10 @@ class ModelRunner:
         return self.model.forward(batch)
 
     @final
+    def prepared(self, payload: Payload) -> bool:
+        return self.model.prepared(payload)
+
+    @final
     def prepare(self, payload: Payload) -> None:
         self.model.prepare(payload)
 
@@ -203,9 +207,8 @@ class ModelRunner:
         if isinstance(model, Stepwise):
             request.input, request.stepping = given, True
             return
-        if given is not None:
-            request.usage.prompt_tokens += len(given.rows.token_ids)
         decision = model.receive(request.state, given)
+        request.usage.prompt_tokens += sum(len(rows.token_ids) for rows in (decision.restart, decision.feed) if rows)
         self._apply(request, decision)
 
     @final

@@ -9,6 +9,8 @@ from omnirt.runtime.pace import Pace
 class Stage(Protocol):
     """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running."""
 
+    def prepared(self, payload: Payload) -> bool: ...
+
     def prepare(self, payload: Payload) -> None: ...
 
     def submit(

@@ -15,7 +15,7 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 def _pack(value: object) -> msgspec.msgpack.Ext:
     if not isinstance(value, Tensor):
         raise TypeError(f"a message cannot carry a {type(value).__name__}")
-    flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+    flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
     raw = flat.view(torch.uint8).numpy().data if len(flat) else b""
     return msgspec.msgpack.Ext(_TENSOR, msgspec.msgpack.encode((str(value.dtype), tuple(value.shape), raw)))
 

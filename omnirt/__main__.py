@@ -1,0 +1,3 @@
+from omnirt.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `omnirt` command."""

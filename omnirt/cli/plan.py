@@ -1,0 +1,66 @@
+"""`omnirt plan`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
+from omnirt.errors import ConfigError
+
+if TYPE_CHECKING:
+    from omnirt.engine.plan import Plan
+
+# A deploy file may have a section for these even where no such platform is installed.
+_DEVICES = ("cuda", "npu", "xpu", "rocm", "musa")
+
+
+@with_deployment_flags
+def plan(flags: DeploymentFlags, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print the resolved deployment and, given models, their memory plan. Loads no weights and needs no device."""
+    import yaml
+
+    from omnirt.engine.plan import make_plan
+    from omnirt.models.registry import open_pipeline
+    from omnirt.platforms.discovery import load_platform, platform_names
+
+    try:
+        platform = load_platform(flags.device)
+    except ConfigError:
+        if flags.device == "cpu" or flags.device not in (*_DEVICES, *platform_names()):
+            raise
+        platform = None
+    deployment, sources = flags.resolve(platform.name if platform else flags.device, starter=False)
+    memory = make_plan(open_pipeline(sources), deployment, platform) if sources else None
+    resolved = deployment.resolved(len(memory.stages) if memory else None)
+    if as_json:
+        extra = {"unhonoured": deployment.unhonoured} | ({"memory_plan": _as_dict(memory)} if memory else {})
+        print(json.dumps(resolved | extra, indent=2))
+        return
+    # The rest is in comments, so that the whole output is a deploy file.
+    print(yaml.safe_dump(resolved, sort_keys=False), end="")
+    for line in [*(f"not honoured: {line}" for line in deployment.unhonoured), *(describe(memory) if memory else [])]:
+        print(f"# {line}")
+
+
+def describe(memory: "Plan") -> list[str]:
+    from omnirt.engine.plan import size
+
+    lines = []
+    for stage in memory.stages:
+        line = f"stage {stage.stage_id} ({stage.name}) {stage.model}, {stage.dtype}: "
+        line += f"weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
+        if stage.kv_bytes:
+            line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"
+        lines.append(f"{line}, {stage.capacity.max_num_seqs} requests at once")
+    room = "; the device is not here to check" if memory.free_bytes is None else f" of {size(memory.free_bytes)} free"
+    return [*lines, f"memory plan: {size(memory.total_bytes)}{room}"]
+
+
+def _as_dict(memory: "Plan") -> dict[str, Any]:
+    stages = [asdict(stage) for stage in memory.stages]
+    for stage in stages:
+        capacity = stage.pop("capacity")
+        stage |= {name: capacity[name] for name in ("kv_blocks", "max_model_len", "max_num_seqs")}
+    return {"total_bytes": memory.total_bytes, "free_bytes": memory.free_bytes, "stages": stages}

@@ -1,0 +1,1 @@
+"""The front end: plans and supervises the worker, admits requests and follows each to its end."""

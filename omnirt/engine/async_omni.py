@@ -1,0 +1,123 @@
+"""The asynchronous Python API."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from omnirt.engine.conversation import Conversation
+from omnirt.engine.core import ChatOptions, Engine, Events
+from omnirt.engine.results import Reply, Speech, Transcript, to_reply, to_speech, to_transcript
+from omnirt.engine.sampling import Sampling
+from omnirt.engine.setup import resolve, sources_required
+from omnirt.engine.validation import validate
+from omnirt.errors import EngineError, InvalidRequestError
+from omnirt.media.fetch import UrlPolicy
+from omnirt.models.base import Listening
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import Audio, Text
+
+logger = logging.getLogger(__name__)
+
+Messages = Sequence[Mapping[str, Any]]
+PathLike = str | os.PathLike[str]
+Timestamps = Literal["none", "segment", "word"]
+
+
+class AsyncOmni:
+    """A pipeline in a worker process, without HTTP. Use it with `async with`, from one event loop."""
+
+    def __init__(
+        self,
+        model: PathLike | None = None,
+        *,
+        asr: PathLike | None = None,
+        llm: PathLike | None = None,
+        tts: PathLike | None = None,
+        device: str = "auto",
+        dtype: str | None = None,
+        deploy_config: PathLike | None = None,
+        allowed_local_media_path: PathLike | None = None,
+        allow_private_media_urls: bool = False,
+    ) -> None:
+        name, asr, llm, tts, config, root = (
+            None if path is None else os.fspath(path)
+            for path in (model, asr, llm, tts, deploy_config, allowed_local_media_path)
+        )
+        self._platform = load_platform(device)
+        overrides = {"dtype": dtype, "cascade": {"asr": asr, "llm": llm, "tts": tts}}
+        self._deployment, sources = resolve(name, config, self._platform.name, overrides)
+        self._sources = sources_required(self._deployment, sources)
+        self._policy = UrlPolicy(allow_private_media_urls, Path(root) if root else None)
+        self._running: Engine | None = None
+        for line in self._deployment.unhonoured:
+            logger.warning("not honoured: %s", line)
+
+    async def __aenter__(self) -> Self:
+        if self._running is None:
+            engine = await asyncio.to_thread(
+                Engine, self._sources, self._deployment, self._platform, policy=self._policy
+            )
+            await asyncio.to_thread(engine.download)
+            await engine.start()
+            self._running = engine
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        engine, self._running = self._running, None
+        if engine is not None:
+            await engine.aclose()
+
+    def voices(self) -> list[str]:
+        """The default comes first."""
+        return self._engine.pipeline.voices()
+
+    async def chat(self, messages: Messages, *, voice: str | None = None, sampling: Sampling | None = None) -> Reply:
+        """Answer messages in OpenAI's form; with a `voice`, in speech as well."""
+        return to_reply([event async for event in self._chat(messages, voice, sampling, live=False)], voice is not None)
+
+    async def chat_stream(
+        self, messages: Messages, *, voice: str | None = None, sampling: Sampling | None = None
+    ) -> AsyncGenerator[str | Speech | Reply, None]:
+        """Text and speech as they are made, and last the whole reply. Closing the stream stops the work."""
+        seen = []
+        async with aclosing(self._chat(messages, voice, sampling, live=True)) as events:
+            async for event in events:
+                seen.append(event)
+                if isinstance(event, Text) and event.text:
+                    yield event.text
+                elif isinstance(event, Audio):
+                    yield to_speech([event])
+        yield to_reply(seen, voice is not None)
+
+    async def speak(self, text: str, *, voice: str = "default", seed: int | None = None) -> Speech:
+        return to_speech([event async for event in self._engine.speak(text, voice, seed)])
+
+    async def transcribe(
+        self,
+        audio: bytes | PathLike,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        translate: bool = False,
+        timestamps: Timestamps = "none",
+    ) -> Transcript:
+        """`audio` is a media file's content or its path."""
+        if timestamps not in ("none", "segment", "word"):
+            raise InvalidRequestError(f"{timestamps!r} is none of 'none', 'segment' and 'word'", "timestamps")
+        data = audio if isinstance(audio, bytes) else await asyncio.to_thread(Path(audio).read_bytes)
+        events = self._engine.transcribe(data, Listening(language, prompt, translate, timestamps), {})
+        return to_transcript([event async for event in events])
+
+    @property
+    def _engine(self) -> Engine:
+        if self._running is None:
+            raise EngineError("the pipeline is not running; use it inside `with` or `async with`")
+        return self._running
+
+    def _chat(self, messages: Messages, voice: str | None, sampling: Sampling | None, live: bool) -> Events:
+        options = ChatOptions(sampling.given() if sampling else {}, voice=voice, live=live)
+        return self._engine.chat(validate(Conversation, {"messages": messages}).messages, options)

@@ -1,0 +1,185 @@
+"""Reads messages in OpenAI's form: checks them, then fetches and decodes their media within the limits."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from omnirt.config.schema import Limits
+from omnirt.errors import InvalidRequestError
+from omnirt.media.decoder import MediaDecoder
+from omnirt.media.fetch import UrlPolicy, decode_base64, fetch
+from omnirt.models.base import Modality, Picture, Pipeline, Sound, Turn
+
+_DECODERS = 2
+_WAY_OUT = {"audio": "serve it with --asr", "image": "serve a vision model", "video": "serve a vision model"}
+
+
+class _Url(BaseModel):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+_UrlOrText = Annotated[_Url, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
+class _Encoded(BaseModel):
+    data: str  # Its `format` is not needed: media is recognised by content.
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Refusal(BaseModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class _InputAudio(BaseModel):
+    type: Literal["input_audio"]
+    source: _Encoded = Field(alias="input_audio")
+
+
+class _AudioUrl(BaseModel):
+    type: Literal["audio_url"]
+    source: _UrlOrText = Field(alias="audio_url")
+
+
+class _ImageUrl(BaseModel):
+    type: Literal["image_url"]
+    source: _UrlOrText = Field(alias="image_url")
+
+
+class _VideoUrl(BaseModel):
+    type: Literal["video_url"]
+    source: _UrlOrText = Field(alias="video_url")
+
+
+_MediaPart = _InputAudio | _AudioUrl | _ImageUrl | _VideoUrl
+_MODALITY: dict[str, Modality] = {
+    "input_audio": "audio",
+    "audio_url": "audio",
+    "image_url": "image",
+    "video_url": "video",
+}
+
+
+class _SpokenReply(BaseModel):
+    transcript: str | None = None
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[_Text | _Refusal | _MediaPart, Field(discriminator="type")]] | None = None
+    audio: _SpokenReply | None = None
+    tool_calls: list[object] | None = None
+
+
+class Conversation(BaseModel):
+    messages: list[Message] = Field(min_length=1)
+
+
+@contextmanager
+def about(param: str) -> Iterator[None]:
+    """Name the field that an error from the media package is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.cause, param, error.code) from None
+
+
+class MediaReader:
+    def __init__(self, pipeline: Pipeline, limits: Limits, policy: UrlPolicy) -> None:
+        self.decoder = MediaDecoder(max_children=_DECODERS, timeout_s=limits.media_timeout_s)
+        self._pipeline = pipeline
+        self._limits = limits
+        self._policy = policy
+
+    async def sound(self, data: bytes, heard_s: float = 0) -> Sound:
+        """`heard_s` is how much audio the request already holds."""
+        limits, rate = self._limits, self._pipeline.input_rate
+        if len(data) > limits.max_media_bytes:
+            cause = f"the file has {len(data)} bytes, and the limit is {limits.max_media_bytes}"
+            raise InvalidRequestError(cause, code="too_large")
+        samples = await self.decoder.audio(data, sample_rate=rate, max_seconds=limits.max_audio_seconds)
+        if heard_s + len(samples) / rate > limits.max_audio_seconds:
+            cause = f"the request's audio together is longer than the limit of {limits.max_audio_seconds:g} s"
+            raise InvalidRequestError(cause, code="limit_exceeded")
+        return Sound(samples)
+
+    async def turns(self, messages: Sequence[Message], caps: Mapping[str, int], hear_videos: bool) -> list[Turn]:
+        self._check(messages, caps, hear_videos)
+        turns: list[Turn] = []
+        for index, message in enumerate(messages):
+            turns.append(turn := Turn("system" if message.role == "developer" else message.role, []))
+            content = message.content
+            if content is None and message.audio is not None:
+                content = message.audio.transcript
+            if content is None:
+                cause = "a message needs content; for an earlier spoken reply, send its transcript"
+                raise InvalidRequestError(cause, f"messages[{index}].content")
+            if isinstance(content, str):
+                turn.parts.append(content)
+                continue
+            for place, part in enumerate(content):
+                if isinstance(part, _Text | _Refusal):
+                    turn.parts.append(part.text)
+                    continue
+                heard = sum(len(p.samples) for t in turns for p in t.parts if isinstance(p, Sound))
+                with about(f"messages[{index}].content[{place}].{part.type}"):
+                    turn.parts.extend(await self._read(part, heard / self._pipeline.input_rate, hear_videos))
+        return turns
+
+    def _check(self, messages: Sequence[Message], caps: Mapping[str, int], hear_videos: bool) -> None:
+        counts: Counter[Modality] = Counter()
+        for index, message in enumerate(messages):
+            if message.tool_calls:
+                raise InvalidRequestError(
+                    "tool calls are not supported", f"messages[{index}].tool_calls", "unsupported"
+                )
+            for place, part in enumerate(message.content if isinstance(message.content, list) else []):
+                if (modality := _MODALITY.get(part.type)) is None:
+                    continue
+                param = f"messages[{index}].content[{place}]"
+                needed: list[Modality] = [modality, "audio"] if modality == "video" and hear_videos else [modality]
+                for kind in needed:
+                    if kind not in self._pipeline.inputs:
+                        raise InvalidRequestError(
+                            f"this pipeline takes no {kind}; {_WAY_OUT[kind]}", param, "unsupported"
+                        )
+                counts[modality] += 1
+                if counts.total() > self._limits.max_media_items:
+                    cause = f"a request may hold {self._limits.max_media_items} media items"
+                    raise InvalidRequestError(cause, param, "limit_exceeded")
+                if counts[modality] > caps.get(modality, counts[modality]):
+                    cause = f"a request may hold {caps[modality]} {modality} items"
+                    raise InvalidRequestError(cause, param, "limit_exceeded")
+
+    async def _read(self, part: _MediaPart, heard_s: float, hear_videos: bool) -> Sequence[Sound | Picture]:
+        limits, edge = self._limits, self._pipeline.image_edge
+        if isinstance(part, _InputAudio):
+            data = await asyncio.to_thread(decode_base64, part.source.data, max_bytes=limits.max_media_bytes)
+        else:
+            data = await fetch(
+                part.source.url, policy=self._policy, max_bytes=limits.max_media_bytes, timeout_s=limits.fetch_timeout_s
+            )
+        if isinstance(part, _ImageUrl):
+            pixels = await self.decoder.image(data, max_pixels=limits.max_image_pixels, longest_edge=edge)
+            return [Picture(pixels, detailed=part.source.detail in ("high", "original"))]
+        if not isinstance(part, _VideoUrl):
+            return [await self.sound(data, heard_s)]
+        video = await self.decoder.video(
+            data,
+            max_seconds=limits.max_video_seconds,
+            max_pixels=limits.max_image_pixels,
+            fps=limits.video_fps,
+            max_frames=limits.max_video_frames,
+            longest_edge=edge,
+        )
+        frames = [Picture(frame) for frame in video.frames]
+        return [*frames, await self.sound(data, heard_s)] if hear_videos else frames

@@ -1,0 +1,236 @@
+"""The life of a request, from admission to its last output. The server and the Python API both stand on this."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from omnirt.config.schema import INIT_TIMEOUT_S, Deployment
+from omnirt.engine.conversation import MediaReader, Message, about
+from omnirt.engine.metrics import Metrics, Trace
+from omnirt.engine.plan import make_plan
+from omnirt.engine.sampling import resolve_sampling
+from omnirt.engine.supervisor import Supervisor
+from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
+from omnirt.media.fetch import UrlPolicy
+from omnirt.models.base import Chat, Hop, Listening, Task
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.base import Platform
+from omnirt.runtime import wire
+from omnirt.runtime.messages import Append, Audio, EndReason, Finish, Item, SamplingParams, Usage
+from omnirt.worker.protocol import Launch, Loaded, StageLaunch, Start
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_TOKEN = 128  # characters; it bounds the text that is worth tokenising
+_FLAGS: dict[Task, str] = {"chat": "--llm", "speech": "--tts", "transcription": "--asr"}
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    reason: EndReason
+    usage: Usage  # of the stage that answers
+    stages: Mapping[int, Finish]
+    heard_s: float  # the length of the recording, for a transcription
+
+
+Events = AsyncGenerator[Item | Done, None]
+"""A request starts at the first `anext`, ends with `Done` or an exception, and is aborted by `aclose`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChatOptions:
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    stage_sampling: Sequence[Mapping[str, Any]] = ()
+    voice: str | None = None  # None asks for text alone
+    language: str | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    hear_videos: bool = False
+    live: bool = False
+
+
+class Engine:
+    def __init__(
+        self,
+        sources: Sources,
+        deployment: Deployment,
+        platform: Platform,
+        *,
+        policy: UrlPolicy,
+        name: str | None = None,
+        init_timeout_s: float = INIT_TIMEOUT_S,
+        progress: Callable[[str], None] = logger.info,
+    ) -> None:
+        """Reads configs and plans memory. Nothing is loaded, and no weights are downloaded, before `start`."""
+        self.deployment = deployment
+        self.pipeline = open_pipeline(sources)
+        self.plan = make_plan(self.pipeline, deployment, platform)
+        self.name = name or self.pipeline.name
+        self.metrics = Metrics(self.name, len(self.plan.stages), lambda: self._supervisor.pid)
+        self._platform = platform
+        self._progress = progress
+        self._settings = [deployment.stage(stage.stage_id) for stage in self.plan.stages]
+        self._media = MediaReader(self.pipeline, deployment.limits, policy)
+        self._admitted = 0
+        environment, stages = platform.worker_environment(), []
+        for stage, settings, before in zip(
+            self.plan.stages, self._settings, [deployment, *self._settings], strict=False
+        ):
+            environment |= settings.env
+            stages.append(StageLaunch(stage.dtype, stage.capacity, settings.async_chunk and before.async_chunk))
+        launch = Launch(sources, platform.name, stages)
+        self._supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
+
+    @property
+    def problem(self) -> str | None:
+        """Why requests cannot be served now."""
+        return self._supervisor.problem
+
+    def download(self) -> None:
+        for spec in self.pipeline.stages:
+            spec.download()
+
+    async def start(self) -> None:
+        """Returns once every stage is warm. `download` comes first."""
+        self._progress("Loading")
+        starting = [self._supervisor.start(), self._media.decoder.start(), asyncio.to_thread(self.pipeline.warm_up)]
+        tasks = [asyncio.create_task(work) for work in starting]
+        try:
+            await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        await self._supervisor.aclose()
+        await self._media.decoder.aclose()
+
+    def check_room(self) -> None:
+        limit = self.deployment.limits.max_queued_requests
+        if self.problem:
+            self.metrics.failed("error")
+            raise UnavailableError(self.problem)
+        if self._admitted >= limit:
+            self.metrics.failed("overloaded")
+            raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
+
+    def chat(self, messages: Sequence[Message], options: ChatOptions) -> Events:
+        async def route() -> tuple[list[Hop], float]:
+            stage = self._stage_for("chat", "model")
+            if options.voice is not None:
+                self._stage_for("speech", "modalities")
+            sampling = self._sampling(stage, options.sampling, options.stage_sampling)
+            caps = self._settings[0].limit_mm_per_prompt | self._settings[stage].limit_mm_per_prompt
+            turns = await self._media.turns(messages, caps, options.hear_videos)
+            limit = self.plan.stages[stage].capacity.max_model_len
+            characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+            if characters > _LONGEST_TOKEN * limit or len(turns) > limit:
+                raise _too_long(f"{characters} characters in {len(turns)} messages do not fit in {limit} tokens")
+            chat = Chat(turns, options.voice, options.language, options.template_arguments)
+            hops = await asyncio.to_thread(self.pipeline.chat, chat, sampling)
+            if (length := sum(len(u.rows.token_ids) for u in hops[0].updates if isinstance(u, Append))) > limit:
+                raise _too_long(f"{length} tokens do not fit in the context of {limit}")
+            return hops, 0
+
+        return self._run("chat", route, 1.0 if options.live and options.voice is not None else None)
+
+    def speak(self, text: str, voice: str, seed: int | None = None, playback_speed: float | None = None) -> Events:
+        async def route() -> tuple[list[Hop], float]:
+            sampling = self._sampling(self._stage_for("speech", "model"), {} if seed is None else {"seed": seed})
+            if not text.strip():
+                raise InvalidRequestError("there is no text to speak", "input")
+            if len(text) > (limit := self.deployment.limits.max_speech_characters):
+                raise InvalidRequestError(
+                    f"{len(text)} characters exceed the limit of {limit}", "input", "limit_exceeded"
+                )
+            return await asyncio.to_thread(self.pipeline.speak, text, voice, sampling), 0
+
+        return self._run("speech", route, playback_speed)
+
+    def transcribe(self, data: bytes, options: Listening, sampling: Mapping[str, Any]) -> Events:
+        async def route() -> tuple[list[Hop], float]:
+            resolved = self._sampling(self._stage_for("transcription", "model"), sampling)
+            with about("file"):
+                sound = await self._media.sound(data)
+            hops = await asyncio.to_thread(self.pipeline.transcribe, sound, options, resolved)
+            return hops, len(sound.samples) / self.pipeline.input_rate
+
+        return self._run("transcription", route, None)
+
+    async def _run(
+        self, task: Task, route: Callable[[], Awaitable[tuple[list[Hop], float]]], playback_speed: float | None
+    ) -> Events:
+        self.check_room()
+        self._admitted += 1
+        trace, request_id = Trace(playback_speed), uuid.uuid4().hex
+        finishes: dict[int, Finish] = {}
+        try:
+            hops, heard_s = await route()
+            last, start = hops[-1].stage, await asyncio.to_thread(wire.encode, Start(request_id, hops, playback_speed))
+            with self._supervisor.request(request_id, start) as mailbox:
+                del hops, start  # An hour of audio need not stay here too.
+                while last not in finishes:
+                    if isinstance(mail := await mailbox.get(), EngineError):
+                        raise mail
+                    stage, output = mail
+                    for item in output.items:
+                        if isinstance(item, Audio):
+                            trace.audio(len(item.samples) / item.sample_rate)
+                        yield item
+                    if output.finish:
+                        finishes[stage] = self._checked(stage, output.finish)
+        except BaseException as error:
+            reason = "invalid" if isinstance(error, InvalidRequestError) else "error"
+            self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace)
+            raise
+        finally:
+            self._admitted -= 1
+        ended: EndReason = "stop" if all(finish.reason == "stop" for finish in finishes.values()) else "length"
+        answer = finishes[self.pipeline.tasks[task]]
+        self.metrics.succeeded(trace, ended, list(finishes.values()), answer)
+        yield Done(ended, answer.usage, finishes, heard_s)
+
+    def _checked(self, stage: int, finish: Finish) -> Finish:
+        if finish.reason == "invalid":
+            raise InvalidRequestError(finish.message, finish.param)
+        if finish.reason == "error":
+            raise EngineError(f"stage {stage} ({self.plan.stages[stage].name}) failed: {finish.message}")
+        if finish.reason == "context_full" and not finish.usage.generated_tokens:
+            raise _too_long(finish.message)
+        return finish
+
+    def _stage_for(self, task: Task, param: str) -> int:
+        if task not in self.pipeline.tasks:
+            cause = f"{self.name} is served without a {task} model; add one with {_FLAGS[task]}"
+            raise InvalidRequestError(cause, param, "unsupported")
+        return self.pipeline.tasks[task]
+
+    def _sampling(
+        self, answering: int, given: Mapping[str, Any], per_stage: Sequence[Mapping[str, Any]] = ()
+    ) -> list[SamplingParams]:
+        if len(per_stage) > len(self._settings):
+            raise InvalidRequestError(f"this pipeline has {len(self._settings)} stages", "sampling_params_list")
+        resolved = []
+        for stage, (spec, settings) in enumerate(zip(self.pipeline.stages, self._settings, strict=True)):
+            own = {name: value for name, value in given.items() if stage == answering or name == "seed"}
+            resolved.append(
+                resolve_sampling(spec, settings, {**own, **(per_stage[stage] if per_stage[stage:] else {})})
+            )
+        return resolved
+
+    def _loaded(self, loaded: Loaded) -> None:
+        stage = self.plan.stages[loaded.stage]
+        own_runtime = self.pipeline.stages[loaded.stage].fixed_dtype is not None
+        how = "" if own_runtime else f" ({self._platform.describe(getattr(torch, stage.dtype))})"
+        self._progress(f"Loaded {stage.name} {stage.model} in {loaded.seconds:.1f} s{how}")
+
+
+def _too_long(cause: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{cause}; shorten the conversation", "messages", "context_length_exceeded")

@@ -1,0 +1,125 @@
+"""The memory plan: what each stage needs, from weight sizes and concurrency, before anything is loaded."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from omnirt.config.schema import Deployment, StageSettings
+from omnirt.errors import ConfigError
+from omnirt.models.base import Pipeline, StageSpec
+from omnirt.platforms.base import Platform
+from omnirt.runtime.scheduler import Capacity
+
+_TYPICAL_REQUEST = 1024  # tokens; a longer one borrows from the others, and at worst preempts them
+_RUNTIME_BYTES = 512 * 2**20  # the worker's interpreter and libraries
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+@dataclass(frozen=True, slots=True)
+class StagePlan:
+    stage_id: int
+    name: str
+    model: str
+    dtype: str
+    weight_bytes: int
+    working_bytes: int
+    kv_bytes: int
+    capacity: Capacity
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.kv_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    stages: list[StagePlan]
+    free_bytes: int | None  # None when the device is not at hand
+
+    @property
+    def total_bytes(self) -> int:
+        return _RUNTIME_BYTES + sum(stage.total_bytes for stage in self.stages)
+
+
+def make_plan(pipeline: Pipeline, deployment: Deployment, platform: Platform | None) -> Plan:
+    deployment.check_stages(len(pipeline.stages))
+    free, total = platform.memory() if platform else (None, None)
+    drafts = [_Draft(spec, deployment.stage(n), platform, total) for n, spec in enumerate(pipeline.stages)]
+    least = Plan([draft.with_blocks(draft.least_blocks) for draft in drafts], free)
+    wanted = Plan([draft.with_blocks(draft.wanted_blocks) for draft in drafts], free)
+    if free is None or wanted.total_bytes <= free:
+        return wanted
+    if least.total_bytes > free:
+        needs = ", ".join(f"stage {stage.stage_id} ({stage.name}) {size(stage.total_bytes)}" for stage in least.stages)
+        raise ConfigError(
+            f"the pipeline needs at least {size(least.total_bytes)} ({needs}) and {size(free)} is free; use a smaller "
+            "model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
+        )
+    share = (free - least.total_bytes) / (wanted.total_bytes - least.total_bytes)
+    return Plan([d.with_blocks(d.least_blocks + int(share * (d.wanted_blocks - d.least_blocks))) for d in drafts], free)
+
+
+class _Draft:
+    """A stage's plan, but for its KV cache, which may be anywhere between two sizes."""
+
+    def __init__(self, spec: StageSpec, settings: StageSettings, platform: Platform | None, memory: int | None) -> None:
+        label = f"stage {settings.stage_id} ({spec.name})"
+        dtype = spec.fixed_dtype or _dtype(settings.dtype, platform)
+        requests, rows = settings.max_num_seqs, settings.max_num_batched_tokens
+        self._block_size = (platform or Platform).block_size
+        self._block_bytes = spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
+        self._context = spec.max_context
+        if spec.kv_shape and settings.max_model_len and not spec.needs_whole_context:
+            if settings.max_model_len > spec.max_context:
+                raise ConfigError(
+                    f"{label}: max_model_len {settings.max_model_len} exceeds the model's {spec.max_context}"
+                )
+            self._context = settings.max_model_len
+        self._plan = StagePlan(
+            settings.stage_id,
+            spec.name,
+            spec.checkpoint.source,
+            str(dtype).removeprefix("torch."),
+            spec.weight_bytes(dtype),
+            spec.working_bytes(dtype, requests, rows),
+            0,
+            Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching),
+        )
+        typical = min(self._context, _TYPICAL_REQUEST)
+        shortest = self._context if settings.max_model_len or spec.needs_whole_context else typical
+        self.least_blocks = self._blocks(shortest)
+        self.wanted_blocks = max(self._blocks(self._context), requests * self._blocks(typical))
+        if self._block_bytes and settings.kv_cache_memory_bytes:
+            if settings.kv_cache_memory_bytes < (needed := self.least_blocks * self._block_bytes):
+                raise ConfigError(
+                    f"{label}: kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, and one request of "
+                    f"{shortest} tokens needs {needed}; raise it or lower max_model_len"
+                )
+            self.least_blocks = self.wanted_blocks = settings.kv_cache_memory_bytes // self._block_bytes
+        if memory and settings.gpu_memory_utilization:
+            cap, needed = int(memory * settings.gpu_memory_utilization), self.with_blocks(self.least_blocks).total_bytes
+            if needed > cap:
+                raise ConfigError(
+                    f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
+                )
+            self.wanted_blocks = min(self.wanted_blocks, (cap - self._plan.total_bytes) // (self._block_bytes or 1))
+
+    def with_blocks(self, blocks: int) -> StagePlan:
+        context = min(self._context, blocks * self._block_size)
+        capacity = replace(self._plan.capacity, kv_blocks=blocks, max_model_len=context)
+        return replace(self._plan, kv_bytes=blocks * self._block_bytes, capacity=capacity)
+
+    def _blocks(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+
+def _dtype(name: str, platform: Platform | None) -> torch.dtype:
+    if name == "auto":
+        return platform.dtypes()[0] if platform else torch.bfloat16
+    dtype: torch.dtype = getattr(torch, name)
+    if platform and dtype not in platform.dtypes():
+        raise ConfigError(f"{platform.name} cannot compute in {name}; use --dtype auto")
+    return dtype

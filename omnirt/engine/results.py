@@ -1,0 +1,63 @@
+"""What the Python API returns, and how a request's events add up to it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnirt.engine.core import Done
+from omnirt.runtime.messages import Audio, Item, Logprob, Segment, Text, Usage
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Speech:
+    samples: NDArray[np.float32]  # mono, in [-1, 1]
+    sample_rate: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob]  # empty unless asked for
+    speech: Speech | None
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+    language: str | None  # its English name; None if nobody spoke
+    duration: float
+    segments: list[Segment]
+
+
+SILENCE = Speech(np.zeros(0, np.float32), 24000)
+
+
+def to_speech(events: Iterable[Item | Done]) -> Speech:
+    pieces = [event for event in events if isinstance(event, Audio)]
+    return Speech(np.concatenate([p.samples.numpy() for p in pieces]), pieces[0].sample_rate) if pieces else SILENCE
+
+
+def to_reply(events: list[Item | Done], spoken: bool) -> Reply:
+    done, texts = events[-1], [event for event in events if isinstance(event, Text)]
+    assert isinstance(done, Done)
+    return Reply(
+        "".join(text.text for text in texts),
+        [text.token_id for text in texts],
+        [text.logprob for text in texts if text.logprob],
+        to_speech(events) if spoken else None,
+        done.reason,
+        done.usage,
+    )
+
+
+def to_transcript(events: list[Item | Done]) -> Transcript:
+    done, segments = events[-1], [event for event in events if isinstance(event, Segment)]
+    assert isinstance(done, Done)
+    text = "".join(segment.text for segment in segments).strip()
+    return Transcript(text, segments[0].language if segments else None, done.heard_s, segments)

@@ -1,0 +1,136 @@
+"""What a model family provides: weightless descriptions of its stages, and requests' routes through them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from omnirt.errors import ConfigError
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.edge import Edge
+from omnirt.runtime.messages import Payload, SamplingParams, Update
+from omnirt.runtime.model import StageModel
+
+Modality = Literal["text", "audio", "image", "video"]
+Task = Literal["chat", "speech", "transcription"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sound:
+    samples: NDArray[np.float32]  # mono, at the pipeline's `input_rate`
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    pixels: NDArray[np.uint8]  # [height, width, 3]
+    detailed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: str
+    parts: list[str | Sound | Picture]
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    turns: list[Turn]
+    voice: str | None = None  # None asks for text alone
+    language: str | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Listening(Struct, frozen=True):
+    language: str | None = None
+    prompt: str | None = None
+    translate: bool = False
+    timestamps: Literal["none", "segment", "word"] = "none"
+
+
+class Hop(Struct, frozen=True):
+    """One stage on a request's route."""
+
+    stage: int
+    sampling: SamplingParams
+    updates: list[Update] = []
+    edge: Payload | None = None  # options of the edge that feeds it from the hop before
+    prepare: Payload | None = None
+    emits: bool = False  # its items go to the caller
+    hidden_from: int | None = None
+
+
+class StageSpec(ABC):
+    """A stage without its weights: enough to plan it in the front end, and to load it in a worker."""
+
+    name: str
+    kv_shape: KvShape | None = None
+    max_context = 0
+    needs_whole_context = False  # `max_model_len` cannot be lowered
+    vocab_size = 0
+    fixed_dtype: torch.dtype | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def default_sampling(self) -> dict[str, Any]:
+        return {}
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self.checkpoint.parameter_count() * dtype.itemsize
+
+    @abstractmethod
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        """An estimate of what activations and per-request state need, for that many requests and rows a step."""
+
+    def download(self) -> None:
+        self.checkpoint.weight_files()
+
+    @abstractmethod
+    def load(self, platform: Platform, dtype: torch.dtype) -> StageModel: ...
+
+    def warm_up(self) -> Update | None:
+        """Input for a first run at start-up, if `load` does not leave the model warm."""
+        return None
+
+    def edge(self, options: Payload) -> Edge:
+        raise ConfigError(f"no stage can feed the {self.name} stage")
+
+
+class Pipeline(ABC):
+    """Stages, and the weightless processing that turns a request into a route through them.
+
+    The engine calls only the methods for `tasks`, off its event loop, with one `SamplingParams` per stage.
+    """
+
+    name: str
+    stages: Sequence[StageSpec]
+    tasks: Mapping[Task, int]  # the stage that a request's sampling parameters are meant for
+    inputs: frozenset[Modality]
+    input_rate: int
+    image_edge: int  # larger pictures are scaled down as they are decoded
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Load what the methods below need, so that the first caller does not wait for it."""
+
+    @abstractmethod
+    def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]: ...
+
+    @abstractmethod
+    def speak(self, text: str, voice: str, sampling: Sequence[SamplingParams]) -> list[Hop]: ...
+
+    @abstractmethod
+    def transcribe(self, sound: Sound, options: Listening, sampling: Sequence[SamplingParams]) -> list[Hop]: ...
+
+    @abstractmethod
+    def voices(self) -> list[str]:
+        """The default voice comes first."""
+
+    @abstractmethod
+    def token_bytes(self, token_id: int) -> bytes: ...

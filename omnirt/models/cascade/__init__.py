@@ -1,0 +1,1 @@
+"""Speech to text, a chat model and text to speech, composed into one pipeline."""

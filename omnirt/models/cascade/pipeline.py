@@ -1,0 +1,87 @@
+"""The routes through a cascade, any of whose three stages may be absent."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import asdict
+
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.base import Chat, Hop, Listening, Modality, Picture, Pipeline, Sound, StageSpec, Task, Turn
+from omnirt.models.cascade.speech import SpeechEdge
+from omnirt.models.decoder.spec import TextSpec
+from omnirt.models.piper.spec import PiperSpec
+from omnirt.models.whisper.network import SAMPLE_RATE
+from omnirt.models.whisper.spec import WhisperSpec
+from omnirt.runtime.messages import Append, EndInput, SamplingParams
+
+SpecT = TypeVar("SpecT", bound=StageSpec)
+
+_TASKS: dict[str, Task] = {"asr": "transcription", "llm": "chat", "tts": "speech"}
+
+
+class Cascade(Pipeline):
+    input_rate = SAMPLE_RATE
+
+    def __init__(self, stages: Sequence[StageSpec], voice: str | None) -> None:
+        self.stages = sorted(stages, key=lambda stage: list(_TASKS).index(stage.name))
+        self.tasks = {_TASKS[stage.name]: index for index, stage in enumerate(self.stages)}
+        self.name = self.stages[self.tasks.get("chat", 0)].checkpoint.source
+        self.image_edge = self._stage(TextSpec).image_edge if "chat" in self.tasks else 0
+        inputs: dict[Modality, object] = {
+            "text": True,
+            "audio": "transcription" in self.tasks,
+            "image": self.image_edge,
+            "video": self.image_edge,
+        }
+        self.inputs = frozenset(modality for modality, taken in inputs.items() if taken)
+        if voice is not None:
+            if "speech" not in self.tasks:
+                raise ConfigError(f"the voice {voice} is set, but no model speaks; add --tts")
+            tts = self._stage(PiperSpec)
+            try:
+                tts.default_voice = tts.find_voice(voice)
+            except InvalidRequestError as error:
+                raise ConfigError(str(error)) from error
+
+    def warm_up(self) -> None:
+        if "transcription" in self.tasks:
+            self._stage(WhisperSpec).listen(Sound(np.zeros(1, np.float32)), Listening("en"))
+        if "chat" in self.tasks:
+            pictures = [Picture(np.zeros((1, 1, 3), np.uint8))] if self.image_edge else []
+            self._stage(TextSpec).draft(Chat([Turn("user", [*pictures, "Hello"])]))
+
+    def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]:
+        llm, stage = self._stage(TextSpec), self.tasks["chat"]
+        voice = None if chat.voice is None else {"voice": self._stage(PiperSpec).find_voice(chat.voice)}
+        draft = llm.draft(chat)
+        if sounds := [part for turn in chat.turns for part in turn.parts if isinstance(part, Sound)]:
+            clips = [self._stage(WhisperSpec).listen(sound, Listening(chat.language)) for sound in sounds]
+            route = [
+                Hop(0, sampling[0], [*clips, EndInput()]),
+                Hop(stage, sampling[stage], edge=asdict(draft), emits=True),
+            ]
+        else:
+            prompt = llm.tokenize(draft.pieces[0], draft.media)
+            route = [Hop(stage, sampling[stage], [Append(prompt), EndInput()], emits=True)]
+        if voice is not None:
+            route.append(Hop(stage + 1, sampling[stage + 1], edge=voice, prepare=voice, emits=True))
+        return route
+
+    def speak(self, text: str, voice: str, sampling: Sequence[SamplingParams]) -> list[Hop]:
+        stage, voice = self.tasks["speech"], self._stage(PiperSpec).find_voice(voice)
+        edge = SpeechEdge(voice)
+        clauses = [*edge.write(text), *edge.end(), EndInput()]
+        return [Hop(stage, sampling[stage], clauses, prepare={"voice": voice}, emits=True)]
+
+    def transcribe(self, sound: Sound, options: Listening, sampling: Sequence[SamplingParams]) -> list[Hop]:
+        return [Hop(0, sampling[0], [self._stage(WhisperSpec).listen(sound, options), EndInput()], emits=True)]
+
+    def voices(self) -> list[str]:
+        return self._stage(PiperSpec).voices() if "speech" in self.tasks else []
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._stage(TextSpec).token_bytes(token_id)
+
+    def _stage(self, kind: type[SpecT]) -> SpecT:
+        return next(stage for stage in self.stages if isinstance(stage, kind))

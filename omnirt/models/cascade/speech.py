@@ -1,0 +1,97 @@
+"""The edge from text to speech: cuts text into clauses as it is written, and takes the markup out of each."""
+
+import re
+from collections.abc import Sequence
+
+from omnirt.runtime.edge import Edge
+from omnirt.runtime.messages import Item, Snapshot, Text, Update
+
+# Sizes are in UTF-8 bytes, which follow speaking time across scripts better than characters do. The first piece is
+# short, so that sound starts soon; each later one may be longer, since more sound is playing while it is made.
+_FIRST_CLAUSE, _FULL_CLAUSE = 10, 80
+_FIRST_LIMIT, _FULL_LIMIT = 44, 240
+_UNBROKEN = 300  # characters
+
+_CLOSERS = r"""["'”’»)\]*_`」』）]*"""
+# A gap counts only once what follows it is known, so the pieces do not depend on how the text arrived.
+_GAP = re.compile(r"(?<=\S)\s+(?=\S)|(?<=[。！？，、；：])(?=\w)")
+_SENTENCE_END = re.compile(rf"[.!?…。！？؟।]{_CLOSERS}$")
+_CLAUSE_END = re.compile(rf"[,;:—–，、；：،]{_CLOSERS}$")
+_NO_END = re.compile(
+    r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|Gen|Rev|Capt|Lt|Sgt|Fig|vs|approx|e\.g|i\.e|[A-HJ-Z])|^\W*\d{1,2})\.$"
+)
+_THOUGHT = re.compile(r"\s*<think>.*?(</think>|$)", re.DOTALL)
+_MARKUP = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"^\s*(```|~~~)[\w+-]*\s*$", ""),
+        (r"^\s*(#{1,6}\s|>+\s?|[-*+•]\s)+", ""),
+        (r"\]\([^\s)]*\)|!?\[|\]|`+|~~", ""),
+        (r"</?(?:a|b|br|code|div|em|h\d|i|li|ol|p|span|strong|u|ul)\b[^<>]*>|\||[-=_]{3,}", " "),
+        (r"(?<=\d)\s?\*\s?(?=\d)", " × "),
+        (r"\*+|(?<!\w)_+|_+(?!\w)", ""),
+        (r"[\x00-\x1f\x7f_\u2600-\u27bf\ufe0f\U0001f000-\U0001faff]", " "),
+        ("\ufeff", ""),
+    )
+]
+
+
+def without_markup(text: str) -> str:
+    for pattern, replacement in _MARKUP:
+        text = pattern.sub(replacement, text)
+    return " ".join(text.split())
+
+
+class SpeechEdge(Edge):
+    def __init__(self, voice: str) -> None:
+        self._voice = voice
+        self._text = ""
+        self._spoken = 0
+
+    def push(self, items: Sequence[Item]) -> list[Update]:
+        return self.write("".join(item.text for item in items if isinstance(item, Text)))
+
+    def write(self, text: str) -> list[Update]:
+        self._text += text
+        if not self._spoken and (thought := _THOUGHT.match(self._text)):
+            if not thought[1]:
+                return []
+            self._text = self._text[thought.end() :]
+        updates = []
+        while cut := self._next_cut():
+            updates += self._say(*cut)
+        return updates
+
+    def end(self) -> list[Update]:
+        updates = [] if not self._spoken and _THOUGHT.match(self._text) else self._say(len(self._text), "")
+        self.reset()
+        return updates
+
+    def reset(self) -> list[Update]:
+        self._text, self._spoken = "", 0
+        return []
+
+    def _next_cut(self) -> tuple[int, str] | None:
+        """Where the next piece ends, and what to add so that a cut in mid-clause does not sound like a full stop."""
+        text = self._text = self._text.lstrip()
+        clause = min(_FULL_CLAUSE, max(_FIRST_CLAUSE, self._spoken))
+        limit = min(_FULL_LIMIT, _FIRST_LIMIT + 3 * self._spoken)
+        for gap in _GAP.finditer(text, 0, _UNBROKEN):
+            before, goes_on = text[: gap.start()], text[gap.end()].islower()
+            size, plain = len(before.encode()), before[-1].isalnum()
+            if "\n" in gap[0] and not (goes_on and plain):
+                return gap.end(), ""
+            if not plain and not goes_on and _SENTENCE_END.search(before) and not _NO_END.search(before):
+                return gap.end(), ""
+            if not plain and size >= clause and _CLAUSE_END.search(before):
+                return gap.end(), ""
+            if size >= limit and not _NO_END.search(before):
+                return gap.end(), "," if plain else ""
+        return (_UNBROKEN, "") if len(text) > _UNBROKEN else None
+
+    def _say(self, length: int, suffix: str) -> list[Update]:
+        piece, self._text = without_markup(self._text[:length]), self._text[length:]
+        if not any(character.isalnum() for character in piece):
+            return []
+        self._spoken += len(piece.encode())
+        return [Snapshot({"voice": self._voice, "text": piece + suffix})]

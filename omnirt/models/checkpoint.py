@@ -1,0 +1,135 @@
+"""A model's files, in a folder or on the hub. What is cached is used without asking the hub."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
+
+from omnirt.errors import ConfigError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+
+
+class Checkpoint:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        path = Path(source).expanduser()
+        self.folder = path if path.is_dir() else None
+        self._revision: str | None = None
+        if self.folder is None:
+            if path.exists():
+                raise ConfigError(f"{source} is a file; give the model's folder")
+            if source.startswith(("/", ".", "~")) or source.count("/") > 1:
+                raise ConfigError(f"the model folder {source} does not exist")
+
+    def find(self, name: str, download: bool = True) -> Path | None:
+        if self.folder is not None:
+            return path if (path := self.folder / name).is_file() else None
+        with self._explained(name):
+            found = hub.try_to_load_from_cache(self.source, name, revision=self._revision)
+            if found is None and download:
+                try:
+                    found = hub.hf_hub_download(self.source, name, revision=self._revision)
+                except hub_errors.LocalEntryNotFoundError:
+                    if self._revision is None:
+                        raise
+                except hub_errors.EntryNotFoundError:
+                    pass
+        if not isinstance(found, str):
+            return None
+        # Later files come from the same commit as the first, and so lie in the same folder.
+        self._revision = Path(found).parents[name.count("/")].name
+        return Path(found)
+
+    def file(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        where = "" if self.folder else ", or it is not cached and the hub cannot be reached"
+        raise ConfigError(f"{self.source} has no {name}{where}")
+
+    def json(self, name: str, required: bool = True) -> dict[str, Any]:
+        path = self.file(name) if required else self.find(name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise ConfigError(f"{name} of {self.source} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ConfigError(f"{name} of {self.source} must hold a JSON object")
+        return content
+
+    @cached_property
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        content = self.json("config.json")
+        if content.get("quantization_config"):
+            raise ConfigError(f"{self.source} is quantised; serve its full-precision checkpoint")
+        config: PreTrainedConfig = self._read("config.json", lambda: AutoConfig.for_model(**content))
+        return config
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        from transformers import AutoTokenizer
+
+        folder = self.file("config.json").parent
+        older = () if self.find("tokenizer.json") else _OLDER_TOKENIZER_FILES
+        found = [name for name in (*_TOKENIZER_EXTRAS, *older) if self.find(name)]
+        if older and not set(found) & set(older):
+            raise ConfigError(f"{self.source} has no tokenizer.json")
+        tokenizer: PreTrainedTokenizerFast = self._read(
+            "the tokenizer", lambda: AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        )
+        return tokenizer
+
+    def weight_files(self) -> list[Path]:
+        return [self.file(name) for name in self._weight_names()]
+
+    def parameter_count(self) -> int:
+        """From the files' headers alone, which the hub serves without the weights."""
+        self.file("config.json")
+        if self.folder is None and not all(self.find(name, download=False) for name in self._weight_names()):
+            with self._explained("the weights' headers"):
+                return sum(hub.get_safetensors_metadata(self.source, revision=self._revision).parameter_count.values())
+        count = 0
+        for path in self.weight_files():
+            try:
+                with safe_open(path, "numpy") as file:
+                    count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+            except SafetensorError as error:
+                raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
+        return count
+
+    def _weight_names(self) -> list[str]:
+        if self.find("model.safetensors", download=False):
+            return ["model.safetensors"]
+        index = self.json("model.safetensors.index.json", required=False)
+        return sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+
+    def _read(self, what: str, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except Exception as error:
+            raise ConfigError(f"{what} of {self.source} cannot be read: {error}") from error
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+            raise ConfigError(
+                f"{self.source} is neither a folder nor a model on the hub; a gated or private one needs HF_TOKEN"
+            ) from error
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"cannot get {what} of {self.source} from the hub: {cause}") from error

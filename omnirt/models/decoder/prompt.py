@@ -1,0 +1,37 @@
+"""A prompt whose spoken parts are not transcribed yet, and the edge that completes it."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from omnirt.runtime.edge import Edge
+from omnirt.runtime.messages import Append, Item, Media, Rows, Segment, Update
+
+
+class Draft(Struct, frozen=True):
+    pieces: list[str]  # a transcript goes between each two
+    media: list[Media] = []  # in order, without their offsets
+
+
+class TranscriptEdge(Edge):
+    def __init__(self, draft: Draft, tokenize: Callable[[str, Sequence[Media]], Rows]) -> None:
+        self._draft = draft
+        self._tokenize = tokenize
+        self._transcripts = [""]
+
+    def push(self, items: Sequence[Item]) -> list[Update]:
+        self._transcripts[-1] += "".join(item.text for item in items if isinstance(item, Segment))
+        return []
+
+    def end(self) -> list[Update]:
+        self._transcripts.append("")
+        return []
+
+    def finish(self) -> list[Update]:
+        pairs = zip(self._draft.pieces, self._transcripts, strict=True)
+        text = "".join(piece + transcript.strip() for piece, transcript in pairs)
+        return [Append(self._tokenize(text, self._draft.media))]
+
+    def reset(self) -> list[Update]:
+        self._transcripts = [""]
+        return []

@@ -1,0 +1,1 @@
+"""Piper voices: text to speech, a clause or sentence at a time."""

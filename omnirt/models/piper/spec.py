@@ -1,0 +1,98 @@
+"""A collection of Piper voices as a stage: a hub repository with `voices.json`, or a folder of `.onnx` files."""
+
+import difflib
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.base import StageSpec
+from omnirt.models.cascade.speech import SpeechEdge
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.piper.model import LOADED_VOICES, PiperModel
+from omnirt.platforms.base import Platform
+from omnirt.runtime.edge import Edge
+from omnirt.runtime.messages import Payload
+
+if TYPE_CHECKING:
+    from omnirt.models.piper.voice import Voice
+
+_CATALOGUE = "voices.json"
+_PREFERRED = "en_US-john-medium"
+# OpenAI's own voices, which stock clients ask for.
+_STOCK = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
+
+
+class PiperSpec(StageSpec):
+    name = "tts"
+    fixed_dtype = torch.float32
+
+    @staticmethod
+    def recognises(checkpoint: Checkpoint, download: bool) -> bool:
+        if checkpoint.folder is not None:
+            return not checkpoint.find("config.json") and any(checkpoint.folder.rglob("*.onnx.json"))
+        return checkpoint.find(_CATALOGUE, download) is not None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        if (folder := checkpoint.folder) is not None:
+            models = [path for path in sorted(folder.rglob("*.onnx")) if path.with_suffix(".onnx.json").exists()]
+            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in models}
+        else:
+            files = [item for voice in checkpoint.json(_CATALOGUE).values() for item in voice["files"].items()]
+            sizes = {name: file["size_bytes"] for name, file in files if name.endswith(".onnx")}
+        if not sizes:
+            raise ConfigError(f"{checkpoint.source} holds no voice: a NAME.onnx with its NAME.onnx.json")
+        self._files = {Path(name).stem: name for name in sizes}
+        self._largest: list[int] = sorted(sizes.values())[-LOADED_VOICES:]
+        self.default_voice = _PREFERRED if _PREFERRED in self._files else next(iter(self._files))
+
+    def voices(self) -> list[str]:
+        return sorted(self._files, key=lambda name: name != self.default_voice)
+
+    def find_voice(self, name: str) -> str:
+        names = dict.fromkeys(_STOCK, self.default_voice) | {known.lower(): known for known in self._files}
+        if name.lower() not in names:
+            near = [names[match] for match in difflib.get_close_matches(name[:100].lower(), names, n=1)]
+            hint = f"did you mean {near[0]}? " if near else ""
+            raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}/v1/audio/voices lists them", "voice")
+        return names[name.lower()]
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return sum(self._largest)
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        return 3 * self._largest[-1]  # A voice exists three times while it loads, which is more than speaking takes.
+
+    def download(self) -> None:
+        if not all(map(find_spec, ("piper", "onnx", "onnxruntime"))):
+            raise ConfigError("Piper voices need omnirt's `voice` extra: pip install '.[voice]' in a clone")
+        self._fetch(self.default_voice)
+
+    def load(self, platform: Platform, dtype: torch.dtype) -> PiperModel:
+        def load_voice(name: str) -> "Voice":
+            from omnirt.models.piper.voice import Voice
+
+            path = self._fetch(name)
+            try:
+                voice = Voice(path, platform.host_threads())
+                voice.speak("a", [0])
+            except ImportError as error:
+                raise InvalidRequestError(f"{name} needs a package that is not installed: {error}", "voice") from error
+            except Exception as error:
+                raise ConfigError(f"{path} is not a usable Piper voice: {error}") from error
+            return voice
+
+        model = PiperModel(load_voice)
+        model.prepare({"voice": self.default_voice})
+        return model
+
+    def edge(self, options: Payload) -> Edge:
+        return SpeechEdge(options["voice"])
+
+    def _fetch(self, name: str) -> Path:
+        if self.checkpoint.json(f"{self._files[name]}.json").get("phoneme_type") == "pinyin":
+            raise InvalidRequestError(f"{name} needs a text front end that Piper fetches from outside the hub", "voice")
+        return self.checkpoint.file(self._files[name])

@@ -1,0 +1,88 @@
+"""One Piper voice in an ONNX session."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
+
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from piper import PiperConfig, PiperVoice
+
+_NOISE = "request_noise"
+_NOISE_SIZE = 131071  # a prime, so that no two channels start at the same place in the table
+_MOST_PHONEMES = 300  # Time and memory grow faster than length, and a few digits can spell a great many.
+
+
+class Voice:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._config = PiperConfig.from_dict(json.loads(path.with_suffix(".onnx.json").read_bytes()))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # Threads that spin after a call would take the cores from the next stage's step.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_cpu_mem_arena = False  # Each voice would keep the memory of its longest sentence.
+        self._session = onnxruntime.InferenceSession(_with_noise_input(path), options, ["CPUExecutionProvider"])
+        self._front = PiperVoice(self._session, self._config)
+        self.sample_rate: int = self._config.sample_rate
+
+    def speak(self, text: str, seed: Sequence[int]) -> NDArray[np.float32]:
+        """Pieces are not normalised one by one, which would make the level jump between clauses."""
+        config, pieces = self._config, [np.zeros(0, np.float32)]
+        random = np.random.default_rng(seed)
+        for phonemes in self._phrases(text):
+            ids = self._front.phonemes_to_ids(phonemes)
+            inputs = {
+                "input": np.array([ids], np.int64),
+                "input_lengths": np.array([len(ids)], np.int64),
+                "scales": np.array([config.noise_scale, config.length_scale, config.noise_w_scale], np.float32),
+                _NOISE: random.standard_normal(_NOISE_SIZE, np.float32),
+            }
+            if config.num_speakers > 1:
+                inputs["sid"] = np.zeros(1, np.int64)
+            pieces.append(self._session.run(None, inputs)[0].ravel())
+        return np.concatenate(pieces).clip(-1, 1)
+
+    def _phrases(self, text: str) -> Iterator[list[str]]:
+        # Piper would read what stands in double brackets as phonemes.
+        for sentence in self._front.phonemize(text.replace("[", " ").replace("]", " ")):
+            rest = [phoneme for phoneme in sentence if phoneme in self._config.phoneme_id_map]
+            while rest:
+                cut = len(rest)
+                if cut > _MOST_PHONEMES:
+                    cut = next((at for at in range(_MOST_PHONEMES, 0, -1) if rest[at] == " "), _MOST_PHONEMES)
+                yield rest[:cut]
+                rest = rest[cut:]
+
+
+def _with_noise_input(path: Path) -> bytes:
+    """The graph, with its noise read from an input: onnxruntime's own generator is shared by every caller."""
+    model = onnx.load(path)
+    graph, nodes = model.graph, []
+    graph.input.append(helper.make_tensor_value_info(_NOISE, onnx.TensorProto.FLOAT, [_NOISE_SIZE]))
+    zero, one, size = (f"{_NOISE}/{value}" for value in (0, 1, _NOISE_SIZE))
+    for name, value in ((zero, 0), (one, 1), (size, _NOISE_SIZE)):
+        graph.initializer.append(numpy_helper.from_array(np.array(value, np.int64), name))
+    for node in graph.node:
+        if node.op_type != "RandomNormalLike":
+            nodes.append(node)
+            continue
+        shape, count, places, wrapped, flat = (f"{node.output[0]}/{step}" for step in range(5))
+        nodes += [
+            helper.make_node("Shape", [node.input[0]], [shape]),
+            helper.make_node("Size", [node.input[0]], [count]),
+            helper.make_node("Range", [zero, count, one], [places]),
+            helper.make_node("Mod", [places, size], [wrapped]),
+            helper.make_node("Gather", [_NOISE, wrapped], [flat]),
+            helper.make_node("Reshape", [flat, shape], [node.output[0]]),
+        ]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    serialized: bytes = model.SerializeToString()
+    return serialized

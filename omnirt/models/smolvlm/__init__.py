@@ -1,0 +1,1 @@
+"""SmolVLM: a vision encoder in front of the shared decoder."""

@@ -1,0 +1,113 @@
+"""Cuts pictures into tiles and gives each its rows in the prompt. A step encodes one tile."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from PIL import Image
+from torch import Tensor
+
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Picture
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.decoder.spec import TextSpec
+from omnirt.models.weights import Weights
+from omnirt.runtime.messages import Media, Rows
+
+_IMAGE = "<image>"
+_BORDER = "<fake_token_around_image>"
+
+
+class SmolVlmSpec(TextSpec):
+    _prefix = "model.text_model."
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        config: Any = checkpoint.config
+        self._vision = config.vision_config
+        self._patches: int = (self._vision.image_size // self._vision.patch_size) ** 2
+        self._tile_rows: int = self._patches // config.scale_factor**2
+        self._image_token: int = config.image_token_id
+        self._preprocessing = (
+            checkpoint.json("preprocessor_config.json", required=False)
+            or checkpoint.json("processor_config.json")["image_processor"]
+        )
+        self.image_edge = self._preprocessing["size"]["longest_edge"]
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        per_patch: int = 8 * self._vision.hidden_size + 2 * self._vision.intermediate_size
+        return super().working_bytes(dtype, requests, rows) + 4 * self._patches * per_patch
+
+    def tokenize(self, text: str, media: Sequence[Media]) -> Rows:
+        token_ids = super().tokenize(text, media).token_ids
+        rows = [row for row, token in enumerate(token_ids) if token == self._image_token]
+        if len(rows) != len(media) * self._tile_rows:
+            raise _reserved()
+        offsets = rows[:: self._tile_rows]
+        return Rows(token_ids, [replace(tile, offset=offset) for tile, offset in zip(media, offsets, strict=True)])
+
+    def _content(self, parts: list[str | Picture]) -> object:
+        content: list[dict[str, str]] = []
+        for part in parts or [""]:
+            if isinstance(part, Picture):
+                content.append({"type": "image"})
+            elif content and content[-1]["type"] == "text":
+                content[-1]["text"] += f"\n{part}"
+            else:
+                content.append({"type": "text", "text": part})
+        return content
+
+    def _place_pictures(self, text: str, pictures: list[Picture]) -> tuple[str, list[Media]]:
+        text, *rest = text.split(_IMAGE)
+        if len(rest) != len(pictures):
+            raise _reserved()
+        media, tile_text = [], _IMAGE * self._tile_rows
+        for picture, after in zip(pictures, rest, strict=True):
+            cut = self._processor(
+                [[Image.fromarray(picture.pixels)]],
+                do_image_splitting=picture.detailed,
+                do_rescale=False,  # Tiles travel as bytes; the worker scales them.
+                do_normalize=False,
+                return_row_col_info=True,
+            )
+            for row in range(cut["rows"][0][0]):
+                columns = range(cut["cols"][0][0])
+                text += "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile_text}" for column in columns) + "\n"
+            text += ("\n" if cut["rows"][0][0] else "") + f"{_BORDER}<global-img>{tile_text}{_BORDER}{after}"
+            for tile in cut["pixel_values"][0]:
+                pixels = np.array(tile, np.uint8, order="C")
+                media.append(Media(torch.from_numpy(pixels), blake2b(pixels.data).digest(), length=self._tile_rows))
+        return text, media
+
+    @cached_property
+    def _processor(self) -> Any:
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        return Idefics3ImageProcessorPil.from_dict(dict(self._preprocessing))
+
+    def _load_vision(self, weights: Weights) -> Callable[[Tensor], Tensor]:
+        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+        config: Any = self.checkpoint.config
+        encoder = weights.module(lambda: Idefics3VisionTransformer(self._vision), "model.vision_model.")
+        connector = weights.module(lambda: Idefics3Connector(config), "model.connector.")
+        device, dtype = weights.platform.device, weights.dtype
+        mean, std = (torch.tensor(self._preprocessing[key], device=device)[:, None, None] for key in _STATISTICS)
+
+        def embed(tile: Tensor) -> Tensor:  # [3, size, size] uint8
+            pixels = ((tile.to(device) / 255 - mean) / std).to(dtype)
+            embeddings: Tensor = connector(encoder(pixels[None]).last_hidden_state)[0]
+            return embeddings
+
+        return embed
+
+
+_STATISTICS = ("image_mean", "image_std")
+
+
+def _reserved() -> InvalidRequestError:
+    return InvalidRequestError(f"this model keeps {_IMAGE} for pictures; leave it out of the text", "messages")

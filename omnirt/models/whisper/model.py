@@ -1,0 +1,169 @@
+"""Whisper's decode policy: window after window, each a restart of the request's history."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from omnirt.models.base import Listening
+from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
+from omnirt.models.whisper.vocabulary import Vocabulary
+from omnirt.models.whisper.window import WINDOW_SAMPLES, Window
+from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.messages import Item, Media, Rows, SamplingParams
+from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span
+from omnirt.runtime.sampler import Sampler, draw
+
+_INAUDIBLE = 1e-4  # three steps of 16-bit audio
+_SHORTEST = SAMPLE_RATE // 20
+_WARMER = 0.2
+_LONGEST_HINT = 4096  # characters: far more than the half context that is kept of it
+
+
+class Recording(Struct):
+    samples: Tensor  # [samples] float32
+    options: Listening = Listening()
+
+
+@dataclass(slots=True)
+class _Listener:
+    sampling: SamplingParams
+    sampler: Sampler
+    recording: Recording | None = None
+    window: Window | None = None
+    language: int | None = None
+
+    def current(self) -> tuple[Recording, Window]:
+        assert self.recording is not None and self.window is not None
+        return self.recording, self.window
+
+
+class WhisperModel(Autoregressive[Recording, _Listener]):
+    payload_type = Recording
+    takes_snapshots = True
+    encode_batch = 4
+
+    def __init__(
+        self, platform: Platform, network: WhisperNetwork, vocabulary: Vocabulary, kv_shape: KvShape, context: int
+    ) -> None:
+        self.kv_shape = kv_shape
+        self._platform = platform
+        self._network = network
+        self._vocabulary = vocabulary
+        self._context = context
+        self._alignment_heads: dict[int, list[int]] = defaultdict(list)
+        for layer, head in vocabulary.alignment_heads:
+            self._alignment_heads[layer].append(head)
+
+    def open(self, sampling: SamplingParams) -> _Listener:
+        return _Listener(sampling, Sampler(sampling))
+
+    def receive(self, state: _Listener, update: Input[Recording] | None) -> Decision:
+        if update is None:
+            return Decision()
+        state.recording = update.payload
+        language = update.payload.options.language
+        state.language = self._vocabulary.language_token(language) if language else None
+        return self._move_to(state, 0, [])
+
+    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+        # Only contexts of one length share a pass: padding would let a neighbour change a transcript.
+        encoded = {}
+        for length in {len(item.data) for item in media}:
+            alike = [item for item in media if len(item.data) == length]
+            encoded.update(zip(alike, self._network.encode(torch.stack([item.data for item in alike])), strict=True))
+        return [encoded[item] for item in media]
+
+    def forward(self, batch: RowBatch) -> Tensor:
+        return self._network.decode(batch, self._watch)
+
+    def decide(self, hidden: Tensor, states: Sequence[_Listener]) -> list[Decision]:
+        logits = self._network.logits(hidden)
+        windows = [state.current()[1] for state in states]
+        for row, window in zip(logits, windows, strict=True):
+            if window.opened:
+                self._vocabulary.restrict(row, window.tokens, window.timed)
+        tokens = draw(logits, [state.sampler for state in states], self._platform)
+        return [
+            self._write(state, token, float(row[token])) if window.opened else self._begin(state, row)
+            for state, window, token, row in zip(states, windows, tokens, logits.log_softmax(1), strict=True)
+        ]
+
+    def _watch(self, layer: int, span: Span, queries: Tensor, keys: Tensor) -> None:
+        recording, window = span.state.current()
+        if recording.options.timestamps == "word" and window.opened and (heads := self._alignment_heads.get(layer)):
+            scores = torch.einsum("hd,fhd->hf", queries[0, -1, heads].float(), keys[0][:, heads].float())
+            window.looks.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
+
+    def _move_to(self, state: _Listener, offset: int, items: list[Item]) -> Decision:
+        """Go on with the next window that has any sound in it."""
+        assert state.recording is not None
+        whole = state.recording.samples
+        while len(samples := whole[offset : offset + WINDOW_SAMPLES]) >= _SHORTEST:
+            if samples.max() - samples.min() > 2 * _INAUDIBLE:
+                timed = state.recording.options.timestamps != "none" or len(whole) > WINDOW_SAMPLES
+                window = Window(samples, offset, timed, state.sampling.temperature, cut=True)
+                return Decision(items, restart=self._start(state, window))
+            offset += len(samples)
+        return Decision(items, end="stop")
+
+    def _start(self, state: _Listener, window: Window) -> Rows:
+        assert state.recording is not None
+        vocabulary, prompt = self._vocabulary, []
+        if hint := (state.recording.options.prompt or "").strip():
+            prompt = [vocabulary.previous, *vocabulary.encode(f" {hint[-_LONGEST_HINT:]}")[1 - self._context // 2 :]]
+        window.room = self._context - len(prompt) - 4
+        state.window = window
+        # Without a seed of the caller's, a fixed one: the same recording always gives the same transcript.
+        seed = (state.sampling.seed or 0) + round(100 * window.temperature)
+        state.sampler = Sampler(replace(state.sampling, temperature=window.temperature, seed=seed))
+        return Rows([*prompt, vocabulary.start], context=Media(window.context()))
+
+    def _begin(self, state: _Listener, logprobs: Tensor) -> Decision:
+        """What follows the start token tells the language, and whether anyone speaks."""
+        vocabulary, (recording, window) = self._vocabulary, state.current()
+        window.opened, window.no_speech_prob = True, float(logprobs[vocabulary.no_speech].exp())
+        languages = list(vocabulary.languages)
+        window.language = state.language or languages[int(logprobs[languages].argmax())]
+        task = vocabulary.translate if recording.options.translate else vocabulary.transcribe
+        rows = [window.language, task] if vocabulary.multilingual else []
+        if not window.timed:
+            rows.append(vocabulary.no_timestamps)
+        if rows:
+            return Decision(feed=Rows(rows))
+        vocabulary.restrict(logprobs, [], timed=True)
+        return self._write(state, int(logprobs.argmax()), float(logprobs.log_softmax(0).max()))
+
+    def _write(self, state: _Listener, token: int, logprob: float) -> Decision:
+        window = state.current()[1]
+        window.logprob += logprob
+        window.complete = token == self._vocabulary.end
+        if not window.complete:
+            state.sampler.accept(token)
+            window.tokens.append(token)
+        decision = self._conclude(state) if window.complete or window.spent else Decision(feed=Rows([token]))
+        decision.generated = 1
+        return decision
+
+    def _conclude(self, state: _Listener) -> Decision:
+        vocabulary, (recording, window) = self._vocabulary, state.current()
+        after = window.offset + len(window.samples)
+        if window.silent() and not window.cut:
+            return self._move_to(state, after, [])
+        if (window.silent() or window.doubtful(vocabulary.decode(window.tokens))) and (
+            window.cut or window.temperature < 1
+        ):
+            temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
+            # With timestamps, a text too long for one context is taken up where it stopped.
+            timed = window.timed or not (window.complete or window.cut)
+            again = Window(window.samples, window.offset, timed, temperature, cut=False)
+            return Decision(restart=self._start(state, again))
+        state.language = window.language
+        segments, covered = window.segments(
+            vocabulary, vocabulary.languages[window.language], after == len(recording.samples)
+        )
+        return self._move_to(state, window.offset + covered, [*segments])

@@ -1,0 +1,113 @@
+"""Whisper's network on the platform's ops: an encoder for any length up to 30 s, and a decoder on paged KV."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnirt.models.weights import Weights
+from omnirt.platforms.base import Linear
+from omnirt.runtime.model import RowBatch, Span
+
+SAMPLE_RATE = 16000
+FRAME_SAMPLES = 320  # one encoder row, and one step of a timestamp
+_FFT, _HOP = 400, 160
+
+
+def _norm(weights: Weights, name: str) -> Linear:
+    weight = weights[f"{name}.weight"]
+    return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=weights[f"{name}.bias"])
+
+
+class _Layer:
+    def __init__(self, weights: Weights, prefix: str) -> None:
+        self.attention_norm = _norm(weights, f"{prefix}.self_attn_layer_norm")
+        self.qkv = weights.linear(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
+        self.output = weights.linear(f"{prefix}.self_attn.out_proj")
+        self._mlp_norm = _norm(weights, f"{prefix}.final_layer_norm")
+        self._up, self._down = weights.linear(f"{prefix}.fc1"), weights.linear(f"{prefix}.fc2")
+
+    def mlp(self, hidden: Tensor) -> Tensor:
+        return hidden + self._down(F.gelu(self._up(self._mlp_norm(hidden))))
+
+
+class _DecoderLayer(_Layer):
+    def __init__(self, weights: Weights, prefix: str) -> None:
+        super().__init__(weights, prefix)
+        self.cross_norm = _norm(weights, f"{prefix}.encoder_attn_layer_norm")
+        self.cross_query = weights.linear(f"{prefix}.encoder_attn.q_proj")
+        self.cross_kv = weights.linear(f"{prefix}.encoder_attn.k_proj", f"{prefix}.encoder_attn.v_proj")
+        self.cross_output = weights.linear(f"{prefix}.encoder_attn.out_proj")
+
+
+class WhisperNetwork:
+    def __init__(self, config: Any, weights: Weights) -> None:
+        from transformers.audio_utils import mel_filter_bank
+
+        self._platform, self._dtype = weights.platform, weights.dtype
+        self._head_dim: int = config.d_model // config.decoder_attention_heads
+        self._scale: float = self._head_dim**-0.5
+        device = self._platform.device
+        filters = mel_filter_bank(
+            1 + _FFT // 2, config.num_mel_bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney"
+        )
+        self._filters = torch.from_numpy(filters).float().to(device)
+        self._hann = torch.hann_window(_FFT, device=device)
+        # A convolution of width 3 is a linear layer over three neighbouring rows, which the platform does faster.
+        self._convolutions = [
+            self._platform.linear(weights[f"{name}.weight"].flatten(1), weights[f"{name}.bias"])
+            for name in ("model.encoder.conv1", "model.encoder.conv2")
+        ]
+        self._audio_positions = weights["model.encoder.embed_positions.weight"]
+        self._encoder = [_Layer(weights, f"model.encoder.layers.{n}") for n in range(config.encoder_layers)]
+        self._encoder_norm = _norm(weights, "model.encoder.layer_norm")
+        self._tokens = weights["model.decoder.embed_tokens.weight"]
+        self._text_positions = weights["model.decoder.embed_positions.weight"]
+        self._decoder = [_DecoderLayer(weights, f"model.decoder.layers.{n}") for n in range(config.decoder_layers)]
+        self._decoder_norm = _norm(weights, "model.decoder.layer_norm")
+        self._head = self._platform.linear(self._tokens)
+
+    def encode(self, samples: Tensor) -> Tensor:
+        """From [clips, samples] to what the decoder attends to: [clips, layers, 2, heads, frames, head_dim]."""
+        hidden = self._log_mel(samples.to(self._platform.device)).to(self._dtype)
+        for stride, convolution in enumerate(self._convolutions, 1):
+            hidden = F.gelu(convolution(F.pad(hidden, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2)))
+        hidden = hidden + self._audio_positions[: hidden.shape[1]]
+        for layer in self._encoder:
+            qkv = layer.qkv(layer.attention_norm(hidden)).unflatten(2, (3, -1, self._head_dim))
+            attended = self._platform.dense_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], self._scale)
+            hidden = layer.mlp(hidden + layer.output(attended.flatten(2)))
+        hidden = self._encoder_norm(hidden)
+        per_layer = (layer.cross_kv(hidden).unflatten(2, (2, -1, self._head_dim)) for layer in self._decoder)
+        return torch.stack([pair.permute(0, 2, 3, 1, 4) for pair in per_layer], dim=1)
+
+    def decode(self, batch: RowBatch, watch: Callable[[int, Span, Tensor, Tensor], None]) -> Tensor:
+        """`watch` sees each layer's cross-attention queries and keys, [1, rows or frames, heads, head_dim]."""
+        ops = self._platform
+        hidden = F.embedding(batch.token_ids, self._tokens) + F.embedding(batch.positions, self._text_positions)
+        contexts = [span.context.transpose(2, 3)[:, :, None] for span in batch.spans if span.context is not None]
+        for index, (layer, cache) in enumerate(zip(self._decoder, batch.cache, strict=True)):
+            queries, keys, values = (
+                layer.qkv(layer.attention_norm(hidden)).unflatten(1, (3, -1, self._head_dim)).unbind(1)
+            )
+            ops.write_kv(keys, values, cache, batch.attention)
+            hidden = hidden + layer.output(ops.paged_attention(queries, cache, batch.attention, self._scale).flatten(1))
+            queries = layer.cross_query(layer.cross_norm(hidden)).unflatten(1, (-1, self._head_dim))[None]
+            heard = []
+            for span, context in zip(batch.spans, contexts, strict=True):
+                own, (keys, values) = queries[:, span.rows], context[index]
+                heard.append(ops.dense_attention(own, keys, values, self._scale))
+                watch(index, span, own, keys)
+            hidden = layer.mlp(hidden + layer.cross_output(torch.cat(heard, dim=1)[0].flatten(1)))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._decoder_norm(hidden).float())
+
+    def _log_mel(self, samples: Tensor) -> Tensor:
+        spectrum = torch.stft(samples, _FFT, _HOP, window=self._hann, return_complex=True)[..., :-1].mT
+        mel = ((spectrum.real.square() + spectrum.imag.square()) @ self._filters).clamp(min=1e-10).log10()
+        return (torch.maximum(mel, mel.amax((1, 2), keepdim=True) - 8) + 4) / 4

@@ -1,0 +1,63 @@
+"""Whisper as a stage."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Listening, Sound, StageSpec
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.weights import Weights
+from omnirt.models.whisper.model import WhisperModel
+from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
+from omnirt.models.whisper.vocabulary import Vocabulary
+from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.messages import Snapshot
+
+
+class WhisperSpec(StageSpec):
+    name = "asr"
+    kv_shape: KvShape
+    needs_whole_context = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._config: Any = checkpoint.config
+        heads = self._config.decoder_attention_heads
+        self.kv_shape = KvShape(self._config.decoder_layers, heads, self._config.d_model // heads)
+        self.max_context = self._config.max_target_positions
+        self.vocab_size = self._config.vocab_size
+
+    def default_sampling(self) -> dict[str, Any]:
+        return {"temperature": 0.0}
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        head: int = self.vocab_size * self._config.d_model
+        return super().weight_bytes(dtype) + head * dtype.itemsize
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        frames: int = self._config.max_source_positions
+        encoder: int = WhisperModel.encode_batch * (8 * self._config.d_model + 2 * self._config.encoder_ffn_dim)
+        return frames * (requests * self.kv_shape.bytes_per_token(dtype) + encoder * dtype.itemsize)
+
+    def load(self, platform: Platform, dtype: torch.dtype) -> WhisperModel:
+        network = WhisperNetwork(self._config, Weights(self.checkpoint, platform, dtype))
+        return WhisperModel(platform, network, self._vocabulary, self.kv_shape, self.max_context)
+
+    def warm_up(self) -> Snapshot:
+        return Snapshot({"samples": torch.arange(SAMPLE_RATE).sin()})
+
+    def listen(self, sound: Sound, options: Listening) -> Snapshot:
+        if options.language:
+            self._vocabulary.language_token(options.language)
+        if options.translate and not self._vocabulary.multilingual:
+            raise InvalidRequestError(f"{self.checkpoint.source} knows only English, so it cannot translate", "model")
+        if options.timestamps == "word" and not self._vocabulary.alignment_heads:
+            cause = f"{self.checkpoint.source} names no alignment heads, so it has no word times"
+            raise InvalidRequestError(cause, "timestamp_granularities")
+        return Snapshot({"samples": torch.from_numpy(sound.samples.copy()), "options": options})
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.checkpoint)

@@ -1,0 +1,83 @@
+"""Whisper's special tokens, and the rules about which token may come next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.checkpoint import Checkpoint
+
+_NEVER = -float("inf")
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        self._tokenizer: Any = checkpoint.tokenizer.backend_tokenizer
+        generation = checkpoint.json("config.json") | checkpoint.json("generation_config.json", required=False)
+        self.start, self.end, self.previous, self.no_timestamps, self.transcribe, self.translate = (
+            self._special(name, checkpoint)
+            for name in ("startoftranscript", "endoftext", "startofprev", "notimestamps", "transcribe", "translate")
+        )
+        self.no_speech = self.no_timestamps - 1
+        self.first_timestamp = self.no_timestamps + 1
+        self.multilingual: bool = generation.get("is_multilingual", generation["vocab_size"] > 51864)
+        self.alignment_heads: list[list[int]] = generation.get("alignment_heads") or []
+        known = {
+            code: self._tokenizer.token_to_id(f"<|{code}|>") for code in (LANGUAGES if self.multilingual else ["en"])
+        }
+        self._token_of = {code: token for code, token in known.items() if token is not None}
+        self._code_of: dict[str, str] = TO_LANGUAGE_CODE
+        self.languages: dict[int, str] = {token: LANGUAGES[code] for code, token in self._token_of.items()}
+        controls = range(self.end + 1, self.first_timestamp)
+        self._suppressed = torch.tensor([*(generation.get("suppress_tokens") or []), *controls])
+        self._suppressed_first: list[int] = generation.get("begin_suppress_tokens") or []
+        self._latest_start: int = generation.get("max_initial_timestamp_index") or 50
+
+    def language_token(self, language: str) -> int:
+        """From a code such as `de` or `pt-BR`, or an English name."""
+        name = language.strip().lower()
+        code = self._code_of.get(name) or name.replace("_", "-").partition("-")[0]
+        if code not in self._token_of:
+            known = "an ISO 639-1 code such as en or de" if self.multilingual else "en"
+            raise InvalidRequestError(f"the model does not know the language {language!r}; give {known}", "language")
+        token: int = self._token_of[code]
+        return token
+
+    def encode(self, text: str) -> list[int]:
+        return [token for token in self._tokenizer.encode(text, add_special_tokens=False).ids if token < self.end]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode([token for token in tokens if token < self.end])
+        return text
+
+    def restrict(self, logits: Tensor, tokens: Sequence[int], timed: bool) -> None:
+        """Rule out, in place, what may not follow `tokens`. Timestamps enclose each segment, and never go back."""
+        first = self.first_timestamp
+        logits.index_fill_(0, self._suppressed.to(logits.device), _NEVER)
+        if not tokens:
+            logits[self._suppressed_first] = _NEVER
+        if not timed:
+            logits[first:] = _NEVER
+            return
+        if not tokens:
+            logits[:first] = logits[first + self._latest_start + 1 :] = _NEVER
+            return
+        closed = tokens[-1] >= first and len(tokens) > 1 and tokens[-2] < first
+        latest = next(token for token in reversed(tokens) if token >= first)
+        logits[first : latest + (not closed)] = _NEVER
+        if closed:
+            logits[: self.end] = _NEVER
+        elif tokens[-1] >= first:
+            logits[first:] = _NEVER
+        if logits[first:].logsumexp(0) > logits[:first].max():
+            logits[:first] = _NEVER
+
+    def _special(self, name: str, checkpoint: Checkpoint) -> int:
+        token: int | None = self._tokenizer.token_to_id(f"<|{name}|>")
+        if token is None:
+            raise ConfigError(f"the tokenizer of {checkpoint.source} lacks Whisper's token <|{name}|>")
+        return token

@@ -1,0 +1,62 @@
+"""The routes."""
+
+import time
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
+
+from omnirt.engine.core import Engine
+from omnirt.errors import InvalidRequestError
+from omnirt.server.bodies import json_response
+from omnirt.server.chat import chat_completions
+from omnirt.server.errors import error_response
+from omnirt.server.gate import Gate
+from omnirt.server.options import ServerOptions
+from omnirt.server.speech import speech
+from omnirt.server.transcription import transcription
+
+
+def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
+    card = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
+
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    async def model(request: Request) -> Response:
+        return json_response(card)
+
+    async def voices(request: Request) -> Response:
+        return json_response({"voices": engine.pipeline.voices(), "uploaded_voices": []})
+
+    async def health(request: Request) -> Response:
+        if engine.problem:
+            return json_response({"status": "unhealthy", "reason": engine.problem}, status=503)
+        return json_response({"status": "healthy"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    async def unrouted(request: Request, error: Exception) -> Response:
+        code = "method_not_allowed" if isinstance(error, HTTPException) and error.status_code == 405 else "not_found"
+        return error_response(InvalidRequestError(f"there is no route {request.method} {request.url.path}", code=code))
+
+    routes = [
+        Route("/v1/chat/completions", partial(chat_completions, engine, options), methods=["POST"]),
+        Route("/v1/audio/speech", partial(speech, engine, options), methods=["POST"]),
+        Route("/v1/audio/transcriptions", partial(transcription, engine, False), methods=["POST"]),
+        Route("/v1/audio/translations", partial(transcription, engine, True), methods=["POST"]),
+        Route("/v1/audio/voices", voices),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    # Any other exception is left to the gate, which knows whether the response has begun.
+    routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
+    return Gate(routed, engine, options.api_key)

@@ -1,0 +1,95 @@
+"""The body of a chat completion request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from omnirt.config.values import Positive
+from omnirt.engine.conversation import Conversation
+from omnirt.engine.core import ChatOptions
+from omnirt.engine.sampling import MOST_ALTERNATIVES, Sampling
+from omnirt.errors import InvalidRequestError
+from omnirt.media.encode import AudioFormat
+from omnirt.server.audio import AudioOutput, VoiceName
+
+# An answer without these would be wrong, so they are refused unless they ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "ref_audio": (),
+}
+# The template's own options, which would change what the call returns.
+_RESERVED_TEMPLATE_ARGUMENTS = {"chat_template", "conversation", "tokenize", "return_dict", "return_tensors"}
+
+
+class _AudioOptions(BaseModel):
+    voice: VoiceName | None = None
+    format: AudioFormat | Literal["pcm16"] | None = None
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _MediaOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    use_audio_in_video: bool | None = None
+
+
+class ChatRequest(Sampling, Conversation):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    user: str | None = None
+    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1)
+    audio: _AudioOptions = _AudioOptions()
+    voice: VoiceName | None = None
+    speaker: VoiceName | None = None
+    language: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] = 0
+    sampling_params_list: list[Sampling] = Field([])
+    chat_template_kwargs: dict[str, Any] = Field({})
+    mm_processor_kwargs: _MediaOptions = _MediaOptions()
+
+    def options(self) -> ChatOptions:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+                raise InvalidRequestError("this server does not support it; leave it out", name, "unsupported")
+        if reserved := _RESERVED_TEMPLATE_ARGUMENTS.intersection(self.chat_template_kwargs):
+            raise InvalidRequestError(f"{min(reserved)} cannot be set", "chat_template_kwargs")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("it needs logprobs: true", "top_logprobs")
+        sampling = self.model_dump(include=set(Sampling.model_fields) - {"logprobs"}, exclude_none=True)
+        if self.max_completion_tokens:
+            sampling["max_tokens"] = self.max_completion_tokens
+        if self.logprobs:
+            sampling["logprobs"] = self.top_logprobs
+        voice = self.audio.voice or self.voice or self.speaker or "default"
+        return ChatOptions(
+            sampling,
+            [stage.given() for stage in self.sampling_params_list],
+            voice if "audio" in self.modalities else None,
+            self.language,
+            self.chat_template_kwargs,
+            hear_videos=bool(self.mm_processor_kwargs.use_audio_in_video),
+            live=self.stream,
+        )
+
+    def audio_output(self) -> AudioOutput:
+        return AudioOutput("pcm" if self.audio.format == "pcm16" else self.audio.format or "wav")
+
+    def without_effect(self) -> list[str]:
+        unused = {"audio", "voice", "speaker"} & self.model_fields_set if "audio" not in self.modalities else ()
+        return [
+            *sorted(unused),
+            *(name for name in self.model_extra or {} if name not in _UNSUPPORTED),
+            *(f"mm_processor_kwargs.{name}" for name in self.mm_processor_kwargs.model_extra or {}),
+        ]

@@ -1,0 +1,55 @@
+"""Builds a worker's stages, and runs each once so that the first caller finds it warm."""
+
+import ctypes
+import gc
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+from omnirt.errors import EngineError
+from omnirt.models.registry import open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.edge import Link
+from omnirt.runtime.messages import EndInput, SamplingParams, Update
+from omnirt.runtime.stage import Stage
+from omnirt.worker.protocol import Launch, Loaded
+from omnirt.worker.router import Router
+
+_WARM_STEPS = 3
+
+
+def load_stages(launch: Launch, announce: Callable[[Loaded], None]) -> Router:
+    platform, specs = load_platform(launch.platform), open_pipeline(launch.sources).stages
+    stages: list[Stage] = []
+    for index, (spec, settings) in enumerate(zip(specs, launch.stages, strict=True)):
+        began, dtype = time.monotonic(), getattr(torch, settings.dtype)
+        stages.append(platform.runner_class()(spec.load(platform, dtype), platform, settings.capacity, dtype))
+        if (update := spec.warm_up()) is not None:
+            _warm(stages[-1], update)
+        _return_memory()
+        announce(Loaded(index, time.monotonic() - began))
+    # The collector need never walk the libraries and weights again, which would pause every stream.
+    gc.freeze()
+    return Router(stages, lambda stage, options: Link(specs[stage].edge(options), launch.stages[stage].streams_input))
+
+
+def _warm(stage: Stage, update: Update) -> None:
+    stage.submit("warm-up", SamplingParams(seed=0))
+    stage.update("warm-up", update)
+    stage.update("warm-up", EndInput())
+    for _ in range(_WARM_STEPS):
+        if (step := stage.start_step()) is not None:
+            stage.run_step(step)
+            stage.finish_step(step)
+    for output in stage.poll():
+        if output.finish and output.finish.failed:
+            raise EngineError(f"its first step failed: {output.finish.message}")
+    stage.abort("warm-up")
+
+
+def _return_memory() -> None:
+    """glibc keeps the many buffers that loading used, unless asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
