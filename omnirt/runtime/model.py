@@ -14,7 +14,7 @@ from torch import Tensor
 
 from omnirt.kernels.operands import KvLayer, PagedBatch
 from omnirt.platforms.base import KvShape
-from omnirt.runtime.messages import EndReason, Item, Media, Payload, Rows, SamplingParams
+from omnirt.runtime.messages import EndReason, Finish, Item, Media, Payload, Rows, SamplingParams
 
 PayloadT = TypeVar("PayloadT")
 StateT = TypeVar("StateT")
@@ -45,7 +45,7 @@ class Decision:
     feed: Rows | None = None
     restart: Rows | None = None  # a declared policy: drop the history and go on from these rows
     end: EndReason | None = None
-    error: Exception | None = None
+    failure: Finish | None = None
 
 
 @dataclass(frozen=True, slots=True)

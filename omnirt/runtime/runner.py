@@ -1,6 +1,5 @@
 """The platform-neutral model runner. It owns all per-request state and every rule about it."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ from torch import Tensor
 from omnirt.errors import InvalidRequestError
 from omnirt.kernels.operands import KvLayer, PagedBatch
 from omnirt.platforms.base import Platform
+from omnirt.runtime.failure import failure_of
 from omnirt.runtime.history import History
 from omnirt.runtime.messages import (
     Append,
     EndInput,
     Finish,
-    FinishReason,
     Hidden,
     Payload,
     ReplacePrompt,
@@ -34,8 +33,6 @@ from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span
 from omnirt.runtime.pace import Pace
 from omnirt.runtime.request import Request, Work
 from omnirt.runtime.scheduler import Capacity, Scheduler
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +112,7 @@ class ModelRunner:
             # An empty output tells the next edge of the new epoch now, not at its first token.
             self._outbox.append(StageOutput(request.id, request.epoch))
         elif request.closed:
-            self._finish(request, "error", "input arrived after the end of input")
+            self._finish(request, Finish("error", "input arrived after the end of input"))
             return
         request.closed = isinstance(update, EndInput)
         request.inbox.append(update)
@@ -184,12 +181,12 @@ class ModelRunner:
         while self._requests.get(request.id) is request and not request.pending:
             if not request.inbox:
                 if request.closed:
-                    self._finish(request, request.ended or "stop")
+                    self._finish(request, Finish(request.ended or "stop"))
                 return
             try:
                 self._take(request, request.inbox.popleft())
             except Exception as error:
-                self._fail(request, error)
+                self._finish(request, failure_of(error))
 
     @final
     def _take(self, request: Request, update: Update) -> None:
@@ -213,8 +210,8 @@ class ModelRunner:
 
     @final
     def _apply(self, request: Request, decision: Decision) -> None:
-        if decision.error is not None:
-            self._fail(request, decision.error)
+        if decision.failure is not None:
+            self._finish(request, decision.failure)
             return
         if decision.items or decision.end:
             self._outbox.append(StageOutput(request.id, request.epoch, decision.items, decision.end))
@@ -231,7 +228,7 @@ class ModelRunner:
             if len(request.history) > self.capacity.max_model_len:
                 self._overflow(request)
         except Exception as error:
-            self._fail(request, error)
+            self._finish(request, failure_of(error))
 
     @final
     def _overflow(self, request: Request) -> None:
@@ -241,7 +238,7 @@ class ModelRunner:
         if kept is not None and len(kept.token_ids) <= limit:
             self._restart(request, kept)
         else:
-            self._finish(request, "context_full", f"{length} tokens do not fit in the context of {limit}")
+            self._finish(request, Finish("context_full", f"{length} tokens do not fit in the context of {limit}"))
 
     @final
     def _restart(self, request: Request, rows: Rows) -> None:
@@ -261,34 +258,28 @@ class ModelRunner:
         self._outbox = [output for output in self._outbox if output.request_id != request.id]
 
     @final
-    def _fail(self, request: Request, error: Exception) -> None:
-        if isinstance(error, InvalidRequestError):
-            self._finish(request, "invalid", error.cause, error.param)
-        else:
-            logger.error("request %s failed", request.id, exc_info=error)
-            self._finish(request, "error", f"{type(error).__name__}: {error}")
-
-    @final
-    def _finish(self, request: Request, reason: FinishReason, message: str = "", param: str | None = None) -> None:
+    def _finish(self, request: Request, finish: Finish) -> None:
         del self._requests[request.id]
         self._scheduler.release(request)
         queued = (request.admitted_at or time.monotonic()) - request.arrived_at
-        finish = Finish(reason, message, param, request.usage, queued)
+        finish = msgspec.structs.replace(finish, usage=request.usage, queue_s=queued)
         self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
 
     @final
     def _apart(self, phase: Callable[[Sequence[Work]], None], step: Sequence[Work]) -> None:
         """Run a phase on the work that has not failed. If it raises, find out for whom."""
-        step = [work for work in step if work.decision.error is None]
+        step = [work for work in step if work.decision.failure is None]
         try:
             if step:
                 phase(step)
+            return
         except Exception as error:
             if len(step) == 1:
-                step[0].decision = Decision(error=error)
+                step[0].decision = Decision(failure=failure_of(error))
                 return
-            for work in step:
-                self._apart(phase, [work])
+        # Outside the handler, so that the failed attempt's tensors are free again.
+        for work in step:
+            self._apart(phase, [work])
 
     @final
     def _step(self, step: Sequence[Work]) -> None:

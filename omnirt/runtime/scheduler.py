@@ -54,7 +54,7 @@ class Scheduler:
         if request.lease is not lease:
             self._free(lease)
             return False
-        if work.decision.error is None:
+        if work.decision.failure is None:
             lease.computed = work.end
             request.usage.computed_tokens += len(work.token_ids)
             request.usage.generated_tokens += work.decision.generated

@@ -87,9 +87,9 @@ async def _stream(events: Events) -> AsyncGenerator[bytes, None]:
 
 def _details(transcript: Transcript, words: bool) -> dict[str, Any]:
     segments = [{"id": n} | msgspec.structs.asdict(segment) for n, segment in enumerate(transcript.segments)]
-    timed_words = [word for segment in segments for word in segment.pop("words")]
-    for segment in segments:
-        del segment["language"]
+    timed_words = [word for segment in transcript.segments for word in segment.words]
+    for fields in segments:
+        del fields["language"], fields["words"]
     details = {"language": transcript.language or "unknown", "duration": transcript.duration, "segments": segments}
     return details | {"words": timed_words} if words else details
 

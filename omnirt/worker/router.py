@@ -1,20 +1,17 @@
 """Carries each request along its route through the stages of one worker, and says which stage goes next."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.runtime.edge import Link
-from omnirt.runtime.messages import Audio, Finish, Payload, ReplacePrompt, StageOutput, Update
+from omnirt.runtime.failure import failure_of
+from omnirt.runtime.messages import Audio, Payload, ReplacePrompt, StageOutput, Update
 from omnirt.runtime.pace import Pace
 from omnirt.runtime.stage import Stage
 from omnirt.worker.protocol import Start
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -75,12 +72,7 @@ class Router:
                 self.stages[hop.stage].abort(request_id)
 
     def fail(self, request_id: str, stage: int, error: Exception) -> None:
-        if isinstance(error, InvalidRequestError):
-            finish = Finish("invalid", error.cause, error.param)
-        else:
-            logger.error("request %s failed: %s", request_id, error, exc_info=not isinstance(error, OmnirtError))
-            finish = Finish("error", str(error))
-        self._outputs.append((stage, StageOutput(request_id, 0, finish=finish)))
+        self._outputs.append((stage, StageOutput(request_id, 0, finish=failure_of(error))))
         self.abort(request_id)
 
     def by_urgency(self) -> list[int]:

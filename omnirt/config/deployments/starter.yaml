@@ -9,5 +9,7 @@ stages:
     max_num_seqs: 8
   - stage_id: 1
     max_num_seqs: 8
+    # A model this small rambles at OpenAI's default temperature of 1.
+    default_sampling_params: {temperature: 0.2, top_p: 0.9}
   - stage_id: 2
     max_num_seqs: 8

@@ -74,7 +74,7 @@ class TextSpec(StageSpec):
     def draft(self, chat: Chat) -> Draft:
         """Apply the chat template, leaving a gap for each sound."""
         gap = f"\ue000{secrets.token_hex(8)}\ue000"
-        messages = [
+        messages: list[dict[str, Any]] = [
             {"role": turn.role, "content": self._content([gap if isinstance(p, Sound) else p for p in turn.parts])}
             for turn in chat.turns
         ]

@@ -72,7 +72,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
 
     def encode(self, media: Sequence[Media]) -> list[Tensor]:
         # Only contexts of one length share a pass: padding would let a neighbour change a transcript.
-        encoded = {}
+        encoded: dict[Media, Tensor] = {}
         for length in {len(item.data) for item in media}:
             alike = [item for item in media if len(item.data) == length]
             encoded.update(zip(alike, self._network.encode(torch.stack([item.data for item in alike])), strict=True))

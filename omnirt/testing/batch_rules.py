@@ -1,0 +1,97 @@
+"""The rules about sharing a batch: identity, not position, and neighbours that do not matter."""
+
+from typing import Any
+
+import torch
+
+from omnirt.runtime.messages import Append, EndInput, Rows, Snapshot, Text
+from omnirt.testing.driver import Driver
+from omnirt.testing.probes import StrictChunk, Vocoder
+from omnirt.testing.reference import ReferencePlatform
+from omnirt.testing.rig import Rig
+
+HALF_PRECISION_BOUND = 0.05
+"""How far a teacher-forced logit may move in half precision, as a share of the largest logit."""
+
+
+def _teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
+    stage.submit("forced", Append(prompt), *(Append(Rows([token])) for token in rest), hidden_from=0, max_tokens=1)
+    stage.drain()
+    logits: torch.Tensor = stage.model.logits(stage.hidden("forced"))
+    return logits.cpu()
+
+
+class BatchRules:
+    def test_conditioning_follows_the_request_wherever_the_holes_are(self, rig: Rig) -> None:
+        stage, voices = rig.actor(rows=rig.block), ["", "ann", "", "bob", "cy", ""]
+        for index, voice in enumerate(voices):
+            prompt = Append(rig.prompt(40 - 6 * index, index), {"voice": voice} if voice else {})
+            stage.submit(str(index), prompt, EndInput(), max_tokens=3 + index)
+            stage.step()
+        stage.drain()
+        for index, voice in enumerate(voices):
+            assert [item.text for item in stage.items(str(index)) if isinstance(item, Text)] == [voice] * (3 + index)
+
+    def test_missing_required_entry_fails_that_request_alone(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder(payload_type=StrictChunk))
+        for name, extra in (("a", {"voice": 10}), ("voiceless", {}), ("b", {"voice": 20})):
+            stage.submit(name, Snapshot({"codes": [1], **extra}), EndInput())
+        stage.drain()
+        assert [stage.chunks(name) for name in ("a", "voiceless", "b")] == [[[11]], [], [[21]]]
+        assert stage.finish("voiceless").reason == "invalid" and "voice" in stage.finish("voiceless").message
+
+    def test_exception_in_a_step_fails_only_the_request_that_caused_it(self, rig: Rig) -> None:
+        stage = rig.actor()
+        for index in range(3):
+            stage.submit(str(index), Append(rig.prompt(9, index), {"failing": index == 1}), EndInput(), max_tokens=4)
+        stage.drain()
+        assert (stage.finish("1").reason, stage.finish("1").message) == ("error", "ArithmeticError: as scripted")
+        for index in (0, 2):
+            assert stage.tokens(str(index)) == rig.alone(rig.prompt(9, index), max_tokens=4)
+
+    def test_seeded_request_is_the_same_alone_and_in_any_batch(self, rig: Rig) -> None:
+        styles: list[dict[str, Any]] = [
+            {},
+            {"temperature": 1.0, "seed": 1},
+            {"temperature": 1.0, "seed": 2},
+            {"temperature": 0.7, "top_k": 20, "seed": 3, "repetition_penalty": 1.3},
+            {"temperature": 1.5, "top_p": 0.8, "seed": 4, "frequency_penalty": 0.5},
+        ]
+        prompts = [rig.prompt(3 + 19 * n, n, picture=n if n % 2 else None) for n in range(len(styles))]
+        expected = [rig.alone(prompt, max_tokens=20, **style) for prompt, style in zip(prompts, styles, strict=True)]
+        assert expected[1] != rig.alone(prompts[1], max_tokens=20, temperature=1.0, seed=2)
+        for order, rows in (([0, 1, 2, 3, 4], 512), ([4, 2, 0, 3, 1], 13)):
+            stage = rig.actor(slots=4, rows=rows)
+            for n in order:
+                stage.submit(str(n), Append(prompts[n]), EndInput(), max_tokens=20, **styles[n])
+                stage.step(2)
+            stage.drain()
+            assert [stage.tokens(str(n)) for n in range(len(styles))] == expected
+
+    def test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch(self, rig: Rig) -> None:
+        prompt, rest = rig.prompt(2 * rig.block + 5), rig.prompt(12, seed=1).token_ids
+        exact = _teacher_forced(Rig(ReferencePlatform()).actor(), prompt, rest)
+        for dtype in rig.platform.dtypes():
+            own = Rig(rig.platform, dtype)
+            bound = float(exact.abs().max()) * (1e-4 if dtype == torch.float32 else HALF_PRECISION_BOUND)
+            crowded = own.actor(rows=23)
+            for n in range(5):
+                crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=30)
+            alone, batched = (_teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
+            for actual, expected in ((alone, exact), (batched, exact), (batched, alone)):
+                torch.testing.assert_close(actual, expected, atol=bound, rtol=0)
+
+    def test_talker_waits_for_late_embeddings_and_replays_them_after_preemption(self, rig: Rig) -> None:
+        lines, prompt = rig.noise(rig.block, 5), rig.prompt(rig.block - 2)
+        expected = rig.alone(Append(prompt, {"lines": lines}), max_tokens=len(lines) + 1)
+        assert expected != rig.alone(prompt, max_tokens=len(lines) + 1)
+        stage = rig.actor(blocks=4)
+        stage.submit("talker", Append(prompt, {"lines": lines[:5]}), max_tokens=len(lines) + 1)
+        stage.drain()
+        assert (stage.tokens("talker"), stage.holds()) == (expected[:6], (1, 2))
+        stage.submit("hog", Append(rig.prompt(2 * rig.block, seed=1)), EndInput(), max_tokens=rig.block + 2)
+        stage.drain()
+        assert stage.runner.load().preemptions == 1
+        stage.update("talker", *(Snapshot({"lines": line[None]}) for line in lines[5:]), EndInput())
+        stage.drain()
+        assert stage.tokens("talker") == expected

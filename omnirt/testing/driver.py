@@ -1,0 +1,73 @@
+"""Runs a stage by hand, a step at a time, and keeps its outputs."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnirt.platforms.base import Platform
+from omnirt.runtime.messages import Audio, Finish, Hidden, Item, SamplingParams, StageOutput, Text, Update
+from omnirt.runtime.model import StageModel
+from omnirt.runtime.scheduler import Capacity
+
+_MOST_STEPS = 10_000
+
+
+class Driver:
+    def __init__(self, model: StageModel, platform: Platform, capacity: Capacity, dtype: torch.dtype) -> None:
+        self.model: Any = model
+        self.runner = platform.runner_class()(model, platform, capacity, dtype)
+        self.outputs: dict[str, list[StageOutput]] = defaultdict(list)
+
+    def submit(self, request_id: str, *updates: Update, hidden_from: int | None = None, **sampling: Any) -> None:
+        """Sampling is greedy unless said otherwise."""
+        self.runner.submit(request_id, SamplingParams(**{"temperature": 0.0, **sampling}), hidden_from=hidden_from)
+        self.update(request_id, *updates)
+
+    def update(self, request_id: str, *updates: Update) -> None:
+        for update in updates:
+            self.runner.update(request_id, update)
+
+    def complete(self, step: Any) -> None:
+        """Run and collect a step that `runner.start_step` gave."""
+        if step is not None:
+            self.runner.run_step(step)
+            self.runner.finish_step(step)
+        for output in self.runner.poll():
+            self.outputs[output.request_id].append(output)
+
+    def step(self, count: int = 1) -> None:
+        for _ in range(count):
+            self.complete(self.runner.start_step())
+
+    def drain(self) -> None:
+        """Step until there is nothing to do."""
+        for _ in range(_MOST_STEPS):
+            if self.runner.deadline() is None:
+                return
+            self.step()
+        raise AssertionError(f"the stage still has work after {_MOST_STEPS} steps")
+
+    def items(self, request_id: str, epoch: int | None = None) -> list[Item]:
+        return [item for output in self.outputs[request_id] if epoch in (None, output.epoch) for item in output.items]
+
+    def tokens(self, request_id: str, epoch: int | None = None) -> list[int]:
+        return [item.token_id for item in self.items(request_id, epoch) if isinstance(item, Text)]
+
+    def chunks(self, request_id: str) -> list[list[float]]:
+        return [item.samples.tolist() for item in self.items(request_id) if isinstance(item, Audio)]
+
+    def hidden(self, request_id: str) -> Tensor:
+        return torch.cat([item.states for item in self.items(request_id) if isinstance(item, Hidden)])
+
+    def finish(self, request_id: str) -> Finish:
+        """How the request ended. That happens once, and nothing follows it."""
+        *before, last = self.outputs[request_id]
+        assert last.finish is not None and not any(output.finish for output in before)
+        return last.finish
+
+    def holds(self) -> tuple[int, int]:
+        """Slots and KV blocks."""
+        load = self.runner.load()
+        return load.running, load.blocks_used

@@ -1,0 +1,156 @@
+"""The rules about a request's input: merging, snapshots, prompt replacement and fencing."""
+
+from collections.abc import Sequence
+
+import pytest
+
+from omnirt.runtime.edge import Edge, Link
+from omnirt.runtime.messages import Append, EndInput, Item, Media, ReplacePrompt, Rows, Snapshot, Text, Update
+from omnirt.testing.probes import Vocoder
+from omnirt.testing.rig import Rig
+
+
+class _Windows(Edge):
+    """Sends codes on in windows of three, numbered from 0."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def push(self, items: Sequence[Item]) -> list[Update]:
+        self._codes += [item.token_id for item in items if isinstance(item, Text)]
+        updates: list[Update] = []
+        while len(self._codes) >= self._sent + 3:
+            updates.append(Snapshot({"sequence": self._sent // 3, "codes": self._codes[self._sent : self._sent + 3]}))
+            self._sent += 3
+        return updates
+
+    def reset(self) -> list[Update]:
+        self._codes: list[int] = []
+        self._sent = 0
+        return []
+
+
+class InputRules:
+    def test_unmarked_update_merges_into_the_payload(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder())
+        stage.submit("a", Append(payload={"codes": [1], "gain": 10}), Append(payload={"codes": [2]}))
+        stage.drain()
+        assert stage.chunks("a") == [[10], [20]]
+
+    @pytest.mark.parametrize("running", [False, True])
+    def test_snapshot_replaces_the_payload_and_keeps_the_models_state(self, rig: Rig, running: bool) -> None:
+        stage = rig.stepwise(Vocoder())
+        stage.submit("a", Snapshot({"codes": [1], "gain": 10, "voice": 100}))
+        stage.step(running)
+        stage.update("a", Snapshot({"codes": [2]}), Snapshot({"codes": [3], "gain": 2}))
+        stage.drain()
+        assert stage.chunks("a") == [[110], [102], [106]]
+
+    def test_snapshot_merges_when_the_model_has_not_opted_in(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder(takes_snapshots=False))
+        stage.submit("a", Snapshot({"codes": [1], "gain": 10}), Snapshot({"codes": [2]}))
+        stage.drain()
+        assert stage.chunks("a") == [[10], [20]]
+
+    def test_no_snapshot_overwrites_one_that_has_not_run(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder(), slots=1)
+        stage.submit("a", Snapshot({"codes": [1]}))
+        step = stage.runner.start_step()
+        stage.submit("waiting", Snapshot({"codes": [7]}), Snapshot({"codes": [8]}))
+        stage.update("a", Snapshot({"codes": [2]}), Snapshot({"codes": [3]}))
+        assert stage.runner.start_step() is None
+        stage.complete(step)
+        stage.drain()
+        assert (stage.chunks("a"), stage.chunks("waiting")) == ([[1], [2], [3]], [[7], [8]])
+
+    @pytest.mark.parametrize("running", [False, True])
+    def test_empty_snapshot_is_consumed_and_replays_no_audio(self, rig: Rig, running: bool) -> None:
+        stage = rig.stepwise(Vocoder())
+        stage.submit("a", Snapshot({"codes": [1, 2]}))
+        stage.step(running)
+        stage.update("a", Snapshot())
+        assert stage.runner.deadline() is not None
+        stage.drain()
+        assert [output.end for output in stage.outputs["a"]] == ["stop", "stop"]
+        stage.update("a", Append(payload={"gain": 3}), EndInput())
+        stage.drain()
+        assert stage.chunks("a") == [[1, 2]]
+        assert stage.finish("a").reason == "stop"
+
+    def test_unmarked_rows_append(self, rig: Rig) -> None:
+        first, second = rig.prompt(rig.block + 5), rig.prompt(9, seed=1)
+        both = rig.alone(first, second, max_tokens=4)
+        assert both[4:] == rig.alone(Rows(first.token_ids + both[:3] + second.token_ids), max_tokens=4)
+        assert both[4:] != rig.alone(second, max_tokens=4)
+
+    @pytest.mark.parametrize("steps", [0, 1, 5, 50], ids=["waiting", "prefilling", "decoding", "computed"])
+    def test_replaced_prompt_frees_kv_and_encoder_state_and_starts_afresh(self, rig: Rig, steps: int) -> None:
+        old, new = rig.prompt(3 * rig.block, picture=1), rig.prompt(rig.block + 3, seed=1)
+        stage = rig.actor(rows=rig.block)
+        stage.submit("a", Append(Rows(old.token_ids, old.media, Media(rig.noise(1, 0)))), max_tokens=8)
+        stage.step(steps)
+        assert (stage.holds()[1] >= 3 and stage.model.encodings.alive) if steps else stage.holds() == (0, 0)
+        stage.update("a", ReplacePrompt(new), EndInput())
+        assert (stage.holds(), stage.model.encodings.alive) == ((0, 0), 0)
+        stage.drain()
+        assert stage.tokens("a", epoch=1) == rig.alone(new, max_tokens=8)
+        assert stage.holds() == (0, 0)
+
+    def test_replaced_prompt_goes_through_admission_again(self, rig: Rig) -> None:
+        stage = rig.actor(slots=1)
+        stage.submit("a", Append(rig.prompt(5)), max_tokens=4)
+        stage.submit("b", Append(rig.prompt(5, seed=1)), EndInput(), max_tokens=4)
+        stage.step()
+        stage.update("a", ReplacePrompt(rig.prompt(5, seed=2)), EndInput())
+        stage.step(4)
+        assert (len(stage.tokens("b")), stage.tokens("a", epoch=1)) == (4, [])
+        stage.drain()
+        assert len(stage.tokens("a", epoch=1)) == 4
+
+    def test_replaced_prompt_resets_the_edges_watermark(self, rig: Rig) -> None:
+        stage, link = rig.actor(), Link(_Windows())
+        stage.submit("a", Append(rig.prompt(5)), max_tokens=6)
+        stage.step(4)
+        stage.update("a", ReplacePrompt(rig.prompt(5, seed=1)))
+        stage.drain()
+        old, new = stage.tokens("a", epoch=0), stage.tokens("a", epoch=1)
+        sent = [update for output in stage.outputs["a"] for update in link.carry(output)]
+        windows = [(0, old[:3]), (0, new[:3]), (1, new[3:])]
+        assert sent == [Snapshot({"sequence": sequence, "codes": codes}) for sequence, codes in windows]
+        assert [update for output in stage.outputs["a"][:4] for update in link.carry(output)] == []
+
+    def test_output_of_an_older_epoch_is_dropped_and_not_counted(self, rig: Rig) -> None:
+        stage, new = rig.actor(), rig.prompt(7, seed=1)
+        stage.submit("a", Append(rig.prompt(5)), max_tokens=4)
+        stage.step(2)
+        step = stage.runner.start_step()
+        stage.update("a", ReplacePrompt(new), EndInput())
+        stage.complete(step)
+        stage.drain()
+        assert (len(stage.tokens("a", epoch=0)), stage.tokens("a", epoch=1)) == (2, rig.alone(new, max_tokens=4))
+        assert stage.finish("a").usage.generated_tokens == 2 + 4
+
+    def test_output_not_yet_polled_is_fenced_too(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder())
+        stage.submit("a", Snapshot({"codes": [1]}), Snapshot({"codes": [2]}), Snapshot({"codes": [3]}))
+        step = stage.runner.start_step()
+        assert step is not None
+        stage.runner.run_step(step)
+        stage.runner.finish_step(step)
+        stage.update("a", ReplacePrompt(payload={"codes": [9]}))
+        stage.drain()
+        assert stage.chunks("a") == [[9]]
+
+    @pytest.mark.parametrize("way", ["replace", "abort"])
+    def test_blocks_of_a_step_in_flight_are_freed_when_it_returns(self, rig: Rig, way: str) -> None:
+        stage, other = rig.actor(blocks=3), rig.prompt(2 * rig.block, seed=1)
+        stage.submit("a", Append(rig.prompt(2 * rig.block)), max_tokens=4)
+        step = stage.runner.start_step()
+        stage.update("a", ReplacePrompt()) if way == "replace" else stage.runner.abort("a")
+        stage.submit("b", Append(other), EndInput(), max_tokens=4)
+        assert stage.runner.start_step() is None
+        assert stage.holds() == (1, 2)
+        stage.complete(step)
+        assert stage.holds() == (0, 0)
+        stage.drain()
+        assert (stage.tokens("a"), stage.tokens("b")) == ([], rig.alone(other, max_tokens=4))

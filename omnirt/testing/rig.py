@@ -1,0 +1,62 @@
+"""The stages that the contract's tests run, on the platform under test."""
+
+import random
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.decoder.network import Decoder
+from omnirt.models.weights import Weights
+from omnirt.platforms.base import Platform
+from omnirt.runtime.messages import Append, EndInput, Media, Rows, Update
+from omnirt.runtime.model import StageModel
+from omnirt.runtime.scheduler import Capacity
+from omnirt.testing.driver import Driver
+from omnirt.testing.probes import Actor
+from omnirt.testing.tiny import write_decoder
+
+
+@cache
+def _tiny_decoder() -> tuple[Checkpoint, TemporaryDirectory[str]]:
+    folder = TemporaryDirectory(prefix="omnirt-tiny-")  # It is removed when the interpreter exits.
+    return Checkpoint(str(write_decoder(Path(folder.name)))), folder
+
+
+class Rig:
+    def __init__(self, platform: Platform, dtype: torch.dtype | None = None) -> None:
+        """Without a dtype, float32 if the platform has it."""
+        self.platform = platform
+        self.dtype = dtype or (torch.float32 if torch.float32 in platform.dtypes() else platform.dtypes()[0])
+        self.block = platform.block_size
+        checkpoint = _tiny_decoder()[0]
+        self._decoder = Decoder(checkpoint.config, Weights(checkpoint, platform, self.dtype))
+        self.vocabulary, self.width = self._decoder.embedding.shape
+
+    def actor(self, slots: int = 8, rows: int = 512, blocks: int = 64, context: int | None = None) -> Driver:
+        capacity = Capacity(slots, rows, context or blocks * self.block, blocks)
+        return Driver(Actor(self.platform, self._decoder), self.platform, capacity, self.dtype)
+
+    def stepwise(self, model: StageModel, slots: int = 8) -> Driver:
+        return Driver(model, self.platform, Capacity(slots, 512), self.dtype)
+
+    def prompt(self, length: int, seed: int = 0, picture: int | None = None) -> Rows:
+        """Random tokens. `picture` picks the content of a media item that covers all of them but two."""
+        token_ids = random.Random(seed).choices(range(self.vocabulary), k=length)
+        if picture is None:
+            return Rows(token_ids)
+        return Rows(token_ids, [Media(self.noise(length - 2, picture), bytes([picture]), 1, length - 2)])
+
+    def noise(self, rows: int, seed: int) -> torch.Tensor:
+        return torch.randn(rows, self.width, generator=torch.Generator().manual_seed(seed))
+
+    def alone(self, *updates: Rows | Update, **sampling: Any) -> list[int]:
+        """The tokens of a request that has a fresh stage to itself."""
+        stage = self.actor()
+        stage.submit("alone", *(Append(u) if isinstance(u, Rows) else u for u in updates), EndInput(), **sampling)
+        stage.drain()
+        assert not stage.finish("alone").failed
+        return stage.tokens("alone")

@@ -1,0 +1,48 @@
+"""Checkpoints with tiny random weights, in the published layout."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_decoder(folder: Path, family: str = "qwen3", **changes: Any) -> Path:
+    """A chat model of the `family` llama, qwen2, qwen3 or qwen3_moe, whose tokens are single bytes."""
+    pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_SPECIAL[2], chat_template=_TEMPLATE)
+    wrapped.save_pretrained(folder)
+    sizes: dict[str, Any] = {
+        "vocab_size": len(pieces),
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.1,  # Large enough that attention, and so a wrong cache, changes the tokens.
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Norms start as ones and biases as zeros, which would hide one left out.
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,228 @@
+"""Any order of operations, with several steps in flight, against a model that reads its whole cache back."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from msgspec import Struct
+
+from omnirt.platforms.base import KvShape
+from omnirt.runtime.messages import Append, EndInput, Media, ReplacePrompt, Rows, SamplingParams, Snapshot, Text
+from omnirt.runtime.model import Autoregressive, Decision
+from omnirt.runtime.runner import ModelRunner
+from omnirt.runtime.scheduler import Capacity
+from omnirt.testing.reference import ReferencePlatform
+
+CONTEXT, ANSWER = 16, 3
+
+
+class SmallBlocks(ReferencePlatform):
+    block_size = 2
+
+
+class Labels(Struct):
+    a: int = 0
+    b: int = 0
+
+
+def next_token(cells):
+    return hash(tuple(cells)) % 2
+
+
+class Ledger(Autoregressive):
+    """Stores each row in the cache. Each token's text spells out what the cache held, and the payload."""
+
+    payload_type, takes_snapshots, kv_shape = Labels, True, KvShape(1, 1, 1)
+
+    def open(self, sampling):
+        return {}
+
+    def receive(self, state, update):
+        if update:
+            state.update(labels=update.payload, left=ANSWER)
+        return Decision(feed=update and update.rows)
+
+    def encode(self, media):
+        return [item.data for item in media]
+
+    def forward(self, batch):
+        cells, cache = batch.token_ids.float(), batch.cache[0].keys
+        for row, values in batch.embeddings:
+            cells[row : row + len(values)] = values
+        cache.view(-1)[batch.attention.slots] = cells
+        for span, table, length in zip(
+            batch.spans, batch.attention.block_tables, batch.attention.context_lengths, strict=True
+        ):
+            span.state["cells"] = cache[table].flatten()[:length].int().tolist()
+        return cells[:, None]
+
+    def decide(self, hidden, states):
+        decisions = []
+        for state in states:
+            state["left"] -= 1
+            token = next_token(state["cells"])
+            text = Text(f"{state['cells']} {state['labels']}", token)
+            going = {"feed": Rows([token])} if state["left"] else {"end": "stop"}
+            decisions.append(Decision([text], generated=1, **going))
+        return decisions
+
+
+@dataclass
+class Expected:
+    """What a request must give in its current epoch, worked out with no cache and no scheduler."""
+
+    epoch: int = 0
+    cells: list = field(default_factory=list)
+    payload: dict = field(default_factory=dict)
+    texts: list = field(default_factory=list)
+    closed: bool = False
+
+    def add(self, rows, payload):
+        self.payload = payload
+        cells = list(rows.token_ids)
+        for media in rows.media:
+            cells[media.offset : media.offset + media.length] = media.data.int().tolist()
+        for _ in range(ANSWER if cells else 0):
+            self.cells += cells
+            if len(self.cells) > CONTEXT:
+                return
+            self.texts.append(f"{self.cells} {Labels(**payload)}")
+            cells = [next_token(self.cells)]
+
+
+@st.composite
+def rows(draw):
+    token_ids = draw(st.lists(st.integers(0, 1), min_size=1, max_size=7))
+    if draw(st.booleans()):
+        return Rows(token_ids)
+    offset, content = draw(st.integers(0, len(token_ids) - 1)), draw(st.integers(5, 6))
+    length = draw(st.integers(1, len(token_ids) - offset))
+    key = bytes([content]) if draw(st.booleans()) else None
+    return Rows(token_ids, [Media(torch.full([length], float(content)), key, offset, length)])
+
+
+payloads = st.dictionaries(st.sampled_from("ab"), st.integers(1, 9))
+picks = st.integers(0, 99)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.runner = ModelRunner(Ledger(), SmallBlocks(), Capacity(3, 5, CONTEXT, 10), torch.float32)
+        self.live, self.flying, self.count = {}, [], 0
+
+    def pick(self, number, only_open=False):
+        names = [name for name, expected in self.live.items() if not (only_open and expected.closed)]
+        return (name := names[number % len(names)], self.live[name]) if names else (None, None)
+
+    @rule(rows=rows(), payload=payloads)
+    def add(self, rows, payload):
+        self.count += 1
+        self.live[name := str(self.count)] = Expected()
+        self.runner.submit(name, SamplingParams())
+        self.runner.update(name, Append(rows, payload))
+        self.live[name].add(rows, payload)
+
+    @rule(number=picks, rows=rows(), payload=payloads)
+    def append(self, number, rows, payload):
+        name, expected = self.pick(number, only_open=True)
+        if name:
+            self.runner.update(name, Append(rows, payload))
+            expected.add(rows, expected.payload | payload)
+
+    @rule(number=picks, payload=payloads)
+    def snapshot(self, number, payload):
+        name, expected = self.pick(number, only_open=True)
+        if name:
+            self.runner.update(name, Snapshot(payload))
+            expected.add(Rows(), payload)
+
+    @precondition(lambda self: self.live)
+    @rule(number=picks, rows=rows(), a=st.integers(1, 9), b=st.integers(1, 9))
+    def replace(self, number, rows, a, b):
+        name, old = self.pick(number)
+        self.runner.update(name, ReplacePrompt(rows, {"a": a, "b": b}))
+        self.live[name] = Expected(old.epoch + 1)
+        self.live[name].add(rows, {"a": a, "b": b})
+
+    @rule(number=picks)
+    def end_input(self, number):
+        name, expected = self.pick(number, only_open=True)
+        if name:
+            self.runner.update(name, EndInput())
+            expected.closed = True
+
+    @precondition(lambda self: self.live)
+    @rule(number=picks)
+    def abort(self, number):
+        name, _ = self.pick(number)
+        self.runner.abort(name)
+        del self.live[name]
+
+    @rule(number=picks)
+    def preempt(self, number):
+        if holders := [r for r in self.runner._requests.values() if r.lease and not r.in_flight]:
+            self.runner._scheduler._preempt(holders[number % len(holders)])
+
+    @rule()
+    def start_step(self):
+        if step := self.runner.start_step():
+            self.flying.append(step)
+
+    @precondition(lambda self: self.flying)
+    @rule(number=picks)
+    def finish_step(self, number):
+        step = self.flying.pop(number % len(self.flying))
+        self.runner.run_step(step)
+        self.runner.finish_step(step)
+
+    @rule(count=st.integers(1, 6))
+    def run(self, count):
+        for _ in range(count):
+            self.start_step()
+            if self.flying:
+                self.finish_step(-1)
+
+    @invariant()
+    def output_is_current_and_right(self):
+        for output in self.runner.poll():
+            expected = self.live[output.request_id]
+            assert output.epoch == expected.epoch
+            for item in output.items:
+                assert item.text == expected.texts.pop(0)
+            if output.finish:
+                assert not expected.texts
+                assert output.finish.reason == ("context_full" if len(expected.cells) > CONTEXT else "stop")
+                assert 0 <= output.finish.usage.cached_tokens <= output.finish.usage.prompt_tokens
+                del self.live[output.request_id]
+
+    @invariant()
+    def every_block_is_in_exactly_one_place(self):
+        scheduler = self.runner._scheduler
+        leases = {r.lease for r in self.runner._requests.values() if r.lease}
+        leases |= {work.lease for step in self.flying for work in step}
+        held, pool = Counter(block for lease in leases for block in lease.blocks), scheduler.pool
+        assert pool._holders == [held[block] for block in range(pool.size)]
+        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.size))
+        assert scheduler.slots_used == len(leases) <= 3
+
+    def teardown(self):
+        self.output_is_current_and_right()
+        for _ in self.live:
+            self.end_input(0)
+        for _ in range(2000):
+            if not (self.live or self.flying):
+                break
+            self.run(1)
+            self.output_is_current_and_right()
+        assert not self.live, "a request never finished"
+        assert self.runner.load().running == self.runner.load().blocks_used == 0
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(
+    max_examples=200, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck), derandomize=True
+)
