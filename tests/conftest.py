@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from tests.serving import PIPER, SMOLLM, WHISPER, Server
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def cascade():
+    with Server("--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from omnirt.testing.tiny import write_decoder
+
+    # Its context is long enough that a reply without a limit outlasts any test.
+    return write_decoder(tmp_path_factory.mktemp("tiny"), max_position_embeddings=2**17)

@@ -1,0 +1,190 @@
+"""In float32, greedy tokens equal transformers': alone, in a mixed batch, after preemption and on a prefix hit."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.base import Chat, Picture, Turn
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import Append, EndInput, Rows, SamplingParams, Text
+from omnirt.runtime.scheduler import Capacity
+from omnirt.testing.driver import Driver
+from omnirt.testing.tiny import write_decoder
+from tests.serving import SMOLLM, SMOLVLM
+
+CPU = load_platform("cpu")
+LENGTH = 36  # more than a block, so that every request needs another one as it writes
+QUESTIONS = ["Name the planets in order.", "Écris un poème sur la mer, 你好 🙂", "Why is the sky blue? " * 9]
+
+
+def prompt_of(pipeline, *parts):
+    return pipeline.chat(Chat([Turn("user", list(parts))]), [SamplingParams()])[0].updates[0].rows
+
+
+def generate(reference, length=LENGTH, **inputs):
+    tokens = reference.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=None, pad_token_id=0)
+    return tokens[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def stage_of(model, blocks=64, rows=512):
+    return Driver(model, CPU, Capacity(8, rows, blocks * CPU.block_size, blocks), torch.float32)
+
+
+def answers(stage, prompts, length=LENGTH):
+    names = [f"{len(stage.outputs)}.{n}" for n in range(len(prompts))]
+    for name, prompt in zip(names, prompts, strict=True):
+        stage.submit(name, Append(prompt), EndInput(), max_tokens=length, ignore_eos=True)
+        stage.step()
+    stage.drain()
+    return [stage.tokens(name) for name in names], [stage.finish(name).usage.cached_tokens for name in names]
+
+
+def check_every_way(model, prompts, expected):
+    assert answers(stage_of(model), prompts[:1])[0] == expected[:1]
+    mixed = stage_of(model, rows=45)
+    assert answers(mixed, prompts)[0] == expected
+    tokens, cached = answers(mixed, prompts)
+    assert tokens == expected
+    assert cached == [(len(prompt.token_ids) - 1) // CPU.block_size * CPU.block_size for prompt in prompts]
+    assert any(cached)
+    tight = stage_of(model, blocks=sum(-(-len(prompt.token_ids) // CPU.block_size) for prompt in prompts))
+    assert answers(tight, prompts)[0] == expected
+    assert tight.runner.load().preemptions
+
+
+def check_text_model(source):
+    pipeline, tokenizer = open_pipeline(Sources(str(source))), AutoTokenizer.from_pretrained(source)
+    reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    prompts, expected = [prompt_of(pipeline, question) for question in QUESTIONS], []
+    for question, prompt in zip(QUESTIONS, prompts, strict=True):
+        messages = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        assert prompt.token_ids == inputs["input_ids"][0].tolist()
+        expected.append(generate(reference, **inputs))
+    assert len({token for tokens in expected for token in tokens}) > 20
+    check_every_way(pipeline.stages[0].load(CPU, torch.float32), prompts, expected)
+
+
+def test_smollm2_equals_transformers():
+    check_text_model(SMOLLM)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA3 | SCALED}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+    ],
+)
+def test_family_equals_transformers_on_tiny_weights(tmp_path, family, changes):
+    check_text_model(write_decoder(tmp_path, family, **changes))
+
+
+def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path):
+    plain, other = write_decoder(tmp_path / "plain"), write_decoder(tmp_path / "other")
+    (other / "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(plain).save_pretrained(other, max_shard_size="200KB")
+    (other / "config.json").write_text((other / "config.json").read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert len(list(other.glob("*.safetensors"))) > 1
+    results = []
+    for folder in (plain, other):
+        pipeline = open_pipeline(Sources(str(folder)))
+        results.append(answers(stage_of(pipeline.stages[0].load(CPU, torch.float32)), [prompt_of(pipeline, "Hi")]))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"use_sliding_window": True}, "sliding-window attention"),
+        ({"hidden_act": "gelu"}, "the activation gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+        ({"model_type": "mamba"}, "of type 'mamba'"),
+    ],
+)
+def test_what_the_decoder_lacks_is_refused_by_name(tmp_path, tiny_model, change, cause):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_model / "config.json").read_text()) | change))
+    with pytest.raises(ConfigError, match=cause):
+        open_pipeline(Sources(str(tmp_path)))
+
+
+def test_reply_cut_short_stays_whole_in_the_history(tiny_model):
+    model = open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32)
+    stage = stage_of(model)
+    stage.submit("a", Append(Rows([9, 8, 7])), Append(Rows([6, 5])), EndInput(), max_tokens=4, ignore_eos=True)
+    stage.drain()
+    tokens = stage.tokens("a")
+    assert [tokens[4:]] == answers(stage_of(model), [Rows([9, 8, 7, *tokens[:4], 6, 5])], 4)[0]
+
+
+def test_end_token_stops_a_reply_unless_it_is_ignored_or_too_early(tiny_model):
+    stage = stage_of(open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32))
+    cases = {"plain": {}, "ignored": {"ignore_eos": True}, "early": {"min_tokens": 3}}
+    for name, sampling in cases.items():
+        stage.submit(name, Append(Rows([9])), EndInput(), max_tokens=6, logit_bias={2: 100.0}, **sampling)
+    stage.drain()
+    ends = [(len(stage.tokens(name)), stage.finish(name).reason) for name in cases]
+    assert ends == [(1, "stop"), (6, "length"), (4, "stop")]
+    assert stage.items("plain") == [Text("", 2)]
+
+
+def test_token_bytes_join_to_the_text():
+    pipeline, text = open_pipeline(Sources(SMOLLM)), "Un café 你好 🙂"
+    tokens = pipeline.stages[0].tokenize(text, []).token_ids
+    assert b"".join(map(pipeline.token_bytes, tokens)).decode() == text
+
+
+def drawing(colour, size=(300, 200)):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).ellipse((60, 30, 220, 170), fill=colour)
+    return image
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    pipeline, processor = open_pipeline(Sources(SMOLVLM)), AutoProcessor.from_pretrained(SMOLVLM)
+
+    def both(*parts, detailed=False):
+        content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        images = [part for part in parts if not isinstance(part, str)] or None
+        inputs = processor(text=text, images=images, do_image_splitting=detailed, return_tensors="pt")
+        prompt = prompt_of(pipeline, *(p if isinstance(p, str) else Picture(np.asarray(p), detailed) for p in parts))
+        assert prompt.token_ids == inputs["input_ids"][0].tolist()
+        return prompt, inputs
+
+    return pipeline, both
+
+
+def test_smolvlm_equals_transformers(smolvlm):
+    pipeline, both = smolvlm
+    cases = [both(drawing("red"), "Describe it."), both(drawing("blue"), "Describe it."), both(QUESTIONS[2])]
+    reference = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    expected = [generate(reference, **inputs) for _, inputs in cases]
+    assert expected[0] != expected[1]
+    check_every_way(pipeline.stages[0].load(CPU, torch.float32), [prompt for prompt, _ in cases], expected)
+
+
+def test_tiles_of_several_detailed_pictures_equal_transformers(smolvlm):
+    prompt, inputs = smolvlm[1]("Compare", drawing("red"), "with", drawing("blue", (250, 900)), detailed=True)
+    tiles = torch.stack([media.data for media in prompt.media]) / 127.5 - 1
+    torch.testing.assert_close(tiles, inputs["pixel_values"][0])
+    assert len(tiles) == 13 + 9
+
+
+def test_picture_token_in_the_text_is_refused(smolvlm):
+    with pytest.raises(InvalidRequestError, match="keeps <image> for pictures"):
+        prompt_of(smolvlm[0], "What does <image> mean?")

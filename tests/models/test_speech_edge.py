@@ -1,0 +1,81 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnirt.models.cascade.speech import SpeechEdge, without_markup
+
+
+def spoken(*pieces):
+    edge = SpeechEdge("v")
+    return [update.payload["text"] for update in [*(u for piece in pieces for u in edge.write(piece)), *edge.end()]]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["Yes.", "It costs 3.50 or 1,200.75 euros."],
+        ["Ask Dr. Lee or J. K. Rowling.", "They know, e.g. about owls."],
+        ["Once upon a time,", "a fox lived in a wood,", "and it was, all told, happy."],
+        ['She said "Stop!"', "Then she left."],
+        ["Why?", "So am I.", "Good."],
+    ],
+)
+def test_text_is_cut_at_real_ends_only(pieces):
+    assert spoken(" ".join(pieces)) == pieces
+
+
+def test_first_clause_goes_as_soon_as_the_next_word_begins():
+    edge = SpeechEdge("v")
+    assert edge.write("Good morning,") == []
+    assert [update.payload for update in edge.write(" a")] == [{"voice": "v", "text": "Good morning,"}]
+
+
+def test_long_opening_is_cut_between_words_and_later_pieces_grow():
+    pieces = spoken("word " * 120)
+    assert [len(piece.split()) for piece in pieces] == [9, 36, 49, 26]
+    assert pieces[0].endswith("word,")
+
+
+def test_text_without_spaces_is_cut_too():
+    assert spoken("你好。今天天气很好，我们出去吧。") == ["你好。", "今天天气很好，", "我们出去吧。"]
+    assert [len(piece) for piece in spoken("a" * 700)] == [300, 300, 100]
+
+
+def test_lists_break_at_lines_and_wrapped_prose_does_not():
+    assert spoken("# Plan\r\n\r\n1. **Buy** milk\n- eggs, if the\nshop has any") == [
+        "Plan",
+        "1. Buy milk",
+        "eggs, if the shop has any",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("See [the docs](https://example.com/a_b) and `ls`", "See the docs and ls"),
+        ("***very*** _much_ so, snake_case 🙂", "very much so, snake case"),
+        ("2 * 3 < 7 and C# is -1", "2 × 3 < 7 and C# is -1"),
+        ("```python", ""),
+        ("| a | b |<br>", "a b"),
+    ],
+)
+def test_markup_is_not_read_out(text, expected):
+    assert without_markup(text) == expected
+
+
+def test_reasoning_is_not_spoken():
+    assert spoken("<think>", "Hmm. Let me see. ", "</think>\n\nIt is four.") == ["It is four."]
+    assert spoken("<think>Cut short. Here") == []
+
+
+def test_reset_forgets_what_was_held_back():
+    edge = SpeechEdge("v")
+    edge.write("Half a sen")
+    assert edge.reset() == edge.end() == []
+
+
+@given(st.lists(st.sampled_from(["A", "bc", "3", " ", " ", ".", ",", "\n", "。", "long words here"]), max_size=120))
+def test_pieces_hold_every_letter_however_the_text_arrives(tokens):
+    pieces = spoken(*tokens)
+    assert pieces == spoken("".join(tokens))
+    assert list(filter(str.isalnum, "".join(pieces))) == list(filter(str.isalnum, "".join(tokens)))

@@ -1,0 +1,87 @@
+import functools
+import http.server
+import io
+import threading
+
+import av
+import pytest
+from PIL import Image
+
+from tests.serving import SMOLVLM, Server, url_part
+
+QUESTION = {"type": "text", "text": "What colour is this?"}
+
+
+def picture(colour, **options):
+    Image.new("RGB", (320, 240), colour).save(buffer := io.BytesIO(), **{"format": "PNG", **options})
+    return buffer.getvalue()
+
+
+def video(colour, seconds):
+    with av.open(buffer := io.BytesIO(), "w", "mp4") as file:
+        stream = file.add_stream("mpeg4", 10, width=160, height=120)
+        for _ in range(10 * seconds):
+            file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (160, 120), colour))))
+        file.mux(stream.encode())
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    (folder / "red.png").write_bytes(picture("red"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def vision(folder):
+    flags = ["--allowed-local-media-path", folder, "--stage-overrides", '{"0": {"limit_mm_per_prompt": {"video": 1}}}']
+    with Server(SMOLVLM, "--allow-private-media-urls", *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def site(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def look(server, part):
+    reply = server.chat([part, QUESTION], max_tokens=12)
+    return reply.choices[0].message.content.lower(), reply.usage
+
+
+def test_picture_is_seen_and_cached_by_its_content(vision):
+    parts = [picture("red"), picture("blue"), picture("blue", format="BMP")]
+    (red, _), (blue, cold), (again, warm) = (look(vision, url_part("image", part)) for part in parts)
+    assert "red" in red and "blue" in blue and again == blue
+    assert (cold.prompt_tokens_details.cached_tokens, warm.prompt_tokens_details.cached_tokens) == (0, 64)
+
+
+def test_video_is_seen_as_one_frame_a_second(vision):
+    (_, short), (text, long) = (look(vision, url_part("video", video("green", seconds))) for seconds in (1, 3))
+    assert "green" in text
+    assert long.prompt_tokens - short.prompt_tokens == 2 * (64 + 3)
+
+
+def test_private_and_file_urls_work_with_their_flags_and_not_without(vision, cascade, folder, site):
+    for url in (f"{site}/red.png", (folder / "red.png").as_uri()):
+        assert "red" in look(vision, url_part("image", url))[0]
+        request = {"messages": [{"role": "user", "content": [url_part("audio", url)]}]}
+        assert cascade.http.post("/v1/chat/completions", json=request).json()["error"]["code"] == "url_not_allowed"
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ([url_part("image", picture("red")[:60])], "messages[0].content[0].image_url: "),
+        ([url_part("video", b"x")] * 2, "may hold 1 video"),
+        ([url_part("audio", b"x")], "serve it with --asr"),
+    ],
+)
+def test_media_that_cannot_be_used_is_refused(vision, parts, cause):
+    response = vision.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]})
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]

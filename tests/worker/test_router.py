@@ -1,0 +1,130 @@
+import threading
+from queue import Queue
+
+import pytest
+
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Hop
+from omnirt.runtime.edge import Edge, Link
+from omnirt.runtime.messages import Append, Audio, EndInput, ReplacePrompt, SamplingParams, Snapshot
+from omnirt.testing.probes import Vocoder
+from omnirt.testing.reference import ReferencePlatform
+from omnirt.testing.rig import Rig
+from omnirt.worker.loop import StepLoop
+from omnirt.worker.protocol import Abort, Start
+from omnirt.worker.router import Router
+
+GREEDY = SamplingParams(temperature=0, max_tokens=3)
+
+
+class Codes(Edge):
+    """Each token becomes that many seconds of sound, since a probe's sample lasts a second."""
+
+    def __init__(self, options):
+        self._options = options
+
+    def push(self, items):
+        if self._options.get("refuses"):
+            raise InvalidRequestError("no", "field")
+        return [Snapshot({"codes": [item.token_id] * self._options["seconds"]}) for item in items]
+
+    def reset(self):
+        return [ReplacePrompt()]
+
+
+@pytest.fixture(scope="module")
+def rig():
+    return Rig(ReferencePlatform())
+
+
+def router_of(rig, streaming=True, vocoder=None):
+    stages = [rig.actor().runner, rig.stepwise(vocoder or Vocoder()).runner]
+    return Router(stages, lambda stage, options: Link(Codes(options), streaming))
+
+
+def start(router, name, *hops, speed=None):
+    router.expect(Start(name, list(hops), speed))
+    router.begin(name)
+
+
+def talk(rig, *updates, **edge):
+    return Hop(0, GREEDY, [Append(rig.prompt(4)), *updates]), Hop(1, GREEDY, edge={"seconds": 1, **edge}, emits=True)
+
+
+def run(router, steps=100):
+    """The stages that ran, and the outputs."""
+    order, outputs = [], router.collect()
+    while len(order) < steps and (due := router.by_urgency()):
+        if step := router.stages[due[0]].start_step():
+            router.stages[due[0]].run_step(step)
+            router.stages[due[0]].finish_step(step)
+            order.append(due[0])
+        outputs += router.collect()
+    return order, [output for _, output in outputs]
+
+
+def sounds(outputs):
+    return [(o.request_id, int(item.samples[0])) for o in outputs for item in o.items if isinstance(item, Audio)]
+
+
+@pytest.mark.parametrize(("streaming", "expected"), [(True, [0, 1, 0, 1, 0, 1, 1]), (False, [0, 0, 0, 1, 1, 1, 1])])
+def test_output_crosses_the_edge_as_it_comes_unless_streaming_is_off(rig, streaming, expected):
+    start(router := router_of(rig, streaming), "a", *talk(rig, EndInput()))
+    order, outputs = run(router)
+    assert (order, len(router)) == (expected, 0)
+    assert sounds(outputs) == [("a", token) for token in rig.alone(rig.prompt(4), max_tokens=3)]
+
+
+def test_listener_nearest_to_running_dry_goes_first(rig):
+    vocoder = Vocoder()
+    vocoder.batch_size = 1
+    router = router_of(rig, vocoder=vocoder)
+    for name, seconds in (("ample", 5000), ("short", 1000)):
+        start(router, name, Hop(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
+    assert [name for name, _ in sounds(run(router)[1])] == ["ample", "short", "short", "short", "ample", "ample"]
+
+
+def test_failing_edge_ends_its_request_in_every_stage_and_no_other(rig):
+    start(router := router_of(rig), "bad", *talk(rig, refuses=True))
+    start(router, "good", *talk(rig, EndInput()))
+    outputs = run(router)[1]
+    assert [(o.finish.reason, o.finish.param) for o in outputs if o.request_id == "bad"] == [("invalid", "field")]
+    assert len(sounds(outputs)) == 3
+    assert [(stage.load().running, stage.load().blocks_used) for stage in router.stages] == [(0, 0), (0, 0)]
+
+
+def test_replaced_prompt_drops_the_sound_that_was_still_queued(rig):
+    start(router := router_of(rig), "a", *talk(rig))
+    assert sounds(run(router, steps=1)[1]) == []
+    router.feed("a", ReplacePrompt(rig.prompt(6, seed=1)))
+    assert sounds(run(router)[1]) == [("a", token) for token in rig.alone(rig.prompt(6, seed=1), max_tokens=3)]
+
+
+def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(rig):
+    stepping, release = threading.Event(), threading.Event()
+
+    class Slow(Vocoder):
+        def prepared(self, payload):
+            return False
+
+        def prepare(self, payload):
+            release.wait()
+
+        def step(self, jobs):
+            stepping.set()
+            release.wait()
+            return super().step(jobs)
+
+    reports = Queue()
+    loop = StepLoop(router_of(rig, vocoder=Slow()), reports.put)
+    threading.Thread(target=loop.run, daemon=True).start()
+    loop.handle(Start("preparing", [Hop(1, GREEDY, [Snapshot({"codes": [1]}), EndInput()], prepare={}, emits=True)]))
+    loop.handle(Start("aborted", [Hop(1, GREEDY, [Snapshot({"codes": [2]}), EndInput()], emits=True)]))
+    stepping.wait()
+    loop.handle(Abort("aborted"))
+    assert list(reports.queue)[-1].requests == 1
+    release.set()
+    outputs = []
+    while not (outputs and outputs[-1].finish):
+        outputs += [output for _, output in reports.get().outputs]
+    assert sounds(outputs) == [("preparing", 1)]
