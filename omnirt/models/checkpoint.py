@@ -2,10 +2,12 @@
 
 import json
 import math
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
@@ -82,14 +84,18 @@ class Checkpoint:
     def tokenizer(self) -> "PreTrainedTokenizerFast":
         from transformers import AutoTokenizer
 
-        folder = self.file("config.json").parent
+        config = self.file("config.json")
         older = () if self.find("tokenizer.json") else _OLDER_TOKENIZER_FILES
-        found = [name for name in (*_TOKENIZER_EXTRAS, *older) if self.find(name)]
-        if older and not set(found) & set(older):
+        files = [path for name in ("tokenizer.json", *_TOKENIZER_EXTRAS, *older) if (path := self.find(name))]
+        if older and not any(path.name in older for path in files):
             raise ConfigError(f"{self.source} has no tokenizer.json")
-        tokenizer: PreTrainedTokenizerFast = self._read(
-            "the tokenizer", lambda: AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        )
+        # Read from copies, because transformers refuses the byte order mark that some editors add.
+        with TemporaryDirectory(prefix="omnirt-") as folder:
+            for path in (config, *files):
+                Path(folder, path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            tokenizer: PreTrainedTokenizerFast = self._read(
+                "the tokenizer", lambda: AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            )
         return tokenizer
 
     def weight_files(self) -> list[Path]:

@@ -67,7 +67,7 @@ def check_text_model(source):
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
         expected.append(generate(reference, **inputs))
-    assert len({token for tokens in expected for token in tokens}) > 20
+    assert len({tuple(tokens) for tokens in expected}) == len(expected)
     check_every_way(pipeline.stages[0].load(CPU, torch.float32), prompts, expected)
 
 
@@ -97,7 +97,8 @@ def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path
     plain, other = write_decoder(tmp_path / "plain"), write_decoder(tmp_path / "other")
     (other / "model.safetensors").unlink()
     AutoModelForCausalLM.from_pretrained(plain).save_pretrained(other, max_shard_size="200KB")
-    (other / "config.json").write_text((other / "config.json").read_text(), encoding="utf-8-sig", newline="\r\n")
+    for file in other.glob("*.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert len(list(other.glob("*.safetensors"))) > 1
     results = []
     for folder in (plain, other):

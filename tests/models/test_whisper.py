@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import wave
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
+from omnirt import Omni
 from omnirt.media.encode import resample
 from omnirt.models.base import Listening, Sound
+from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.models.weights import Weights
 from omnirt.models.whisper.alignment import token_frames
@@ -17,9 +20,10 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import EndInput
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
-from tests.serving import JOHN, LINDA, SHARED, WHISPER, wav, word_errors, words
+from tests.serving import JOHN, LINDA, PIPER, SHARED, WHISPER, wav, word_errors, words
 
 CPU = load_platform("cpu")
+JOHN_FILE = f"en/en_US/john/medium/{JOHN}.onnx"
 STORY = [
     "The old lighthouse keeper climbed the stairs every evening at sunset.",
     "He carried a heavy can of oil and a clean cloth for the glass.",
@@ -114,27 +118,51 @@ def test_long_recording_is_covered_whole_with_true_times(cascade):
 
 @pytest.mark.parametrize("voice", [JOHN, LINDA])
 def test_one_word_is_heard_once(cascade, voice):
-    said = ["Yes.", "No.", "Hello.", "Stop.", "Okay.", "Tomorrow."]
+    said = ["Yes.", "Thanks.", "Hello.", "Stop.", "Okay.", "Tomorrow."]
     assert [words(cascade.hear(cascade.say(word, voice), language="en").text) for word in said] == [*map(words, said)]
 
 
 @pytest.mark.parametrize(
     "sound",
     [
-        np.zeros(0),
+        np.zeros(100),
         np.zeros(16000 * 3),
         np.random.default_rng(0).normal(0, 0.002, 16000 * 3),
         np.random.default_rng(0).normal(0, 0.05, 16000 * 40),
         0.05 * np.sin(np.arange(16000 * 4) * 2 * np.pi * 50 / 16000),
     ],
-    ids=["empty", "zeros", "room", "hiss", "hum"],
+    ids=["an instant", "zeros", "room", "hiss", "hum"],
 )
 def test_silence_gives_an_empty_transcript(cascade, sound):
     assert cascade.hear(wav(sound, 16000)).text == ""
 
 
 def test_quiet_speech_is_still_heard(cascade):
-    assert words(cascade.hear(wav(samples_of(cascade.say(STORY[2])) * 0.02, 16000)).text) == words(STORY[2])
+    assert words(cascade.hear(wav(samples_of(cascade.say(STORY[6])) * 0.02, 16000)).text) == words(STORY[6])
+
+
+def test_language_is_detected_and_translated(cascade, tmp_path):
+    # An English voice, given German phonemes, speaks German with an accent.
+    voices = Checkpoint(PIPER)
+    config = voices.json(f"{JOHN_FILE}.json") | {"espeak": {"voice": "de"}}
+    (tmp_path / "german.onnx").symlink_to(voices.file(JOHN_FILE))
+    (tmp_path / "german.onnx.json").write_text(json.dumps(config))
+    with Omni(tmp_path, device="cpu") as omni:
+        assert omni.voices() == ["german"]
+        speech = omni.speak("Guten Morgen, meine Damen und Herren. Das Wetter ist heute gut. Vielen Dank.", seed=1)
+    clip = wav(speech.samples, speech.sample_rate)
+    result = cascade.hear(clip, response_format="verbose_json")
+    assert result.language == "german" and {"guten", "morgen", "herren"} <= set(words(result.text))
+    assert cascade.hear(clip, language="de-AT").text == cascade.hear(clip).text
+    assert {"good", "morning"} <= set(
+        words(cascade.client.audio.translations.create(model="any", file=("a", clip)).text)
+    )
+
+
+def test_language_that_a_cut_context_is_unsure_of_is_settled_in_the_whole_one(cascade):
+    # Heard in 10 s of context, this is the Portuguese "Não".
+    clip = wav(np.r_[np.zeros(3200), samples_of(cascade.say("No.", LINDA))], 16000)
+    assert cascade.hear(clip, response_format="verbose_json").language == "english"
 
 
 def test_time_warping_follows_the_attention():

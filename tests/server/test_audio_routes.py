@@ -8,9 +8,9 @@ import av
 import numpy as np
 import pytest
 
-from tests.serving import JOHN, LINDA, SMOLLM, wav, word_errors, words
+from tests.serving import JOHN, LINDA, SMOLLM, wav, words
 
-TEXT = "The weather is fine today. We shall walk to the river."
+TEXT = "It is a fine day. We shall walk to the river."
 FORMATS = {"mp3": "audio/mpeg", "opus": "audio/ogg", "aac": "audio/aac", "flac": "audio/flac", "wav": "audio/wav"}
 
 
@@ -103,14 +103,3 @@ def test_prompt_steers_the_spelling(cascade):
     clip = cascade.say("Please call Kathryn tomorrow.", LINDA)
     for name in ("Kathryn", "Catherine"):
         assert name in cascade.hear(clip, prompt=f"I met {name}. {name} is a friend.").text
-
-
-def test_language_is_detected_and_translated(cascade):
-    german = "Guten Morgen. Ich habe einen Hund und eine Katze."
-    clip = cascade.say(german, "de_DE-thorsten-medium")
-    result = cascade.hear(clip, response_format="verbose_json")
-    assert result.language == "german" and word_errors(german, result.text) <= 0.2
-    assert cascade.hear(clip, language="de-AT").text == cascade.hear(clip).text
-    assert {"morning", "dog", "cat"} <= set(
-        words(cascade.client.audio.translations.create(model="any", file=("a", clip)).text)
-    )

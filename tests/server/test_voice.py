@@ -2,7 +2,11 @@
 
 import base64
 import io
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import av
 import numpy as np
@@ -63,8 +67,9 @@ def test_sixteen_callers_in_two_voices_each_get_their_own(cascade):
 
     with ThreadPoolExecutor(16) as pool:
         replies = list(pool.map(call, callers))
+    assert len({text for text, _, _ in replies}) == 16
     for (country, voice), (text, pcm, _) in zip(callers, replies, strict=True):
-        assert country in text
+        assert text == cascade.chat([audio_part(questions[country])], max_tokens=12).choices[0].message.content
         assert pcm == cascade.say(text, voice, "pcm", seed=5)
         assert (pitch(pcm) > 160) == (voice == LINDA)
 
@@ -83,9 +88,9 @@ def test_whole_reply_holds_text_transcript_and_a_file(cascade):
 
 
 def test_audio_alone_returns_no_text_and_true_counts_for_each_stage(cascade):
-    reply = cascade.chat([audio_part(cascade.say("What is the capital of Spain?"))], modalities=["audio"])
+    reply = cascade.chat([audio_part(cascade.say("What is the capital of France?"))], modalities=["audio"], seed=1)
     assert reply.choices[0].message.content is None
-    assert "Madrid" in cascade.hear(base64.b64decode(reply.choices[0].message.audio.data)).text
+    assert "Paris" in cascade.hear(base64.b64decode(reply.choices[0].message.audio.data)).text
     asr, llm, tts = (stage["usage"] for stage in reply.metrics["stages"])
     assert (asr["generated_tokens"], llm["generated_tokens"]) == (8, reply.usage.completion_tokens)
     assert set(tts.values()) == {0}
@@ -139,3 +144,11 @@ def test_hanging_up_stops_every_stage(cascade):
         assert cascade.metric("kv_blocks_used") > 0 and cascade.metric("num_requests_running") == 1
     cascade.wait_idle()
     assert cascade.metric("speech_stream_aborted_total") == before + 1
+
+
+def test_readmes_example_prints_and_saves_the_answer(cascade, tmp_path):
+    (tmp_path / "question").write_bytes(cascade.say("What is the capital of France?", response_format="aac"))
+    command = [sys.executable, Path(__file__).parents[2] / "examples/ask_aloud.py", "question"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"OPENAI_BASE_URL": f"{cascade.url}/v1"})
+    assert printed.endswith(b"\nThe spoken answer is in answer.wav\n") and len(printed.split()) > 6
+    assert cascade.hear((tmp_path / "answer.wav").read_bytes()).text

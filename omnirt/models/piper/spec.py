@@ -75,7 +75,10 @@ class PiperSpec(StageSpec):
         def load_voice(name: str) -> "Voice":
             from omnirt.models.piper.voice import Voice
 
-            path = self._fetch(name)
+            try:
+                path = self._fetch(name)
+            except ConfigError as error:
+                raise InvalidRequestError(f"{name} could not be fetched: {error}", "voice", "unavailable") from error
             try:
                 voice = Voice(path, platform.host_threads())
                 voice.speak("a", [0])

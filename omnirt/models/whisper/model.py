@@ -21,6 +21,7 @@ from omnirt.runtime.sampler import Sampler, draw
 _INAUDIBLE = 1e-4  # three steps of 16-bit audio
 _SHORTEST = SAMPLE_RATE // 20
 _WARMER = 0.2
+_SURE_OF_LANGUAGE = 0.8  # A cut context tells languages apart less well than a whole one.
 _LONGEST_HINT = 4096  # characters: far more than the half context that is kept of it
 
 
@@ -128,7 +129,10 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         vocabulary, (recording, window) = self._vocabulary, state.current()
         window.opened, window.no_speech_prob = True, float(logprobs[vocabulary.no_speech].exp())
         languages = list(vocabulary.languages)
-        window.language = state.language or languages[int(logprobs[languages].argmax())]
+        share, best = logprobs[languages].softmax(0).max(0)
+        if window.cut and state.language is None and share < _SURE_OF_LANGUAGE:
+            return Decision(restart=self._start(state, window.again(window.timed, window.temperature)))
+        window.language = state.language or languages[int(best)]
         task = vocabulary.translate if recording.options.translate else vocabulary.transcribe
         rows = [window.language, task] if vocabulary.multilingual else []
         if not window.timed:
@@ -160,8 +164,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
             # With timestamps, a text too long for one context is taken up where it stopped.
             timed = window.timed or not (window.complete or window.cut)
-            again = Window(window.samples, window.offset, timed, temperature, cut=False)
-            return Decision(restart=self._start(state, again))
+            return Decision(restart=self._start(state, window.again(timed, temperature)))
         state.language = window.language
         segments, covered = window.segments(
             vocabulary, vocabulary.languages[window.language], after == len(recording.samples)

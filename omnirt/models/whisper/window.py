@@ -40,6 +40,10 @@ class Window:
     def __post_init__(self) -> None:
         self.cut = self.cut and self._cut_length() < WINDOW_SAMPLES
 
+    def again(self, timed: bool, temperature: float) -> "Window":
+        """Another try, in the whole context."""
+        return Window(self.samples, self.offset, timed, temperature, cut=False)
+
     def context(self) -> Tensor:
         return F.pad(self.samples, (0, (self._cut_length() if self.cut else WINDOW_SAMPLES) - len(self.samples)))
 
