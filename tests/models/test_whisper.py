@@ -1,6 +1,7 @@
 import csv
 import io
-import json
+import shutil
+import subprocess
 import wave
 
 import numpy as np
@@ -8,10 +9,8 @@ import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from omnirt import Omni
 from omnirt.media.encode import resample
 from omnirt.models.base import Listening, Sound
-from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.models.weights import Weights
 from omnirt.models.whisper.alignment import token_frames
@@ -20,10 +19,9 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import EndInput
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
-from tests.serving import JOHN, LINDA, PIPER, SHARED, WHISPER, wav, word_errors, words
+from tests.serving import JOHN, LINDA, SHARED, WHISPER, wav, word_errors, words
 
 CPU = load_platform("cpu")
-JOHN_FILE = f"en/en_US/john/medium/{JOHN}.onnx"
 STORY = [
     "The old lighthouse keeper climbed the stairs every evening at sunset.",
     "He carried a heavy can of oil and a clean cloth for the glass.",
@@ -141,16 +139,10 @@ def test_quiet_speech_is_still_heard(cascade):
     assert words(cascade.hear(wav(samples_of(cascade.say(STORY[6])) * 0.02, 16000)).text) == words(STORY[6])
 
 
-def test_language_is_detected_and_translated(cascade, tmp_path):
-    # An English voice, given German phonemes, speaks German with an accent.
-    voices = Checkpoint(PIPER)
-    config = voices.json(f"{JOHN_FILE}.json") | {"espeak": {"voice": "de"}}
-    (tmp_path / "german.onnx").symlink_to(voices.file(JOHN_FILE))
-    (tmp_path / "german.onnx.json").write_text(json.dumps(config))
-    with Omni(tmp_path, device="cpu") as omni:
-        assert omni.voices() == ["german"]
-        speech = omni.speak("Guten Morgen, meine Damen und Herren. Das Wetter ist heute gut. Vielen Dank.", seed=1)
-    clip = wav(speech.samples, speech.sample_rate)
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng, which speaks the German, is not installed")
+def test_language_is_detected_and_translated(cascade):
+    german = "Guten Morgen, meine Damen und Herren. Das Wetter ist heute gut. Vielen Dank."
+    clip = subprocess.check_output(["espeak-ng", "-v", "de", "-s", "140", "--stdout", german])
     result = cascade.hear(clip, response_format="verbose_json")
     assert result.language == "german" and {"guten", "morgen", "herren"} <= set(words(result.text))
     assert cascade.hear(clip, language="de-AT").text == cascade.hear(clip).text

@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.piper.model import LOADED_VOICES, PiperModel
+from omnirt.models.piper.voice import Voice
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from tests.serving import JOHN, PIPER
+
+TEXT = "A quiet word, if I may."
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """One voice, with its noise turned off."""
+    voices, name = Checkpoint(PIPER), f"en/en_US/john/medium/{JOHN}.onnx"
+    config = voices.json(f"{name}.json") | {"inference": {"noise_scale": 0, "noise_w": 0, "length_scale": 1}}
+    (tmp_path / "mine.onnx").symlink_to(voices.file(name))
+    (tmp_path / "mine.onnx.json").write_text(json.dumps(config), encoding="utf-8")
+    return tmp_path
+
+
+def test_rewritten_graph_equals_pipers_own_without_noise(folder):
+    from piper import PiperVoice, SynthesisConfig
+
+    (theirs,) = PiperVoice.load(folder / "mine.onnx").synthesize(TEXT, SynthesisConfig(normalize_audio=False))
+    np.testing.assert_allclose(Voice(folder / "mine.onnx", 2).speak(TEXT, [0]), theirs.audio_float_array, atol=1e-4)
+
+
+def test_folder_is_served_and_a_damaged_voice_is_named(folder):
+    (folder / "torn.onnx").write_bytes(b"half a file")
+    (folder / "torn.onnx.json").write_bytes((folder / "mine.onnx.json").read_bytes())
+    pipeline = open_pipeline(Sources(str(folder)))
+    assert pipeline.voices() == ["mine", "torn"] and pipeline.stages[0].find_voice("Alloy") == "mine"
+    assert open_pipeline(Sources(str(folder), voice="TORN")).voices() == ["torn", "mine"]
+    model = pipeline.stages[0].load(load_platform("cpu"), torch.float32)
+    with pytest.raises(ConfigError, match=r"torn\.onnx is not a usable Piper voice"):
+        model.prepare({"voice": "torn"})
+    (folder / "torn.onnx").unlink()
+    with pytest.raises(InvalidRequestError, match="voice: torn could not be fetched"):
+        model.prepare({"voice": "torn"})
+
+
+def test_least_recently_used_voice_is_unloaded():
+    model, names = PiperModel(lambda name: object()), [{"voice": str(n)} for n in range(LOADED_VOICES + 1)]
+    for name in names[:-1]:
+        model.prepare(name)
+    assert model.prepared(names[0])
+    model.prepare(names[-1])
+    assert [name for name in names if not model.prepared(name)] == [names[1]]
