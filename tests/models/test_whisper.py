@@ -145,7 +145,8 @@ def test_language_is_detected_and_translated(cascade):
     clip = subprocess.check_output(["espeak-ng", "-v", "de", "-s", "140", "--stdout", german])
     result = cascade.hear(clip, response_format="verbose_json")
     assert result.language == "german" and {"guten", "morgen", "herren"} <= set(words(result.text))
-    assert cascade.hear(clip, language="de-AT").text == cascade.hear(clip).text
+    for given, name in (("de-AT", "german"), ("Dutch", "dutch")):
+        assert cascade.hear(clip, language=given, response_format="verbose_json").language == name
     assert {"good", "morning"} <= set(
         words(cascade.client.audio.translations.create(model="any", file=("a", clip)).text)
     )
