@@ -21,12 +21,12 @@ class InstructionSet:
         return self.flags <= processor_flags()
 
 
-_AVX2 = frozenset({"avx2", "fma"})
+AVX2 = InstructionSet("avx2", "AVX2", frozenset({"avx2", "fma"}))
 INSTRUCTION_SETS = (
     InstructionSet(
-        "avx512bf16", "AVX-512 BF16", _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"}
+        "avx512bf16", "AVX-512 BF16", AVX2.flags | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"}
     ),
-    InstructionSet("avx2", "AVX2", _AVX2),
+    AVX2,
 )
 """The fastest first."""
 

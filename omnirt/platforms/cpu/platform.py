@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnirt.errors import ConfigError
 from omnirt.kernels.cpu import abi, attention, decoder, norm
-from omnirt.kernels.cpu.library import INSTRUCTION_SETS, Library, load_library
+from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
 from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
@@ -46,6 +46,8 @@ class CpuPlatform(Platform):
 
     def __init__(self) -> None:
         self._library, self._why_torch = _choose_library()
+        # The AVX2 product rounds no activations, so it is a true float32 one for weights that bfloat16 holds exactly.
+        self._exact = load_library(AVX2) if self._library else None
 
     @property
     def device(self) -> torch.device:
@@ -90,6 +92,8 @@ class CpuPlatform(Platform):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self._library and weight.dtype is torch.bfloat16:
             return PackedLinear(self._library, weight, bias)
+        if self._exact and weight.dtype is torch.float32 and (narrow := weight.bfloat16()).float().equal(weight):
+            return PackedLinear(self._exact, narrow, bias)
         return super().linear(weight, bias)
 
     def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:

@@ -180,3 +180,12 @@ def test_memory_honours_a_cgroup_limit_and_counts_file_pages_as_free(tmp_path, g
 def test_memory_without_a_limit_is_the_machines(tmp_path):
     write_files(tmp_path, {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max"})
     assert usable_memory(tmp_path)[1] == psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize("exact", [True, False], ids=["from bfloat16", "true float32"])
+def test_float32_linear_loses_no_precision_whatever_its_weights(exact):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((5, 70), (33, 70), (33,)))
+    weight = weight.bfloat16().float() if exact else weight
+    expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(CpuPlatform().linear(weight, bias)(x), expected, atol=2e-5, rtol=0)
