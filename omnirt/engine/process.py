@@ -18,6 +18,7 @@ from omnirt.runtime import wire
 from omnirt.worker.protocol import Command, Notice
 
 _NOTICES = wire.Decoder[Notice](Notice)
+_DEFAULTS = {"MALLOC_ARENA_MAX": "1"}  # With an arena for each thread, each keeps its own high-water mark.
 _LONGEST_TEMP_DIR = 70  # A socket's whole path may have about 100 bytes.
 
 
@@ -30,10 +31,11 @@ class WorkerProcess:
         self._commands, self._notices = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
         self._commands.bind(f"ipc://{self._folder}/commands")
         self._notices.bind(f"ipc://{self._folder}/notices")
+        own = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": self._folder}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "omnirt.worker", self._folder],
             stdin=subprocess.PIPE,  # The worker exits when this closes, however this process ends.
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **environment},
+            env={**_DEFAULTS, **os.environ, **own, **environment},
             start_new_session=True,  # Ctrl-C must leave it running while the server drains.
         )
         self.pid = self._process.pid

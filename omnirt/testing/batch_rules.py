@@ -23,14 +23,14 @@ def _teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tenso
 
 class BatchRules:
     def test_conditioning_follows_the_request_wherever_the_holes_are(self, rig: Rig) -> None:
-        stage, voices = rig.actor(rows=rig.block), ["", "ann", "", "bob", "cy", ""]
-        for index, voice in enumerate(voices):
+        stage, voices = rig.actor(rows=rig.block), {"d": "", "f": "ann", "a": "", "e": "bob", "b": "cy", "c": ""}
+        for index, (name, voice) in enumerate(voices.items()):
             prompt = Append(rig.prompt(40 - 6 * index, index), {"voice": voice} if voice else {})
-            stage.submit(str(index), prompt, EndInput(), max_tokens=3 + index)
+            stage.submit(name, prompt, EndInput(), max_tokens=3 + index)
             stage.step()
         stage.drain()
-        for index, voice in enumerate(voices):
-            assert [item.text for item in stage.items(str(index)) if isinstance(item, Text)] == [voice] * (3 + index)
+        for index, (name, voice) in enumerate(voices.items()):
+            assert [item.text for item in stage.items(name) if isinstance(item, Text)] == [voice] * (3 + index)
 
     def test_missing_required_entry_fails_that_request_alone(self, rig: Rig) -> None:
         stage = rig.stepwise(Vocoder(payload_type=StrictChunk))

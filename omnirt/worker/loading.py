@@ -28,7 +28,7 @@ def load_stages(launch: Launch, announce: Callable[[Loaded], None]) -> Router:
         stages.append(platform.runner_class()(spec.load(platform, dtype), platform, settings.capacity, dtype))
         if (update := spec.warm_up()) is not None:
             _warm(stages[-1], update)
-        _return_memory()
+        return_free_memory()
         announce(Loaded(index, time.monotonic() - began))
     # The collector need never walk the libraries and weights again, which would pause every stream.
     gc.freeze()
@@ -49,7 +49,7 @@ def _warm(stage: Stage, update: Update) -> None:
     stage.abort("warm-up")
 
 
-def _return_memory() -> None:
+def return_free_memory() -> None:
     """glibc keeps the many buffers that loading used, unless asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from omnirt.runtime.messages import StageLoad
+from omnirt.worker.loading import return_free_memory
 from omnirt.worker.protocol import Abort, Feed, Notice, Report, Start
 from omnirt.worker.router import Router
 
@@ -71,6 +72,7 @@ class StepLoop:
             self._router.begin(start.request_id)
             self._report()
             self._changed.notify()
+        return_free_memory()
 
     def _report(self, step: tuple[int, float] | None = None) -> None:
         outputs = self._router.collect()

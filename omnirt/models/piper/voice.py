@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,10 @@ class Voice:
         # Threads that spin after a call would take the cores from the next stage's step.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_cpu_mem_arena = False  # Each voice would keep the memory of its longest sentence.
-        self._session = onnxruntime.InferenceSession(_with_noise_input(path), options, ["CPUExecutionProvider"])
+        # From a file, because a session that is given bytes keeps them.
+        with NamedTemporaryFile(prefix="omnirt-", suffix=".onnx") as file:
+            onnx.save(_with_noise_input(path), file.name)
+            self._session = onnxruntime.InferenceSession(file.name, options, ["CPUExecutionProvider"])
         self._front = PiperVoice(self._session, self._config)
         self.sample_rate: int = self._config.sample_rate
 
@@ -61,7 +65,7 @@ class Voice:
                 rest = rest[cut:]
 
 
-def _with_noise_input(path: Path) -> bytes:
+def _with_noise_input(path: Path) -> onnx.ModelProto:
     """The graph, with its noise read from an input: onnxruntime's own generator is shared by every caller."""
     model = onnx.load(path)
     graph, nodes = model.graph, []
@@ -84,5 +88,4 @@ def _with_noise_input(path: Path) -> bytes:
         ]
     del graph.node[:]
     graph.node.extend(nodes)
-    serialized: bytes = model.SerializeToString()
-    return serialized
+    return model
