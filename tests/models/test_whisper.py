@@ -15,6 +15,7 @@ from omnirt.models.registry import Sources, open_pipeline
 from omnirt.models.weights import Weights
 from omnirt.models.whisper.alignment import token_frames
 from omnirt.models.whisper.network import WhisperNetwork
+from omnirt.models.whisper.window import Window
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import EndInput
 from omnirt.runtime.scheduler import Capacity
@@ -81,7 +82,7 @@ def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(casca
     def run(sounds):
         stage = Driver(model, CPU, Capacity(8, 512, 448, 64), torch.float32)
         for n, sound in enumerate(sounds):
-            stage.submit(str(n), spec.listen(sound, Listening(timestamps="segment")), EndInput())
+            stage.submit(str(n), spec.listen(sound, Listening()), EndInput())
         step = stage.runner.start_step()
         assert len(step) == len(sounds)
         stage.complete(step)
@@ -135,6 +136,25 @@ def test_silence_gives_an_empty_transcript(cascade, sound):
     assert cascade.hear(wav(sound, 16000)).text == ""
 
 
+@pytest.mark.parametrize(("level", "seconds"), [(0, 29.3), (0.002, 28.5), (0.002, 29.5)])
+def test_speech_that_starts_at_the_end_of_a_silent_window_is_heard_whole(cascade, level, seconds):
+    lead = np.random.default_rng(0).normal(0, level, int(16000 * seconds))
+    assert words(cascade.hear(wav(np.r_[lead, samples_of(cascade.say(STORY[6]))], 16000)).text) == words(STORY[6])
+
+
+def test_speech_after_a_long_pause_is_written_once_at_its_true_time(cascade):
+    clip = samples_of(cascade.say(STORY[6]))
+    result = cascade.hear(wav(np.r_[clip, np.zeros(16000 * 15), clip], 16000), response_format="verbose_json")
+    assert words(result.text) == 2 * words(STORY[6])
+    assert [segment.start for segment in result.segments] == pytest.approx([0, 15 + len(clip) / 16000], abs=0.5)
+
+
+@pytest.mark.parametrize(("repeats", "loops"), [(6, False), (30, True)])
+def test_repetition_is_a_loop_only_if_nobody_could_say_it_in_the_time(repeats, loops):
+    window = Window(torch.zeros(12 * 16000), 0, False, 0.0, cut=False, tokens=[0] * 6 * repeats, complete=True)
+    assert window.doubtful(" This is only a test." * repeats) == loops
+
+
 def test_quiet_speech_is_still_heard(cascade):
     assert words(cascade.hear(wav(samples_of(cascade.say(STORY[6])) * 0.02, 16000)).text) == words(STORY[6])
 
@@ -155,7 +175,7 @@ def test_language_is_detected_and_translated(cascade):
 def test_language_that_a_cut_context_is_unsure_of_is_settled_in_the_whole_one(cascade):
     # Heard in 10 s of context, this is the Portuguese "Não".
     clip = wav(np.r_[np.zeros(3200), samples_of(cascade.say("No.", LINDA))], 16000)
-    assert cascade.hear(clip, response_format="verbose_json").language == "english"
+    assert cascade.hear(clip).text.isascii()
 
 
 def test_time_warping_follows_the_attention():

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from omnirt.models.base import Listening
-from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
+from omnirt.models.whisper.network import WhisperNetwork
+from omnirt.models.whisper.pauses import WINDOW_SAMPLES, inaudible, next_window
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.models.whisper.window import WINDOW_SAMPLES, Window
+from omnirt.models.whisper.window import Window
 from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.failure import failure_of
 from omnirt.runtime.messages import Item, Media, Rows, SamplingParams
 from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span
 from omnirt.runtime.sampler import Sampler, draw
 
-_INAUDIBLE = 1e-4  # three steps of 16-bit audio
-_SHORTEST = SAMPLE_RATE // 20
 _WARMER = 0.2
 _SURE_OF_LANGUAGE = 0.8  # A cut context tells languages apart less well than a whole one.
 _LONGEST_HINT = 4096  # characters: far more than the half context that is kept of it
@@ -89,14 +89,18 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             if window.opened:
                 self._vocabulary.restrict(row, window.tokens, window.timed)
         tokens = draw(logits, [state.sampler for state in states], self._platform)
-        return [
-            self._write(state, token, float(row[token])) if window.opened else self._begin(state, row)
-            for state, window, token, row in zip(states, windows, tokens, logits.log_softmax(1), strict=True)
-        ]
+        return [self._advance(*each) for each in zip(states, tokens, logits.log_softmax(1), strict=True)]
+
+    def _advance(self, state: _Listener, token: int, logprobs: Tensor) -> Decision:
+        try:
+            opened = state.current()[1].opened
+            return self._write(state, token, float(logprobs[token])) if opened else self._begin(state, logprobs)
+        except Exception as error:  # Its neighbours have moved on, so the step cannot be tried again.
+            return Decision(failure=failure_of(error))
 
     def _watch(self, layer: int, span: Span, queries: Tensor, keys: Tensor) -> None:
         recording, window = span.state.current()
-        if recording.options.timestamps == "word" and window.opened and (heads := self._alignment_heads.get(layer)):
+        if recording.options.timestamps == "word" and (heads := self._alignment_heads.get(layer)):
             scores = torch.einsum("hd,fhd->hf", queries[0, -1, heads].float(), keys[0][:, heads].float())
             window.looks.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
 
@@ -104,8 +108,8 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         """Go on with the next window that has any sound in it."""
         assert state.recording is not None
         whole = state.recording.samples
-        while len(samples := whole[offset : offset + WINDOW_SAMPLES]) >= _SHORTEST:
-            if samples.max() - samples.min() > 2 * _INAUDIBLE:
+        while len(samples := next_window(whole[offset:])):
+            if not inaudible(samples):
                 timed = state.recording.options.timestamps != "none" or len(whole) > WINDOW_SAMPLES
                 window = Window(samples, offset, timed, state.sampling.temperature, cut=True)
                 return Decision(items, restart=self._start(state, window))
@@ -154,19 +158,15 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         return decision
 
     def _conclude(self, state: _Listener) -> Decision:
-        vocabulary, (recording, window) = self._vocabulary, state.current()
-        after = window.offset + len(window.samples)
+        vocabulary, window = self._vocabulary, state.current()[1]
         if window.silent() and not window.cut:
-            return self._move_to(state, after, [])
-        if (window.silent() or window.doubtful(vocabulary.decode(window.tokens))) and (
-            window.cut or window.temperature < 1
-        ):
-            temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
+            return self._move_to(state, window.offset + len(window.samples), [])
+        if not (window.complete or window.cut or window.timed):
             # With timestamps, a text too long for one context is taken up where it stopped.
-            timed = window.timed or not (window.complete or window.cut)
-            return Decision(restart=self._start(state, window.again(timed, temperature)))
+            return Decision(restart=self._start(state, window.again(True, window.temperature)))
+        if window.doubtful(vocabulary.decode(window.tokens)) and (window.cut or window.temperature < 1):
+            temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
+            return Decision(restart=self._start(state, window.again(window.timed, temperature)))
         state.language = window.language
-        segments, covered = window.segments(
-            vocabulary, vocabulary.languages[window.language], after == len(recording.samples)
-        )
+        segments, covered = window.segments(vocabulary, vocabulary.languages[window.language])
         return self._move_to(state, window.offset + covered, [*segments])

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from omnirt.models.whisper.alignment import group_words, token_frames
 from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE
+from omnirt.models.whisper.pauses import WINDOW_SAMPLES, seconds_of_sound, steady
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.runtime.messages import Segment
 
-WINDOW_SAMPLES = 30 * SAMPLE_RATE
 # The encoder's cost follows its context, so a short clip is first heard in a short one. Any closer and it loops.
 _SHORTEST_CONTEXT_S, _MARGIN_S = 10, 2
 _CUT_TOKENS_PER_SECOND = 12
+_TAIL_S = 0.3  # So much of a word may follow its segment's end.
 # The makers' thresholds for a text that loops, a text that is a guess, and a window without speech.
 _LOOPING, _UNSURE, _NO_SPEECH = 2.4, -1.0, 0.6
+_SURELY_NO_SPEECH = 0.85  # Odd voices and hard translations pass the makers' two thresholds.
+_SPOKEN_TOKENS_PER_SECOND = 7  # Below this, a speaker may really be saying the same thing again and again.
 
 
 @dataclass(slots=True)
@@ -49,7 +52,7 @@ class Window:
 
     @property
     def spent(self) -> bool:
-        plausible = _CUT_TOKENS_PER_SECOND * (1 + len(self.samples) / SAMPLE_RATE) if self.cut else self.room
+        plausible = _CUT_TOKENS_PER_SECOND * self._padded_seconds if self.cut else self.room
         return len(self.tokens) >= min(self.room, plausible)
 
     @property
@@ -57,15 +60,19 @@ class Window:
         return self.logprob / (len(self.tokens) + 1)
 
     def silent(self) -> bool:
-        return self.no_speech_prob > _NO_SPEECH and (self.avg_logprob < _UNSURE or self._steady())
+        if steady(self.samples):
+            return self.no_speech_prob > _NO_SPEECH
+        return self.no_speech_prob > _SURELY_NO_SPEECH and self.avg_logprob < _UNSURE
 
     def doubtful(self, text: str) -> bool:
-        if _compression_ratio(text) > _LOOPING or not (self.complete or self.timed):
-            return True
-        return self.cut and (not self.complete or self.avg_logprob < _UNSURE or _repeats(text))
+        if self.cut:
+            unsure = self.avg_logprob < _UNSURE or steady(self.samples)
+            return not self.complete or unsure or _repeats(text)
+        runs_on = not self.complete or len(self.tokens) > _SPOKEN_TOKENS_PER_SECOND * self._padded_seconds
+        return runs_on and _compression_ratio(text) > _LOOPING
 
-    def segments(self, vocabulary: Vocabulary, language: str, last: bool) -> tuple[list[Segment], int]:
-        """The finished segments, and how many samples they cover. One that the window cut off is left to the next."""
+    def segments(self, vocabulary: Vocabulary, language: str) -> tuple[list[Segment], int]:
+        """The segments, and how many samples they cover. What the model stopped short of is left to the next window."""
         tokens, first = self.tokens, vocabulary.first_timestamp
         frames = -(-len(self.samples) // FRAME_SAMPLES)
         bounds, opened = [], 0
@@ -74,8 +81,11 @@ class Window:
                 bounds.append((opened, index + 1, tokens[opened] - first, token - first))
                 opened = index + 1
         covered = len(self.samples)
-        if bounds and (not self.complete or (opened < len(tokens) and not (last and opened + 1 < len(tokens)))):
-            covered = min(covered, bounds[-1][3] * FRAME_SAMPLES)
+        reached = bounds[-1][3] * FRAME_SAMPLES if bounds else 0
+        if reached and (
+            not self.complete or (opened + 1 == len(tokens) and seconds_of_sound(self.samples, reached) > _TAIL_S)
+        ):
+            covered = min(covered, reached)
         elif opened < len(tokens):
             bounds.append((opened, len(tokens), max(0, tokens[opened] - first), frames))
         times = [self._seconds(frame) for frame in self._token_frames(frames)]
@@ -106,13 +116,9 @@ class Window:
     def _seconds(self, frame: int) -> float:
         return round((self.offset + min(frame * FRAME_SAMPLES, len(self.samples))) / SAMPLE_RATE, 2)
 
-    def _steady(self) -> bool:
-        """Hiss and hum keep their level, and speech does not."""
-        tenth = SAMPLE_RATE // 10
-        if len(self.samples) < 3 * tenth:
-            return False
-        levels = self.samples.unfold(0, tenth, tenth).std(1)
-        return bool(levels.max() <= 2 * levels.quantile(0.2))
+    @property
+    def _padded_seconds(self) -> float:
+        return 1 + len(self.samples) / SAMPLE_RATE
 
     def _token_frames(self, frames: int) -> list[int]:
         if not self.looks:
