@@ -36,6 +36,10 @@ def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence
         alone = server.load(asking(questions, VOICES[:1]), requests=len(questions), concurrency=1)
         with server.peak_memory() as peak:
             together = server.load(asking(crowd, VOICES), requests=len(crowd), concurrency=len(crowd))
+        # A server that has run for long has written to every KV block.
+        server.load(Workload("text", prompt_tokens=1000, max_tokens=1), requests=40, concurrency=2)
+        with server.peak_memory() as aged:
+            server.load(asking(crowd, VOICES), requests=len(crowd), concurrency=len(crowd))
     assert alone.first_audio_s and together.first_audio_s
     return {
         "First sound, median, s": alone.first_audio_s.median,
@@ -47,6 +51,7 @@ def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence
         f"{CALLERS} callers, audio, s": together.audio_s,
         f"{CALLERS} callers, peak RSS of all processes, GB": peak.rss / 1e9,
         f"{CALLERS} callers, peak PSS of all processes, GB": peak.pss / 1e9,
+        f"{CALLERS} callers, peak RSS once the prefix cache is full, GB": aged.rss / 1e9,
     }
 
 

@@ -52,6 +52,7 @@ def serve(
     from omnirt.server import run
 
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("omnirt").setLevel(logging.INFO)
     platform = load_platform(flags.device)
     deployment, sources = flags.resolve(platform.name, starter=True)
     for line in deployment.unhonoured:

@@ -63,6 +63,7 @@ class Limits(_Section):
     video_fps: PositiveReal = 1.0
     max_speech_characters: Positive = 4096
     max_queued_requests: Positive = 128  # running or waiting
+    max_queued_audio_seconds: PositiveReal = 14400.0
     media_timeout_s: PositiveReal = 60.0
     fetch_timeout_s: PositiveReal = 20.0
 

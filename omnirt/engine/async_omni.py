@@ -119,5 +119,5 @@ class AsyncOmni:
         return self._running
 
     def _chat(self, messages: Messages, voice: str | None, sampling: Sampling | None, live: bool) -> Events:
-        options = ChatOptions(sampling.given() if sampling else {}, voice=voice, live=live)
+        options = ChatOptions(validate(Sampling, sampling or {}).given(), voice=voice, live=live)
         return self._engine.chat(validate(Conversation, {"messages": messages}).messages, options)

@@ -86,7 +86,7 @@ class Conversation(BaseModel):
 
 @contextmanager
 def about(param: str) -> Iterator[None]:
-    """Name the field that an error from the media package is about."""
+    """Name the field that an error from a lower layer is about."""
     try:
         yield
     except InvalidRequestError as error:
@@ -182,4 +182,9 @@ class MediaReader:
             longest_edge=edge,
         )
         frames = [Picture(frame) for frame in video.frames]
-        return [*frames, await self.sound(data, heard_s)] if hear_videos else frames
+        try:
+            return [*frames, await self.sound(data, heard_s)] if hear_videos else frames
+        except InvalidRequestError as error:
+            if error.code != "no_audio_track":
+                raise
+            return frames

@@ -17,16 +17,17 @@ from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.supervisor import Supervisor
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.models.base import Chat, Hop, Listening, Task
+from omnirt.models.base import Chat, Hop, Listening, Sound, Task
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.base import Platform
 from omnirt.runtime import wire
-from omnirt.runtime.messages import Append, Audio, EndReason, Finish, Item, SamplingParams, Usage
+from omnirt.runtime.messages import Audio, EndReason, Finish, Item, SamplingParams, Usage
 from omnirt.worker.protocol import Launch, Loaded, StageLaunch, Start
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_TOKEN = 128  # characters; it bounds the text that is worth tokenising
+_FAILURES: dict[type, str] = {InvalidRequestError: "invalid", OverloadedError: "overloaded"}
 _FLAGS: dict[Task, str] = {"chat": "--llm", "speech": "--tts", "transcription": "--asr"}
 
 
@@ -35,7 +36,7 @@ class Done:
     reason: EndReason
     usage: Usage  # of the stage that answers
     stages: Mapping[int, Finish]
-    heard_s: float  # the length of the recording, for a transcription
+    heard_s: float  # the length of the request's audio
 
 
 Events = AsyncGenerator[Item | Done, None]
@@ -51,6 +52,7 @@ class ChatOptions:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     hear_videos: bool = False
     live: bool = False
+    voice_param: str = "voice"
 
 
 class Engine:
@@ -75,7 +77,7 @@ class Engine:
         self._progress = progress
         self._settings = [deployment.stage(stage.stage_id) for stage in self.plan.stages]
         self._media = MediaReader(self.pipeline, deployment.limits, policy)
-        self._admitted = 0
+        self._admitted: dict[str, float] = {}  # the seconds of audio that each request holds
         environment, stages = platform.worker_environment(), []
         for stage, settings, before in zip(
             self.plan.stages, self._settings, [deployment, *self._settings], strict=False
@@ -117,7 +119,7 @@ class Engine:
         if self.problem:
             self.metrics.failed("error")
             raise UnavailableError(self.problem)
-        if self._admitted >= limit:
+        if len(self._admitted) >= limit:
             self.metrics.failed("overloaded")
             raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
 
@@ -126,18 +128,21 @@ class Engine:
             stage = self._stage_for("chat", "model")
             if options.voice is not None:
                 self._stage_for("speech", "modalities")
+                with about(options.voice_param):
+                    self.pipeline.find_voice(options.voice)
             sampling = self._sampling(stage, options.sampling, options.stage_sampling)
             caps = self._settings[0].limit_mm_per_prompt | self._settings[stage].limit_mm_per_prompt
             turns = await self._media.turns(messages, caps, options.hear_videos)
             limit = self.plan.stages[stage].capacity.max_model_len
-            characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+            parts = [part for turn in turns for part in turn.parts]
+            characters = sum(len(part) for part in parts if isinstance(part, str))
             if characters > _LONGEST_TOKEN * limit or len(turns) > limit:
                 raise _too_long(f"{characters} characters in {len(turns)} messages do not fit in {limit} tokens")
             chat = Chat(turns, options.voice, options.language, options.template_arguments)
             hops = await asyncio.to_thread(self.pipeline.chat, chat, sampling)
-            if (length := sum(len(u.rows.token_ids) for u in hops[0].updates if isinstance(u, Append))) > limit:
+            if (length := max(hop.least_rows for hop in hops)) > limit:
                 raise _too_long(f"{length} tokens do not fit in the context of {limit}")
-            return hops, 0
+            return hops, sum(len(part.samples) for part in parts if isinstance(part, Sound)) / self.pipeline.input_rate
 
         return self._run("chat", route, 1.0 if options.live and options.voice is not None else None)
 
@@ -168,11 +173,12 @@ class Engine:
         self, task: Task, route: Callable[[], Awaitable[tuple[list[Hop], float]]], playback_speed: float | None
     ) -> Events:
         self.check_room()
-        self._admitted += 1
         trace, request_id = Trace(playback_speed), uuid.uuid4().hex
+        self._admitted[request_id] = 0
         finishes: dict[int, Finish] = {}
         try:
             hops, heard_s = await route()
+            self._admit_audio(request_id, heard_s)
             last, start = hops[-1].stage, await asyncio.to_thread(wire.encode, Start(request_id, hops, playback_speed))
             with self._supervisor.request(request_id, start) as mailbox:
                 del hops, start  # An hour of audio need not stay here too.
@@ -187,15 +193,21 @@ class Engine:
                     if output.finish:
                         finishes[stage] = self._checked(stage, output.finish)
         except BaseException as error:
-            reason = "invalid" if isinstance(error, InvalidRequestError) else "error"
+            reason = _FAILURES.get(type(error), "error")
             self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace)
             raise
         finally:
-            self._admitted -= 1
+            del self._admitted[request_id]
         ended: EndReason = "stop" if all(finish.reason == "stop" for finish in finishes.values()) else "length"
         answer = finishes[self.pipeline.tasks[task]]
         self.metrics.succeeded(trace, ended, list(finishes.values()), answer)
         yield Done(ended, answer.usage, finishes, heard_s)
+
+    def _admit_audio(self, request_id: str, seconds: float) -> None:
+        held, limit = sum(self._admitted.values()), self.deployment.limits.max_queued_audio_seconds
+        if held and seconds and held + seconds > limit:
+            raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
+        self._admitted[request_id] = seconds
 
     def _checked(self, stage: int, finish: Finish) -> Finish:
         if finish.reason == "invalid":

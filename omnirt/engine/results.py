@@ -48,7 +48,7 @@ def to_reply(events: list[Item | Done], spoken: bool) -> Reply:
     assert isinstance(done, Done)
     return Reply(
         "".join(text.text for text in texts),
-        [text.token_id for text in texts],
+        [text.token_id for text in texts if text.token_id is not None],
         [text.logprob for text in texts if text.logprob],
         to_speech(events) if spoken else None,
         done.reason,

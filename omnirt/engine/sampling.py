@@ -33,13 +33,15 @@ def resolve_sampling(spec: StageSpec, settings: StageSettings, given: dict[str, 
         for token in merged.get(name, ()):
             if not 0 <= token < spec.vocab_size:
                 raise InvalidRequestError(f"token {token} is outside the vocabulary of {spec.vocab_size}", name)
-    if merged.get("min_tokens", 0) > merged.get("max_tokens", _LARGEST_INTEGER):
-        raise InvalidRequestError("it is larger than max_tokens", "min_tokens")
+    if spec.kv_shape and merged.get("min_tokens", 0) > min(
+        merged.get("max_tokens", spec.max_context), spec.max_context
+    ):
+        raise InvalidRequestError("it is larger than max_tokens or the model's context", "min_tokens")
     if not 1e-3 <= merged.get("repetition_penalty", 1) <= 1e3:
         raise InvalidRequestError("it must be between 0.001 and 1000", "repetition_penalty")
     if merged.get("temperature", 1) > 100:
         raise InvalidRequestError("it must be at most 100", "temperature")
-    for name in ("max_tokens", "top_k"):
+    for name in ("max_tokens", "min_tokens", "top_k"):
         if name in merged:
             merged[name] = min(merged[name], _LARGEST_INTEGER)
     if "seed" in merged:

@@ -21,7 +21,7 @@ class Track:
     def __init__(self, container: InputContainer, file: io.BytesIO, kind: Literal["audio", "video"]) -> None:
         streams = [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
         if not streams:
-            raise InvalidRequestError(f"the file has no {kind} track", code="invalid_media")
+            raise InvalidRequestError(f"the file has no {kind} track", code=f"no_{kind}_track")
         readable = [stream for stream in streams if stream.codec_context is not None]
         if not readable:
             raise InvalidRequestError(f"the {kind} track's codec is not supported; re-encode it", code="invalid_media")

@@ -62,6 +62,7 @@ class Hop(Struct, frozen=True):
     edge: Payload | None = None  # options of the edge that feeds it from the hop before
     prepare: Payload | None = None
     emits: bool = False  # its items go to the caller
+    least_rows: int = 0  # how much of its prompt is known already, so that one too long is refused early
     hidden_from: int | None = None
 
 
@@ -131,6 +132,10 @@ class Pipeline(ABC):
     @abstractmethod
     def voices(self) -> list[str]:
         """The default voice comes first."""
+
+    @abstractmethod
+    def find_voice(self, name: str) -> str:
+        """The voice that a caller means by `name`."""
 
     @abstractmethod
     def token_bytes(self, token_id: int) -> bytes: ...

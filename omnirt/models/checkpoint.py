@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. What is cached is used without asking the hub."""
 
 import json
+import logging
 import math
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from omnirt.errors import ConfigError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
@@ -41,6 +44,8 @@ class Checkpoint:
         with self._explained(name):
             found = hub.try_to_load_from_cache(self.source, name, revision=self._revision)
             if found is None and download:
+                if name.endswith((".safetensors", ".onnx")):
+                    logger.info("Downloading %s of %s", name, self.source)
                 try:
                     found = hub.hf_hub_download(self.source, name, revision=self._revision)
                 except hub_errors.LocalEntryNotFoundError:
@@ -137,5 +142,5 @@ class Checkpoint:
                 f"{self.source} is neither a folder nor a model on the hub; a gated or private one needs HF_TOKEN"
             ) from error
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else str(error).strip().partition("\n")[0]
             raise ConfigError(f"cannot get {what} of {self.source} from the hub: {cause}") from error

@@ -59,7 +59,10 @@ class Snapshot(Struct, frozen=True, tag=True):
 
 
 class ReplacePrompt(Struct, frozen=True, tag=True):
-    """Start again from these rows, at once. Input not yet run and output not yet sent are dropped."""
+    """Start again from these rows, at once, dropping input not yet run and output not yet sent.
+
+    The payload is taken as a `Snapshot`'s is.
+    """
 
     rows: Rows = Rows()
     payload: Payload = {}
@@ -82,7 +85,7 @@ class Text(Struct, frozen=True, tag=True):
     """Whole characters; empty while a token's bytes or a possible stop string are held back."""
 
     text: str
-    token_id: int
+    token_id: int | None
     logprob: Logprob | None = None
 
 

@@ -76,12 +76,14 @@ class _Model(ABC, Generic[PayloadT, StateT]):
     def open(self, sampling: SamplingParams) -> StateT:
         """The state of a new request, or of one whose prompt was replaced."""
 
-    def prepared(self, payload: Payload) -> bool:
-        """Whether `prepare` has nothing to do, so that the request need not queue behind others' slow work."""
-        return True
+    def prepare(self, payload: Payload) -> object:
+        """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop, and its
+        result is kept alive until the request ends."""
+        return payload
 
-    def prepare(self, payload: Payload) -> None:
-        """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop."""
+    def prepared(self, payload: Payload) -> object | None:
+        """What `prepare` would give, if that is at hand; then the request need not queue behind others' slow work."""
+        return payload
 
 
 class Autoregressive(_Model[PayloadT, StateT]):
@@ -109,11 +111,17 @@ class Autoregressive(_Model[PayloadT, StateT]):
         """The rows to keep when `history` no longer fits. With None, the request ends."""
         return None
 
+    def flush(self, state: StateT) -> list[Item]:
+        """What the policy was holding back when a full context ended the request."""
+        return []
+
 
 class Stepwise(_Model[PayloadT, StateT]):
     """No KV. A chunked model ends each update in one step; a denoising one takes a step per noise level."""
 
     batch_size = 1
+    # A slot stands for the state that `step` builds up. Without any, a request can give way after each update.
+    keeps_slot = True
 
     @abstractmethod
     def step(self, jobs: Sequence[tuple[StateT, Input[PayloadT] | None]]) -> list[Decision]:

@@ -15,7 +15,8 @@ class Pace:
         self._dry_at: float | None = None
 
     def served(self, now: float) -> None:
-        if self._dry_at is None:
+        # A listener whose steps have long given no sound takes turns like the rest.
+        if self._dry_at is None or now - self._dry_at > _PATIENCE_S:
             self.deadline = now + _PATIENCE_S
 
     def heard(self, seconds: float, now: float) -> None:

@@ -24,10 +24,10 @@ from omnirt.runtime.messages import (
     ReplacePrompt,
     Rows,
     SamplingParams,
-    Snapshot,
     StageLoad,
     StageOutput,
     Update,
+    Usage,
 )
 from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span, StageModel, Stepwise
 from omnirt.runtime.pace import Pace
@@ -63,7 +63,9 @@ class ModelRunner:
             step_size, encode_batch = capacity.max_num_batched_tokens, model.encode_batch
         else:
             step_size, encode_batch = model.batch_size, 0
-        self._scheduler = Scheduler(capacity, platform.block_size, step_size, encode_batch)
+        self._scheduler = Scheduler(
+            capacity, platform.block_size, step_size, encode_batch, isinstance(model, Autoregressive)
+        )
         self._requests: dict[str, Request] = {}
         self._outbox: list[StageOutput] = []
 
@@ -81,12 +83,12 @@ class ModelRunner:
         return self.model.forward(batch)
 
     @final
-    def prepared(self, payload: Payload) -> bool:
+    def prepared(self, payload: Payload) -> object | None:
         return self.model.prepared(payload)
 
     @final
-    def prepare(self, payload: Payload) -> None:
-        self.model.prepare(payload)
+    def prepare(self, payload: Payload) -> object:
+        return self.model.prepare(payload)
 
     @final
     def submit(
@@ -118,15 +120,20 @@ class ModelRunner:
         request.inbox.append(update)
 
     @final
-    def abort(self, request_id: str) -> None:
-        if request := self._requests.pop(request_id, None):
-            self._scheduler.release(request)
-            self._drop_unsent(request)
+    def abort(self, request_id: str) -> Usage | None:
+        """The request's counts so far, if it was still open."""
+        if (request := self._requests.pop(request_id, None)) is None:
+            return None
+        self._scheduler.release(request)
+        self._drop_unsent(request)
+        return request.usage
 
     @final
     def deadline(self) -> float | None:
-        due = (r.pace.deadline for r in self._requests.values() if (r.pending or r.inbox) and not r.in_flight)
-        return min(due, default=None)
+        due = [r for r in self._requests.values() if (r.pending or r.inbox) and not r.in_flight]
+        # A request that no step can serve only gets later, and would win this stage every turn.
+        servable = [r for r in due if r.id not in self._scheduler.blocked]
+        return min((r.pace.deadline for r in servable or due), default=None)
 
     @final
     def start_step(self) -> list[Work] | None:
@@ -157,10 +164,10 @@ class ModelRunner:
                 first = max(work.hidden_from, work.start)
                 decision.items.insert(0, Hidden(first, work.hidden[first - work.start :].clone()))
                 request.hidden_sent = work.end
-            if request.stepping and decision.end:
-                # Its slot goes to whoever is due first, so a long text cannot keep others waiting.
+            if isinstance(self.model, Stepwise) and decision.end:
                 request.stepping = False
-                self._scheduler.release(request)
+                if not self.model.keeps_slot:
+                    self._scheduler.release(request)
             self._apply(request, decision)
             self._consume(request)
 
@@ -194,7 +201,7 @@ class ModelRunner:
         if request.state is None:
             request.state = model.open(request.sampling)
         if not isinstance(update, EndInput):
-            replaces = isinstance(update, Snapshot) and model.takes_snapshots
+            replaces = model.takes_snapshots and not isinstance(update, Append)
             request.payload = dict(update.payload) if replaces else request.payload | update.payload
             try:
                 payload = msgspec.convert(request.payload, model.payload_type)
@@ -236,8 +243,12 @@ class ModelRunner:
         limit, length = self.capacity.max_model_len, len(request.history)
         kept = self.model.slide(request.state, request.history.rows())
         if kept is not None and len(kept.token_ids) <= limit:
+            unsent = request.pending
             self._restart(request, kept)
+            request.hidden_sent = max(0, len(kept.token_ids) - unsent)
         else:
+            if items := self.model.flush(request.state):
+                self._outbox.append(StageOutput(request.id, request.epoch, items))
             self._finish(request, Finish("context_full", f"{length} tokens do not fit in the context of {limit}"))
 
     @final

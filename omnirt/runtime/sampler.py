@@ -118,4 +118,5 @@ def _race(weights: Tensor, samplers: Sequence[Sampler], stream: int) -> Tensor:
     noise = noise.to(weights.device)
     group = (grouped.sum(2).log() + noise[:, :groups]).argmax(1)
     members = grouped[torch.arange(len(group), device=group.device), group]
-    return (members.log() + noise[:, groups:]).argmax(1).add(group, alpha=_GROUP)
+    tokens: Tensor = group * _GROUP + (members.log() + noise[:, groups:]).argmax(1)
+    return tokens

@@ -18,10 +18,14 @@ class Capacity:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, block_size: int, step_size: int, encode_batch: int) -> None:
+    def __init__(
+        self, capacity: Capacity, block_size: int, step_size: int, encode_batch: int, replayable: bool
+    ) -> None:
         self.pool = BlockPool(capacity.kv_blocks, block_size)
         self.slots_used = 0
         self.preemptions = 0
+        self.blocked: set[str] = set()  # requests that cannot run before another lets something go
+        self._replayable = replayable
         self._capacity = capacity
         self._step_size = step_size
         self._encode_batch = encode_batch
@@ -33,6 +37,7 @@ class Scheduler:
         stalled = [request for request in requests if request.lease and not self._grow(request, requests)]
         if not stalled:
             self._admit(requests)
+        self.blocked = {r.id for r in requests if (r.pending and not r.lease) or r in stalled}
         ready = [r for r in requests if r.lease and r.pending and not r.lease.in_flight and r not in stalled]
         # Decodes first, so that a long prompt never holds up a stream.
         ready.sort(key=lambda request: (request.pending > 1, request.pace.deadline))
@@ -80,6 +85,7 @@ class Scheduler:
         self.pool.free(lease.blocks)
         lease.encoded.clear()
         self.slots_used -= 1
+        self.blocked.clear()
 
     def _preempt(self, request: Request) -> None:
         self.release(request)
@@ -107,7 +113,7 @@ class Scheduler:
             while not self._lease(request):
                 # A request that waits for input in the middle of an answer will have it soon, so it keeps its place.
                 resting = (other for other in requests if other.lease and other.ended and not other.pending)
-                if (victim := next(resting, None)) is None:
+                if not self._replayable or (victim := next(resting, None)) is None:
                     return
                 self._preempt(victim)
 

@@ -2,16 +2,16 @@
 
 from typing import Any, Protocol
 
-from omnirt.runtime.messages import Payload, SamplingParams, StageLoad, StageOutput, Update
+from omnirt.runtime.messages import Payload, SamplingParams, StageLoad, StageOutput, Update, Usage
 from omnirt.runtime.pace import Pace
 
 
 class Stage(Protocol):
     """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running."""
 
-    def prepared(self, payload: Payload) -> bool: ...
+    def prepared(self, payload: Payload) -> object | None: ...
 
-    def prepare(self, payload: Payload) -> None: ...
+    def prepare(self, payload: Payload) -> object: ...
 
     def submit(
         self, request_id: str, sampling: SamplingParams, pace: Pace | None = None, hidden_from: int | None = None
@@ -19,7 +19,7 @@ class Stage(Protocol):
 
     def update(self, request_id: str, update: Update) -> None: ...
 
-    def abort(self, request_id: str) -> None: ...
+    def abort(self, request_id: str) -> Usage | None: ...
 
     def deadline(self) -> float | None:
         """When the most urgent request is due, or None with nothing to do."""

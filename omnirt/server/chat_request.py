@@ -25,18 +25,20 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _RESERVED_TEMPLATE_ARGUMENTS = {"chat_template", "conversation", "tokenize", "return_dict", "return_tensors"}
 
 
-class _AudioOptions(BaseModel):
+class _Options(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class _AudioOptions(_Options):
     voice: VoiceName | None = None
     format: AudioFormat | Literal["pcm16"] | None = None
 
 
-class _StreamOptions(BaseModel):
+class _StreamOptions(_Options):
     include_usage: bool | None = None
 
 
-class _MediaOptions(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class _MediaOptions(_Options):
     use_audio_in_video: bool | None = None
 
 
@@ -53,6 +55,7 @@ class ChatRequest(Sampling, Conversation):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: Positive | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] = 0
     sampling_params_list: list[Sampling] = Field([])
@@ -81,6 +84,7 @@ class ChatRequest(Sampling, Conversation):
             self.chat_template_kwargs,
             hear_videos=bool(self.mm_processor_kwargs.use_audio_in_video),
             live=self.stream,
+            voice_param="audio.voice" if self.audio.voice else "speaker" if self.speaker else "voice",
         )
 
     def audio_output(self) -> AudioOutput:
@@ -91,5 +95,5 @@ class ChatRequest(Sampling, Conversation):
         return [
             *sorted(unused),
             *(name for name in self.model_extra or {} if name not in _UNSUPPORTED),
-            *(f"mm_processor_kwargs.{name}" for name in self.mm_processor_kwargs.model_extra or {}),
+            *(f"{key}.{name}" for key, part in self if isinstance(part, _Options) for name in part.model_extra or {}),
         ]

@@ -53,7 +53,8 @@ class Driver:
         return [item for output in self.outputs[request_id] if epoch in (None, output.epoch) for item in output.items]
 
     def tokens(self, request_id: str, epoch: int | None = None) -> list[int]:
-        return [item.token_id for item in self.items(request_id, epoch) if isinstance(item, Text)]
+        texts = [item for item in self.items(request_id, epoch) if isinstance(item, Text)]
+        return [text.token_id for text in texts if text.token_id is not None]
 
     def chunks(self, request_id: str) -> list[list[float]]:
         return [item.samples.tolist() for item in self.items(request_id) if isinstance(item, Audio)]

@@ -25,7 +25,7 @@ class _Windows(Edge):
         return updates
 
     def reset(self) -> list[Update]:
-        self._codes: list[int] = []
+        self._codes: list[int | None] = []
         self._sent = 0
         return []
 
@@ -95,6 +95,14 @@ class InputRules:
         stage.drain()
         assert stage.tokens("a", epoch=1) == rig.alone(new, max_tokens=8)
         assert stage.holds() == (0, 0)
+
+    def test_replaced_prompt_does_not_replay_the_last_snapshot(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder())
+        stage.submit("a", Snapshot({"codes": [1, 2]}))
+        stage.drain()
+        stage.update("a", ReplacePrompt(), Snapshot({"codes": [3]}))
+        stage.drain()
+        assert stage.chunks("a") == [[1, 2], [3]]
 
     def test_replaced_prompt_goes_through_admission_again(self, rig: Rig) -> None:
         stage = rig.actor(slots=1)

@@ -132,6 +132,7 @@ class Vocoder(Stepwise[Any, _Voice]):
     """A chunked model: a sample for each code, `code * gain + voice`."""
 
     batch_size = 4
+    keeps_slot = False
 
     def __init__(self, takes_snapshots: bool = True, payload_type: type[Chunk | StrictChunk] = Chunk) -> None:
         self.takes_snapshots, self.payload_type = takes_snapshots, payload_type

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from omnirt.runtime.messages import Append, EndInput, Frames, Hidden, Media, Progress, Rows, Snapshot, Usage
+from omnirt.runtime.messages import Append, EndInput, Frames, Hidden, Media, Progress, Rows, Snapshot, Update, Usage
 from omnirt.testing.probes import Denoiser, Vocoder
 from omnirt.testing.rig import Rig
 
@@ -22,8 +22,9 @@ class ResourceRules:
     def test_declared_policy_slides_a_full_context(self, rig: Rig) -> None:
         stage, prompt = rig.actor(context=20), rig.prompt(15)
         stage.model.window = 8
-        stage.submit("a", Append(prompt), EndInput(), max_tokens=12)
+        stage.submit("a", Append(prompt), EndInput(), hidden_from=0, max_tokens=12)
         stage.drain()
+        assert len(stage.hidden("a")) == 15 + 11
         tokens = stage.tokens("a")
         assert tokens[6:] == rig.alone(Rows((prompt.token_ids + tokens[:6])[-8:]), max_tokens=6)
 
@@ -87,7 +88,7 @@ class ResourceRules:
             stage.complete(step)
             del step
         else:
-            updates = {
+            updates: dict[str, Update] = {
                 "finish": EndInput(),
                 "error": Append(rig.prompt(1), {"failing": True}),
                 "context full": Append(rig.prompt(rig.block)),
@@ -110,6 +111,17 @@ class ResourceRules:
         stage.update("parked", Append(turns[1]), EndInput())
         stage.drain()
         assert stage.tokens("parked") == rig.alone(*turns, max_tokens=3)
+
+    def test_chunked_model_with_state_keeps_its_slot_between_updates(self, rig: Rig) -> None:
+        stage = rig.stepwise(Vocoder(), slots=1)
+        stage.model.keeps_slot = True
+        for name in "ab":
+            stage.submit(name, Snapshot({"codes": [1]}))
+        stage.step(3)
+        assert (stage.chunks("a"), stage.chunks("b")) == ([[1]], [])
+        stage.update("a", EndInput())
+        stage.drain()
+        assert stage.chunks("b") == [[1]]
 
     def test_denoising_reports_each_step_and_stops_at_the_next_when_aborted(self, rig: Rig) -> None:
         stage = rig.stepwise(Denoiser())

@@ -66,6 +66,7 @@ def _serve(folder: str) -> None:
 
 def main(folder: str) -> None:
     logging.basicConfig(format="worker: %(message)s")
+    logging.getLogger("omnirt").setLevel(logging.INFO)
     threading.Thread(target=_or_exit, args=[lambda: _outlive_nobody(folder)], daemon=True).start()
     _or_exit(lambda: _serve(folder))
 

@@ -30,8 +30,9 @@ class StepLoop:
             else:
                 self._router.expect(command)
                 stages = self._router.stages
-                if all(hop.prepare is None or stages[hop.stage].prepared(hop.prepare) for hop in command.route):
-                    self._router.begin(command.request_id)
+                ready = [stages[hop.stage].prepared(hop.prepare) for hop in command.route if hop.prepare is not None]
+                if all(result is not None for result in ready):
+                    self._router.begin(command.request_id, ready)
                 else:
                     self._preparers.submit(self._prepare, command)
             self._report()
@@ -61,15 +62,16 @@ class StepLoop:
                 self._changed.wait()
 
     def _prepare(self, start: Start) -> None:
+        ready = []
         for hop in start.route:
             try:
                 if hop.prepare is not None:
-                    self._router.stages[hop.stage].prepare(hop.prepare)
+                    ready.append(self._router.stages[hop.stage].prepare(hop.prepare))
             except Exception as error:
                 with self._changed:
                     self._router.fail(start.request_id, hop.stage, error)
         with self._changed:
-            self._router.begin(start.request_id)
+            self._router.begin(start.request_id, ready)
             self._report()
             self._changed.notify()
         return_free_memory()

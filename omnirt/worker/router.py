@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from omnirt.runtime.edge import Link
 from omnirt.runtime.failure import failure_of
-from omnirt.runtime.messages import Audio, Payload, ReplacePrompt, StageOutput, Update
+from omnirt.runtime.messages import Audio, Finish, Payload, ReplacePrompt, StageOutput, Update
 from omnirt.runtime.pace import Pace
 from omnirt.runtime.stage import Stage
 from omnirt.worker.protocol import Start
@@ -18,6 +18,7 @@ from omnirt.worker.protocol import Start
 class _Route:
     start: Start
     pace: Pace = field(default_factory=Pace)
+    prepared: object = None  # only kept alive
     links: dict[int, tuple[Link, int]] = field(default_factory=dict)  # from a stage: its link, and the next stage
     held: list[Update] | None = field(default_factory=list)  # input that came before the route began
 
@@ -37,9 +38,10 @@ class Router:
         """Note a request, so that it can be aborted while it is being prepared."""
         self._routes[start.request_id] = _Route(start)
 
-    def begin(self, request_id: str) -> None:
+    def begin(self, request_id: str, prepared: object = None) -> None:
         if (route := self._routes.get(request_id)) is None:
             return
+        route.prepared = prepared
         hops = route.start.route
         for before, hop in zip([None, *hops], hops, strict=False):
             try:
@@ -92,6 +94,10 @@ class Router:
 
     def _carry(self, route: _Route, stage: int, output: StageOutput) -> None:
         request_id, hops, finish = output.request_id, route.start.route, output.finish
+        if finish and not finish.failed and stage == hops[-1].stage:
+            for hop in hops[:-1]:  # Any still running are cut off.
+                if usage := self.stages[hop.stage].abort(request_id):
+                    self._outputs.append((hop.stage, StageOutput(request_id, 0, finish=Finish("length", usage=usage))))
         if any(hop.emits for hop in hops if hop.stage == stage):
             self._outputs.append((stage, output))
         elif finish:

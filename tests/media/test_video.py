@@ -144,7 +144,7 @@ async def test_frames_keep_one_size_when_the_recording_changes_size(decoder):
         (growing, {"max_seconds": 5}, "limit_exceeded", "12288 pixels"),
         (lambda: save()[:1500], {}, "invalid_media", "header is damaged"),
         (lambda: b"ffconcat version 1.0\nfile a.mp4\n", {}, "invalid_media", "playlists"),
-        (lambda: encode_audio(np.zeros(9), "wav", input_rate=8000, output_rate=8000), {}, "invalid_media", "no video"),
+        (lambda: encode_audio(np.zeros(9), "wav", input_rate=8000, output_rate=8000), {}, "no_video_track", "no video"),
     ],
 )
 async def test_a_refusal_names_its_cause(decoder, make, limits, code, cause):

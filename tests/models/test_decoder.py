@@ -142,6 +142,15 @@ def test_end_token_stops_a_reply_unless_it_is_ignored_or_too_early(tiny_model):
     assert stage.items("plain") == [Text("", 2)]
 
 
+def test_text_held_for_a_stop_string_is_sent_when_the_context_fills(tiny_model):
+    spec = open_pipeline(Sources(str(tiny_model))).stages[0]
+    stage = Driver(spec.load(CPU, torch.float32), CPU, Capacity(1, 8, 3, 1), torch.float32)
+    (letter,) = spec.tokenize("a", []).token_ids
+    stage.submit("a", Append(Rows([9])), EndInput(), logit_bias={letter: 100.0}, stop=("aaaaa",))
+    stage.drain()
+    assert ("".join(item.text for item in stage.items("a")), stage.finish("a").reason) == ("aaa", "context_full")
+
+
 def test_token_bytes_join_to_the_text():
     pipeline, text = open_pipeline(Sources(SMOLLM)), "Un café 你好 🙂"
     tokens = pipeline.stages[0].tokenize(text, []).token_ids

@@ -10,6 +10,9 @@ from omnirt.models.piper.model import LOADED_VOICES, PiperModel
 from omnirt.models.piper.voice import Voice
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import EndInput, ReplacePrompt, Snapshot
+from omnirt.runtime.scheduler import Capacity
+from omnirt.testing.driver import Driver
 from tests.serving import JOHN, PIPER
 
 TEXT = "A quiet word, if I may."
@@ -46,10 +49,21 @@ def test_folder_is_served_and_a_damaged_voice_is_named(folder):
         model.prepare({"voice": "torn"})
 
 
-def test_least_recently_used_voice_is_unloaded():
-    model, names = PiperModel(lambda name: object()), [{"voice": str(n)} for n in range(LOADED_VOICES + 1)]
-    for name in names[:-1]:
+def test_least_recently_used_voice_is_unloaded_unless_a_request_holds_it():
+    model, names = PiperModel(type("Loaded", (str,), {})), [{"voice": str(n)} for n in range(LOADED_VOICES + 2)]
+    held = model.prepare(names[0])
+    for name in names[1:]:
         model.prepare(name)
-    assert model.prepared(names[0])
-    model.prepare(names[-1])
-    assert [name for name in names if not model.prepared(name)] == [names[1]]
+    assert model.prepared(names[1]) is None
+    assert model.prepared(names[0]) is held
+
+
+def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
+    cpu = load_platform("cpu")
+    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = Driver(model, cpu, Capacity(1, 1), torch.float32)
+    stage.submit("a", Snapshot({"voice": "mine", "text": "Hello"}), Snapshot())
+    stage.drain()
+    stage.update("a", Snapshot({"voice": "mine", "text": "Stale"}), ReplacePrompt(), EndInput())
+    stage.drain()
+    assert (len(stage.chunks("a")), stage.finish("a").reason) == (1, "stop")

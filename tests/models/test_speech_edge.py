@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnirt.models.cascade.speech import SpeechEdge, without_markup
+from omnirt.runtime.messages import ReplacePrompt
 
 
 def spoken(*pieces):
@@ -56,6 +57,8 @@ def test_lists_break_at_lines_and_wrapped_prose_does_not():
         ("***very*** _much_ so, snake_case 🙂", "very much so, snake case"),
         ("2 * 3 < 7 and C# is -1", "2 × 3 < 7 and C# is -1"),
         ("```python", ""),
+        ("x * y and 2**3", "x × y and 2 ^ 3"),
+        ('If a<b and c>d <a href="x">stop</a>', "If a<b and c>d stop"),
         ("| a | b |<br>", "a b"),
     ],
 )
@@ -63,15 +66,21 @@ def test_markup_is_not_read_out(text, expected):
     assert without_markup(text) == expected
 
 
+@pytest.mark.parametrize(("operator", "read"), [("*", "×"), (">", ">"), ("-", "-"), ("+", "+")])
+def test_operator_is_never_left_where_it_looks_like_markup(operator, read):
+    for length in range(5, 12):
+        assert f"12 {read} 4" in " ".join(spoken(f"{'word ' * length}12 {operator} 4 in your head."))
+
+
 def test_reasoning_is_not_spoken():
     assert spoken("<think>", "Hmm. Let me see. ", "</think>\n\nIt is four.") == ["It is four."]
     assert spoken("<think>Cut short. Here") == []
 
 
-def test_reset_forgets_what_was_held_back():
+def test_reset_forgets_what_was_held_back_and_what_is_queued():
     edge = SpeechEdge("v")
     edge.write("Half a sen")
-    assert edge.reset() == edge.end() == []
+    assert (edge.reset(), edge.end()) == ([ReplacePrompt()], [])
 
 
 @given(st.lists(st.sampled_from(["A", "bc", "3", " ", " ", ".", ",", "\n", "。", "long words here"]), max_size=120))

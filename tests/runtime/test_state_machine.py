@@ -141,12 +141,12 @@ class Machine(RuleBasedStateMachine):
             expected.add(Rows(), payload)
 
     @precondition(lambda self: self.live)
-    @rule(number=picks, rows=rows(), a=st.integers(1, 9), b=st.integers(1, 9))
-    def replace(self, number, rows, a, b):
+    @rule(number=picks, rows=rows(), payload=payloads)
+    def replace(self, number, rows, payload):
         name, old = self.pick(number)
-        self.runner.update(name, ReplacePrompt(rows, {"a": a, "b": b}))
+        self.runner.update(name, ReplacePrompt(rows, payload))
         self.live[name] = Expected(old.epoch + 1)
-        self.live[name].add(rows, {"a": a, "b": b})
+        self.live[name].add(rows, payload)
 
     @rule(number=picks)
     def end_input(self, number):

@@ -42,7 +42,7 @@ def test_stream_has_one_role_one_finish_then_usage_and_done(cascade):
         ({"extra_body": {"sampling_params_list": [{}, {"max_tokens": 1}]}}, "The", "length"),
         ({"max_tokens": 2, "logit_bias": {"7042": 100}}, " Paris Paris", "length"),
         ({"temperature": 2, "extra_body": {"top_k": 1}}, ANSWER, "stop"),
-        ({"temperature": None, "top_p": 1e-9, "stop": None, "n": 1, "tools": [], "seed": -(2**70)}, ANSWER, "stop"),
+        ({"temperature": None, "top_p": 0, "stop": None, "n": 1, "tools": [], "seed": -(2**70)}, ANSWER, "stop"),
     ],
 )
 def test_sampling_fields_take_effect_whole_and_streamed(cascade, options, text, reason):
@@ -72,7 +72,8 @@ def test_logprobs_spell_the_reply_and_rank_the_alternatives(cascade):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_body_saved_by_a_windows_editor_is_read(cascade, encoding):
-    body = json.dumps({"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "store": True})
+    unused = {"store": True, "stream_options": {"include_obfuscation": False}}
+    body = json.dumps({"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, **unused})
     response = cascade.http.post("/v1/chat/completions", content=body.encode(encoding))
     assert response.json()["choices"][0]["message"]["content"] == ANSWER
-    assert response.headers["x-omnirt-ignored"] == "store"
+    assert response.headers["x-omnirt-ignored"] == "store, stream_options.include_obfuscation"

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.serving import Server, wait_until
+from tests.serving import Server, audio_part, wait_until
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -58,6 +58,8 @@ def test_route_without_its_stage_names_the_flag(server):
         server.chat("Hi", modalities=["audio"])
     with pytest.raises(openai.BadRequestError, match="--asr"):
         server.hear(b"x")
+    with pytest.raises(openai.BadRequestError, match="takes no audio; serve it with --asr"):
+        server.chat([audio_part(b"x")])
 
 
 @pytest.mark.parametrize("body", [b" " * 10001, iter([b" " * 6000] * 2)], ids=["declared", "chunked"])

@@ -4,10 +4,11 @@ import io
 import threading
 
 import av
+import numpy as np
 import pytest
 from PIL import Image
 
-from tests.serving import SMOLVLM, Server, url_part
+from tests.serving import SMOLVLM, WHISPER, Server, url_part
 
 QUESTION = {"type": "text", "text": "What colour is this?"}
 
@@ -17,9 +18,14 @@ def picture(colour, **options):
     return buffer.getvalue()
 
 
-def video(colour, seconds):
+def video(colour, seconds, pcm=None):
     with av.open(buffer := io.BytesIO(), "w", "mp4") as file:
         stream = file.add_stream("mpeg4", 10, width=160, height=120)
+        if pcm:
+            sound = file.add_stream("aac", 24000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
+            frame.sample_rate = 24000
+            file.mux([*sound.encode(frame), *sound.encode()])
         for _ in range(10 * seconds):
             file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (160, 120), colour))))
         file.mux(stream.encode())
@@ -35,8 +41,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vision(folder):
-    flags = ["--allowed-local-media-path", folder, "--stage-overrides", '{"0": {"limit_mm_per_prompt": {"video": 1}}}']
-    with Server(SMOLVLM, "--allow-private-media-urls", *flags) as server:
+    flags = ["--allowed-local-media-path", folder, "--stage-overrides", '{"1": {"limit_mm_per_prompt": {"video": 1}}}']
+    with Server(SMOLVLM, "--asr", WHISPER, "--allow-private-media-urls", *flags) as server:
         yield server
 
 
@@ -67,6 +73,18 @@ def test_video_is_seen_as_one_frame_a_second(vision):
     assert long.prompt_tokens - short.prompt_tokens == 2 * (64 + 3)
 
 
+def test_videos_sound_is_heard_when_asked_for_and_present(vision, cascade):
+    def prompt_tokens(*parts, hear):
+        options = {"mm_processor_kwargs": {"use_audio_in_video": hear}}
+        return vision.chat(list(parts), max_tokens=1, extra_body=options).usage.prompt_tokens
+
+    line = {"type": "text", "text": "What is the capital of France?"}
+    mute, spoken = (
+        url_part("video", video("green", 1, pcm)) for pcm in (None, cascade.say(line["text"], response_format="pcm"))
+    )
+    assert prompt_tokens(spoken, hear=True) == prompt_tokens(mute, line, hear=True) > prompt_tokens(spoken, hear=False)
+
+
 def test_private_and_file_urls_work_with_their_flags_and_not_without(vision, cascade, folder, site):
     for url in (f"{site}/red.png", (folder / "red.png").as_uri()):
         assert "red" in look(vision, url_part("image", url))[0]
@@ -79,7 +97,6 @@ def test_private_and_file_urls_work_with_their_flags_and_not_without(vision, cas
     [
         ([url_part("image", picture("red")[:60])], "messages[0].content[0].image_url: "),
         ([url_part("video", b"x")] * 2, "may hold 1 video"),
-        ([url_part("audio", b"x")], "serve it with --asr"),
     ],
 )
 def test_media_that_cannot_be_used_is_refused(vision, parts, cause):

@@ -7,6 +7,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Hop
 from omnirt.runtime.edge import Edge, Link
 from omnirt.runtime.messages import Append, Audio, EndInput, ReplacePrompt, SamplingParams, Snapshot
+from omnirt.runtime.pace import Pace
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
@@ -84,6 +85,29 @@ def test_listener_nearest_to_running_dry_goes_first(rig):
     assert [name for name, _ in sounds(run(router)[1])] == ["ample", "short", "short", "short", "ample", "ample"]
 
 
+def test_request_that_waits_for_a_slot_does_not_starve_the_other_stages(rig):
+    router = Router([rig.actor(slots=1).runner, rig.stepwise(Vocoder()).runner], None)
+    for name in ("running", "waiting"):
+        start(router, name, Hop(0, SamplingParams(max_tokens=50), [Append(rig.prompt(4)), EndInput()]))
+    start(router, "speech", Hop(1, GREEDY, [Snapshot({"codes": [1]})], emits=True))
+    assert run(router, steps=2)[0] == [0, 1]
+
+
+def test_listener_whose_steps_give_no_sound_stops_going_first():
+    pace = Pace()
+    pace.heard(1, now=100)
+    pace.served(now=102)
+    assert pace.deadline == 101
+    pace.served(now=104)
+    assert pace.deadline == 106
+
+
+def test_stage_cut_off_by_the_last_ones_end_reports_its_counts(rig):
+    start(router := router_of(rig), "a", talk(rig)[0], Hop(1, GREEDY, [EndInput()], emits=True))
+    finishes = [(o.finish.reason, o.finish.usage.prompt_tokens) for o in run(router)[1] if o.finish]
+    assert [reason for reason, _ in finishes] == ["length", "stop"] and len(router) == 0
+
+
 def test_failing_edge_ends_its_request_in_every_stage_and_no_other(rig):
     start(router := router_of(rig), "bad", *talk(rig, refuses=True))
     start(router, "good", *talk(rig, EndInput()))
@@ -105,7 +129,7 @@ def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(rig
 
     class Slow(Vocoder):
         def prepared(self, payload):
-            return False
+            return None
 
         def prepare(self, payload):
             release.wait()

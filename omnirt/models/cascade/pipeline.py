@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.models.base import Chat, Hop, Listening, Modality, Picture, Pipeline, Sound, StageSpec, Task, Turn
@@ -53,24 +53,22 @@ class Cascade(Pipeline):
 
     def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]:
         llm, stage = self._stage(TextSpec), self.tasks["chat"]
-        voice = None if chat.voice is None else {"voice": self._stage(PiperSpec).find_voice(chat.voice)}
+        voice = None if chat.voice is None else {"voice": self.find_voice(chat.voice)}
         draft = llm.draft(chat)
+        written = llm.tokenize("".join(draft.pieces), draft.media)
+        answer = Hop(stage, sampling[stage], emits=True, least_rows=len(written.token_ids))
         if sounds := [part for turn in chat.turns for part in turn.parts if isinstance(part, Sound)]:
             clips = [self._stage(WhisperSpec).listen(sound, Listening(chat.language)) for sound in sounds]
-            route = [
-                Hop(0, sampling[0], [*clips, EndInput()]),
-                Hop(stage, sampling[stage], edge=asdict(draft), emits=True),
-            ]
+            route = [Hop(0, sampling[0], [*clips, EndInput()]), replace(answer, edge=asdict(draft))]
         else:
-            prompt = llm.tokenize(draft.pieces[0], draft.media)
-            route = [Hop(stage, sampling[stage], [Append(prompt), EndInput()], emits=True)]
+            route = [replace(answer, updates=[Append(written), EndInput()])]
         if voice is not None:
             route.append(Hop(stage + 1, sampling[stage + 1], edge=voice, prepare=voice, emits=True))
         return route
 
     def speak(self, text: str, voice: str, sampling: Sequence[SamplingParams]) -> list[Hop]:
-        stage, voice = self.tasks["speech"], self._stage(PiperSpec).find_voice(voice)
-        edge = SpeechEdge(voice)
+        stage, voice = self.tasks["speech"], self.find_voice(voice)
+        edge = SpeechEdge(voice, may_think=False)
         clauses = [*edge.write(text), *edge.end(), EndInput()]
         return [Hop(stage, sampling[stage], clauses, prepare={"voice": voice}, emits=True)]
 
@@ -79,6 +77,9 @@ class Cascade(Pipeline):
 
     def voices(self) -> list[str]:
         return self._stage(PiperSpec).voices() if "speech" in self.tasks else []
+
+    def find_voice(self, name: str) -> str:
+        return self._stage(PiperSpec).find_voice(name)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._stage(TextSpec).token_bytes(token_id)

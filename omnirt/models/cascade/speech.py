@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Item, Snapshot, Text, Update
+from omnirt.runtime.messages import Item, ReplacePrompt, Snapshot, Text, Update
 
 # Sizes are in UTF-8 bytes, which follow speaking time across scripts better than characters do. The first piece is
 # short, so that sound starts soon; each later one may be longer, since more sound is playing while it is made.
@@ -12,6 +12,7 @@ _FIRST_CLAUSE, _FULL_CLAUSE = 10, 80
 _FIRST_LIMIT, _FULL_LIMIT = 44, 240
 _UNBROKEN = 300  # characters
 
+_OPERATORS = "*+-<>=#"
 _CLOSERS = r"""["'”’»)\]*_`」』）]*"""
 # A gap counts only once what follows it is known, so the pieces do not depend on how the text arrived.
 _GAP = re.compile(r"(?<=\S)\s+(?=\S)|(?<=[。！？，、；：])(?=\w)")
@@ -27,8 +28,9 @@ _MARKUP = [
         (r"^\s*(```|~~~)[\w+-]*\s*$", ""),
         (r"^\s*(#{1,6}\s|>+\s?|[-*+•]\s)+", ""),
         (r"\]\([^\s)]*\)|!?\[|\]|`+|~~", ""),
-        (r"</?(?:a|b|br|code|div|em|h\d|i|li|ol|p|span|strong|u|ul)\b[^<>]*>|\||[-=_]{3,}", " "),
-        (r"(?<=\d)\s?\*\s?(?=\d)", " × "),
+        (r"</?(?:a|b|br|code|div|em|h\d|i|li|ol|p|span|strong|u|ul)(?:\s+[\w-]+=[^<>]*)?\s*/?>|\||[-=_]{3,}", " "),
+        (r"(?<=\d)\*\*(?=\d)", " ^ "),
+        (r"(?<=\d)\*(?=\d)|(?<=\S) \* (?=\S)", " × "),
         (r"\*+|(?<!\w)_+|_+(?!\w)", ""),
         (r"[\x00-\x1f\x7f_\u2600-\u27bf\ufe0f\U0001f000-\U0001faff]", " "),
         ("\ufeff", ""),
@@ -43,7 +45,8 @@ def without_markup(text: str) -> str:
 
 
 class SpeechEdge(Edge):
-    def __init__(self, voice: str) -> None:
+    def __init__(self, voice: str, may_think: bool = True) -> None:
+        self._may_think = may_think
         self._voice = voice
         self._text = ""
         self._spoken = 0
@@ -53,7 +56,7 @@ class SpeechEdge(Edge):
 
     def write(self, text: str) -> list[Update]:
         self._text += text
-        if not self._spoken and (thought := _THOUGHT.match(self._text)):
+        if thought := self._thought():
             if not thought[1]:
                 return []
             self._text = self._text[thought.end() :]
@@ -63,13 +66,16 @@ class SpeechEdge(Edge):
         return updates
 
     def end(self) -> list[Update]:
-        updates = [] if not self._spoken and _THOUGHT.match(self._text) else self._say(len(self._text), "")
-        self.reset()
+        updates = [] if self._thought() else self._say(len(self._text), "")
+        self._text, self._spoken = "", 0
         return updates
 
     def reset(self) -> list[Update]:
         self._text, self._spoken = "", 0
-        return []
+        return [ReplacePrompt()]
+
+    def _thought(self) -> re.Match[str] | None:
+        return _THOUGHT.match(self._text) if self._may_think and not self._spoken else None
 
     def _next_cut(self) -> tuple[int, str] | None:
         """Where the next piece ends, and what to add so that a cut in mid-clause does not sound like a full stop."""
@@ -85,7 +91,9 @@ class SpeechEdge(Edge):
                 return gap.end(), ""
             if not plain and size >= clause and _CLAUSE_END.search(before):
                 return gap.end(), ""
-            if size >= limit and not _NO_END.search(before):
+            # An operator that began or ended a piece would be taken for markup.
+            beside_operator = before[-1] in _OPERATORS or text[gap.end()] in _OPERATORS
+            if size >= limit and not beside_operator and not _NO_END.search(before):
                 return gap.end(), "," if plain else ""
         return (_UNBROKEN, "") if len(text) > _UNBROKEN else None
 

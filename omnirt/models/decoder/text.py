@@ -9,7 +9,7 @@ from torch import Tensor
 from omnirt.models.decoder.network import Decoder
 from omnirt.platforms.base import Linear, Platform
 from omnirt.runtime.detokenizer import Detokenizer
-from omnirt.runtime.messages import Logprob, Media, Rows, SamplingParams, Text
+from omnirt.runtime.messages import Item, Logprob, Media, Rows, SamplingParams, Text
 from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, RowBatch
 from omnirt.runtime.sampler import Sampler, draw, report
 
@@ -63,6 +63,9 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
 
     def forward(self, batch: RowBatch) -> Tensor:
         return self._decoder(batch)
+
+    def flush(self, state: _Reply) -> list[Item]:
+        return [Text(held, None)] if (held := state.detokenizer.flush()) else []
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())

@@ -2,10 +2,10 @@
 
 import secrets
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import torch
 from msgspec import Struct
@@ -20,58 +20,51 @@ LOADED_VOICES = 4
 
 
 class Clause(Struct):
-    voice: str
-    text: str
+    voice: str = ""
+    text: str = ""
 
 
 @dataclass(slots=True)
 class _Speech:
     seed: int
     clauses: int = 0
-    voice: "tuple[str, Voice] | None" = None  # held, so that other callers' voices cannot evict it in mid-reply
 
 
 class PiperModel(Stepwise[Clause, _Speech]):
     payload_type = Clause
     takes_snapshots = True
+    keeps_slot = False
     # One session already uses every core, so a batch would only keep its first clause waiting for its last.
     batch_size = 1
 
     def __init__(self, load_voice: "Callable[[str], Voice]") -> None:
         self._load_voice = load_voice
-        self._voices: OrderedDict[str, Voice] = OrderedDict()  # least recently used first
-        self._guard = threading.Lock()
+        self._loaded: WeakValueDictionary[str, Voice] = (
+            WeakValueDictionary()
+        )  # the recent, and those that requests hold
+        self._recent: list[Voice] = []
         self._loading: dict[str, threading.Lock] = {}
 
     def open(self, sampling: SamplingParams) -> _Speech:
         return _Speech(secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64)
 
-    def prepared(self, payload: Payload) -> bool:
-        with self._guard:
-            if found := payload["voice"] in self._voices:
-                self._voices.move_to_end(payload["voice"])
-        return found
+    def prepared(self, payload: Payload) -> "Voice | None":
+        if (voice := self._loaded.get(payload["voice"])) is not None:
+            self._recent = [*(other for other in self._recent if other is not voice), voice][-LOADED_VOICES:]
+        return voice
 
-    def prepare(self, payload: Payload) -> None:
-        self._voice(payload["voice"])
+    def prepare(self, payload: Payload) -> "Voice":
+        name = payload["voice"]
+        with self._loading.setdefault(name, threading.Lock()):
+            voice = self._loaded[name] = self._loaded.get(name) or self._load_voice(name)
+        self.prepared(payload)
+        return voice
 
     def step(self, jobs: Sequence[tuple[_Speech, Input[Clause] | None]]) -> list[Decision]:
         ((state, update),) = jobs
-        if update is None:
+        if update is None or not update.payload.text:
             return [Decision(end="stop")]
-        clause = update.payload
-        if state.voice is None or state.voice[0] != clause.voice:
-            state.voice = clause.voice, self._voice(clause.voice)
-        voice = state.voice[1]
-        samples = voice.speak(clause.text, (state.seed, state.clauses))
+        voice = self.prepare({"voice": update.payload.voice})
+        samples = voice.speak(update.payload.text, (state.seed, state.clauses))
         state.clauses += 1
         return [Decision([Audio(torch.from_numpy(samples), voice.sample_rate)] if len(samples) else [], end="stop")]
-
-    def _voice(self, name: str) -> "Voice":
-        with self._loading.setdefault(name, threading.Lock()):
-            voice = self._voices.get(name) or self._load_voice(name)
-            with self._guard:
-                self._voices[name] = voice
-                while len(self._voices) > LOADED_VOICES:
-                    self._voices.popitem(last=False)
-        return voice

@@ -55,9 +55,10 @@ class PiperSpec(StageSpec):
     def find_voice(self, name: str) -> str:
         names = dict.fromkeys(_STOCK, self.default_voice) | {known.lower(): known for known in self._files}
         if name.lower() not in names:
-            near = [names[match] for match in difflib.get_close_matches(name[:100].lower(), names, n=1)]
-            hint = f"did you mean {near[0]}? " if near else ""
-            raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}/v1/audio/voices lists them", "voice")
+            asked = name[:100].lower()
+            near = [known for known in names if f"-{asked}" in known] or difflib.get_close_matches(asked, names, n=1)
+            hint = f"did you mean {names[near[0]]}?" if near else f"the default is {self.default_voice}"
+            raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}", "voice")
         return names[name.lower()]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
@@ -76,7 +77,7 @@ class PiperSpec(StageSpec):
             from omnirt.models.piper.voice import Voice
 
             try:
-                path = self._fetch(name)
+                path = self._fetch(self.find_voice(name))
             except ConfigError as error:
                 raise InvalidRequestError(f"{name} could not be fetched: {error}", "voice", "unavailable") from error
             try:
