@@ -48,8 +48,10 @@ class Checkpoint:
                     logger.info("Downloading %s of %s", name, self.source)
                 try:
                     found = hub.hf_hub_download(self.source, name, revision=self._revision)
-                except hub_errors.LocalEntryNotFoundError:
-                    if self._revision is None:
+                except hub_errors.LocalEntryNotFoundError as error:
+                    # A mirror's plain 404 comes this way too. A model that is partly cached may start offline.
+                    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                    if self._revision is None and status != 404:
                         raise
                 except hub_errors.EntryNotFoundError:
                     pass
@@ -62,6 +64,8 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         if path := self.find(name):
             return path
+        if self.folder is None and self._revision is None:
+            raise ConfigError(f"{self.source} is neither a folder nor a model on the hub with a {name}")
         where = "" if self.folder else ", or it is not cached and the hub cannot be reached"
         raise ConfigError(f"{self.source} has no {name}{where}")
 
@@ -142,5 +146,6 @@ class Checkpoint:
                 f"{self.source} is neither a folder nor a model on the hub; a gated or private one needs HF_TOKEN"
             ) from error
         except Exception as error:
-            cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else str(error).strip().partition("\n")[0]
+            first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else first_line
             raise ConfigError(f"cannot get {what} of {self.source} from the hub: {cause}") from error

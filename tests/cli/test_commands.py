@@ -1,12 +1,14 @@
 import json
+import os
 import socket
+import subprocess
 
 import pytest
 from typer.testing import CliRunner
 
 from omnirt.cli.main import app, main
 from omnirt.config.loader import load_deployment
-from tests.serving import SHARED, SMOLLM, WHISPER
+from tests.serving import OMNIRT, PIPER, SHARED, SMOLLM, WHISPER
 
 
 def plan(*arguments):
@@ -34,6 +36,13 @@ def test_plan_is_a_deploy_file_with_the_flags_applied(tiny_model, tmp_path):
     (path := tmp_path / "deploy.yaml").write_text(text)
     stage = load_deployment(path).stage(0)
     assert (stage.max_num_seqs, stage.dtype, stage.enable_prefix_caching) == (3, "float32", False)
+
+
+def test_plan_with_nothing_cached_reads_sizes_from_the_hub_and_downloads_no_weights(tmp_path):
+    flags = ["--llm", SMOLLM, "--tts", PIPER, "--device", "npu", "--json"]
+    cold = subprocess.check_output([*OMNIRT, "plan", *flags], env=os.environ | {"HF_HUB_CACHE": str(tmp_path)})
+    assert json.loads(cold)["memory_plan"]["stages"][0]["weight_bytes"] == 2 * (134_515_008 + 49152 * 576)
+    assert {path.suffix for path in tmp_path.glob("*/snapshots/*/**/*.*")} == {".json"}
 
 
 def test_bare_plan_is_the_starter_cascade():
