@@ -70,7 +70,7 @@ def main() -> None:
         servers["vLLM"] = command, vllm_environment(python)
 
     sides = {}
-    for dtype in dict.fromkeys([args.dtype, *(["float32"] if args.also_float32 else [])]):
+    for dtype in dict.fromkeys([*(["float32"] if args.also_float32 else []), args.dtype]):
         for name, (command, env) in servers.items():
             with serving([*command, "--dtype", dtype], env) as server:
                 workload = Workload("text", max_tokens=args.max_tokens)
