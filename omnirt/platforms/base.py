@@ -45,6 +45,7 @@ class LayerStack(Protocol):
 class Platform(ABC):
     name: ClassVar[str]
     block_size: ClassVar[int] = 32
+    cached_share: ClassVar[float] = 1.0  # of the KV blocks, how many may keep a prefix that no request holds
     collective_backend: ClassVar[str] = "gloo"
 
     @property

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 class BlockPool:
     """A block is held by one or more requests, or cached (unheld, but findable by its key), or blank."""
 
-    def __init__(self, size: int, block_size: int) -> None:
+    def __init__(self, size: int, block_size: int, cached_share: float) -> None:
         self.size = size
         self.block_size = block_size
+        self._most_cached = int(size * cached_share)
         self._holders = [0] * size
         # A stack, so that memory which was touched already is used again first.
         self._blank = list(reversed(range(size)))
@@ -65,6 +66,8 @@ class BlockPool:
                 self._cached[block] = None
             else:
                 self._blank.append(block)
+        while len(self._cached) > self._most_cached:
+            self._blank.append(self._evict())
 
     def _evict(self) -> int:
         block = next(iter(self._cached))

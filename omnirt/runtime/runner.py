@@ -63,9 +63,7 @@ class ModelRunner:
             step_size, encode_batch = capacity.max_num_batched_tokens, model.encode_batch
         else:
             step_size, encode_batch = model.batch_size, 0
-        self._scheduler = Scheduler(
-            capacity, platform.block_size, step_size, encode_batch, isinstance(model, Autoregressive)
-        )
+        self._scheduler = Scheduler(capacity, platform, step_size, encode_batch, isinstance(model, Autoregressive))
         self._requests: dict[str, Request] = {}
         self._outbox: list[StageOutput] = []
 

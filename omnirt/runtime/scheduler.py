@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from omnirt.platforms.base import Platform
 from omnirt.runtime.blocks import BlockPool
 from omnirt.runtime.request import Lease, Request, Work
 
@@ -19,9 +20,9 @@ class Capacity:
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, block_size: int, step_size: int, encode_batch: int, replayable: bool
+        self, capacity: Capacity, platform: Platform, step_size: int, encode_batch: int, replayable: bool
     ) -> None:
-        self.pool = BlockPool(capacity.kv_blocks, block_size)
+        self.pool = BlockPool(capacity.kv_blocks, platform.block_size, platform.cached_share)
         self.slots_used = 0
         self.preemptions = 0
         self.blocked: set[str] = set()  # requests that cannot run before another lets something go

@@ -43,6 +43,7 @@ def _choose_library() -> tuple[Library | None, str]:
 class CpuPlatform(Platform):
     name = "cpu"
     block_size = abi.BLOCK
+    cached_share = 0.5  # A block that was never written takes no memory.
 
     def __init__(self) -> None:
         self._library, self._why_torch = _choose_library()
