@@ -67,7 +67,7 @@ class Engine:
         init_timeout_s: float = INIT_TIMEOUT_S,
         progress: Callable[[str], None] = logger.info,
     ) -> None:
-        """Reads configs and plans memory. Nothing is loaded, and no weights are downloaded, before `start`."""
+        """Reads configs and plans memory. Weights are fetched by `download` and loaded by `start`."""
         self.deployment = deployment
         self.pipeline = open_pipeline(sources)
         self.plan = make_plan(self.pipeline, deployment, platform)

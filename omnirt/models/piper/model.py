@@ -39,9 +39,8 @@ class PiperModel(Stepwise[Clause, _Speech]):
 
     def __init__(self, load_voice: "Callable[[str], Voice]") -> None:
         self._load_voice = load_voice
-        self._loaded: WeakValueDictionary[str, Voice] = (
-            WeakValueDictionary()
-        )  # the recent, and those that requests hold
+        # The recent voices, and those that requests hold.
+        self._loaded: WeakValueDictionary[str, Voice] = WeakValueDictionary()
         self._recent: list[Voice] = []
         self._loading: dict[str, threading.Lock] = {}
 
