@@ -1,8 +1,14 @@
 """The structures that kernels take."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
+import torch
 from torch import Tensor
+
+_ALIGNMENT = 4  # int32 words. Triton compiles a kernel again for each pointer that is not aligned to 16 bytes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,13 +20,69 @@ class KvLayer:
 
 
 @dataclass(frozen=True, slots=True)
-class PagedBatch:
+class BatchLayout:
     """Where the rows of one step lie in the cache. Sequences are packed end to end, prefills and decodes alike."""
+
+    query_starts: list[int]
+    context_lengths: list[int]
+    block_tables: list[list[int]]  # ragged
+    slots: list[int]
+
+    @classmethod
+    def of(cls, sequences: Iterable[tuple[list[int], int, int]], block_size: int) -> "BatchLayout":
+        """From each sequence's blocks, and the start and end of its new rows."""
+        layout = cls([0], [], [], [])
+        for blocks, start, end in sequences:
+            layout.query_starts.append(layout.query_starts[-1] + end - start)
+            layout.context_lengths.append(end)
+            layout.block_tables.append(blocks)
+            layout.slots.extend(blocks[at // block_size] * block_size + at % block_size for at in range(start, end))
+        return layout
+
+    @property
+    def longest_query(self) -> int:
+        return max(end - start for start, end in pairwise(self.query_starts))
+
+    @property
+    def longest_context(self) -> int:
+        return max(self.context_lengths)
+
+    def to_device(self, upload: Callable[[Tensor], Tensor]) -> "PagedBatch":
+        """As tensors, sent in one copy."""
+        count, width = len(self.block_tables), max(map(len, self.block_tables))
+        sizes = (count + 1, count, len(self.slots), count * width)
+        offsets = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
+        words = np.zeros(offsets[-1], np.int32)  # NumPy reads lists several times faster than torch does.
+        for at, part in zip(offsets, (self.query_starts, self.context_lengths, self.slots), strict=False):
+            words[at : at + len(part)] = part
+        for at, table in zip(range(offsets[3], offsets[4], width), self.block_tables, strict=False):
+            words[at : at + len(table)] = table
+        sent = upload(torch.from_numpy(words))
+        starts, lengths, slots, tables = (sent[at : at + size] for at, size in zip(offsets, sizes, strict=False))
+        return PagedBatch(starts, lengths, tables.view(count, width), slots, self)
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """A `BatchLayout` on the device.
+
+    A graph freezes whatever a kernel takes from `host`. It is captured with every context at its longest, and each
+    replay refills the tensors; so `host` may bound a launch, and must not shape a result.
+    """
 
     query_starts: Tensor  # [sequences + 1] int32
     context_lengths: Tensor  # [sequences] int32, this step's rows included
     block_tables: Tensor  # [sequences, most blocks] int32, padded with zeros
     slots: Tensor  # [rows] int32: block * block_size + offset
+    host: BatchLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    frequencies: Tensor  # [head_dim / 2] float32
+    scale: float
+    dtype: torch.dtype  # of the heads that will be rotated
+    axes: Tensor | None = None  # [head_dim / 2] int64. M-RoPE: the axis of the positions that each frequency reads
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.kernels.operands import Experts, KvLayer, PagedBatch
+from omnirt.kernels.operands import Experts, KvLayer, PagedBatch, Rotary
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -17,12 +17,31 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The sum normalised, and the sum."""
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def rope_table(
+    positions: Tensor,  # [rows] int64, or [axes, rows] for M-RoPE
+    rotary: Rotary,
+) -> tuple[Tensor, Tensor]:
+    """The cosines and sines that `rope` takes."""
+    if positions.ndim == 1:
+        angles = positions[:, None] * rotary.frequencies
+    else:
+        assert rotary.axes is not None
+        angles = positions.index_select(0, rotary.axes).T * rotary.frequencies
+    return angles.cos() * rotary.scale, angles.sin() * rotary.scale
+
+
 def rope(
     x: Tensor,  # [rows, heads, head_dim]
     cos: Tensor,  # [rows, head_dim / 2] float32
     sin: Tensor,
 ) -> Tensor:
-    """Rotate the first half of each head against the second. M-RoPE differs only in the angles."""
+    """Rotate the first half of each head against the second."""
     first, second = x.float().chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
@@ -64,9 +83,9 @@ def paged_attention(
 ) -> Tensor:
     """Causal attention of each sequence's new rows over its cache, which already holds those rows."""
     block_size = cache.keys.shape[1]
-    starts = batch.query_starts.tolist()
+    starts = batch.host.query_starts
     outputs = []
-    for sequence, length in enumerate(batch.context_lengths.tolist()):
+    for sequence, length in enumerate(batch.host.context_lengths):
         query = queries[starts[sequence] : starts[sequence + 1]]
         blocks = batch.block_tables[sequence, : -(-length // block_size)]
         keys, values = (part.index_select(0, blocks).flatten(0, 1)[:length] for part in (cache.keys, cache.values))
@@ -85,6 +104,29 @@ def dense_attention(
 ) -> Tensor:
     """Attention of every row over the whole context."""
     return _attend(queries, keys, values, scale, None)
+
+
+def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Also each row's log-sum-exp, [batch, rows, heads] float32, by which parts of a context are merged.
+
+    An empty context gives zeros and minus infinity.
+    """
+    group = queries.shape[2] // keys.shape[2]
+    keys, values = (part.float().repeat_interleave(group, 2) for part in (keys, values))
+    scores = torch.einsum("bqhd,bkhd->bqhk", queries.float(), keys) * scale
+    return torch.einsum("bqhk,bkhd->bqhd", scores.softmax(3), values).to(queries.dtype), scores.logsumexp(3)
+
+
+def least_kept(
+    weights: Tensor,  # [rows, vocabulary] float32, none negative
+    top_k: Tensor,  # [rows, 1] int64, from 1 to the vocabulary's size
+    top_p: Tensor,  # [rows, 1] float32
+) -> Tensor:
+    """The smallest weight of each row that top-k and then top-p keep, [rows, 1]."""
+    ordered = weights.sort(descending=True).values
+    running = ordered.cumsum(1)
+    short = (running < top_p * running.gather(1, top_k - 1)).sum(1, keepdim=True)
+    return ordered.gather(1, torch.where(top_p < 1, short, top_k - 1))
 
 
 def argmax(logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omnirt.kernels import reference
-from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch
+from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch, Rotary
 
 if TYPE_CHECKING:
     from omnirt.runtime.runner import ModelRunner
@@ -35,7 +35,7 @@ class LayerStack(Protocol):
     def __call__(
         self,
         hidden: Tensor,  # [rows, hidden]; left unchanged
-        cos: Tensor,  # [rows, head_dim / 2] float32
+        cos: Tensor,  # from `rope_table`
         sin: Tensor,
         cache: Sequence[KvLayer],
         batch: PagedBatch,
@@ -79,6 +79,10 @@ class Platform(ABC):
         """How many cores host-side model work, such as an ONNX session, may use."""
         return torch.get_num_threads()
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        """`tensor` on the device. Within a step every copy from the host goes through here, and should not wait."""
+        return tensor.to(self.device)
+
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
         size = (blocks, self.block_size, shape.kv_heads, shape.head_dim)
         empty = partial(torch.empty, size, dtype=dtype, device=self.device)
@@ -88,6 +92,10 @@ class Platform(ABC):
         """Take over a weight of [outputs, inputs], which the platform may repack."""
         return partial(reference.linear, weight=weight, bias=bias)
 
+    def moe(self, experts: Experts) -> Linear:
+        """Take over a mixture of experts, as `linear` does a weight. It maps [rows, hidden] to the same."""
+        return partial(reference.moe, experts=experts)
+
     def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:
         """Replace a run of decoder layers with one call, or return None to have them run op by op."""
         return None
@@ -95,14 +103,19 @@ class Platform(ABC):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return reference.rms_norm(x, weight, eps)
 
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return self.rms_norm(total, weight, eps), total
+
+    def rope_table(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        """Only `rope` and fused layers read the result, so a platform that brings its own may lay it out freely."""
+        return reference.rope_table(positions, rotary)
+
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return reference.rope(x, cos, sin)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return reference.swiglu(gate_up)
-
-    def moe(self, x: Tensor, experts: Experts) -> Tensor:
-        return reference.moe(x, experts)
 
     def write_kv(self, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
         reference.write_kv(keys, values, cache, batch)
@@ -112,6 +125,14 @@ class Platform(ABC):
 
     def dense_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         return reference.dense_attention(queries, keys, values, scale)
+
+    def dense_attention_with_lse(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return reference.dense_attention_with_lse(queries, keys, values, scale)
+
+    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        return reference.least_kept(weights, top_k, top_p)
 
     def argmax(self, logits: Tensor) -> Tensor:
         return reference.argmax(logits)

@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import final
 
 import msgspec
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnirt.errors import InvalidRequestError
-from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
 from omnirt.platforms.base import Platform
 from omnirt.runtime.failure import failure_of
 from omnirt.runtime.history import History
@@ -33,16 +31,6 @@ from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span
 from omnirt.runtime.pace import Pace
 from omnirt.runtime.request import Request, Work
 from omnirt.runtime.scheduler import Capacity, Scheduler
-
-
-@dataclass(frozen=True, slots=True)
-class BatchLayout:
-    """A `PagedBatch` as host lists."""
-
-    query_starts: list[int]
-    context_lengths: list[int]
-    block_tables: list[list[int]]  # ragged
-    slots: list[int]
 
 
 class ModelRunner:
@@ -68,12 +56,7 @@ class ModelRunner:
         self._outbox: list[StageOutput] = []
 
     def attention_metadata(self, layout: BatchLayout) -> PagedBatch:
-        width = max(map(len, layout.block_tables))
-        tables = [table + [0] * (width - len(table)) for table in layout.block_tables]
-        tensor = partial(torch.tensor, dtype=torch.int32, device=self.platform.device)
-        return PagedBatch(
-            tensor(layout.query_starts), tensor(layout.context_lengths), tensor(tables), tensor(layout.slots)
-        )
+        return layout.to_device(self.platform.upload)
 
     def forward(self, batch: RowBatch) -> Tensor:
         """Run the model. This is where a device captures and replays graphs."""
@@ -305,15 +288,15 @@ class ModelRunner:
 
     @final
     def _compute(self, step: Sequence[Work]) -> None:
-        size, device = self.platform.block_size, self.platform.device
-        layout = BatchLayout([0], [], [], [])
+        upload = self.platform.upload
+        layout = BatchLayout.of([(work.lease.blocks, work.start, work.end) for work in step], self.platform.block_size)
         token_ids: list[int] = []
         positions: list[int] = []
         embeddings, spans = [], []
         for work in step:
-            row, blocks, context = len(token_ids), work.lease.blocks, None
+            row, context = len(token_ids), None
             for media in work.media:
-                data = media.data.to(device) if media.encoded else work.lease.encoded[media]
+                data = upload(media.data) if media.encoded else work.lease.encoded[media]
                 if not media.length:
                     context = data
                     continue
@@ -322,11 +305,7 @@ class ModelRunner:
             token_ids += work.token_ids
             positions += range(work.start, work.end)
             spans.append(Span(work.state, slice(row, len(token_ids)), work.start, context))
-            layout.query_starts.append(len(token_ids))
-            layout.context_lengths.append(work.end)
-            layout.block_tables.append(blocks)
-            layout.slots.extend(blocks[at // size] * size + at % size for at in range(work.start, work.end))
-        ids, places = torch.tensor([token_ids, positions], device=device)
+        ids, places = upload(torch.tensor([token_ids, positions]))
         hidden = self.forward(RowBatch(ids, places, embeddings, spans, self.attention_metadata(layout), self.cache))
         for work, span in zip(step, spans, strict=True):
             work.hidden = hidden[span.rows]

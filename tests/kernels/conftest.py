@@ -2,7 +2,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 from omnirt.kernels import cpu
 from omnirt.kernels.cpu.abi import BLOCK
 from omnirt.kernels.cpu.library import INSTRUCTION_SETS, Library, load_library
-from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.kernels.operands import BatchLayout, KvLayer
 
 
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS, ids=lambda instruction_set: instruction_set.name)
@@ -55,17 +54,8 @@ class Pages:
 
     def batch(self, spans):
         """`spans` maps a sequence to the start and end of its new rows."""
-        tables = [self.tables[sequence] for sequence in spans]
-        width = max(map(len, tables))
-        slots = [
-            table[position // BLOCK] * BLOCK + position % BLOCK
-            for table, span in zip(tables, spans.values(), strict=True)
-            for position in range(*span)
-        ]
-        starts = [0, *accumulate(end - start for start, end in spans.values())]
-        lengths = [end for _, end in spans.values()]
-        padded = [table + [0] * (width - len(table)) for table in tables]
-        return PagedBatch(*(torch.tensor(part, dtype=torch.int32) for part in (starts, lengths, padded, slots)))
+        layout = BatchLayout.of([(self.tables[sequence], *span) for sequence, span in spans.items()], BLOCK)
+        return layout.to_device(torch.clone)
 
 
 @pytest.fixture

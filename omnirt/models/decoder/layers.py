@@ -20,22 +20,28 @@ class _Layer:
         self._output = platform.linear(weights.output)
         self._mlp: Linear
         if isinstance(mlp := weights.mlp, Experts):
-            experts = mlp
-            self._mlp = lambda x: platform.moe(x, experts)
+            self._mlp = platform.moe(mlp)
         else:
             gate_up, down = platform.linear(mlp.gate_up), platform.linear(mlp.down)
             self._mlp = lambda x: down(platform.swiglu(gate_up(x)))
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: KvLayer, batch: PagedBatch) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, change: Tensor | None, cos: Tensor, sin: Tensor, cache: KvLayer, batch: PagedBatch
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream comes and goes as two terms, which the next norm adds in the same pass."""
         ops, eps = self._platform, self._eps
-        qkv = self._qkv(ops.rms_norm(hidden, self._attention_norm, eps))
-        queries, keys, values = qkv.unflatten(1, (-1, self._head_dim)).split(self._heads, dim=1)
+        if change is None:
+            normed = ops.rms_norm(hidden, self._attention_norm, eps)
+        else:
+            normed, hidden = ops.add_rms_norm(change, hidden, self._attention_norm, eps)
+        queries, keys, values = self._qkv(normed).unflatten(1, (-1, self._head_dim)).split(self._heads, dim=1)
         if self._query_norm is not None and self._key_norm is not None:
             queries, keys = ops.rms_norm(queries, self._query_norm, eps), ops.rms_norm(keys, self._key_norm, eps)
         ops.write_kv(ops.rope(keys, cos, sin), values, cache, batch)
         attended = ops.paged_attention(ops.rope(queries, cos, sin), cache, batch, self._head_dim**-0.5)
-        hidden = hidden + self._group.all_reduce(self._output(attended.flatten(1)))
-        return hidden + self._group.all_reduce(self._mlp(ops.rms_norm(hidden, self._mlp_norm, eps)))
+        change = self._group.all_reduce(self._output(attended.flatten(1)))
+        normed, hidden = ops.add_rms_norm(change, hidden, self._mlp_norm, eps)
+        return hidden, self._group.all_reduce(self._mlp(normed))
 
 
 class OpStack:
@@ -45,6 +51,7 @@ class OpStack:
         self._layers = [_Layer(weights, platform, group) for weights in layers]
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
+        change = None
         for layer, layer_cache in zip(self._layers, cache, strict=True):
-            hidden = layer(hidden, cos, sin, layer_cache, batch)
-        return hidden
+            hidden, change = layer(hidden, change, cos, sin, layer_cache, batch)
+        return hidden if change is None else hidden + change

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.errors import ConfigError
-from omnirt.kernels.operands import DecoderLayer, Experts, Mlp
+from omnirt.kernels.operands import DecoderLayer, Experts, Mlp, Rotary
 from omnirt.models.decoder.layers import OpStack
 from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
@@ -43,8 +43,8 @@ class Decoder:
         self.embedding = weights[f"{prefix}embed_tokens.weight"]
         self._platform = platform = weights.platform
         self._norm, self._eps = weights[f"{prefix}norm.weight"], config.rms_norm_eps
-        frequencies, self._rope_scale = _rope_frequencies(config, whole.head_dim)
-        self._frequencies = frequencies.to(platform.device)
+        frequencies, scale = _rope_frequencies(config, whole.head_dim)
+        self._rotary = Rotary(frequencies.to(platform.device), scale, weights.dtype)
         # Fused a few layers at a time, so that only those exist twice while the platform repacks them.
         per_run = max(1, 2**29 // (12 * config.hidden_size**2))
         self._runs = []
@@ -59,8 +59,7 @@ class Decoder:
         hidden = F.embedding(batch.token_ids, self.embedding)
         for row, embeddings in batch.embeddings:
             hidden[row : row + len(embeddings)] = embeddings
-        angles = batch.positions[:, None] * self._frequencies
-        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+        cos, sin = self._platform.rope_table(batch.positions, self._rotary)
         for run, stack in self._runs:
             hidden = stack(hidden, cos, sin, batch.cache[run], batch.attention)
         return hidden

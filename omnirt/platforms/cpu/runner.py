@@ -1,17 +1,7 @@
 """The CPU's runner."""
 
-import numpy as np
-import torch
-
-from omnirt.kernels.operands import PagedBatch
-from omnirt.runtime.runner import BatchLayout, ModelRunner
+from omnirt.runtime.runner import ModelRunner
 
 
 class CpuRunner(ModelRunner):
-    def attention_metadata(self, layout: BatchLayout) -> PagedBatch:
-        # NumPy reads lists several times faster than torch does, and here the arrays need no copy to a device.
-        tables = np.zeros((len(layout.block_tables), max(map(len, layout.block_tables))), np.int32)
-        for row, table in zip(tables, layout.block_tables, strict=True):
-            row[: len(table)] = table
-        parts = (layout.query_starts, layout.context_lengths, tables, layout.slots)
-        return PagedBatch(*(torch.from_numpy(np.asarray(part, np.int32)) for part in parts))
+    """The kernels read the base runner's metadata as it is, and a fused step leaves nothing for a graph to save."""

@@ -13,7 +13,7 @@ from omnirt.errors import ConfigError
 from omnirt.kernels import reference
 from omnirt.kernels.cpu import abi, library
 from omnirt.kernels.cpu.linear import PackedLinear
-from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.kernels.operands import BatchLayout, KvLayer
 from omnirt.platforms.base import KvShape
 from omnirt.platforms.cpu.host import usable_cores, usable_memory
 from omnirt.platforms.cpu.platform import CpuPlatform
@@ -105,7 +105,7 @@ def test_every_op_matches_the_reference_whichever_path_takes_it(dtype, head_dim)
     assert_close(platform.rms_norm(x.float(), weight[0], 1e-5), reference.rms_norm(x.float(), weight[0], 1e-5))
 
     queries, keys, values = qkv.view(5, 3, 2, head_dim).unbind(1)
-    batch = PagedBatch(*(torch.tensor(part, dtype=torch.int32) for part in ([0, 5], [5], [[1]], range(32, 37))))
+    batch = BatchLayout.of([([1], 0, 5)], 32).to_device(torch.clone)
     (cache,) = platform.allocate_kv(KvShape(1, 2, head_dim), 2, dtype)
     plain = KvLayer(cache.keys.clone(), cache.values.clone())
     platform.write_kv(keys, values, cache, batch)
