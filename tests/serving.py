@@ -79,7 +79,9 @@ class Server:
 
     def chat(self, content, **options):
         messages = [{"role": "user", "content": content}]
-        return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0, **options})
+        # Seeded, since speech is random at any temperature.
+        options = {"temperature": 0, "seed": 1, **options}
+        return self.client.chat.completions.create(model="any", messages=messages, **options)
 
     def say(self, text, voice=JOHN, response_format="wav", seed=1, **options):
         return self.client.audio.speech.create(

@@ -3,6 +3,7 @@
 import io
 import math
 import struct
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
@@ -188,8 +189,20 @@ class _Compressor:
     def close(self) -> None:
         if self._lossy and not self._written:  # Players do not recognise these formats without a few frames.
             self.write(np.zeros(self._rate // 20, np.float32))
-        self._container.mux(self._stream.encode(None))
+        packets = self._stream.encode(None)
+        if self._stream.codec.name == "libmp3lame":
+            _gather_padding(packets)
+        self._container.mux(packets)
         self._container.close()
+
+
+def _gather_padding(packets: "Sequence[av.Packet[av.AudioStream]]") -> None:
+    """The padding at the end may span two packets, and the MP3 muxer records only the last one's share."""
+    marked = [packet for packet in packets if packet.has_sidedata("skip_samples")]
+    if len(marked) > 1:
+        marks = [packet.get_sidedata("skip_samples") for packet in marked]  # samples to skip at the start, and the end
+        struct.pack_into("<I", marks[-1], 4, sum(struct.unpack_from("<I", mark, 4)[0] for mark in marks))
+        marked[-1].set_sidedata(marks[-1])
 
 
 def _frame(samples: Samples | NDArray[np.int16], format: str, rate: int) -> av.AudioFrame:

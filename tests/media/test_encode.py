@@ -68,6 +68,13 @@ def test_a_whole_file_states_its_duration(format):
         assert container.duration / av.time_base == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize(("format", "frame"), [("mp3", 576), ("opus", 480), ("flac", 2304)])
+def test_a_whole_file_holds_exactly_its_samples_wherever_its_last_frame_ends(format, frame):
+    for count in (*range(10 * frame - 2, 10 * frame + 50), *range(10 * frame + 50, 11 * frame, 37)):
+        data = encode_audio(tone(24_000, 2)[:count], format, input_rate=24_000, output_rate=24_000)
+        assert len(play(data, format)) == count
+
+
 @pytest.mark.parametrize("format", CONTENT_TYPES)
 def test_sound_comes_out_as_it_goes_in(format):
     early = AudioEncoder(format, **RATES).push(tone(22_050, 0.5))
