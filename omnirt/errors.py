@@ -29,3 +29,8 @@ class EngineError(OmnirtError):
 
 class UnavailableError(EngineError):
     """The worker is down or restarting. The same request may succeed later."""
+
+
+def first_line(error: object) -> str:
+    """Another library's message, cut to fit in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

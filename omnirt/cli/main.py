@@ -6,6 +6,7 @@ import sys
 import typer
 
 from omnirt.cli.bench.command import bench
+from omnirt.cli.check.command import check
 from omnirt.cli.plan import plan
 from omnirt.cli.serve import serve
 from omnirt.errors import OmnirtError
@@ -16,7 +17,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, plan, bench):
+for command in (serve, plan, check, bench):
     app.command()(command)
 
 
@@ -25,6 +26,8 @@ def main() -> None:
     # The cores are the worker's; thread pools that spin in the front end would take them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # A torch_npu that cannot load would otherwise fail `import torch`, before anything could say why.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         app()
     except OmnirtError as error:

@@ -43,10 +43,15 @@ class LayerStack(Protocol):
 
 
 class Platform(ABC):
+    """Where it cannot run, its constructor raises `ConfigError` with the cause and the cure."""
+
     name: ClassVar[str]
     block_size: ClassVar[int] = 32
     cached_share: ClassVar[float] = 1.0  # of the KV blocks, how many may keep a prefix that no request holds
     collective_backend: ClassVar[str] = "gloo"
+    asynchronous: ClassVar[bool] = False  # ops return before they have run, so the host can prepare the next step
+    dedicated_memory: ClassVar[bool] = False  # the device's memory is not the host's
+    vllm_plugin: ClassVar[str | None] = None  # the module that vLLM needs for this device
 
     @property
     @abstractmethod
@@ -71,8 +76,16 @@ class Platform(ABC):
         """One line for start-up: which kernels will run."""
         return f"{self.name}, reference ops"
 
+    def versions(self) -> dict[str, str]:
+        """The hardware, its driver and its libraries, for `omnirt check`."""
+        return {}
+
+    def visibility(self, devices: Sequence[int]) -> dict[str, str]:
+        """Variables that leave a new process only these of the devices that this one sees."""
+        return {}
+
     def worker_environment(self) -> dict[str, str]:
-        """Variables that a worker needs before it imports torch: device visibility, threading."""
+        """Variables that a worker needs before it imports torch."""
         return {}
 
     def host_threads(self) -> int:
@@ -83,10 +96,27 @@ class Platform(ABC):
         """`tensor` on the device. Within a step every copy from the host goes through here, and should not wait."""
         return tensor.to(self.device)
 
+    def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        """Start copying to the host. Calling the result waits for these copies, and for no work queued since."""
+        copies = [tensor.cpu() for tensor in tensors]
+        return lambda: copies
+
+    def peak_memory(self, work: Callable[[], None]) -> int | None:
+        """Run `work` and return how many more bytes it needed at its peak. None, without running it, if unknown."""
+        return None
+
+    def graphed(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`step`, replayed from graphs where the device has them.
+
+        It takes tensors and returns one, each with a row for every request. Rows do not affect each other, and it
+        reads no state that changes, no tensor on the host, and no paged cache.
+        """
+        return step
+
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
         size = (blocks, self.block_size, shape.kv_heads, shape.head_dim)
-        empty = partial(torch.empty, size, dtype=dtype, device=self.device)
-        return [KvLayer(empty(), empty()) for _ in range(shape.layers)]
+        zeros = partial(torch.zeros, size, dtype=dtype, device=self.device)  # A kernel may multiply by unused slots.
+        return [KvLayer(zeros(), zeros()) for _ in range(shape.layers)]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Take over a weight of [outputs, inputs], which the platform may repack."""

@@ -1,13 +1,23 @@
 """Finds platforms by name: ours, and those that other packages register under `omnirt.platforms`."""
 
+import logging
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
-from omnirt.errors import ConfigError
+from omnirt.errors import ConfigError, first_line
 from omnirt.platforms.base import Platform
+
+logger = logging.getLogger(__name__)
 
 _GROUP = "omnirt.platforms"
 # Listed here, not in our own metadata, so that a source tree works without being installed.
-_BUILT_IN = {"cpu": "omnirt.platforms.cpu.platform:CpuPlatform"}
+_BUILT_IN = {
+    "cpu": "omnirt.platforms.cpu.platform:CpuPlatform",
+    "cuda": "omnirt.platforms.cuda.driver:open_cuda",
+    "npu": "omnirt.platforms.npu.driver:open_npu",
+}
+# Where one of these exists the machine has such a card, and its owner should hear why it goes unused.
+_DRIVER_FILES = {"cuda": Path("/dev/nvidiactl"), "npu": Path("/dev/davinci_manager")}
 
 
 def _entries() -> dict[str, EntryPoint]:
@@ -20,14 +30,35 @@ def platform_names() -> list[str]:
 
 
 def load_platform(name: str) -> Platform:
-    """The platform of that name; for `auto`, the first accelerator that is present, else the CPU."""
+    """The platform of that name; for `auto`, the first accelerator that can run, else the CPU."""
     entries = _entries()
-    if name == "auto":
-        accelerators: list[Platform] = [entry.load()() for entry in entries.values() if entry.name != "cpu"]
-        return next((found for found in accelerators if found.device_count()), None) or load_platform("cpu")
-    if name not in entries:
+    if name in entries:
+        return _open(entries[name])
+    if name != "auto":
         raise ConfigError(f"no platform named {name!r} is installed; --device may be auto, {', '.join(entries)}")
-    platform: Platform = entries[name].load()()
-    if not platform.device_count():
+    cpu = entries.pop("cpu")
+    for entry in entries.values():
+        try:
+            return _open(entry)
+        except ConfigError as error:
+            if entry.name not in _DRIVER_FILES or _DRIVER_FILES[entry.name].exists():
+                logger.warning("Not using %s: %s", entry.name, error)
+    return _open(cpu)
+
+
+def _open(entry: EntryPoint) -> Platform:
+    try:
+        platform: Platform = entry.load()()
+        count, name = platform.device_count(), platform.name
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"the {entry.name} platform failed to start ({type(error).__name__}: {first_line(error)}); "
+            "check its driver and package, or use --device cpu"
+        ) from error
+    if name != entry.name:  # A worker finds it again by its name.
+        raise ConfigError(f"{entry.value} is registered as {entry.name!r}, so its `name` must be that, not {name!r}")
+    if not count:
         raise ConfigError(f"no {name} device was found; check its driver, or use --device cpu")
     return platform

@@ -5,9 +5,9 @@ several requests and raises is tried again with each alone, so it must change th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from omnirt.kernels.operands import KvLayer, PagedBatch
 from omnirt.platforms.base import KvShape
 from omnirt.runtime.messages import EndReason, Finish, Item, Media, Payload, Rows, SamplingParams
+from omnirt.runtime.sampler import Draw
 
 PayloadT = TypeVar("PayloadT")
 StateT = TypeVar("StateT")
@@ -49,6 +50,17 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
+class Proposal:
+    """Decisions that wait for a draw, and are likely to feed just the token drawn.
+
+    An asynchronous device starts on those rows at once; so `forward` must not depend on what `conclude` changes.
+    """
+
+    draw: Draw
+    conclude: Callable[[list[int]], list[Decision]]
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """One request's part of a `RowBatch`."""
 
@@ -66,6 +78,15 @@ class RowBatch:
     spans: list[Span]
     attention: PagedBatch
     cache: Sequence[KvLayer]
+
+
+class Trunk(Protocol):
+    """Layers that read nothing but their arguments, so that a device can replay them from a graph."""
+
+    width: int
+    heads: int
+
+    def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor: ...
 
 
 class _Model(ABC, Generic[PayloadT, StateT]):
@@ -90,6 +111,7 @@ class Autoregressive(_Model[PayloadT, StateT]):
     """Paged KV, and a token or frame a step."""
 
     kv_shape: KvShape
+    trunk: Trunk | None = None  # A model has either this and `embed`, or its own `forward`.
     encode_batch = 1  # how many media one step may encode
 
     def receive(self, state: StateT, update: Input[PayloadT] | None) -> Decision:
@@ -99,12 +121,18 @@ class Autoregressive(_Model[PayloadT, StateT]):
     def encode(self, media: Sequence[Media]) -> list[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} takes no media")
 
-    @abstractmethod
+    def embed(self, batch: RowBatch) -> Tensor:
+        """What `trunk` takes, [rows, width]."""
+        raise NotImplementedError(f"{type(self).__name__} needs a trunk and `embed`, or its own `forward`")
+
     def forward(self, batch: RowBatch) -> Tensor:
         """Hidden states, [rows, width]. The same rows may come again after a preemption."""
+        hidden = self.embed(batch)
+        assert self.trunk is not None
+        return self.trunk(hidden, batch.positions, batch.cache, batch.attention)
 
     @abstractmethod
-    def decide(self, hidden: Tensor, states: Sequence[StateT]) -> list[Decision]:
+    def decide(self, hidden: Tensor, states: Sequence[StateT]) -> list[Decision] | Proposal:
         """The decode policy, given the hidden state of each request's last row."""
 
     def slide(self, state: StateT, history: Rows) -> Rows | None:

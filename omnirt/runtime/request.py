@@ -21,6 +21,7 @@ class Lease:
     computed: int
     encoded: dict[Media, Tensor] = field(default_factory=dict)
     in_flight: bool = False
+    ahead: Tensor | None = None  # [1, width]: the hidden state of its one pending row, if that was run ahead
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +77,7 @@ class Work:
     decides: bool
     hidden_from: int | None
 
+    runs_ahead: bool = False
     decision: Decision = field(default_factory=Decision)
     hidden: Tensor | None = None
 

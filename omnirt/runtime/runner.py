@@ -1,7 +1,6 @@
 """The platform-neutral model runner. It owns all per-request state and every rule about it."""
 
 import time
-from collections.abc import Callable, Sequence
 from typing import final
 
 import msgspec
@@ -27,33 +26,42 @@ from omnirt.runtime.messages import (
     Update,
     Usage,
 )
-from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Span, StageModel, Stepwise
+from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, StageModel, Stepwise
 from omnirt.runtime.pace import Pace
+from omnirt.runtime.passes import Passes, run_stepwise
 from omnirt.runtime.request import Request, Work
 from omnirt.runtime.scheduler import Capacity, Scheduler
 
 
 class ModelRunner:
-    """A `Stage` around a model. A device's runner overrides `attention_metadata` and `forward`, and nothing else."""
+    """A `Stage` around a model. A device's runner may override the methods that are not final."""
 
     def __init_subclass__(cls) -> None:
-        for name, rule in vars(ModelRunner).items():
-            if getattr(rule, "__final__", False) and getattr(cls, name) is not rule:
+        for name, rule in rules().items():
+            if getattr(cls, name) is not rule:
                 raise TypeError(f"{cls.__name__} overrides ModelRunner.{name}, which is the same on every platform")
 
     def __init__(self, model: StageModel, platform: Platform, capacity: Capacity, dtype: torch.dtype) -> None:
         self.model = model
         self.platform = platform
         self.capacity = capacity
+        self.dtype = dtype
         self.cache: list[KvLayer] = []
         if isinstance(model, Autoregressive):
-            self.cache = platform.allocate_kv(model.kv_shape, capacity.kv_blocks, dtype)
+            self.cache = platform.allocate_kv(model.kv_shape, capacity.kv_blocks + self.spare_blocks(), dtype)
             step_size, encode_batch = capacity.max_num_batched_tokens, model.encode_batch
         else:
             step_size, encode_batch = model.batch_size, 0
         self._scheduler = Scheduler(capacity, platform, step_size, encode_batch, isinstance(model, Autoregressive))
         self._requests: dict[str, Request] = {}
         self._outbox: list[StageOutput] = []
+
+    def spare_blocks(self) -> int:
+        """How many blocks to allocate after those that requests get, for padding rows to write to."""
+        return 0
+
+    def warm_up(self) -> None:
+        """Do now what would otherwise delay the first steps, such as capturing graphs."""
 
     def attention_metadata(self, layout: BatchLayout) -> PagedBatch:
         return layout.to_device(self.platform.upload)
@@ -127,11 +135,9 @@ class ModelRunner:
         """The costly part. It reads and writes only `step`, so requests may come, change and go meanwhile."""
         with torch.inference_mode():
             if isinstance(self.model, Stepwise):
-                self._apart(self._step, step)
-                return
-            self._apart(self._encode, [work for work in step if work.media and work.unencoded])
-            self._apart(self._compute, step)
-            self._apart(self._decide, [work for work in step if work.decides])
+                run_stepwise(self.model, step)
+            else:
+                Passes(self.model, self.platform, self.cache, self.attention_metadata, self.forward).run(step)
 
     @final
     def finish_step(self, step: list[Work]) -> None:
@@ -257,62 +263,7 @@ class ModelRunner:
         finish = msgspec.structs.replace(finish, usage=request.usage, queue_s=queued)
         self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
 
-    @final
-    def _apart(self, phase: Callable[[Sequence[Work]], None], step: Sequence[Work]) -> None:
-        """Run a phase on the work that has not failed. If it raises, find out for whom."""
-        step = [work for work in step if work.decision.failure is None]
-        try:
-            if step:
-                phase(step)
-            return
-        except Exception as error:
-            if len(step) == 1:
-                step[0].decision = Decision(failure=failure_of(error))
-                return
-        # Outside the handler, so that the failed attempt's tensors are free again.
-        for work in step:
-            self._apart(phase, [work])
 
-    @final
-    def _step(self, step: Sequence[Work]) -> None:
-        assert isinstance(self.model, Stepwise)
-        for work, decision in zip(step, self.model.step([(w.state, w.input) for w in step]), strict=True):
-            work.decision = decision
-
-    @final
-    def _encode(self, step: Sequence[Work]) -> None:
-        assert isinstance(self.model, Autoregressive)
-        owners = [(work, media) for work in step for media in work.unencoded]
-        for (work, media), output in zip(owners, self.model.encode([media for _, media in owners]), strict=True):
-            work.lease.encoded[media] = output
-
-    @final
-    def _compute(self, step: Sequence[Work]) -> None:
-        upload = self.platform.upload
-        layout = BatchLayout.of([(work.lease.blocks, work.start, work.end) for work in step], self.platform.block_size)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        embeddings, spans = [], []
-        for work in step:
-            row, context = len(token_ids), None
-            for media in work.media:
-                data = upload(media.data) if media.encoded else work.lease.encoded[media]
-                if not media.length:
-                    context = data
-                    continue
-                first = max(media.offset, work.start)
-                embeddings.append((row + first - work.start, data[first - media.offset : work.end - media.offset]))
-            token_ids += work.token_ids
-            positions += range(work.start, work.end)
-            spans.append(Span(work.state, slice(row, len(token_ids)), work.start, context))
-        ids, places = upload(torch.tensor([token_ids, positions]))
-        hidden = self.forward(RowBatch(ids, places, embeddings, spans, self.attention_metadata(layout), self.cache))
-        for work, span in zip(step, spans, strict=True):
-            work.hidden = hidden[span.rows]
-
-    @final
-    def _decide(self, step: Sequence[Work]) -> None:
-        assert isinstance(self.model, Autoregressive)
-        last_rows = torch.stack([work.hidden[-1] for work in step if work.hidden is not None])
-        for work, decision in zip(step, self.model.decide(last_rows, [work.state for work in step]), strict=True):
-            work.decision = decision
+def rules() -> dict[str, object]:
+    """The methods that no platform may replace."""
+    return {name: member for name, member in vars(ModelRunner).items() if getattr(member, "__final__", False)}

@@ -16,6 +16,7 @@ class Capacity:
     max_model_len: int = 0
     kv_blocks: int = 0
     prefix_caching: bool = True
+    graphs: bool = True
 
 
 class Scheduler:
@@ -27,6 +28,7 @@ class Scheduler:
         self.preemptions = 0
         self.blocked: set[str] = set()  # requests that cannot run before another lets something go
         self._replayable = replayable
+        self._runs_ahead = replayable and platform.asynchronous
         self._capacity = capacity
         self._step_size = step_size
         self._encode_batch = encode_batch
@@ -51,6 +53,10 @@ class Scheduler:
                 encodes -= len(work.unencoded)
                 work.lease.in_flight = True
                 step.append(work)
+        # With rows left over, the next step is a pass of its own, which the decodes may as well share.
+        if self._runs_ahead and len(step) == len(ready) and all(w.decides and self._make_room(w) for w in step):
+            for work in step:
+                work.runs_ahead = True
         return step
 
     def complete(self, work: Work) -> bool:
@@ -107,6 +113,16 @@ class Scheduler:
             self._preempt(victims[-1])
         request.lease.blocks += blocks
         return True
+
+    def _make_room(self, work: Work) -> bool:
+        """Whether there is a place for the row after `work`. A decode takes its next block a step early."""
+        if work.end >= self._capacity.max_model_len:
+            return False
+        missing = self.pool.blocks_for(work.end + 1) - len(work.lease.blocks)
+        if missing > 0 and len(work.token_ids) == 1 and (blocks := self.pool.take(missing)):
+            work.lease.blocks += blocks
+            return True
+        return missing <= 0
 
     def _admit(self, requests: Collection[Request]) -> None:
         waiting = [request for request in requests if not request.lease and request.pending]

@@ -2,4 +2,6 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{rules}_rules" for rules in ("input", "resource", "batch")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("input_rules", "resource_rules", "batch_rules", "op_parity"))
+)

@@ -10,11 +10,14 @@ from omnirt.testing.probes import StrictChunk, Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
 
-HALF_PRECISION_BOUND = 0.05
-"""How far a teacher-forced logit may move in half precision, as a share of the largest logit."""
+
+def logit_bound(dtype: torch.dtype) -> float:
+    """How far a teacher-forced logit may move, as a share of the largest logit."""
+    return 1e-4 if dtype == torch.float32 else 0.05
 
 
-def _teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
+def teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
+    """The logits of every row: the prompt's from a prefill, and the rest from a decode step each."""
     stage.submit("forced", Append(prompt), *(Append(Rows([token])) for token in rest), hidden_from=0, max_tokens=1)
     stage.drain()
     logits: torch.Tensor = stage.model.logits(stage.hidden("forced"))
@@ -70,16 +73,31 @@ class BatchRules:
 
     def test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch(self, rig: Rig) -> None:
         prompt, rest = rig.prompt(2 * rig.block + 5), rig.prompt(12, seed=1).token_ids
-        exact = _teacher_forced(Rig(ReferencePlatform()).actor(), prompt, rest)
+        exact = teacher_forced(Rig(ReferencePlatform()).actor(), prompt, rest)
         for dtype in rig.platform.dtypes():
             own = Rig(rig.platform, dtype)
-            bound = float(exact.abs().max()) * (1e-4 if dtype == torch.float32 else HALF_PRECISION_BOUND)
+            bound = float(exact.abs().max()) * logit_bound(dtype)
             crowded = own.actor(rows=23)
             for n in range(5):
                 crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=30)
-            alone, batched = (_teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
+            alone, batched = (teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
             for actual, expected in ((alone, exact), (batched, exact), (batched, alone)):
                 torch.testing.assert_close(actual, expected, atol=bound, rtol=0)
+
+    def test_tokens_in_the_served_dtype_are_the_references_best_despite_hits_and_preemption(self, rig: Rig) -> None:
+        own, plain = Rig(rig.platform, rig.platform.dtypes()[0]), Rig(ReferencePlatform())
+        stage, shared = own.actor(blocks=5), rig.prompt(rig.block).token_ids
+        prompts = [Rows(shared + rig.prompt(rig.block - 3 - n, n + 1).token_ids) for n in range(3)]
+        for n, prompt in enumerate(prompts):
+            stage.submit(str(n), Append(prompt), EndInput(), max_tokens=10)
+            stage.step()
+        stage.drain()
+        assert stage.runner.load().preemptions and stage.finish("2").usage.cached_tokens == rig.block
+        for n, prompt in enumerate(prompts):
+            tokens = stage.tokens(str(n))
+            logits = teacher_forced(plain.actor(), Rows(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
+            shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
+            assert shortfall.max() <= logits.abs().max() * logit_bound(own.dtype)
 
     def test_talker_waits_for_late_embeddings_and_replays_them_after_preemption(self, rig: Rig) -> None:
         lines, prompt = rig.noise(rig.block, 5), rig.prompt(rig.block - 2)

@@ -6,24 +6,29 @@ class TestMyDevice(Contract):
         return MyPlatform()
 """
 
+import inspect
+
 import pytest
+import torch
 
 from omnirt.platforms.base import Platform
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runtime.runner import ModelRunner, rules
 from omnirt.testing.batch_rules import BatchRules
 from omnirt.testing.input_rules import InputRules
+from omnirt.testing.op_parity import OpParity
 from omnirt.testing.resource_rules import ResourceRules
 from omnirt.testing.rig import Rig
 
 
-class Contract(InputRules, ResourceRules, BatchRules):
+class Contract(InputRules, ResourceRules, BatchRules, OpParity):
+    dtype: torch.dtype | None = None  # of the rules that compare tokens; by default float32, if the platform has it
+
     @pytest.fixture
     def rig(self, platform: Platform) -> Rig:
-        return Rig(platform)
+        return Rig(platform, self.dtype)
 
-    @pytest.mark.parametrize("rule", ["update", "abort", "start_step", "finish_step", "_consume", "_finish"])
-    def test_runner_inherits_the_rules_and_cannot_override_them(self, platform: Platform, rule: str) -> None:
-        runner = platform.runner_class()
-        assert issubclass(runner, ModelRunner)
-        with pytest.raises(TypeError, match=f"overrides ModelRunner.{rule}"):
-            type("Faster", (runner,), {rule: lambda *arguments: None})
+    def test_runner_inherits_the_rules(self, rig: Rig) -> None:
+        runner = rig.actor().runner
+        assert isinstance(runner, ModelRunner)
+        replaced = [name for name, rule in rules().items() if inspect.getattr_static(runner, name) is not rule]
+        assert not replaced, f"the runner replaces {', '.join(replaced)}"

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from omnirt.models.decoder.network import Decoder
 from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import Audio, Frames, Media, Progress, Rows, SamplingParams, Text
-from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Stepwise
+from omnirt.runtime.model import Autoregressive, Decision, Input, Proposal, RowBatch, Stepwise
 from omnirt.runtime.sampler import Sampler, draw
 
 
@@ -59,7 +60,8 @@ class Actor(Autoregressive[Script, _Part]):
         self.kv_shape = decoder.kv_shape
         self.states, self.encodings = Census(), Census()
         self.window: int | None = None  # with this, it declares a sliding policy
-        self._platform, self._decoder = platform, decoder
+        self._platform = platform
+        self.trunk = self._decoder = decoder
         self._head = platform.linear(decoder.embedding)
 
     def open(self, sampling: SamplingParams) -> _Part:
@@ -75,18 +77,22 @@ class Actor(Autoregressive[Script, _Part]):
         return Decision(feed=update.rows if update.rows.token_ids else self._next_row(state))
 
     def encode(self, media: Sequence[Media]) -> list[Tensor]:
-        return [self.encodings.track(item.data.to(self._platform.device).tanh()) for item in media]
+        return [self.encodings.track(self._platform.upload(item.data).tanh()) for item in media]
 
-    def forward(self, batch: RowBatch) -> Tensor:
+    def embed(self, batch: RowBatch) -> Tensor:
         if any(span.state.script.failing for span in batch.spans):
             raise ArithmeticError("as scripted")
-        return self._decoder(batch)
+        return self._decoder.embed(batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
 
-    def decide(self, hidden: Tensor, states: Sequence[_Part]) -> list[Decision]:
-        tokens, decisions = draw(self.logits(hidden), [state.sampler for state in states], self._platform), []
+    def decide(self, hidden: Tensor, states: Sequence[_Part]) -> Proposal:
+        drawn = draw(self.logits(hidden), [state.sampler for state in states], self._platform)
+        return Proposal(drawn, partial(self._conclude, states))
+
+    def _conclude(self, states: Sequence[_Part], tokens: list[int]) -> list[Decision]:
+        decisions = []
         for state, token in zip(states, tokens, strict=True):
             state.sampler.accept(token)
             state.length += 1
@@ -107,7 +113,7 @@ class Actor(Autoregressive[Script, _Part]):
         token, state.token = state.token, None
         if not state.lines:
             return Rows([token])
-        row = self._decoder.embedding[token] + state.lines.pop(0).to(self._platform.device)
+        row = self._decoder.embedding[token] + self._platform.upload(state.lines.pop(0))
         return Rows([token], [Media(row[None], length=1, encoded=True)])
 
 

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import SamplingParams
 from omnirt.runtime.sampler import Sampler, draw, report
 from omnirt.testing.reference import ReferencePlatform
@@ -17,9 +18,14 @@ def logits_of(shares, size=700):
     return logits
 
 
-def frequencies(logits, count=4000, **params):
-    samplers = [Sampler(SamplingParams(seed=seed, **params)) for seed in range(count)]
-    return {token: n / count for token, n in Counter(draw(logits.repeat(count, 1), samplers, PLATFORM)).items()}
+@pytest.fixture(params=[PLATFORM, load_platform("cpu")], ids=["reference", "cpu"])
+def frequencies(request):
+    def measure(logits, count=4000, **params):
+        samplers = [Sampler(SamplingParams(seed=seed, **params)) for seed in range(count)]
+        tokens = draw(logits.repeat(count, 1), samplers, request.param).wait()
+        return {token: n / count for token, n in Counter(tokens).items()}
+
+    return measure
 
 
 @pytest.mark.parametrize(
@@ -37,12 +43,12 @@ def frequencies(logits, count=4000, **params):
         ({"logit_bias": {3: -100.0}}, {300: 3, 301: 2, 699: 1}),
     ],
 )
-def test_draws_follow_the_distribution_asked_for(params, weights):
+def test_draws_follow_the_distribution_asked_for(frequencies, params, weights):
     expected = {token: weight / sum(weights.values()) for token, weight in weights.items()}
     assert frequencies(logits_of(SHARES), **params) == pytest.approx(expected, abs=0.025)
 
 
-def test_nucleus_wider_than_the_shortlist_is_kept_whole():
+def test_nucleus_wider_than_the_shortlist_is_kept_whole(frequencies):
     drawn = frequencies(-1e-5 * torch.arange(600.0), top_p=0.5)
     assert set(drawn) == set(range(300))
 
@@ -53,7 +59,7 @@ def test_penalties_count_the_reply_and_repetition_also_the_prompt():
     for token in (2, 2, 3):
         sampler.accept(token)
     logits = torch.tensor([4.0, -4, 4, 4, 4])
-    sampler.penalize(logits)
+    sampler.penalize(logits, PLATFORM)
     assert logits.tolist() == [2, -8, 1, 1.25, 4]
 
 
@@ -61,7 +67,7 @@ def test_draw_repeats_until_accepted_and_streams_differ():
     sampler = Sampler(SamplingParams(seed=-7))
 
     def once(stream=0):
-        return draw(torch.zeros(1, 50_000), [sampler], PLATFORM, stream)
+        return draw(torch.zeros(1, 50_000), [sampler], PLATFORM, stream).wait()
 
     first = once()
     assert once() == first != once(stream=1)
@@ -70,15 +76,15 @@ def test_draw_repeats_until_accepted_and_streams_differ():
 
 
 def test_requests_without_a_seed_differ():
-    assert len(set(draw(torch.zeros(8, 50_000), [Sampler(SamplingParams()) for _ in range(8)], PLATFORM))) > 1
+    assert len(set(draw(torch.zeros(8, 50_000), [Sampler(SamplingParams()) for _ in range(8)], PLATFORM).wait())) > 1
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_numbers_are_an_error(temperature):
     with pytest.raises(FloatingPointError):
-        draw(torch.tensor([[0, torch.nan]]), [Sampler(SamplingParams(temperature))], PLATFORM)
+        draw(torch.tensor([[0, torch.nan]]), [Sampler(SamplingParams(temperature))], PLATFORM).wait()
 
 
 def test_report_lists_the_likeliest_alternatives():
-    entry = report(torch.tensor([-3.0, -1, -2]), 0, 2)
+    entry = report(torch.tensor([-3.0, -1, -2]), torch.tensor([0]), 2, PLATFORM)()
     assert (entry.token_id, entry.logprob, entry.alternatives) == (0, -3, [(1, -1), (2, -2)])

@@ -45,7 +45,8 @@ def test_key_guards_the_api_but_not_health(server):
 
 def test_deploy_files_sampling_defaults_apply_until_a_request_sets_its_own(server):
     replies = [
-        server.chat("Hi", temperature=1, max_tokens=30, **ENDLESS, **seed) for seed in ({}, {"seed": 4}, {"seed": 5})
+        server.chat("Hi", temperature=1, max_tokens=30, **ENDLESS, **seed)
+        for seed in ({"seed": None}, {"seed": 4}, {"seed": 5})
     ]
     default, same, other = (reply.choices[0].message.content for reply in replies)
     assert default == same != other

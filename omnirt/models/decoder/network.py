@@ -1,5 +1,6 @@
 """The shared decoder: token ids or embeddings in, hidden states out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.errors import ConfigError
-from omnirt.kernels.operands import DecoderLayer, Experts, Mlp, Rotary
+from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, Mlp, PagedBatch, Rotary
 from omnirt.models.decoder.layers import OpStack
 from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
@@ -40,6 +41,8 @@ class Decoder:
     def __init__(self, config: Any, weights: Weights, prefix: str = "model.", group: Group = Group()) -> None:  # noqa: B008
         whole = kv_shape(config)
         self.kv_shape = KvShape(whole.layers, group.share(whole.kv_heads, "KV heads"), whole.head_dim)
+        self.width: int = config.hidden_size
+        self.heads = group.share(config.num_attention_heads, "heads")
         self.embedding = weights[f"{prefix}embed_tokens.weight"]
         self._platform = platform = weights.platform
         self._norm, self._eps = weights[f"{prefix}norm.weight"], config.rms_norm_eps
@@ -54,14 +57,17 @@ class Decoder:
             fused = platform.fuse_layers(layers) if group.size == 1 else None
             self._runs.append((run, fused or OpStack(layers, platform, group)))
 
-    def __call__(self, batch: RowBatch) -> Tensor:
-        """The residual stream after the last layer, [rows, hidden]."""
+    def embed(self, batch: RowBatch) -> Tensor:
         hidden = F.embedding(batch.token_ids, self.embedding)
         for row, embeddings in batch.embeddings:
             hidden[row : row + len(embeddings)] = embeddings
-        cos, sin = self._platform.rope_table(batch.positions, self._rotary)
+        return hidden
+
+    def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
+        """The residual stream after the last layer, [rows, hidden]."""
+        cos, sin = self._platform.rope_table(positions, self._rotary)
         for run, stack in self._runs:
-            hidden = stack(hidden, cos, sin, batch.cache[run], batch.attention)
+            hidden = stack(hidden, cos, sin, cache[run], batch)
         return hidden
 
     def normalize(self, hidden: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from omnirt.models.decoder.network import Decoder
 from omnirt.platforms.base import Linear, Platform
 from omnirt.runtime.detokenizer import Detokenizer
 from omnirt.runtime.messages import Item, Logprob, Media, Rows, SamplingParams, Text
-from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, RowBatch
+from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, Proposal, RowBatch
 from omnirt.runtime.sampler import Sampler, draw, report
 
 
@@ -37,7 +38,7 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
     ) -> None:
         self.kv_shape = decoder.kv_shape
         self._platform = platform
-        self._decoder = decoder
+        self.trunk = self._decoder = decoder
         self._head = head
         self._decode = decode
         self._end_tokens = end_tokens
@@ -61,8 +62,8 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
             return super().encode(media)
         return [self._embed_media(item.data) for item in media]
 
-    def forward(self, batch: RowBatch) -> Tensor:
-        return self._decoder(batch)
+    def embed(self, batch: RowBatch) -> Tensor:
+        return self._decoder.embed(batch)
 
     def flush(self, state: _Reply) -> list[Item]:
         return [Text(held, None)] if (held := state.detokenizer.flush()) else []
@@ -70,21 +71,25 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
 
-    def decide(self, hidden: Tensor, states: Sequence[_Reply]) -> list[Decision]:
-        logits = self.logits(hidden)
-        logprobs = {}
+    def decide(self, hidden: Tensor, states: Sequence[_Reply]) -> Proposal:
+        platform, logits, logprobs = self._platform, self.logits(hidden), {}
         for row, state in enumerate(states):
             params = state.sampler.params
             if params.logprobs is not None:
-                logprobs[row] = logits[row].log_softmax(0)
-            if state.length < params.min_tokens:
-                logits[row, list(state.end_tokens)] = -float("inf")
-        tokens = draw(logits, [state.sampler for state in states], self._platform)
+                logprobs[row] = logits[row].log_softmax(0), params.logprobs
+            if state.length < params.min_tokens and state.end_tokens:
+                logits[row].index_fill_(0, platform.upload(torch.tensor(list(state.end_tokens))), -float("inf"))
+        drawn = draw(logits, [state.sampler for state in states], platform)
         reports = {
-            row: report(values, tokens[row], states[row].sampler.params.logprobs or 0)
-            for row, values in logprobs.items()
+            row: report(values, drawn.tokens[row : row + 1], alternatives, platform)
+            for row, (values, alternatives) in logprobs.items()
         }
-        return [_advance(state, tokens[row], reports.get(row)) for row, state in enumerate(states)]
+
+        def conclude(tokens: list[int]) -> list[Decision]:
+            entries = {row: wait() for row, wait in reports.items()}
+            return [_advance(state, tokens[row], entries.get(row)) for row, state in enumerate(states)]
+
+        return Proposal(drawn, conclude)
 
 
 def _advance(state: _Reply, token: int, logprob: Logprob | None) -> Decision:

@@ -18,7 +18,7 @@ def token_frames(scores: Tensor) -> list[int]:
     weights = scores.softmax(2)
     weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True, correction=0) + 1e-9)
     weights = F.pad(weights, (_SMOOTHING // 2,) * 2, mode="replicate").unfold(2, _SMOOTHING, 1).median(3).values
-    cost = -weights.mean(0).cpu().numpy().astype(np.float64)
+    cost = -weights.mean(0).numpy().astype(np.float64)
     # Dynamic time warping, a token at a time. A path that enters a row at frame k and leaves at j pays the row's
     # running sum between them, so the best entry for every j is a running minimum.
     totals, entries = [np.cumsum(cost[0])], []

@@ -88,8 +88,9 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         for row, window in zip(logits, windows, strict=True):
             if window.opened:
                 self._vocabulary.restrict(row, window.tokens, window.timed)
-        tokens = draw(logits, [state.sampler for state in states], self._platform)
-        return [self._advance(*each) for each in zip(states, tokens, logits.log_softmax(1), strict=True)]
+        drawn = draw(logits, [state.sampler for state in states], self._platform)
+        (logprobs,) = self._platform.download(logits.log_softmax(1))()
+        return [self._advance(*each) for each in zip(states, drawn.wait(), logprobs, strict=True)]
 
     def _advance(self, state: _Listener, token: int, logprobs: Tensor) -> Decision:
         try:
@@ -101,7 +102,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
     def _watch(self, layer: int, span: Span, queries: Tensor, keys: Tensor) -> None:
         recording, window = span.state.current()
         if recording.options.timestamps == "word" and (heads := self._alignment_heads.get(layer)):
-            scores = torch.einsum("hd,fhd->hf", queries[0, -1, heads].float(), keys[0][:, heads].float())
+            scores = torch.stack([keys[0, :, head].float() @ queries[0, -1, head].float() for head in heads])
             window.looks.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
 
     def _move_to(self, state: _Listener, offset: int, items: list[Item]) -> Decision:

@@ -50,12 +50,11 @@ class WhisperNetwork:
         self._platform, self._dtype = weights.platform, weights.dtype
         self._head_dim: int = config.d_model // config.decoder_attention_heads
         self._scale: float = self._head_dim**-0.5
-        device = self._platform.device
         filters = mel_filter_bank(
             1 + _FFT // 2, config.num_mel_bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney"
         )
-        self._filters = torch.from_numpy(filters).float().to(device)
-        self._hann = torch.hann_window(_FFT, device=device)
+        self._filters = torch.from_numpy(filters).float()
+        self._hann = torch.hann_window(_FFT)
         # A convolution of width 3 is a linear layer over three neighbouring rows, which the platform does faster.
         self._convolutions = [
             self._platform.linear(weights[f"{name}.weight"].flatten(1), weights[f"{name}.bias"])
@@ -72,7 +71,7 @@ class WhisperNetwork:
 
     def encode(self, samples: Tensor) -> Tensor:
         """From [clips, samples] to what the decoder attends to: [clips, layers, 2, heads, frames, head_dim]."""
-        hidden = self._log_mel(samples.to(self._platform.device)).to(self._dtype)
+        hidden = self._platform.upload(self._log_mel(samples).to(self._dtype))
         for stride, convolution in enumerate(self._convolutions, 1):
             hidden = F.gelu(convolution(F.pad(hidden, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2)))
         hidden = hidden + self._audio_positions[: hidden.shape[1]]
@@ -108,6 +107,7 @@ class WhisperNetwork:
         return self._head(self._decoder_norm(hidden).float())
 
     def _log_mel(self, samples: Tensor) -> Tensor:
+        """On the host, since not every device has complex numbers."""
         spectrum = torch.stft(samples, _FFT, _HOP, window=self._hann, return_complex=True)[..., :-1].mT
         mel = ((spectrum.real.square() + spectrum.imag.square()) @ self._filters).clamp(min=1e-10).log10()
         return (torch.maximum(mel, mel.amax((1, 2), keepdim=True) - 8) + 4) / 4

@@ -33,8 +33,9 @@ class Vocabulary:
         self._code_of: dict[str, str] = TO_LANGUAGE_CODE
         self.languages: dict[int, str] = {token: LANGUAGES[code] for code, token in self._token_of.items()}
         controls = range(self.end + 1, self.first_timestamp)
-        self._suppressed = torch.tensor([*(generation.get("suppress_tokens") or []), *controls])
-        self._suppressed_first: list[int] = generation.get("begin_suppress_tokens") or []
+        self._suppressed = [*(generation.get("suppress_tokens") or []), *controls]
+        self._suppressed_first = [*self._suppressed, *(generation.get("begin_suppress_tokens") or [])]
+        self._placed: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self._latest_start: int = generation.get("max_initial_timestamp_index") or 50
 
     def language_token(self, language: str) -> int:
@@ -57,9 +58,12 @@ class Vocabulary:
     def restrict(self, logits: Tensor, tokens: Sequence[int], timed: bool) -> None:
         """Rule out, in place, what may not follow `tokens`. Timestamps enclose each segment, and never go back."""
         first = self.first_timestamp
-        logits.index_fill_(0, self._suppressed.to(logits.device), _NEVER)
-        if not tokens:
-            logits[self._suppressed_first] = _NEVER
+        if (device := logits.device) not in self._placed:
+            self._placed[device] = (
+                torch.tensor(self._suppressed).to(device),
+                torch.tensor(self._suppressed_first).to(device),
+            )
+        logits.index_fill_(0, self._placed[device][not tokens], _NEVER)
         if not timed:
             logits[first:] = _NEVER
             return
@@ -73,8 +77,7 @@ class Vocabulary:
             logits[: self.end] = _NEVER
         elif tokens[-1] >= first:
             logits[first:] = _NEVER
-        if logits[first:].logsumexp(0) > logits[:first].max():
-            logits[:first] = _NEVER
+        logits[:first].masked_fill_(logits[first:].logsumexp(0) > logits[:first].max(), _NEVER)
 
     def _special(self, name: str, checkpoint: Checkpoint) -> int:
         token: int | None = self._tokenizer.token_to_id(f"<|{name}|>")

@@ -124,7 +124,7 @@ class Window:
         if not self.looks:
             return []
         scores = torch.stack([torch.cat(list(layers.values())) for layers in self.looks.values()], dim=1)
-        return [*token_frames(scores[:, :, :frames]), frames]
+        return [*token_frames(scores[:, :, :frames].cpu()), frames]
 
 
 def _compression_ratio(text: str) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omnirt.errors import ConfigError
-from omnirt.kernels.cpu import abi, attention, decoder, norm
+from omnirt.kernels.cpu import abi, attention, decoder, norm, sampling
 from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
@@ -120,6 +120,9 @@ class CpuPlatform(Platform):
         if self._library and attention.has_few_queries(queries, keys):
             return attention.dense_attention(self._library, queries, keys, values, scale)
         return super().dense_attention(queries, keys, values, scale)
+
+    def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        return sampling.least_kept(weights, top_k, top_p)
 
     def argmax(self, logits: Tensor) -> Tensor:
         if logits.dtype is torch.float32:  # numpy's is vectorised, and torch's is not.

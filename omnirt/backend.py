@@ -1,0 +1,7 @@
+"""The public names for the author of a platform. docs/platforms.md is the guide."""
+
+from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, PagedBatch, Rotary
+from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.runner import ModelRunner
+
+__all__ = ["BatchLayout", "Experts", "KvLayer", "KvShape", "ModelRunner", "PagedBatch", "Platform", "Rotary"]

@@ -1,0 +1,70 @@
+"""What `omnirt check` runs: the contract, and two checks that need processes of their own."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from omnirt import AsyncOmni, Reply, Sampling
+from omnirt.platforms.base import Platform
+from omnirt.testing.batch_rules import logit_bound
+from omnirt.testing.contract import Contract
+from omnirt.testing.tiny import write_decoder
+
+_RANK_TIMEOUT_S = 180
+_QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
+
+
+class TestContract(Contract):
+    pass
+
+
+def test_collectives(platform: Platform, tmp_path: Path) -> None:
+    """An all-reduce between two devices, or on the only one, each seen by one process."""
+    size = min(2, platform.device_count())
+    loopback = {f"{backend}_SOCKET_IFNAME": "lo" for backend in ("GLOO", "NCCL")} if sys.platform == "linux" else {}
+    command = [sys.executable, "-m", "omnirt.cli.check.rank", platform.name, str(tmp_path / "store"), str(size)]
+    logs = [tmp_path / f"{rank}.log" for rank in range(size)]
+    ranks = []
+    try:
+        for rank, path in enumerate(logs):
+            with path.open("w") as log:
+                environment = loopback | os.environ | platform.visibility([rank])
+                ranks.append(subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log))
+        for process, path in zip(ranks, logs, strict=True):
+            assert not process.wait(_RANK_TIMEOUT_S), path.read_text().strip().rpartition("\n")[2]
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+
+
+def test_tiny_model_end_to_end(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest) -> None:
+    """Through the engine and a worker, in the dtype that is served, against transformers in float32."""
+    folder = str(write_decoder(tmp_path))
+    chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
+    sampling = Sampling(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+
+    async def ask() -> list[Reply]:
+        async with AsyncOmni(folder, device=platform.name, deploy_config=tmp_path / "deploy.yaml") as omni:
+            return await asyncio.gather(*(omni.chat(chat, sampling=sampling) for chat in chats))
+
+    (tmp_path / "deploy.yaml").write_text("stages: [{stage_id: 0, max_num_seqs: 4, max_model_len: 256}]")
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    errors = []
+    for chat, reply in zip(chats, asyncio.run(ask()), strict=True):
+        prompt = tokenizer.encode(str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)))
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + reply.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        expected, reported = logits.log_softmax(1), torch.tensor([entry.logprob for entry in reply.logprobs])
+        assert len(reported) == sampling.max_tokens
+        # Each token has the probability that transformers gives it, and none that transformers knows is likelier.
+        for exact in (expected[range(len(reported)), reply.token_ids], expected.amax(1)):
+            errors.append(float((reported - exact).abs().max() / logits.abs().max()))
+    assert max(errors) <= logit_bound(platform.dtypes()[0]), f"off by {max(errors):.2g} of the largest logit"
+    request.node.user_properties.append(("largest_error", max(errors)))

@@ -1,0 +1,94 @@
+"""What CUDA and Ascend share, since `torch.npu` mirrors `torch.cuda`: a queue of work, an allocator and graphs."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from omnirt.errors import ConfigError
+from omnirt.platforms.base import Platform
+from omnirt.platforms.graphs import Captured, FixedShapeGraphs
+
+
+class Accelerator(Platform):
+    asynchronous = True
+    dedicated_memory = True
+    visibility_variable: ClassVar[str]
+    graph_buckets: ClassVar[tuple[int, ...]]  # the batch sizes that are captured, ascending
+
+    def __init__(self, api: Any) -> None:
+        self._api = api
+        self._captured: WeakSet[Captured] = WeakSet()
+
+    @abstractmethod
+    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+        """A new graph, and the context in which ops are recorded into it."""
+
+    def device_count(self) -> int:
+        count: int = self._api.device_count()
+        return count
+
+    def memory(self) -> tuple[int, int]:
+        self._api.empty_cache()
+        free, total = self._api.mem_get_info()
+        return free, total
+
+    def dtypes(self) -> Sequence[torch.dtype]:
+        return (torch.bfloat16, torch.float16, torch.float32)
+
+    def visibility(self, devices: Sequence[int]) -> dict[str, str]:
+        return {self.visibility_variable: ",".join(self._identities(devices))}
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.device.type == self.device.type:
+            return tensor
+        # From pageable memory the copy would wait for everything that is queued.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        arrived = self._api.Event()
+        arrived.record()
+
+        def wait() -> Sequence[Tensor]:
+            arrived.synchronize()
+            return copies
+
+        return wait
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        self._api.empty_cache()
+        self._api.reset_peak_memory_stats()
+        before: int = self._api.memory_reserved()
+        work()
+        self._api.synchronize()
+        peak: int = self._api.max_memory_reserved()
+        return peak - before
+
+    def graphed(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return FixedShapeGraphs(step, self.graph_buckets, self.capture)
+
+    def capture(self, step: Callable[[], Tensor]) -> Captured:
+        """Graphs share their working memory, so a result must be copied out before any of them runs again."""
+        step()  # Kernels are compiled and libraries set up on first use, which a capture does not allow.
+        # A pool ends with its last graph, and its handle cannot be used again.
+        living = next(iter(self._captured), None)
+        graph, recording = self._record(living.graph.pool() if living else None)
+        with recording:
+            output = step()
+        self._captured.add(captured := Captured(graph, output))
+        return captured
+
+    def _identities(self, devices: Sequence[int]) -> list[str]:
+        """The driver's names for devices that are numbered among those visible to this process."""
+        count, listed = self.device_count(), os.environ.get(self.visibility_variable)
+        if beyond := [device for device in devices if device >= count]:
+            raise ConfigError(
+                f"{self.name} device {beyond[0]} is asked for and {count} are visible; check {self.visibility_variable}"
+            )
+        return [listed.split(",")[device].strip() if listed else str(device) for device in devices]

@@ -1,0 +1,71 @@
+"""CUDA: our Triton kernels, with cuBLAS and SDPA through torch, and vLLM's FlashAttention when it is installed."""
+
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnirt.kernels.operands import Experts, KvLayer, PagedBatch
+from omnirt.kernels.triton import activation, attention, cache, moe, norm, rope
+from omnirt.platforms.accelerator import Accelerator
+from omnirt.platforms.base import Linear
+from omnirt.platforms.cuda.flash import FlashAttention
+from omnirt.platforms.cuda.runner import CudaRunner
+from omnirt.runtime.runner import ModelRunner
+
+
+class CudaPlatform(Accelerator):
+    name = "cuda"
+    block_size = 16  # the least that FlashAttention takes, and so the finest prefix hits
+    collective_backend = "nccl"
+    visibility_variable = "CUDA_VISIBLE_DEVICES"
+    graph_buckets = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
+
+    rms_norm = staticmethod(norm.rms_norm)
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    rope_table = staticmethod(rope.rope_table)
+    rope = staticmethod(rope.rope)
+    swiglu = staticmethod(activation.swiglu)
+    write_kv = staticmethod(cache.write_kv)
+    dense_attention_with_lse = staticmethod(attention.dense_attention_with_lse)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def runner_class(self) -> type[ModelRunner]:
+        return CudaRunner
+
+    def describe(self, dtype: torch.dtype) -> str:
+        flash = " and vLLM's FlashAttention" if dtype is not torch.float32 and self._flash else ""
+        return f"cuda, {self._api.get_device_name()}, Triton kernels{flash}"
+
+    def versions(self) -> dict[str, str]:
+        found = {
+            "device": self._api.get_device_name(),
+            "compute capability": ".".join(map(str, self._api.get_device_capability())),
+            "CUDA": torch.version.cuda or "none",
+            "triton": version("triton"),
+        }
+        return found | ({"vllm": version("vllm")} if self._flash else {})
+
+    def moe(self, experts: Experts) -> Linear:
+        return partial(moe.moe, experts=experts)
+
+    def paged_attention(self, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+        if FlashAttention.takes(queries.dtype, queries.shape[-1]) and self._flash:
+            return self._flash(queries, cache, batch, scale)
+        return attention.paged_attention(queries, cache, batch, scale)
+
+    @cached_property
+    def _flash(self) -> FlashAttention | None:
+        """Looked for on first use, which spares the front end the import of vLLM."""
+        return FlashAttention.find()
+
+    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+        graph = self._api.CUDAGraph()
+        # By default a CUDA call from any other thread would spoil the capture.
+        return graph, self._api.graph(graph, pool=pool, capture_error_mode="thread_local")

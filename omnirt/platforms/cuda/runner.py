@@ -1,0 +1,7 @@
+"""CUDA's runner."""
+
+from omnirt.platforms.graph_runner import GraphRunner
+
+
+class CudaRunner(GraphRunner):
+    """Every kernel reads its lengths from the device, so any trunk can be captured and a bare replay is enough."""

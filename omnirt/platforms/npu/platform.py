@@ -1,0 +1,59 @@
+"""Ascend A2 and A3: the vendor's ops through torch_npu, and plain torch where their limits exclude a shape."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch_npu
+
+from omnirt.errors import ConfigError
+from omnirt.kernels.ascend import activation, attention, moe, norm, rope
+from omnirt.platforms.accelerator import Accelerator
+from omnirt.platforms.npu.driver import VISIBILITY
+from omnirt.platforms.npu.runner import NpuRunner
+from omnirt.runtime.runner import ModelRunner
+
+
+class NpuPlatform(Accelerator):
+    name = "npu"
+    block_size = attention.BLOCK
+    collective_backend = "hccl"
+    vllm_plugin = "vllm_ascend"
+    visibility_variable = VISIBILITY
+    graph_buckets = (1, 2, 4, 8, 16, 32, 64)  # Few, since each graph uses up streams.
+
+    rms_norm = staticmethod(norm.rms_norm)
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    rope_table = staticmethod(rope.rope_table)
+    rope = staticmethod(rope.rope)
+    swiglu = staticmethod(activation.swiglu)
+    moe = staticmethod(moe.moe)
+    write_kv = staticmethod(attention.write_kv)
+    paged_attention = staticmethod(attention.paged_attention)
+    dense_attention = staticmethod(attention.dense_attention)
+    dense_attention_with_lse = staticmethod(attention.dense_attention_with_lse)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu", 0)
+
+    def runner_class(self) -> type[ModelRunner]:
+        return NpuRunner
+
+    def describe(self, dtype: torch.dtype) -> str:
+        slow = ", but in float32 attention runs on torch, without graphs" if dtype is torch.float32 else ""
+        return f"npu, {self._api.get_device_name()}, the vendor's ops{slow}"
+
+    def versions(self) -> dict[str, str]:
+        return {"device": self._api.get_device_name(), "torch_npu": torch_npu.__version__}
+
+    def visibility(self, devices: Sequence[int]) -> dict[str, str]:
+        return super().visibility(sorted(devices))  # The driver finds no device in a list that descends.
+
+    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise ConfigError("graphs cannot be captured with TASK_QUEUE_ENABLE=2; set it to 1, or use --enforce-eager")
+        graph = self._api.NPUGraph()
+        return graph, self._api.graph(graph, pool=pool, auto_dispatch_capture=True)
