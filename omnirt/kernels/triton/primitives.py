@@ -1,0 +1,44 @@
+"""What kernels call, and the one place that knows Triton's interpreter from its compiler.
+
+The interpreter holds bfloat16 as integers: it multiplies and adds them as such, and converts to them by truncation.
+So kernels compute in float32, and reach a narrower type only through `narrow` and `dot`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a function that kernels call. The interpreter spends a millisecond entering a jitted one."""
+    return function if _INTERPRETED else triton.jit(function)
+
+
+@device_function
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From float32 to the nearest value of `dtype`."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True).to(tl.uint64)
+        nearest = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@device_function
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right` in float32. TF32 would let a request's tokens vary with the batch around it."""
+    if _INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@device_function
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """SwiGLU in float32."""
+    return gate / (1.0 + tl.exp(-gate)) * up
