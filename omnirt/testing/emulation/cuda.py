@@ -1,0 +1,101 @@
+"""A stand-in for a GPU: host tensors, Triton's interpreter, and graphs that are recorded and replayed.
+
+It runs `CudaPlatform` and `CudaRunner` as they are. It cannot show speed, races, memory use, NCCL or FlashAttention.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import torch
+
+from omnirt.errors import ConfigError, first_line
+from omnirt.platforms.base import Platform
+from omnirt.testing.emulation.tape import Tape
+
+_CARDS = 2
+
+
+class _Event:
+    def record(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.tape = Tape()
+
+    def replay(self) -> None:
+        self.tape.replay()
+
+    def pool(self) -> tuple[int, int]:
+        return 0, 0
+
+
+class _Cuda:
+    """What `CudaPlatform` uses of `torch.cuda`. Work is done as it is queued, so there is never anything to wait for."""
+
+    Event, CUDAGraph = _Event, _Graph
+
+    def device_count(self) -> int:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return _CARDS if visible is None else len([name for name in visible.split(",") if name])
+
+    def get_device_name(self) -> str:
+        return "emulated by Triton's interpreter"
+
+    def get_device_capability(self) -> tuple[int, int]:
+        return 0, 0
+
+    def mem_get_info(self) -> tuple[int, int]:
+        memory = psutil.virtual_memory()
+        return memory.available // 4, memory.total // 4  # The host needs the rest.
+
+    def memory_reserved(self) -> int:
+        return 0
+
+    def synchronize(self) -> None:
+        pass
+
+    max_memory_reserved = memory_reserved
+    empty_cache = reset_peak_memory_stats = synchronize
+
+    @contextmanager
+    def graph(self, cuda_graph: _Graph, pool: object = None, capture_error_mode: str = "global") -> Iterator[None]:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        launch: Callable[..., object] = InterpretedFunction.run
+
+        def record(*args: Any, **kwargs: Any) -> None:
+            cuda_graph.tape.record_call(partial(launch, *args, **kwargs))
+
+        with patch.object(InterpretedFunction, "run", record), cuda_graph.tape:
+            yield
+
+
+def open_emulated() -> Platform:
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError("Triton was imported before its interpreter was chosen; set TRITON_INTERPRET=1")
+    os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        from omnirt.platforms.cuda.platform import CudaPlatform
+    except ImportError as error:
+        raise ConfigError(f"the CUDA stand-in needs Triton ({first_line(error)}); pip install triton") from error
+
+    class EmulatedCuda(CudaPlatform):
+        collective_backend = "gloo"
+        _flash = None
+
+        @property
+        def device(self) -> torch.device:
+            return torch.device("cpu")
+
+    return EmulatedCuda(_Cuda())
