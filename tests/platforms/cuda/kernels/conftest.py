@@ -61,8 +61,8 @@ def make_vast(device):
     """Makes a float16 tensor of over 2**31 entries. On a CPU only the pages that a test touches take memory."""
 
     def make(*shape):
-        if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 6 << 30:
-            pytest.skip("needs 6 GiB free on the GPU")
+        if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 8 << 30:
+            pytest.skip("needs 8 GiB free on the GPU")
         vast = torch.empty(shape, dtype=torch.float16)
         assert vast[:-1].numel() >= 2**31
         return vast
