@@ -1,0 +1,83 @@
+"""`NPUGraph`, after the vendor's npu/graphs.py.
+
+Captured with `auto_dispatch_capture`, each attention op waits for an event that `update` records from another stream.
+So each replay needs one update, before or after it, and nothing orders that update after the previous replay.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from itertools import count
+from typing import Any
+
+import torch
+
+from omnirt.testing.emulation.npu.limits import require
+from omnirt.testing.emulation.npu.stream import stream
+from omnirt.testing.emulation.tape import Step, Tape
+
+_pools = count(1)
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self.auto_dispatch_capture = False
+        self._tape: Tape | None = None
+        self._updatable: list[Step] = []
+        self._updated = self._running = False
+
+    def replay(self) -> None:
+        require(self._tape, "the graph has not been captured")
+        stream.require_running()
+        if self._updatable and not self._updated:
+            stream.stalled_by = self
+        else:
+            self._run()
+
+    def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
+        require(self.auto_dispatch_capture, "update needs a capture with auto_dispatch_capture=True")
+        changes = cpu_update_input * len(self._updatable) if len(cpu_update_input) == 1 else cpu_update_input
+        require(len(changes) == len(self._updatable), "cpu_update_input has one entry, or one for each attention op")
+        require(not self._running, "update races with the graph's previous replay; wait for that first")
+        for step, change in zip(self._updatable, changes, strict=True):
+            # As with the vendor, a name that the capture did not pass is ignored.
+            step.kwargs.update({name: deepcopy(value) for name, value in change.items() if name in step.kwargs})
+        self._updated = True
+        if stream.stalled_by is self:
+            stream.stalled_by = None
+            self._run()
+
+    @contextmanager
+    def _capture(self, auto_dispatch_capture: bool) -> Iterator[None]:
+        require(os.environ.get("TASK_QUEUE_ENABLE") != "2", "capture does not support TASK_QUEUE_ENABLE=2")
+        require(self._tape is None, "the graph is already captured")
+        stream.wait("synchronize")
+        with Tape("npu") as tape:
+            yield
+        self._tape, self.auto_dispatch_capture = tape, auto_dispatch_capture
+        if auto_dispatch_capture:
+            attention = torch.ops.npu.npu_fused_infer_attention_score.default
+            self._updatable = [step for step in tape.steps if step.function is attention]
+
+    def _run(self) -> None:
+        assert self._tape is not None
+        self._updated = False
+        self._tape.replay()
+        if self._updatable:
+            self._running = True
+            stream.when_done(self._finish)
+
+    def _finish(self) -> None:
+        self._running = False
+
+
+@contextmanager
+def graph(npu_graph: NPUGraph, pool: object = None, *, auto_dispatch_capture: bool = False) -> Iterator[None]:
+    """Graphs here share no memory, whatever their `pool`."""
+    with npu_graph._capture(auto_dispatch_capture):
+        yield
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    return 0, next(_pools)

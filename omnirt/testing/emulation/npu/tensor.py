@@ -1,0 +1,182 @@
+"""A tensor that claims to be on the NPU and keeps its data on the host, and the running of an op on such tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnirt.testing.emulation.npu.hardware import index_of, memories
+from omnirt.testing.emulation.npu.limits import LimitError, require
+from omnirt.testing.emulation.npu.stream import stream
+from omnirt.testing.emulation.tape import Op, Traits, poison, tensors_in, traits
+
+kernels: dict[Op, Callable[..., Any]] = {}
+"""What runs in place of the CPU's kernel, on host tensors."""
+
+vendor_kernels: set[str] = set()
+"""The names of torch's ops that the real device has."""
+
+_aten = torch.ops.aten
+_HOST = torch.device("cpu")
+_REFUSED_DTYPES = frozenset((torch.float64, torch.complex32, torch.complex64, torch.complex128))
+
+
+class NpuTensor(Tensor):
+    host: Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, host: Tensor, device: torch.device) -> "NpuTensor":
+        if host.dtype in _REFUSED_DTYPES:
+            raise LimitError(f"the device has no {host.dtype}; compute that on the CPU")
+        tensor = Tensor._make_wrapper_subclass(
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=device
+        )
+        tensor.host = host
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return run(op, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{self.host!r} on {self.device}"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        assert isinstance(other, NpuTensor)
+        super(NpuTensor, type(self)).data.__set__(self, other)  # type: ignore[misc]
+        self.host = other.host
+
+    def tolist(self) -> Any:
+        stream.wait("tolist")
+        return self.host.tolist()
+
+
+def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    about, kernel = _plan(op)
+    if about.composite:  # Inference mode hands these over whole.
+        return about.composite(*args, **kwargs)
+    if about.view:
+        return _view(op, args, kwargs)
+    stream.require_running()
+    if op is _aten.copy_.default:
+        return copy(*args, **kwargs)
+    if op is _aten._to_copy.default and kwargs.get("device") == _HOST:
+        target = torch.empty_like(args[0].host, dtype=kwargs.get("dtype"))
+        return copy(target, args[0], kwargs.get("non_blocking", False))
+    devices: list[torch.device] = []
+    host_args = _unwrap(args, devices)
+    host_kwargs = {name: _unwrap(value, devices) for name, value in kwargs.items()} if kwargs else kwargs
+    if len(set(devices)) > 1:
+        _check_devices(op, about, args, devices)
+    device = next((device for device in devices if device != _HOST), _HOST)
+    if (named := kwargs.get("device")) is not None:
+        device = _place(op, named, args, kwargs)
+        host_kwargs["device"] = _HOST if named.type == "npu" else named
+    if kind := about.host_read(host_args, host_kwargs):
+        stream.wait(kind)
+    result = kernel(*host_args, **host_kwargs)
+    if about.written:
+        return _written(about, args, kwargs)
+    return _wrap(result, device) if device.type == "npu" else result
+
+
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(target, NpuTensor):
+        if not isinstance(source, NpuTensor) and not non_blocking:
+            stream.wait("upload")
+        target.host.copy_(source.host if isinstance(source, NpuTensor) else source)
+        return target
+    assert isinstance(source, NpuTensor)
+    if not non_blocking:
+        stream.wait("download")
+        return target.copy_(source.host)
+    snapshot = source.host.clone()
+    stream.when_done(torch.inference_mode()(lambda: target.copy_(snapshot)))
+    return poison(target)
+
+
+@cache
+def _plan(op: Op) -> tuple[Traits, Callable[..., Any]]:
+    about = traits(op, "npu")
+    name = op.overloadpacket.__name__
+    runs = op in kernels or about.composite or about.view or {name, name.removesuffix("_")} & vendor_kernels
+    if not runs and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeExplicitAutograd):
+        raise LimitError(f"{op} has no kernel and would fall back to the CPU")
+    return about, kernels.get(op, op)
+
+
+def _view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    base = args[0]
+    result = op(base.host, *args[1:], **kwargs)
+    # A view shares its base's version counter, so both are inference tensors or neither is.
+    if (inference := base.is_inference()) != torch.is_inference_mode_enabled():
+        with torch.inference_mode(inference):
+            return _wrap_views(result, base.device)
+    return _wrap_views(result, base.device)
+
+
+def _wrap_views(result: Any, device: torch.device) -> Any:
+    return NpuTensor(result, device) if isinstance(result, Tensor) else [NpuTensor(one, device) for one in result]
+
+
+def _unwrap(value: Any, devices: list[torch.device]) -> Any:
+    kind = type(value)
+    if kind is NpuTensor:
+        devices.append(value.device)
+        return value.host
+    if kind is list or kind is tuple:
+        return [_unwrap(part, devices) for part in value]
+    if kind not in (int, float, bool) and isinstance(value, Tensor) and value.ndim:  # A host scalar goes with any op.
+        devices.append(value.device)
+    return value
+
+
+def _wrap(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        memories[device.index].add(value.untyped_storage())
+        return NpuTensor(value, device)
+    if isinstance(value, list | tuple):
+        return [_wrap(part, device) for part in value] if isinstance(value, list) else (*_wrap([*value], device),)
+    return value
+
+
+def _check_devices(op: Op, about: Traits, args: Sequence[Any], devices: list[torch.device]) -> None:
+    """Only indices may come from the host, by a copy that waits."""
+    others = {tensor.device for tensor in tensors_in([args[0], *args[2:]]) if tensor.ndim}
+    if not (
+        about.indexing and isinstance(args[0], NpuTensor) and len(others) == 1 and set(devices) == {*others, _HOST}
+    ):
+        raise LimitError(f"{op} expects all tensors on the same device, and got {sorted(set(map(str, devices)))}")
+    stream.wait("upload")
+
+
+def _place(op: Op, named: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    if named.type != "npu":
+        return named
+    index = index_of(named)
+    if op is _aten.empty.memory_format:  # Before the host is asked for as much.
+        memories[index].require_room(math.prod(args[0]) * (kwargs.get("dtype") or torch.float32).itemsize)
+    return torch.device("npu", index)
+
+
+def _written(about: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    targets = about.targets(args, kwargs)
+    for target in targets:
+        require(isinstance(target, NpuTensor), "an op expects all tensors on the same device, its result included")
+        assert isinstance(target, NpuTensor)
+        if target.shape != target.host.shape or target.stride() != target.host.stride():  # `out=`, `squeeze_`
+            with torch.inference_mode(target.is_inference()):
+                target.data = _wrap(target.host, target.device)
+    returned = targets[: len(about.schema.returns)]
+    return tuple(returned) if len(returned) > 1 else next(iter(returned), None)

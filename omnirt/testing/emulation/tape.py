@@ -1,0 +1,208 @@
+"""Records ops and runs them again, as a device's graph does."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Op = Any  # an overload of `torch.ops`, whose class has no public name
+
+_aten = torch.ops.aten
+_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+_thread = threading.local()
+
+
+class CaptureError(RuntimeError):
+    """Something that a graph cannot hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What an op's schema and tags say about it."""
+
+    schema: torch.FunctionSchema
+    composite: Callable[..., Any] | None  # its definition by other ops, unless the device has a kernel for it
+    view: bool
+    written: tuple[tuple[int, str], ...]  # the place and name of each argument that it changes
+    indexing: bool
+    reads_value: bool
+    reads_shape: bool
+
+    def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        return list(tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in self.written]))
+
+    def host_read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+        """Why the host must see the data: for an "item", for the result's "shape", or not at all."""
+        if self.indexing:
+            return "shape" if any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])) else None
+        if self.reads_shape and kwargs.get("output_size") is None:
+            return "shape"
+        return "item" if self.reads_value else None
+
+
+@cache
+def traits(op: Op, device_type: str) -> Traits:
+    key, schema = torch.DispatchKey.CompositeImplicitAutograd, op._schema
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    composite = (
+        torch._C._dispatch_has_kernel(op.name())
+        and has_kernel(key)
+        and not has_kernel(torch._C._dispatch_key_for_device(device_type))
+    )
+    return Traits(
+        schema,
+        partial(op._op_dk, key) if composite else None,
+        op.is_view or op is _aten._unsafe_view.default,
+        tuple((at, one.name) for at, one in enumerate(schema.arguments) if one.alias_info and one.alias_info.is_write),
+        op.overloadpacket in _INDEXING,
+        torch.Tag.data_dependent_output in op.tags,
+        torch.Tag.dynamic_output_shape in op.tags,
+    )
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from tensors_in(part)
+
+
+def poison(tensor: Tensor) -> Tensor:
+    """Fill with what spoils a sum and is out of range as an index."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max)
+
+
+def active_tape() -> "Tape | None":
+    """The tape that this thread is recording. There is none within `record_call`."""
+    return getattr(_thread, "tape", None)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]
+
+
+class Tape(TorchDispatchMode):
+    """Records the ops on one type of device. Whatever else runs meanwhile, runs once.
+
+    A capture computes nothing: tensors from before it keep their contents, and those that it made end up poisoned.
+    """
+
+    def __init__(self, device_type: str = "cpu") -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._device_type = device_type
+        self._guard = _ReadGuard(device_type)
+        self._made: list[Tensor] = []
+        self._own: dict[int, Tensor] = {}  # by id: what the capture made, and the views of that
+
+    def __enter__(self) -> Self:
+        if active_tape() is not None:
+            raise CaptureError("a capture is already under way")
+        _thread.tape = self
+        self._guard.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._guard.__exit__(*error)
+        _thread.tape = None
+        with torch.inference_mode():
+            for tensor in self._made:
+                poison(tensor)
+        self._own.clear()
+
+    def record_call(self, function: Callable[[], object]) -> None:
+        """Run `function` unrecorded, now and in each replay. It must leave its results in tensors that it is given."""
+        _thread.tape = None
+        try:
+            function()
+        finally:
+            _thread.tape = self
+        self.steps.append(Step(function, (), {}, []))
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for step in self.steps:
+            result = step.function(*step.args, **step.kwargs)
+            for output, fresh in zip(step.outputs, tensors_in(result), strict=False):
+                output.copy_(fresh)
+
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if active_tape() is not self or not self._on_device(args, kwargs):
+            return op(*args, **kwargs)
+        about = traits(op, self._device_type)
+        if about.composite:  # Inference mode hands these over whole, and `reshape` may be a view or a copy.
+            super().__enter__()
+            try:
+                return about.composite(*args, **kwargs)
+            finally:
+                super().__exit__(None, None, None)
+        if about.host_read(args, kwargs):
+            raise CaptureError(f"{op} makes the host read a tensor, which a capture cannot do")
+        if about.view or torch.Tag.inplace_view in op.tags:
+            result = op(*args, **kwargs)
+            if id(args[0]) in self._own:
+                self._own.update((id(view), view) for view in tensors_in(result))
+            return result
+        return self._record(op, about, args, kwargs)
+
+    def _record(self, op: Op, about: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        targets = about.targets(args, kwargs)
+        if all(id(target) in self._own for target in targets):
+            result = op(*args, **kwargs)
+        else:
+            returned = targets[: len(about.schema.returns)]
+            result = tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+        made = [] if targets else list(tensors_in(result))
+        self._own.update((id(tensor), tensor) for tensor in made)
+        outputs = _frozen(made)
+        self._made += outputs
+        if op.overloadpacket not in _UNINITIALISED:
+            self.steps.append(Step(op, _frozen(args), {name: _frozen(one) for name, one in kwargs.items()}, outputs))
+        return result
+
+    def _on_device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        named = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.device)]
+        devices = named + [tensor.device for tensor in tensors_in([*args, *kwargs.values()])]
+        return self._device_type in ([device.type for device in devices] or ["cpu"])
+
+
+def _frozen(value: Any) -> Any:
+    """The same memory, under a shape that a later `squeeze_` cannot change."""
+    if isinstance(value, list | tuple):
+        return [_frozen(part) for part in value]
+    return _aten.alias.default(value) if isinstance(value, Tensor) else value
+
+
+class _ReadGuard(TorchFunctionMode):
+    """Catches the reads that never reach the dispatcher."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self._device_type = device_type
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        reads = function in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        if reads and active_tape() is not None and args[0].device.type == self._device_type:
+            raise CaptureError(f"{function.__name__} makes the host read a tensor, which a capture cannot do")
+        return function(*args, **(kwargs or {}))
