@@ -1,0 +1,138 @@
+"""The KV write, and attention by `npu_fused_infer_attention_score` wherever that applies."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from omnirt.kernels import reference
+from omnirt.kernels.operands import KvLayer, PagedBatch
+
+BLOCK = 128
+MOST_SEQUENCES = 4096
+
+_PAGED_HEAD_DIMS = (64, 128, 192)
+_MASK_EDGE = 2048  # whatever the lengths
+_CAUSAL_FROM_THE_END = 3
+_masks: dict[torch.device, Tensor] = {}
+
+
+def fused_paging(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+    """Whether paged attention is the vendor's op, within `most_blocks` and `MOST_SEQUENCES`. No other is capturable."""
+    return head_dim in _PAGED_HEAD_DIMS and _fused(dtype, heads, kv_heads, head_dim)
+
+
+def most_blocks(kv_heads: int, head_dim: int) -> int:
+    """The largest cache that the vendor's op can address."""
+    return (2**31 - 1) // (BLOCK * kv_heads * head_dim)
+
+
+def write_kv(keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
+    torch_npu.npu_scatter_pa_kv_cache(
+        keys.contiguous(), values.contiguous(), cache.keys, cache.values, batch.slots.contiguous(), cache_mode="Norm"
+    )
+
+
+def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+    blocks, block_size, kv_heads, head_dim = cache.keys.shape
+    if not (
+        fused_paging(queries.dtype, queries.shape[1], kv_heads, head_dim)
+        and block_size == BLOCK
+        and blocks <= most_blocks(kv_heads, head_dim)
+        and len(batch.host.context_lengths) <= MOST_SEQUENCES
+    ):
+        return _plain_paged(queries, cache, batch, scale)
+    output: Tensor = torch_npu.npu_fused_infer_attention_score(
+        queries.contiguous(),
+        cache.keys.flatten(2),
+        cache.values.flatten(2),
+        atten_mask=_causal_mask(queries.device),
+        actual_seq_lengths=batch.host.query_starts[1:],
+        actual_seq_lengths_kv=batch.host.context_lengths,
+        block_table=batch.block_tables.contiguous(),
+        num_heads=queries.shape[1],
+        num_key_value_heads=kv_heads,
+        scale=scale,
+        input_layout="TND",
+        sparse_mode=_CAUSAL_FROM_THE_END,
+        block_size=BLOCK,
+    )[0]
+    return output
+
+
+def dense_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    if not queries.numel() or not keys.numel():
+        return torch.zeros_like(queries)
+    if _fused(queries.dtype, queries.shape[2], *keys.shape[2:]):
+        return _fused_dense(queries, keys, values, scale, with_lse=False)[0]
+    return _plain(queries, keys, values, scale, None)
+
+
+def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    if not queries.numel() or not keys.numel():
+        return torch.zeros_like(queries), queries.new_full(queries.shape[:3], -torch.inf, dtype=torch.float32)
+    if not _fused(queries.dtype, queries.shape[2], *keys.shape[2:]):
+        return reference.dense_attention_with_lse(queries, keys, values, scale)
+    output, lse = _fused_dense(queries, keys, values, scale, with_lse=True)
+    return output, lse.squeeze(3).transpose(1, 2)  # It comes as [batch, heads, rows, 1] in either layout.
+
+
+def _fused(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and heads <= min(256, 64 * kv_heads)
+        and head_dim % 16 == 0
+        and head_dim <= 512
+        and kv_heads * head_dim < 2**16
+    )
+
+
+def _fused_dense(queries: Tensor, keys: Tensor, values: Tensor, scale: float, with_lse: bool) -> tuple[Tensor, Tensor]:
+    # A context that is stored head by head, as cross-attention's is, would otherwise be copied at every step.
+    by_head = not keys.is_contiguous() and keys.transpose(1, 2).is_contiguous()
+    output, lse = torch_npu.npu_fused_infer_attention_score(
+        *((part.transpose(1, 2) if by_head else part).contiguous() for part in (queries, keys, values)),
+        num_heads=queries.shape[2],
+        num_key_value_heads=keys.shape[2],
+        scale=scale,
+        input_layout="BNSD" if by_head else "BSND",
+        softmax_lse_flag=with_lse,
+    )
+    return (output.transpose(1, 2) if by_head else output), lse
+
+
+def _causal_mask(device: torch.device) -> Tensor:
+    """Ones hide."""
+    if (mask := _masks.get(device)) is None:
+        mask = torch.ones(_MASK_EDGE, _MASK_EDGE, dtype=torch.int8, device=device).triu(1)
+        if not torch_npu.npu.is_current_stream_capturing():  # A capture computes nothing.
+            _masks[device] = mask
+    return mask
+
+
+def _plain_paged(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+    if torch_npu.npu.is_current_stream_capturing():
+        raise RuntimeError("paged attention in plain torch would keep the lengths of the capture; run it eagerly")
+    spans = zip(pairwise(batch.host.query_starts), batch.host.context_lengths, strict=True)
+    outputs = []
+    for sequence, ((start, end), length) in enumerate(spans):
+        blocks = batch.block_tables[sequence, : -(-length // cache.keys.shape[1])]
+        keys, values = (
+            part.index_select(0, blocks).flatten(0, 1)[None, :length] for part in (cache.keys, cache.values)
+        )
+        mask = None
+        if (rows := end - start) > 1:
+            mask = torch.ones(1, 1, rows, length, dtype=torch.bool, device=queries.device).tril(length - rows)
+        outputs.append(_plain(queries[None, start:end], keys, values, scale, mask)[0])
+    return torch.cat(outputs)
+
+
+def _plain(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    if (group := queries.shape[2] // keys.shape[2]) > 1:  # The device has no `enable_gqa`.
+        keys, values = (part.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for part in (keys, values))
+    output = F.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask, scale=scale
+    )
+    return output.transpose(1, 2)
