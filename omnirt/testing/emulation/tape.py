@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
@@ -37,6 +38,11 @@ class Traits:
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         return list(tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in self.written]))
+
+    def returned(self, targets: list[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+        """The result of an op that writes to `targets`."""
+        count = len(self.schema.returns)
+        return None if count == 0 else targets[0] if count == 1 else tuple(targets)
 
     def host_read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
         """Why the host must see the data: for an "item", for the result's "shape", or not at all."""
@@ -95,17 +101,17 @@ class Step:
     outputs: list[Tensor]
 
 
-class Tape(TorchDispatchMode):
+class Tape:
     """Records the ops on one type of device. Whatever else runs meanwhile, runs once.
 
     A capture computes nothing: tensors from before it keep their contents, and those that it made end up poisoned.
     """
 
     def __init__(self, device_type: str = "cpu") -> None:
-        super().__init__()
         self.steps: list[Step] = []
         self._device_type = device_type
-        self._guard = _ReadGuard(device_type)
+        self._recorder = _Recorder(self._dispatch)
+        self._modes = ExitStack()
         self._made: list[Tensor] = []
         self._own: dict[int, Tensor] = {}  # by id: what the capture made, and the views of that
 
@@ -113,13 +119,12 @@ class Tape(TorchDispatchMode):
         if active_tape() is not None:
             raise CaptureError("a capture is already under way")
         _thread.tape = self
-        self._guard.__enter__()
-        super().__enter__()
+        self._modes.enter_context(_ReadGuard(self._device_type))
+        self._modes.enter_context(self._recorder)
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._guard.__exit__(*error)
+    def __exit__(self, *error: object) -> None:
+        self._modes.close()
         _thread.tape = None
         with torch.inference_mode():
             for tensor in self._made:
@@ -142,19 +147,13 @@ class Tape(TorchDispatchMode):
             for output, fresh in zip(step.outputs, tensors_in(result), strict=False):
                 output.copy_(fresh)
 
-    def __torch_dispatch__(
-        self, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if active_tape() is not self or not self._on_device(args, kwargs):
             return op(*args, **kwargs)
         about = traits(op, self._device_type)
         if about.composite:  # Inference mode hands these over whole, and `reshape` may be a view or a copy.
-            super().__enter__()
-            try:
+            with self._recorder:
                 return about.composite(*args, **kwargs)
-            finally:
-                super().__exit__(None, None, None)
         if about.host_read(args, kwargs):
             raise CaptureError(f"{op} makes the host read a tensor, which a capture cannot do")
         if about.view or torch.Tag.inplace_view in op.tags:
@@ -169,8 +168,10 @@ class Tape(TorchDispatchMode):
         if all(id(target) in self._own for target in targets):
             result = op(*args, **kwargs)
         else:
-            returned = targets[: len(about.schema.returns)]
-            result = tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+            non_blocking = op is _aten.copy_.default and any(args[2:])
+            if not non_blocking and len({tensor.device for tensor in tensors_in(args) if tensor.ndim}) > 1:
+                raise CaptureError(f"{op} waits for a copy between devices, which a capture cannot do")
+            result = about.returned(targets)
         made = [] if targets else list(tensors_in(result))
         self._own.update((id(tensor), tensor) for tensor in made)
         outputs = _frozen(made)
@@ -190,6 +191,17 @@ def _frozen(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_frozen(part) for part in value]
     return _aten.alias.default(value) if isinstance(value, Tensor) else value
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, dispatch: Callable[[Op, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dispatch = dispatch
+
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._dispatch(op, args, kwargs or {})
 
 
 class _ReadGuard(TorchFunctionMode):

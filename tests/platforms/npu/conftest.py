@@ -1,16 +1,13 @@
 """This folder needs a pytest process of its own, since a device stays registered for the life of one."""
 
 import pytest
+import torch
 
 from omnirt.testing.emulation import npu
 
-try:
-    import torch_npu
-except ImportError:
+# Importing torch loads an installed torch_npu.
+if not (hasattr(torch, "npu") and torch.npu.is_available()):
     npu.install()
-else:
-    if not torch_npu.npu.is_available():
-        npu.install()
 
 
 @pytest.fixture(autouse=True)

@@ -77,7 +77,8 @@ def npu_fused_infer_attention_score(
         parts = [(query[span], output[span], lse[span]) for span in spans]
     else:
         require(head_dim % 16 == 0 and head_dim <= 512, "D is a multiple of 16, at most 512")
-        require(block_table is actual_seq_lengths is actual_seq_lengths_kv is None, "lengths are emulated in TND only")
+        require(block_table is None, "paging is emulated in TND only")
+        require(not actual_seq_lengths and not actual_seq_lengths_kv, "lengths are emulated in TND only")
         queries, keys, values, outputs = (
             part.transpose(1, 2) if input_layout == "BNSD" else part for part in (query, key, value, output)
         )

@@ -82,4 +82,4 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
         return rows
     require_dtype(FLOATS, probs)
     require(probs.ndim == 2 and probs.numel() == len(rows) and probs.shape[1] <= 512, "probs is [tokens, K <= 512]")
-    return (rows.double().unflatten(0, probs.shape) * probs[..., None]).sum(1).to(rows.dtype)
+    return (rows.double().view(*probs.shape, -1) * probs[..., None]).sum(1).to(rows.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 from omnirt.testing.emulation.npu.hardware import index_of, memories
 from omnirt.testing.emulation.npu.limits import LimitError, require
 from omnirt.testing.emulation.npu.stream import stream
-from omnirt.testing.emulation.tape import Op, Traits, poison, tensors_in, traits
+from omnirt.testing.emulation.tape import CaptureError, Op, Traits, active_tape, poison, tensors_in, traits
 
 kernels: dict[Op, Callable[..., Any]] = {}
 """What runs in place of the CPU's kernel, on host tensors."""
@@ -54,7 +54,7 @@ class NpuTensor(Tensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         assert isinstance(other, NpuTensor)
-        super(NpuTensor, type(self)).data.__set__(self, other)  # type: ignore[misc]
+        super(NpuTensor, type(self)).data.__set__(self, other)  # type: ignore[attr-defined]
         self.host = other.host
 
     def tolist(self) -> Any:
@@ -101,6 +101,8 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not non_blocking:
         stream.wait("download")
         return target.copy_(source.host)
+    if active_tape() is not None:
+        raise CaptureError("a captured download needs a target from before the capture")
     snapshot = source.host.clone()
     stream.when_done(torch.inference_mode()(lambda: target.copy_(snapshot)))
     return poison(target)
@@ -113,7 +115,7 @@ def _plan(op: Op) -> tuple[Traits, Callable[..., Any]]:
     runs = op in kernels or about.composite or about.view or {name, name.removesuffix("_")} & vendor_kernels
     if not runs and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeExplicitAutograd):
         raise LimitError(f"{op} has no kernel and would fall back to the CPU")
-    return about, kernels.get(op, op)
+    return about, kernels.get(op) or op
 
 
 def _view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -178,5 +180,4 @@ def _written(about: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if target.shape != target.host.shape or target.stride() != target.host.stride():  # `out=`, `squeeze_`
             with torch.inference_mode(target.is_inference()):
                 target.data = _wrap(target.host, target.device)
-    returned = targets[: len(about.schema.returns)]
-    return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+    return about.returned(targets)
