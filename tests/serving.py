@@ -17,7 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-WHISPER = "openai/whisper-base"
+WHISPER, WHISPER_TINY = "openai/whisper-base", "openai/whisper-tiny"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PIPER = "rhasspy/piper-voices"
@@ -35,10 +35,10 @@ def wait_until(condition, what, seconds=180):
 
 
 class Server:
-    def __init__(self, *arguments, key=None):
+    def __init__(self, *arguments, key=None, device="cpu"):
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         keyed = ["--api-key", key] if key else []
-        command = [*OMNIRT, "serve", "--device", "cpu", "--port", "0", *keyed, *map(str, arguments)]
+        command = [*OMNIRT, "serve", "--device", device, "--port", "0", *keyed, *map(str, arguments)]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT)
         try:
             wait_until(lambda: "Ready at" in self.log or self.process.poll() is not None, "the server", 230)

@@ -52,13 +52,19 @@ class Accelerator(Platform):
 
     def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        arrived = self._api.Event()
-        arrived.record()
+        arrived = self.mark()
 
         def wait() -> Sequence[Tensor]:
-            arrived.synchronize()
+            arrived()
             return copies
 
+        return wait
+
+    def mark(self) -> Callable[[], None]:
+        """Calling the result waits for the work that is queued now."""
+        event = self._api.Event()
+        event.record()
+        wait: Callable[[], None] = event.synchronize
         return wait
 
     def peak_memory(self, work: Callable[[], None]) -> int:

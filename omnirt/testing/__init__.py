@@ -2,6 +2,11 @@
 
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("input_rules", "resource_rules", "batch_rules", "op_parity"))
-)
+
+def explain_assertions() -> None:
+    """Have the pytest that is running now show the values in a failed rule."""
+    modules = ("input_rules", "resource_rules", "batch_rules", "op_parity", "driver", "rig")
+    pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in modules))
+
+
+explain_assertions()

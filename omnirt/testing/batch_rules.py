@@ -16,12 +16,17 @@ def logit_bound(dtype: torch.dtype) -> float:
     return 1e-4 if dtype == torch.float32 else 0.05
 
 
-def teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
+def _teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
     """The logits of every row: the prompt's from a prefill, and the rest from a decode step each."""
     stage.submit("forced", Append(prompt), *(Append(Rows([token])) for token in rest), hidden_from=0, max_tokens=1)
     stage.drain()
     logits: torch.Tensor = stage.model.logits(stage.hidden("forced"))
     return logits.cpu()
+
+
+def _exact(prompt: Rows, rest: list[int]) -> torch.Tensor:
+    length = len(prompt.token_ids) + len(rest)
+    return _teacher_forced(Rig(ReferencePlatform()).actor(blocks=length, context=length), prompt, rest)
 
 
 class BatchRules:
@@ -73,19 +78,19 @@ class BatchRules:
 
     def test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch(self, rig: Rig) -> None:
         prompt, rest = rig.prompt(2 * rig.block + 5), rig.prompt(12, seed=1).token_ids
-        exact = teacher_forced(Rig(ReferencePlatform()).actor(), prompt, rest)
+        exact = _exact(prompt, rest)
         for dtype in rig.platform.dtypes():
             own = Rig(rig.platform, dtype)
             bound = float(exact.abs().max()) * logit_bound(dtype)
             crowded = own.actor(rows=23)
             for n in range(5):
-                crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=30)
-            alone, batched = (teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
+                crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=20)
+            alone, batched = (_teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
             for actual, expected in ((alone, exact), (batched, exact), (batched, alone)):
                 torch.testing.assert_close(actual, expected, atol=bound, rtol=0)
 
     def test_tokens_in_the_served_dtype_are_the_references_best_despite_hits_and_preemption(self, rig: Rig) -> None:
-        own, plain = Rig(rig.platform, rig.platform.dtypes()[0]), Rig(ReferencePlatform())
+        own = Rig(rig.platform, rig.platform.dtypes()[0])
         stage, shared = own.actor(blocks=5), rig.prompt(rig.block).token_ids
         prompts = [Rows(shared + rig.prompt(rig.block - 3 - n, n + 1).token_ids) for n in range(3)]
         for n, prompt in enumerate(prompts):
@@ -95,7 +100,7 @@ class BatchRules:
         assert stage.runner.load().preemptions and stage.finish("2").usage.cached_tokens == rig.block
         for n, prompt in enumerate(prompts):
             tokens = stage.tokens(str(n))
-            logits = teacher_forced(plain.actor(), Rows(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
+            logits = _exact(Rows(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
             shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
             assert shortfall.max() <= logits.abs().max() * logit_bound(own.dtype)
 

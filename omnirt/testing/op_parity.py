@@ -108,6 +108,7 @@ class OpParity:
         self, platform: Platform, trials: list[Trial], heads: int, kv_heads: int, head_dim: int
     ) -> None:
         size = platform.block_size
+        blocks = 3 * (3 + 10 // size)
         steps = [  # Each sequence's length after each step: prefills, then a mix with decodes, then decodes alone.
             [0, 0, 0],
             [size + 3, 2 * size - 1, 1],
@@ -116,9 +117,9 @@ class OpParity:
         ]
         for trial in trials:
             metadata = platform.runner_class()(Vocoder(), platform, Capacity(1, 1), trial.dtype).attention_metadata
-            (cache,) = platform.allocate_kv(KvShape(1, kv_heads, head_dim), 10, trial.dtype)
-            exact = KvLayer(*torch.zeros(2, 10, size, kv_heads, head_dim))
-            tables = trial.order(10)[:9].view(3, 3).tolist()
+            (cache,) = platform.allocate_kv(KvShape(1, kv_heads, head_dim), blocks, trial.dtype)
+            exact = KvLayer(*torch.zeros(2, blocks, size, kv_heads, head_dim))
+            tables = trial.order(blocks).view(3, -1).tolist()
             for starts, ends in pairwise(steps):
                 layout = BatchLayout.of(zip(tables, starts, ends, strict=True), size)
                 qkv, parts = (

@@ -37,7 +37,7 @@ class Rig:
         self.vocabulary, self.width = self._decoder.embedding.shape
 
     def actor(self, slots: int = 8, rows: int = 512, blocks: int = 64, context: int | None = None) -> Driver:
-        capacity = Capacity(slots, rows, context or blocks * self.block, blocks)
+        capacity = Capacity(slots, rows, context or min(blocks * self.block, max(8 * self.block, 256)), blocks)
         return Driver(Actor(self.platform, self._decoder), self.platform, capacity, self.dtype)
 
     def stepwise(self, model: StageModel, slots: int = 8) -> Driver:

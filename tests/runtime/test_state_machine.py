@@ -2,17 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec import Struct
 
 from omnirt.platforms.base import KvShape
 from omnirt.runtime.messages import Append, EndInput, Media, ReplacePrompt, Rows, SamplingParams, Snapshot, Text
-from omnirt.runtime.model import Autoregressive, Decision
+from omnirt.runtime.model import Autoregressive, Decision, Proposal
 from omnirt.runtime.runner import ModelRunner
+from omnirt.runtime.sampler import Draw
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.reference import ReferencePlatform
 
@@ -21,6 +23,10 @@ CONTEXT, ANSWER = 16, 3
 
 class SmallBlocks(ReferencePlatform):
     block_size = 2
+
+
+class RunsAhead(SmallBlocks):
+    asynchronous = True
 
 
 class Labels(Struct):
@@ -53,18 +59,23 @@ class Ledger(Autoregressive):
         for row, values in batch.embeddings:
             cells[row : row + len(values)] = values
         cache.view(-1)[batch.attention.slots] = cells
+        hidden = torch.full((len(cells), CONTEXT), -1.0)
         for span, table, length in zip(
             batch.spans, batch.attention.block_tables, batch.attention.context_lengths, strict=True
         ):
-            span.state["cells"] = cache[table].flatten()[:length].int().tolist()
-        return cells[:, None]
+            hidden[span.rows, :length] = cache[table].flatten()[:length]
+        return hidden
 
     def decide(self, hidden, states):
+        read = [row[row >= 0].int().tolist() for row in hidden]
+        drawn = Draw(torch.tensor([*map(next_token, read)]), torch.zeros(1), ReferencePlatform())
+        return Proposal(drawn, partial(self.conclude, states, read))
+
+    def conclude(self, states, read, tokens):
         decisions = []
-        for state in states:
+        for state, cells, token in zip(states, read, tokens, strict=True):
             state["left"] -= 1
-            token = next_token(state["cells"])
-            text = Text(f"{state['cells']} {state['labels']}", token)
+            text = Text(f"{cells} {state['labels']}", token)
             going = {"feed": Rows([token])} if state["left"] else {"end": "stop"}
             decisions.append(Decision([text], generated=1, **going))
         return decisions
@@ -111,8 +122,12 @@ picks = st.integers(0, 99)
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.runner = ModelRunner(Ledger(), SmallBlocks(), Capacity(3, 5, CONTEXT, 10), torch.float32)
         self.live, self.flying, self.count = {}, [], 0
+        self.choose(SmallBlocks)
+
+    @initialize(platform=st.sampled_from([SmallBlocks, RunsAhead]))
+    def choose(self, platform):
+        self.runner = ModelRunner(Ledger(), platform(), Capacity(3, 5, CONTEXT, 10), torch.float32)
 
     def pick(self, number, only_open=False):
         names = [name for name, expected in self.live.items() if not (only_open and expected.closed)]
@@ -224,5 +239,5 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=200, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck), derandomize=True
+    max_examples=300, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck), derandomize=True
 )

@@ -12,6 +12,7 @@ import pytest
 
 from omnirt.errors import ConfigError, EngineError
 from omnirt.platforms.base import Platform
+from omnirt.testing import explain_assertions
 
 _SUITE = Path(__file__).with_name("suite.py")
 _ROWS = {
@@ -42,6 +43,9 @@ class _Plugin:
     def platform(self) -> Platform:
         return self._platform
 
+    def pytest_configure(self) -> None:
+        explain_assertions()
+
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
         for item in items:
             owner, name = item.function.__qualname__.partition(".")[0], _words(item.originalname)
@@ -56,6 +60,8 @@ class _Plugin:
         if not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
             cause = crash.message if crash else report.longreprtext
+            if logged := report.caplog.strip():  # A stage turns an exception into a failed request, and logs it.
+                cause = f"{logged.splitlines()[-1]}; then {cause}"
             row.failures[_words(report.nodeid.rpartition("::")[2])] = " ".join(cause.split())[:300]
         elif report.when == "call":
             row.passed += 1

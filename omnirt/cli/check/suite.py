@@ -37,7 +37,8 @@ def test_collectives(platform: Platform, tmp_path: Path) -> None:
                 environment = loopback | os.environ | platform.visibility([rank])
                 ranks.append(subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log))
         for process, path in zip(ranks, logs, strict=True):
-            assert not process.wait(_RANK_TIMEOUT_S), path.read_text().strip().rpartition("\n")[2]
+            if status := process.wait(_RANK_TIMEOUT_S):
+                pytest.fail(path.read_text().strip().rpartition("\n")[2] or f"a rank ended with status {status}")
     finally:
         for process in ranks:
             process.kill()

@@ -41,7 +41,7 @@ class _Graph:
 
 
 class _Cuda:
-    """What `CudaPlatform` uses of `torch.cuda`. Work is done as it is queued, so there is never anything to wait for."""
+    """What `CudaPlatform` uses of `torch.cuda`. Work is done as it is queued, so nothing is ever waited for."""
 
     Event, CUDAGraph = _Event, _Graph
 

@@ -186,7 +186,7 @@ def test_a_captured_layer_follows_its_inputs_and_lengths(monkeypatch):
         return BatchLayout.of(sequences, attention.BLOCK).to_device(upload)
 
     x, static, graph = upload(torch.zeros(2, 128, dtype=dtype)), decode(256, 256), torch.npu.NPUGraph()
-    with torch.npu.graph(graph, pool=torch.npu.graph_pool_handle(), auto_dispatch_capture=True):
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
         output = layer(x, static)
     for lengths in ([3, 128], [4, 129]):
         batch = decode(*lengths)

@@ -4,7 +4,6 @@ import torch
 
 from omnirt.testing.emulation.npu.graphs import NPUGraph as NPUGraph
 from omnirt.testing.emulation.npu.graphs import graph as graph
-from omnirt.testing.emulation.npu.graphs import graph_pool_handle as graph_pool_handle
 from omnirt.testing.emulation.npu.hardware import Device, card, index_of, memories
 from omnirt.testing.emulation.npu.hardware import current_device as current_device
 from omnirt.testing.emulation.npu.hardware import device_count as device_count

@@ -25,6 +25,7 @@ def register(module: ModuleType, vendor_kernels: frozenset[str]) -> None:
     for op in (*aten.KERNELS, arange.default, arange.start, arange.start_step):
         _library.impl(op, partial(_run, op), "PrivateUse1")
     _library.impl("_copy_from", _copy_from, "PrivateUse1")  # `torch.tensor` copies with subclasses switched off.
+    torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["cpu", "npu"])
     _library.impl("_pin_memory", _pin, "CPU")
     _library.impl("is_pinned", lambda host, device=None: host.untyped_storage() in _pinned, "CPU")
 

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from itertools import count
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from omnirt.testing.emulation.npu.limits import require
 from omnirt.testing.emulation.npu.stream import stream
 from omnirt.testing.emulation.tape import Step, Tape
 
-_pools = count(1)
-
 
 class NPUGraph:
     def __init__(self) -> None:
@@ -26,6 +23,10 @@ class NPUGraph:
         self._tape: Tape | None = None
         self._updatable: list[Step] = []
         self._updated = self._running = False
+
+    def pool(self) -> tuple[int, int]:
+        require(self._tape, "the graph has not been captured")
+        return 0, 0
 
     def replay(self) -> None:
         require(self._tape, "the graph has not been captured")
@@ -77,7 +78,3 @@ def graph(npu_graph: NPUGraph, pool: object = None, *, auto_dispatch_capture: bo
     """Graphs here share no memory, whatever their `pool`."""
     with npu_graph._capture(auto_dispatch_capture):
         yield
-
-
-def graph_pool_handle() -> tuple[int, int]:
-    return 0, next(_pools)

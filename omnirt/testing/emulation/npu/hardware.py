@@ -20,7 +20,7 @@ _CARDS = 2
 class Card:
     """What each card is."""
 
-    name: str = "Ascend910B4"
+    name: str = "Ascend910B4 (emulated)"
     memory: int = 4 * 2**30
 
 

@@ -63,6 +63,8 @@ class NpuTensor(Tensor):
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op.namespace == "c10d":  # Collectives run in place, over gloo.
+        return op(*_unwrap(args, []), **kwargs)
     about, kernel = _plan(op)
     if about.composite:  # Inference mode hands these over whole.
         return about.composite(*args, **kwargs)

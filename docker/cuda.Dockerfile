@@ -1,0 +1,17 @@
+# docker build -f docker/cuda.Dockerfile -t omnirt-cuda .
+# docker run --gpus all -p 8000:8000 -v omnirt-cache:/root/.cache omnirt-cuda
+#
+# torch's wheels bring CUDA's libraries, and the container runtime brings the driver. The image is not the slim one
+# because Triton compiles its launchers at run time, with gcc and Python's headers.
+FROM python:3.12-bookworm
+
+ARG EXTRAS=voice,cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/root/.cache/triton
+
+WORKDIR /opt/omnirt
+COPY . .
+RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
+
+WORKDIR /root
+EXPOSE 8000
+CMD ["omnirt", "serve", "--device", "cuda", "--host", "0.0.0.0"]

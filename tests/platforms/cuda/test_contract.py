@@ -1,0 +1,5 @@
+from omnirt.testing.contract import Contract
+
+
+class TestContract(Contract):
+    pass

@@ -1,0 +1,66 @@
+"""Graphs: when they are used, and that padding and static buffers change nothing."""
+
+import pytest
+import torch
+
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.cuda.runner import CudaRunner
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import Append, EndInput, Rows
+from omnirt.testing.rig import Rig
+from omnirt.testing.tiny import write_decoder
+from tests.platforms.device_models import assert_logits_match_the_cpus, stage_of
+from tests.serving import SMOLLM
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The context lengths of each replay, padding included."""
+    seen, replay = [], CudaRunner.replay
+    monkeypatch.setattr(CudaRunner, "replay", lambda *given: seen.append(given[2]) or replay(*given))
+    return seen
+
+
+def test_decodes_are_padded_to_a_bucket_and_write_only_their_own_slots(platform, replays):
+    rig = Rig(platform)
+    stage = rig.actor(slots=4, blocks=3, context=rig.block)
+    for n in range(3):
+        stage.submit(str(n), Append(rig.prompt(2 + n, n)), EndInput(), max_tokens=2)
+    stage.drain()
+    assert replays == [[3, 4, 5, 1], [4, 5, 6, 1]]
+    written = stage.runner.cache[0].values.flatten(2).ne(0).any(2).sum(1).tolist()
+    assert written[:3] == [4, 5, 6] and len(written) == 4
+
+
+def test_graphs_are_captured_at_start_up_and_not_again(platform, monkeypatch):
+    captures, capture = [], platform.capture
+    monkeypatch.setattr(platform, "capture", lambda step: captures.append(capture(step)) or captures[-1])
+    rig = Rig(platform)
+    stage = rig.actor(slots=3)
+    stage.runner.warm_up()
+    for n in range(3):
+        stage.submit(str(n), Append(rig.prompt(2, n)), EndInput(), max_tokens=1 + n)
+    stage.drain()
+    assert [len(captured.output) for captured in captures] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_long_and_short_contexts_share_a_graph_or_run_eagerly(platform, tiny_model, replays, graphs):
+    (spec,) = open_pipeline(Sources(str(tiny_model))).stages
+    stages = [stage_of(spec, where, torch.float32, 1024, graphs=graphs) for where in (platform, load_platform("cpu"))]
+    for stage in stages:
+        for length in (510, 3):  # The first grows from two parts of the split attention to three.
+            prompt = Rows([3 + n * n % 251 for n in range(length)])
+            stage.submit(str(length), Append(prompt), EndInput(), max_tokens=5, ignore_eos=True)
+        stage.drain()
+    assert all(stages[0].tokens(name) == stages[1].tokens(name) for name in ("510", "3"))
+    assert ([513, 6] in replays, bool(replays)) == (graphs, graphs)
+
+
+def test_experts_in_a_graph_match_the_cpu(platform, tmp_path, replays):
+    assert_logits_match_the_cpus(write_decoder(tmp_path, "qwen3_moe"), platform, torch.float32)
+    assert len(replays) >= 3
+
+
+def test_smollm2_matches_the_cpu(platform):
+    assert_logits_match_the_cpus(SMOLLM, platform, torch.bfloat16, decodes=1)

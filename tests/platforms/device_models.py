@@ -1,0 +1,33 @@
+"""What the CUDA and Ascend tests both do with whole models."""
+
+import torch
+
+from omnirt.models.base import Chat, Turn
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import EndInput, SamplingParams
+from omnirt.runtime.scheduler import Capacity
+from omnirt.testing.batch_rules import logit_bound
+from omnirt.testing.driver import Driver
+
+
+def stage_of(spec, platform, dtype, context=256, **changes):
+    capacity = Capacity(4, 256, context, 4 * -(-context // platform.block_size), **changes)
+    return Driver(spec.load(platform, dtype), platform, capacity, dtype)
+
+
+def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.",), decodes=3):
+    """A prefill and then decodes, teacher-forced, against float32 on the CPU."""
+    pipeline = open_pipeline(Sources(str(source)))
+    (spec,) = pipeline.stages
+    prompt = pipeline.chat(Chat([Turn("user", list(parts))]), [SamplingParams()])[0].updates[0]
+    forced = {"logit_bias": dict.fromkeys(spec.tokenize("a", []).token_ids, 1000.0), "max_tokens": decodes + 1}
+    logits = []
+    for where in ((load_platform("cpu"), torch.float32), (platform, dtype)):
+        stage = stage_of(spec, *where, context=len(prompt.rows.token_ids) + decodes)
+        stage.submit("a", prompt, EndInput(), hidden_from=0, **forced)
+        stage.drain()
+        logits.append(stage.model.logits(stage.hidden("a")).cpu())
+    expected, actual = logits
+    assert len(actual) == len(prompt.rows.token_ids) + decodes
+    torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) * logit_bound(dtype))

@@ -1,0 +1,128 @@
+"""Whole models on the emulated device: their numbers, the ops that they call, and when the host waits."""
+
+import numpy as np
+import pytest
+import torch
+
+from omnirt.errors import ConfigError
+from omnirt.models.base import Listening, Picture, Sound
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.platforms.npu.runner import NpuRunner
+from omnirt.runtime.messages import Append, EndInput, Rows
+from omnirt.testing.emulation import npu
+from omnirt.testing.rig import Rig
+from omnirt.testing.tiny import write_decoder
+from tests.platforms.device_models import assert_logits_match_the_cpus, stage_of
+from tests.serving import SMOLLM, SMOLVLM, WHISPER_TINY
+
+emulated = pytest.mark.skipif(not npu.installed(), reason="it reads the emulator's counters")
+ATTENTION = "npu_fused_infer_attention_score"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_smollm2_matches_the_cpu_by_the_vendors_ops(platform, dtype):
+    assert_logits_match_the_cpus(SMOLLM, platform, dtype, decodes=2)
+    if npu.installed():
+        passes, layers = npu.calls[ATTENTION] // 30, 30
+        each = {ATTENTION: 1, "npu_scatter_pa_kv_cache": 1, "npu_swiglu": 1, "npu_rotary_mul": 2}
+        assert passes >= 3 and {name: npu.calls[name] / passes / layers for name in each} == each
+        assert npu.calls["npu_add_rms_norm"] == passes * (2 * layers - 1) and npu.calls["npu_rms_norm"] > passes
+
+
+# Graphs need half precision, where rounding flips a close choice of experts; so there, every expert is chosen.
+@pytest.mark.parametrize(("dtype", "chosen"), [(torch.float32, 2), (torch.float16, 6)])
+def test_experts_match_the_cpu(platform, tmp_path, dtype, chosen):
+    assert_logits_match_the_cpus(write_decoder(tmp_path, "qwen3_moe", num_experts_per_tok=chosen), platform, dtype)
+    assert not npu.installed() or npu.calls["npu_grouped_matmul"] == 2 * npu.calls["npu_scatter_pa_kv_cache"] > 0
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 64), (torch.float16, 40)])
+def test_what_the_vendors_attention_cannot_take_runs_eagerly_on_torch(platform, tmp_path, dtype, head_dim):
+    assert_logits_match_the_cpus(write_decoder(tmp_path, head_dim=head_dim), platform, dtype)
+    assert not npu.calls[ATTENTION]
+
+
+@emulated
+def test_decodes_are_replayed_and_go_wrong_on_stale_lengths(platform, monkeypatch):
+    rig = Rig(platform, torch.bfloat16)
+    expected, replay = rig.alone(rig.prompt(5), max_tokens=6), NpuRunner.replay
+    monkeypatch.setattr(NpuRunner, "replay", lambda self, graph, lengths: replay(self, graph, [6] * len(lengths)))
+    stale = rig.alone(rig.prompt(5), max_tokens=6)
+    assert stale[:2] == expected[:2] and stale != expected
+
+
+def waits_in_steps(stage, start):
+    """The kinds of wait in a second run, when nothing is left to set up."""
+    for run in "ab":
+        npu.waits.clear()
+        start(run)
+        stage.drain()
+    assert not any(output.finish and output.finish.failed for outputs in stage.outputs.values() for output in outputs)
+    return set(npu.waits)
+
+
+@emulated
+def test_text_step_waits_only_for_its_results(platform, tmp_path):
+    (spec,) = open_pipeline(Sources(str(write_decoder(tmp_path, "qwen3_moe")))).stages
+    stage = stage_of(spec, platform, torch.bfloat16)
+    styles = [
+        {"min_tokens": 2, "logprobs": 3, "logit_bias": {5: 1.0}},
+        {"temperature": 1.0, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2},
+        {"temperature": 0.5, "presence_penalty": 0.5},
+    ]
+
+    def start(run):
+        for n, style in enumerate(styles):
+            prompt = Append(Rows([7 + n] * (3 + 100 * n)))
+            stage.submit(f"{run}{n}", prompt, EndInput(), max_tokens=4, ignore_eos=True, seed=n, **style)
+
+    assert waits_in_steps(stage, start) == {"event"}
+
+
+@emulated
+def test_whisper_step_waits_only_for_its_results(platform):
+    (spec,) = open_pipeline(Sources(WHISPER_TINY)).stages
+    stage = stage_of(spec, platform, torch.bfloat16, spec.max_context)
+    clip = spec.listen(Sound(np.sin(np.arange(8000, dtype=np.float32))), Listening("en", timestamps="word"))
+
+    def start(run):
+        stage.submit(run, clip)
+        stage.step(4)
+        assert stage.runner.abort(run).generated_tokens == 3
+
+    assert waits_in_steps(stage, start) == {"event"}
+
+
+def test_smolvlm_matches_the_cpu(platform):
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    assert_logits_match_the_cpus(SMOLVLM, platform, torch.float16, [Picture(pixels), "What is it?"], decodes=1)
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("chip", "visible", "cause"),
+    [
+        ("Ascend310P3", None, "Ascend310P3 lacks .*; use an Atlas A2 or A3"),
+        ("Ascend910B4", "7", r"no Ascend device or driver was found; check npu-smi info \(check ASCEND_RT_VISIBLE"),
+        ("Ascend910B4", "1,0", "is '1,0'; give ascending ids"),
+        ("Ascend910B4", "0, 1", "is '0, 1'; give ascending ids with only commas"),
+    ],
+)
+def test_device_that_cannot_run_is_refused_by_its_cause(monkeypatch, chip, visible, cause):
+    monkeypatch.setattr(npu.card, "name", chip)
+    if visible:
+        monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
+    with pytest.raises(ConfigError, match=cause):
+        load_platform("npu")
+
+
+@emulated
+def test_visible_devices_are_listed_in_ascending_order(platform):
+    assert platform.visibility([1, 0]) == {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}
+
+
+def test_task_queue_that_forbids_graphs_names_both_ways_out(platform, monkeypatch):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    with pytest.raises(ConfigError, match="set it to 1, or use --enforce-eager"):
+        Rig(platform, torch.bfloat16).actor().runner.warm_up()
