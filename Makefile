@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test lint
+.PHONY: serve test test-all test-cuda test-npu test-oldest test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
+
+# The stand-ins keep one core busy each, so those lanes run two at a time.
+test-all:
+	$(MAKE) test
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync test-cuda test-npu test-oldest
+	$(MAKE) test-vllm
+
+test-cuda test-npu: test-%: .venv/.test
+	$(BIN)/pytest tests/platforms/$* $(ARGS)
+
+test-oldest test-vllm: test-%: .venv/.test
+	.ci/$* $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
