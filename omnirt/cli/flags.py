@@ -39,11 +39,11 @@ class DeploymentFlags:
     gpu_memory_utilization: Annotated[float | None, _flag("A cap on each stage's share of the device.")] = None
     enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV of prompts seen before.")] = None
     async_chunk: Annotated[bool | None, _flag("Stream between stages.")] = None
+    enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
     tensor_parallel_size: Annotated[int | None, _flag("Devices for each stage.", panel=_NO_EFFECT)] = None
     trust_remote_code: Annotated[
         bool, _flag("A checkpoint's Python is never run.", "--trust-remote-code", panel=_NO_EFFECT)
     ] = False
-    enforce_eager: Annotated[bool, _flag("The CPU always runs eagerly.", "--enforce-eager", panel=_NO_EFFECT)] = False
 
     def resolve(self, device: str, starter: bool) -> "tuple[Deployment, Sources | None]":
         from omnirt.engine.setup import resolve

@@ -142,7 +142,7 @@ class StageSettings(PipelineWide):
     max_model_len: Positive | None = None
     kv_cache_memory_bytes: Positive | None = None
     gpu_memory_utilization: Share | None = None
-    enforce_eager: bool = True
+    enforce_eager: bool = False
     limit_mm_per_prompt: Table[Count] = {}
     env: Table[Text] = {}
     input_connectors: Table[Name] = {}

@@ -22,7 +22,6 @@ NO_EFFECT = {
     "ring_degree": "a stage runs on one device",
     "cfg_parallel_size": "a stage runs on one device",
     "vae_patch_parallel_size": "a stage runs on one device",
-    "enforce_eager": "no graph is captured",
     "quantization": "weights are not quantized",
     "trust_remote_code": "a checkpoint's Python is never run",
 }

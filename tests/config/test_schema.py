@@ -88,7 +88,6 @@ def test_each_key_without_effect_is_named_once_where_it_is_set(load):
         "trust_remote_code: a checkpoint's Python is never run",
         "stage_defaults.tensor_parallel_size: a stage runs on one device",
         "stages[4].quantization: weights are not quantized",
-        "stages[4].enforce_eager: no graph is captured",
     ]
 
 
