@@ -49,7 +49,8 @@ def describe(memory: "Plan") -> list[str]:
 
     lines = []
     for stage in memory.stages:
-        line = f"stage {stage.stage_id} ({stage.name}) {stage.model}, {stage.dtype}: "
+        engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
+        line = f"stage {stage.stage_id} ({stage.name}) {stage.model}{engine}, {stage.dtype}: "
         line += f"weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
         if stage.kv_bytes:
             line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"

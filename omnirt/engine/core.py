@@ -79,11 +79,15 @@ class Engine:
         self._media = MediaReader(self.pipeline, deployment.limits, policy)
         self._admitted: dict[str, float] = {}  # the seconds of audio that each request holds
         environment, stages = platform.worker_environment(), []
+        for spec in self.pipeline.stages:
+            spec.check_installed(platform)
+            environment |= spec.environment()
         for stage, settings, before in zip(
             self.plan.stages, self._settings, [deployment, *self._settings], strict=False
         ):
             environment |= settings.env
-            stages.append(StageLaunch(stage.dtype, stage.capacity, settings.async_chunk and before.async_chunk))
+            streams_input = settings.async_chunk and before.async_chunk
+            stages.append(StageLaunch(stage.dtype, stage.capacity, streams_input, settings.enforce_eager))
         launch = Launch(sources, platform.name, stages)
         self._supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
 
@@ -241,6 +245,8 @@ class Engine:
         stage = self.plan.stages[loaded.stage]
         own_runtime = self.pipeline.stages[loaded.stage].fixed_dtype is not None
         how = "" if own_runtime else f" ({self._platform.describe(getattr(torch, stage.dtype))})"
+        if stage.engine != "omnirt":
+            how = f" ({stage.engine})"
         self._progress(f"Loaded {stage.name} {stage.model} in {loaded.seconds:.1f} s{how}")
 
 

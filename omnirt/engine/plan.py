@@ -23,6 +23,7 @@ class StagePlan:
     stage_id: int
     name: str
     model: str
+    engine: str
     dtype: str
     weight_bytes: int
     working_bytes: int
@@ -70,7 +71,10 @@ class _Draft:
         dtype = spec.fixed_dtype or _dtype(settings.dtype, platform)
         requests, rows = settings.max_num_seqs, settings.max_num_batched_tokens
         self._block_size = (platform or Platform).block_size
-        self._block_bytes = spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
+        # The plan is for one device. Where that is the host, all ranks draw on it.
+        ranks = spec.ranks if platform and not platform.dedicated_memory else 1
+        self._block_bytes = ranks * spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
+        self._spare = spare = self._blocks(spec.spare_kv_tokens)
         self._context = spec.max_context
         if spec.kv_shape and settings.max_model_len and not spec.needs_whole_context:
             if settings.max_model_len > spec.max_context:
@@ -82,16 +86,17 @@ class _Draft:
             settings.stage_id,
             spec.name,
             spec.checkpoint.source,
+            spec.engine,
             str(dtype).removeprefix("torch."),
-            spec.weight_bytes(dtype),
-            spec.working_bytes(dtype, requests, rows),
+            ranks * spec.weight_bytes(dtype),
+            ranks * spec.working_bytes(dtype, requests, rows),
             0,
             Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching),
         )
         typical = min(self._context, _TYPICAL_REQUEST)
         shortest = self._context if settings.max_model_len or spec.needs_whole_context else typical
-        self.least_blocks = self._blocks(shortest)
-        self.wanted_blocks = max(self._blocks(self._context), requests * self._blocks(typical))
+        self.least_blocks = spare + self._blocks(shortest)
+        self.wanted_blocks = spare + max(self._blocks(self._context), requests * self._blocks(typical))
         if self._block_bytes and settings.kv_cache_memory_bytes:
             if settings.kv_cache_memory_bytes < (needed := self.least_blocks * self._block_bytes):
                 raise ConfigError(
@@ -108,7 +113,7 @@ class _Draft:
             self.wanted_blocks = min(self.wanted_blocks, (cap - self._plan.total_bytes) // (self._block_bytes or 1))
 
     def with_blocks(self, blocks: int) -> StagePlan:
-        context = min(self._context, blocks * self._block_size)
+        context = min(self._context, (blocks - self._spare) * self._block_size)
         capacity = replace(self._plan.capacity, kv_blocks=blocks, max_model_len=context)
         return replace(self._plan, kv_bytes=blocks * self._block_bytes, capacity=capacity)
 

@@ -19,7 +19,7 @@ from omnirt.worker.protocol import Command, Notice
 
 _NOTICES = wire.Decoder[Notice](Notice)
 _DEFAULTS = {"MALLOC_ARENA_MAX": "1"}  # With an arena for each thread, each keeps its own high-water mark.
-_LONGEST_TEMP_DIR = 70  # A socket's whole path may have about 100 bytes.
+_LONGEST_TEMP_DIR = 48  # A socket's whole path may have about 100 bytes, and vLLM names its own by a UUID.
 
 
 class WorkerProcess:
@@ -41,6 +41,7 @@ class WorkerProcess:
         self.pid = self._process.pid
         loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
+        self._cause: str | None = None
         self._reader = loop.create_task(self._read(on_notice))
         threading.Thread(target=self._watch, args=[loop], daemon=True).start()
 
@@ -51,9 +52,15 @@ class WorkerProcess:
     def command(self, command: Command) -> None:
         self.send(wire.encode(command))
 
+    def stop(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self._process.kill()
+
     async def exited(self) -> str:
         """Wait for the process to end, and say how it did."""
         await self._exited.wait()
+        if self._cause:
+            return f"stopped ({self._cause})"
         code = self._process.returncode
         return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from omnirt.engine.process import WorkerProcess
 from omnirt.errors import EngineError, UnavailableError
 from omnirt.runtime.messages import StageOutput
-from omnirt.worker.protocol import Abort, Launch, Loaded, LoadFailed, Notice, Report
+from omnirt.worker.protocol import Abort, Broken, Launch, Loaded, LoadFailed, Notice, Report
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +73,8 @@ class Supervisor:
                 for stage, output in notice.outputs:
                     if (mailbox := self._mailboxes.get(output.request_id)) is not None:
                         mailbox.put_nowait((stage, output))
+            elif isinstance(notice, Broken):
+                worker.stop(notice.message)
             elif isinstance(notice, LoadFailed):
                 loaded.set_result(f"loading failed: {notice.message}")
             else:

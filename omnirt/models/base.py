@@ -1,7 +1,7 @@
 """What a model family provides: weightless descriptions of its stages, and requests' routes through them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,8 @@ from omnirt.platforms.base import KvShape, Platform
 from omnirt.runtime.edge import Edge
 from omnirt.runtime.messages import Payload, SamplingParams, Update
 from omnirt.runtime.model import StageModel
+from omnirt.runtime.scheduler import Capacity
+from omnirt.runtime.stage import Stage
 
 Modality = Literal["text", "audio", "image", "video"]
 Task = Literal["chat", "speech", "transcription"]
@@ -66,6 +68,17 @@ class Hop(Struct, frozen=True):
     hidden_from: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class StageSetup:
+    """What a worker gives a spec to build its stage with."""
+
+    platform: Platform
+    dtype: torch.dtype
+    capacity: Capacity
+    enforce_eager: bool
+    wake: Callable[[], None]  # has the stage polled soon; it never waits, and any thread may call it
+
+
 class StageSpec(ABC):
     """A stage without its weights: enough to plan it in the front end, and to load it in a worker."""
 
@@ -75,6 +88,10 @@ class StageSpec(ABC):
     needs_whole_context = False  # `max_model_len` cannot be lowered
     vocab_size = 0
     fixed_dtype: torch.dtype | None = None
+    engine = "omnirt"
+    ranks = 1  # the devices that it is split over; its sizes are those of one
+    spare_kv_tokens = 0  # room in the cache that no request can count on
+    starts_processes = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -89,11 +106,23 @@ class StageSpec(ABC):
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         """An estimate of what activations and per-request state need, for that many requests and rows a step."""
 
+    def check_installed(self, platform: Platform) -> None:  # noqa: B027
+        """Refuse, before anything is downloaded, if the worker would lack a package."""
+
+    def environment(self) -> dict[str, str]:
+        """Variables that its worker needs from the start."""
+        return {}
+
     def download(self) -> None:
         self.checkpoint.weight_files()
 
-    @abstractmethod
-    def load(self, platform: Platform, dtype: torch.dtype) -> StageModel: ...
+    def build(self, setup: StageSetup) -> Stage:
+        """The platform's runner around what `load` gives. A spec implements that or overrides this."""
+        platform, dtype = setup.platform, setup.dtype
+        return platform.runner_class()(self.load(platform, dtype), platform, setup.capacity, dtype)
+
+    def load(self, platform: Platform, dtype: torch.dtype) -> StageModel:
+        raise NotImplementedError(f"{type(self).__name__} has no model for omnirt's runner")
 
     def warm_up(self) -> Update | None:
         """Input for a first run at start-up, if `load` does not leave the model warm."""

@@ -7,7 +7,10 @@ from omnirt.runtime.pace import Pace
 
 
 class Stage(Protocol):
-    """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running."""
+    """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running.
+
+    A stage that works elsewhere has no steps. It calls the `wake` that it was built with whenever `poll` has news.
+    """
 
     def prepared(self, payload: Payload) -> object | None: ...
 
@@ -30,6 +33,7 @@ class Stage(Protocol):
 
     def finish_step(self, step: Any) -> None: ...
 
-    def poll(self) -> list[StageOutput]: ...
+    def poll(self) -> list[StageOutput]:
+        """Raises `EngineError` once the stage can serve nobody; its worker is then replaced."""
 
     def load(self) -> StageLoad: ...

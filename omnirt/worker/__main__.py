@@ -53,14 +53,16 @@ def _serve(folder: str) -> None:
 
     launch = decoder.decode(commands.recv())
     assert isinstance(launch, Launch)
+    woken = threading.Event()
     try:
-        loop = StepLoop(load_stages(launch, send), send)
+        loop = StepLoop(load_stages(launch, send, woken.set), send)
     except Exception as error:
         if not isinstance(error, OmnirtError):
             logger.exception("loading failed")
         send(LoadFailed(str(error)))
         threading.Event().wait()  # The engine reads the cause, and then ends this process.
-    threading.Thread(target=_or_exit, args=[listen], daemon=True).start()
+    for task in (listen, lambda: loop.relay(woken)):
+        threading.Thread(target=_or_exit, args=[task], daemon=True).start()
     loop.run()
 
 

@@ -9,23 +9,27 @@ from collections.abc import Callable
 import torch
 
 from omnirt.errors import EngineError
+from omnirt.models.base import StageSetup
 from omnirt.models.registry import open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.edge import Link
 from omnirt.runtime.messages import EndInput, SamplingParams, Update
 from omnirt.runtime.stage import Stage
 from omnirt.worker.protocol import Launch, Loaded
+from omnirt.worker.reaper import start_reaper
 from omnirt.worker.router import Router
 
 _WARM_STEPS = 3
 
 
-def load_stages(launch: Launch, announce: Callable[[Loaded], None]) -> Router:
+def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None]) -> Router:
     platform, specs = load_platform(launch.platform), open_pipeline(launch.sources).stages
+    if any(spec.starts_processes for spec in specs):
+        start_reaper()
     stages: list[Stage] = []
     for index, (spec, settings) in enumerate(zip(specs, launch.stages, strict=True)):
         began, dtype = time.monotonic(), getattr(torch, settings.dtype)
-        stages.append(platform.runner_class()(spec.load(platform, dtype), platform, settings.capacity, dtype))
+        stages.append(spec.build(StageSetup(platform, dtype, settings.capacity, settings.enforce_eager, wake)))
         if (update := spec.warm_up()) is not None:
             _warm(stages[-1], update)
         return_free_memory()

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from omnirt.errors import EngineError
 from omnirt.runtime.messages import StageLoad
 from omnirt.worker.loading import return_free_memory
-from omnirt.worker.protocol import Abort, Feed, Notice, Report, Start
+from omnirt.worker.protocol import Abort, Broken, Feed, Notice, Report, Start
 from omnirt.worker.router import Router
 
 _PREPARERS = 2
@@ -49,6 +50,14 @@ class StepLoop:
                 self._report((index, time.monotonic() - began))
             del step  # An idle worker keeps nothing of its last requests.
 
+    def relay(self, woken: threading.Event) -> None:
+        """Pass on the output of stages that work elsewhere, without waiting for a step of another stage to end."""
+        while woken.wait():
+            woken.clear()
+            with self._changed:
+                self._report()
+                self._changed.notify()
+
     def _next_step(self) -> tuple[int, object]:
         while True:
             for index in self._router.by_urgency():
@@ -77,7 +86,11 @@ class StepLoop:
         return_free_memory()
 
     def _report(self, step: tuple[int, float] | None = None) -> None:
-        outputs = self._router.collect()
+        try:
+            outputs = self._router.collect()
+        except EngineError as error:
+            self._send(Broken(str(error)))
+            return
         state = len(self._router), [stage.load() for stage in self._router.stages]
         if outputs or step or state != self._reported:
             self._reported = state

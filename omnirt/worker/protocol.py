@@ -12,6 +12,7 @@ class StageLaunch(Struct, frozen=True):
     dtype: str
     capacity: Capacity
     streams_input: bool  # its edge passes output on as it comes, not at the end of an answer
+    enforce_eager: bool
 
 
 class Launch(Struct, frozen=True, tag=True):
@@ -46,6 +47,12 @@ class LoadFailed(Struct, frozen=True, tag=True):
     message: str
 
 
+class Broken(Struct, frozen=True, tag=True):
+    """A stage can serve nobody any more. The engine replaces the worker."""
+
+    message: str
+
+
 class Report(Struct, frozen=True, tag=True):
     """What a step gave. A failed finish ends its whole request; otherwise the last hop's finish does."""
 
@@ -56,4 +63,4 @@ class Report(Struct, frozen=True, tag=True):
 
 
 Command = Launch | Start | Feed | Abort
-Notice = Loaded | LoadFailed | Report
+Notice = Loaded | LoadFailed | Broken | Report
