@@ -14,6 +14,7 @@ from torch import Tensor
 from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Picture
 from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.decoder.chat import typed_parts
 from omnirt.models.decoder.spec import TextSpec
 from omnirt.models.weights import Weights
 from omnirt.runtime.messages import Media, Rows
@@ -51,15 +52,7 @@ class SmolVlmSpec(TextSpec):
         return Rows(token_ids, [replace(tile, offset=offset) for tile, offset in zip(media, offsets, strict=True)])
 
     def _content(self, parts: list[str | Picture]) -> object:
-        content: list[dict[str, str]] = []
-        for part in parts or [""]:
-            if isinstance(part, Picture):
-                content.append({"type": "image"})
-            elif content and content[-1]["type"] == "text":
-                content[-1]["text"] += f"\n{part}"
-            else:
-                content.append({"type": "text", "text": part})
-        return content
+        return typed_parts(parts)
 
     def _place_pictures(self, text: str, pictures: list[Picture]) -> tuple[str, list[Media]]:
         text, *rest = text.split(_IMAGE)
