@@ -27,6 +27,7 @@ class DeploymentFlags:
     model: Annotated[str | None, Argument(help="A hub id or a folder.", show_default="the starter cascade")] = None
     asr: Annotated[str | None, _flag("The cascade's speech-to-text model.")] = None
     llm: Annotated[str | None, _flag("The cascade's chat model.")] = None
+    llm_engine: Annotated[str | None, _flag("What runs the chat model: omnirt (the default) or vllm.")] = None
     tts: Annotated[str | None, _flag("The cascade's voices.")] = None
     voice: Annotated[str | None, _flag("The default voice.")] = None
     device: Annotated[str, _flag("auto (the default), cpu, cuda or npu.")] = "auto"
@@ -40,7 +41,7 @@ class DeploymentFlags:
     enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV of prompts seen before.")] = None
     async_chunk: Annotated[bool | None, _flag("Stream between stages.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
-    tensor_parallel_size: Annotated[int | None, _flag("Devices for each stage.", panel=_NO_EFFECT)] = None
+    tensor_parallel_size: Annotated[int | None, _flag("Devices for a vllm stage.", panel=_NO_EFFECT)] = None
     trust_remote_code: Annotated[
         bool, _flag("A checkpoint's Python is never run.", "--trust-remote-code", panel=_NO_EFFECT)
     ] = False
@@ -57,7 +58,16 @@ class DeploymentFlags:
         }
         every_stage = {name: getattr(self, name) for name in (*_EVERY_STAGE, "tensor_parallel_size")}
         every_stage["enforce_eager"] = self.enforce_eager or None
-        return resolve(self.model, self.deploy_config, device, overrides, every_stage, self.stage_overrides, starter)
+        return resolve(
+            self.model,
+            self.deploy_config,
+            device,
+            overrides,
+            every_stage,
+            self.stage_overrides,
+            starter,
+            self.llm_engine,
+        )
 
 
 def with_deployment_flags(command: Callable[..., None]) -> Callable[..., None]:

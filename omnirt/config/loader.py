@@ -31,11 +31,13 @@ def load_deployment(
     device: str = "cpu",
     overrides: Mapping[str, object] | None = None,
     every_stage: Mapping[str, object] | None = None,
+    by_stage: Mapping[int, Settings] | None = None,
     stage_overrides: str | Mapping[Any, Any] | None = None,
 ) -> Deployment:
     """Resolve a deployment. Later wins: base files, the file, its section for `device`, flags, `stage_overrides`.
 
     `overrides` are top-level keys and `every_stage` are stage keys; in both, None means that the flag was not given.
+    `by_stage` holds the flags that are for one stage.
     """
     files = [] if path is None else _read_chain(Path(path).expanduser())
     layers = [*files, *_platform_layers(files, device.partition(":")[0])]
@@ -49,8 +51,9 @@ def load_deployment(
     stages = {key: merge_stage(stage, reaching) for key, stage in (settings.get("stages") or {}).items()}
     layers.append(Layer("flags", top | {"stage_defaults": each, "stages": dict.fromkeys(stages if each else (), each)}))
 
-    layers.append(_stage_overrides(stage_overrides or {}))
-    stages = merge_files({"stages": stages}, layers[-1].settings)["stages"]
+    for layer in (Layer("flags", {"stages": dict(by_stage or {})}), _stage_overrides(stage_overrides or {})):
+        layers.append(layer)
+        stages = merge_files({"stages": stages}, layer.settings)["stages"]
     stage_ids = sorted(stages)
     settings["stages"] = [flatten(stages[stage_id]) | {"stage_id": stage_id} for stage_id in stage_ids]
     try:

@@ -25,6 +25,7 @@ from omnirt.errors import ConfigError
 
 MIB = 2**20
 INIT_TIMEOUT_S = 600.0
+_ENGINES_OWN = ("quantization", "tensor_parallel_size")
 
 
 class _Section(BaseModel):
@@ -130,6 +131,7 @@ class PipelineWide(_Section):
 
 class StageSettings(PipelineWide):
     stage_id: Count
+    engine: Literal["omnirt", "vllm"] = "omnirt"
     devices: Devices = "0"
     num_replicas: Positive = 1
     tensor_parallel_size: Positive = 1
@@ -157,6 +159,21 @@ class StageSettings(PipelineWide):
                 "give each replica the same number of devices"
             )
         return self
+
+    @property
+    def handed_on(self) -> dict[str, Any]:
+        """The settings that omnirt leaves to the stage's engine, as they were given."""
+        if self.engine == "omnirt":
+            return {}
+        known = {key: value for key in _ENGINES_OWN if (value := getattr(self, key)) not in (None, 1)}
+        return known | (self.model_extra or {})
+
+    @property
+    def engine_arguments(self) -> dict[str, Any]:
+        arguments = self.handed_on
+        if isinstance(arguments.get("engine_extras"), dict):
+            arguments |= arguments.pop("engine_extras")
+        return arguments
 
 
 class Deployment(PipelineWide):
@@ -221,10 +238,15 @@ class Deployment(PipelineWide):
     def unhonoured(self) -> list[str]:
         """A line for each key that has no effect. A value that stages inherit is named once, where it is set."""
         unlisted = self._unlisted(0)
-        lines = unhonoured_keys(self, "", stage_keys=StageSettings.model_fields)
-        lines += unhonoured_keys(unlisted, "stage_defaults.", {key: vars(self)[key] for key in PIPELINE_WIDE})
+        # What one stage's engine takes is named at each of the other stages instead.
+        taken = {key for stage in (unlisted, *self.stages) for key in stage.handed_on}
+        shared = {key: value for key, value in unlisted if key not in taken}
+        left = {key: value for key, value in unlisted if key in taken}
+        wide = {key: vars(self)[key] for key in PIPELINE_WIDE}
+        lines = unhonoured_keys(self, "", {key: wide[key] for key in taken & {*wide}}, StageSettings.model_fields)
+        lines += unhonoured_keys(unlisted, "stage_defaults.", wide | left)
         for stage in self.stages:
-            lines += unhonoured_keys(stage, f"stages[{stage.stage_id}].", dict(unlisted))
+            lines += unhonoured_keys(stage, f"stages[{stage.stage_id}].", shared | stage.handed_on)
         return lines
 
     def resolved(self, stage_count: int | None = None) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class AsyncOmni:
         asr: PathLike | None = None,
         llm: PathLike | None = None,
         tts: PathLike | None = None,
+        llm_engine: str | None = None,
         device: str = "auto",
         dtype: str | None = None,
         deploy_config: PathLike | None = None,
@@ -49,7 +50,7 @@ class AsyncOmni:
         )
         self._platform = load_platform(device)
         overrides = {"dtype": dtype, "cascade": {"asr": asr, "llm": llm, "tts": tts}}
-        self._deployment, sources = resolve(name, config, self._platform.name, overrides)
+        self._deployment, sources = resolve(name, config, self._platform.name, overrides, llm_engine=llm_engine)
         self._sources = sources_required(self._deployment, sources)
         self._policy = UrlPolicy(allow_private_media_urls, Path(root) if root else None)
         self._running: Engine | None = None

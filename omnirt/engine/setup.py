@@ -1,12 +1,15 @@
 """From what a user names (models, a deploy file, flags) to one deployment."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from omnirt.config.loader import bundled, load_deployment
 from omnirt.config.schema import Deployment
 from omnirt.errors import ConfigError
-from omnirt.models.registry import Sources
+from omnirt.models.registry import Sources, cascade_parts
 
 
 def resolve(
@@ -17,26 +20,34 @@ def resolve(
     every_stage: Mapping[str, object] | None = None,
     stage_overrides: str | None = None,
     starter: bool = True,
+    llm_engine: str | None = None,
 ) -> tuple[Deployment, Sources | None]:
     """If nothing names a model: the starter cascade, or with `starter` off, no sources."""
-
-    def load(path: str | Path | None, flags: Mapping[str, object]) -> Deployment:
-        return load_deployment(
-            path, device=device, overrides=flags, every_stage=every_stage, stage_overrides=stage_overrides
-        )
-
-    deployment = load(deploy_config, overrides)
+    load = partial(load_deployment, device=device, every_stage=every_stage, stage_overrides=stage_overrides)
+    deployment = load(deploy_config, overrides=overrides)
     cascade = deployment.cascade
     if not (model or cascade.asr or cascade.llm or cascade.tts):
         if deploy_config is None:
-            deployment = load(bundled("starter"), overrides)
+            deploy_config = bundled("starter")
         elif starter and deployment.pipeline in (None, "cascade"):
-            models = load(bundled("starter"), {}).cascade.model_dump(exclude={"voice"})
-            deployment = load(deploy_config, {**overrides, "cascade": models | {"voice": cascade.voice}})
+            models = load_deployment(bundled("starter")).cascade.model_dump(exclude={"voice"})
+            overrides = {**overrides, "cascade": models | {"voice": cascade.voice}}
+        elif llm_engine:
+            raise ConfigError("--llm-engine needs the models, to find their llm stage; name them")
         else:
             return deployment, None
+        deployment = load(deploy_config, overrides=overrides)
         cascade = deployment.cascade
-    return deployment, Sources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice)
+    sources = Sources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice)
+    if llm_engine or "vllm" in (deployment.stage_defaults.get("engine"), *(s.engine for s in deployment.stages)):
+        roles = list(cascade_parts(sources))
+        if llm_engine and "llm" not in roles:
+            raise ConfigError("--llm-engine is set, but there is no chat model; add --llm")
+        # Every stage is listed, since what is honoured now differs between them.
+        by_stage = {n: {"engine": llm_engine} if llm_engine and role == "llm" else {} for n, role in enumerate(roles)}
+        deployment = load(deploy_config, overrides=overrides, by_stage=by_stage)
+    vllm = {stage.stage_id: stage.engine_arguments for stage in deployment.stages if stage.engine == "vllm"}
+    return deployment, replace(sources, vllm=vllm)
 
 
 def sources_required(deployment: Deployment, sources: Sources | None) -> Sources:

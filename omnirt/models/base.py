@@ -100,7 +100,7 @@ class StageSpec(ABC):
         return {}
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return self.checkpoint.parameter_count() * dtype.itemsize
+        return self.checkpoint.parameter_counts().total() * dtype.itemsize
 
     @abstractmethod
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -84,8 +85,6 @@ class Checkpoint:
         from transformers import AutoConfig
 
         content = self.json("config.json")
-        if content.get("quantization_config"):
-            raise ConfigError(f"{self.source} is quantised; serve its full-precision checkpoint")
         config: PreTrainedConfig = self._read("config.json", lambda: AutoConfig.for_model(**content))
         return config
 
@@ -110,20 +109,22 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         return [self.file(name) for name in self._weight_names()]
 
-    def parameter_count(self) -> int:
-        """From the files' headers alone, which the hub serves without the weights."""
+    def parameter_counts(self) -> Counter[str]:
+        """By stored type, from the files' headers alone, which the hub serves without the weights."""
         self.file("config.json")
         if self.folder is None and not all(self.find(name, download=False) for name in self._weight_names()):
             with self._explained("the weights' headers"):
-                return sum(hub.get_safetensors_metadata(self.source, revision=self._revision).parameter_count.values())
-        count = 0
+                listed = hub.get_safetensors_metadata(self.source, revision=self._revision).parameter_count
+            return Counter({str(stored): count for stored, count in listed.items()})
+        counts: Counter[str] = Counter()
         for path in self.weight_files():
             try:
                 with safe_open(path, "numpy") as file:
-                    count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+                    for tensor in map(file.get_slice, file.keys()):
+                        counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
             except SafetensorError as error:
                 raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
-        return count
+        return counts
 
     def _weight_names(self) -> list[str]:
         if self.find("model.safetensors", download=False):

@@ -1,5 +1,7 @@
 """Which family serves a checkpoint."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from omnirt.errors import ConfigError
@@ -9,8 +11,10 @@ from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.spec import TextSpec
 from omnirt.models.piper.spec import PiperSpec
 from omnirt.models.smolvlm.spec import SmolVlmSpec
+from omnirt.models.vllm.spec import VllmSpec
 from omnirt.models.whisper.spec import WhisperSpec
 
+_ROLES = ("asr", "llm", "tts")
 _FAMILIES: dict[str, type[StageSpec]] = {
     "llama": TextSpec,
     "qwen2": TextSpec,
@@ -29,31 +33,60 @@ class Sources(Struct, frozen=True):
     llm: str | None = None
     tts: str | None = None
     voice: str | None = None
+    vllm: dict[int, dict[str, Any]] = {}  # the ids of the stages that vLLM runs, and their engine arguments
 
 
 def open_pipeline(sources: Sources) -> Pipeline:
     """Reads configs, and no weights."""
-    parts: dict[str, StageSpec] = {}
-    for role in ("asr", "llm", "tts", "model"):
-        if (source := getattr(sources, role)) is None:
+    stages: list[StageSpec] = []
+    for stage_id, (role, checkpoint) in enumerate(cascade_parts(sources).items()):
+        if stage_id not in sources.vllm:
+            stages.append(_open_stage(checkpoint))
+        elif role == VllmSpec.name:
+            stages.append(VllmSpec(checkpoint, sources.vllm[stage_id]))
+        else:
+            raise ConfigError(
+                f"stage {stage_id} ({role}) has engine: vllm, which runs only chat models; "
+                "set it on the llm stage alone, as --llm-engine vllm does"
+            )
+    return Cascade(stages, sources.voice)
+
+
+def cascade_parts(sources: Sources) -> dict[str, Checkpoint]:
+    """By role, in the order of the stages."""
+    parts: dict[str, Checkpoint] = {}
+    for flag in (*_ROLES, "model"):
+        if (source := getattr(sources, flag)) is None:
             continue
-        spec = _open_stage(Checkpoint(source))
-        if role not in (spec.name, "model"):
-            raise ConfigError(f"--{role} {source}: this model belongs under --{spec.name}")
-        if spec.name in parts:
-            raise ConfigError(f"{source} and --{spec.name} both give the {spec.name} model; leave one out")
-        parts[spec.name] = spec
-    return Cascade(list(parts.values()), sources.voice)
+        checkpoint = Checkpoint(source)
+        # What no family of ours knows may still be a chat model that vLLM serves.
+        role = family.name if (family := _family(checkpoint)) else "llm" if flag == "model" else flag
+        if flag not in (role, "model"):
+            raise ConfigError(f"--{flag} {source}: this model belongs under --{role}")
+        if role in parts:
+            raise ConfigError(f"{source} and --{role} both give the {role} model; leave one out")
+        parts[role] = checkpoint
+    return {role: parts[role] for role in _ROLES if role in parts}
+
+
+def _family(checkpoint: Checkpoint) -> type[StageSpec] | None:
+    # What is at hand is looked at first, so that a cached model starts without the hub.
+    if PiperSpec.recognises(checkpoint, download=False):
+        return PiperSpec
+    if not checkpoint.find("config.json") and PiperSpec.recognises(checkpoint, download=True):
+        return PiperSpec
+    return _FAMILIES.get(checkpoint.json("config.json").get("model_type", ""))
 
 
 def _open_stage(checkpoint: Checkpoint) -> StageSpec:
-    # What is at hand is looked at first, so that a cached model starts without the hub.
-    if PiperSpec.recognises(checkpoint, download=False):
+    if (family := _family(checkpoint)) is PiperSpec:
         return PiperSpec(checkpoint)
-    if not checkpoint.find("config.json") and PiperSpec.recognises(checkpoint, download=True):
-        return PiperSpec(checkpoint)
-    model_type = checkpoint.json("config.json").get("model_type")
-    if model_type not in _FAMILIES:
+    config, elsewhere = checkpoint.json("config.json"), "a chat model may run with --llm-engine vllm"
+    if family is None:
         served = f"{', '.join(_FAMILIES)} and Piper voices"
-        raise ConfigError(f"{checkpoint.source} is a model of type {model_type!r}; omnirt serves {served}")
-    return _FAMILIES[model_type](checkpoint)
+        raise ConfigError(
+            f"{checkpoint.source} is a model of type {config.get('model_type')!r}; omnirt serves {served}; {elsewhere}"
+        )
+    if config.get("quantization_config"):
+        raise ConfigError(f"{checkpoint.source} is quantised; serve its full-precision checkpoint; {elsewhere}")
+    return family(checkpoint)

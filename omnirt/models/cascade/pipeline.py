@@ -27,7 +27,7 @@ class Cascade(Pipeline):
         self.stages = sorted(stages, key=lambda stage: list(_TASKS).index(stage.name))
         self.tasks = {_TASKS[stage.name]: index for index, stage in enumerate(self.stages)}
         self.name = self.stages[self.tasks.get("chat", 0)].checkpoint.source
-        self.image_edge = self._stage(ChatSpec).image_edge if "chat" in self.tasks else 0
+        self.image_edge = self._llm.image_edge if "chat" in self.tasks else 0
         inputs: dict[Modality, object] = {
             "text": True,
             "audio": "transcription" in self.tasks,
@@ -49,10 +49,10 @@ class Cascade(Pipeline):
             self._stage(WhisperSpec).listen(Sound(np.zeros(1, np.float32)), Listening("en"))
         if "chat" in self.tasks:
             pictures = [Picture(np.zeros((1, 1, 3), np.uint8))] if self.image_edge else []
-            self._stage(ChatSpec).draft(Chat([Turn("user", [*pictures, "Hello"])]))
+            self._llm.draft(Chat([Turn("user", [*pictures, "Hello"])]))
 
     def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]:
-        llm, stage = self._stage(ChatSpec), self.tasks["chat"]
+        llm, stage = self._llm, self.tasks["chat"]
         voice = None if chat.voice is None else {"voice": self.find_voice(chat.voice)}
         draft = llm.draft(chat)
         written = llm.tokenize("".join(draft.pieces), draft.media)
@@ -82,7 +82,11 @@ class Cascade(Pipeline):
         return self._stage(PiperSpec).find_voice(name)
 
     def token_bytes(self, token_id: int) -> bytes:
-        return self._stage(ChatSpec).token_bytes(token_id)
+        return self._llm.token_bytes(token_id)
+
+    @property
+    def _llm(self) -> ChatSpec:
+        return next(stage for stage in self.stages if isinstance(stage, ChatSpec))
 
     def _stage(self, kind: type[SpecT]) -> SpecT:
         return next(stage for stage in self.stages if isinstance(stage, kind))

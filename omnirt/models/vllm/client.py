@@ -1,0 +1,148 @@
+"""vLLM's `AsyncLLM` on a thread of its own. All that omnirt uses of vLLM is in this file."""
+
+import asyncio
+import dataclasses
+import os
+import re
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from omnirt.errors import ConfigError, EngineError, InvalidRequestError
+from omnirt.platforms.base import Platform
+from omnirt.runtime.failure import failure_of
+from omnirt.runtime.messages import Finish, Logprob
+
+_HEALTH_EVERY_S = 0.2
+_TOO_LONG = re.compile("maximum (model|context) length")  # vLLM has no type for this refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    token_ids: list[int]
+    logprobs: list[Logprob]  # empty unless asked for
+    prompt_rows: int  # with those of its pictures
+    cached_rows: int
+
+
+Event = Tokens | Finish
+"""An answer's last event is a `Finish`: `length` or `stop` if it ran to an end, and else why it did not."""
+
+
+class Client:
+    def __init__(self, arguments: dict[str, Any], platform: Platform, wake: Callable[[], None]) -> None:
+        """Returns once the engine is warm."""
+        os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would overrule the memory plan.
+        self._vllm = _import_vllm(platform)
+        self._wake = wake
+        self._events: deque[tuple[object, Event]] = deque()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
+        known = [field.name for field in dataclasses.fields(self._vllm.AsyncEngineArgs)]
+        if name := next((name for name in arguments if name not in known), None):
+            hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, n=1))
+            raise ConfigError(f"{name} is neither a stage setting nor an engine argument of vLLM{hint}")
+        try:
+            asyncio.run_coroutine_threadsafe(self._start(arguments), self._loop).result()
+        except Exception as error:
+            raise ConfigError(f"vLLM did not start: {_one_line(error)}") from error
+
+    def generate(
+        self, owner: object, token_ids: list[int], pictures: Sequence[Tensor], sampling: dict[str, Any]
+    ) -> Future[None]:
+        """Start an answer, whose events will carry `owner`. Cancelling the future aborts it."""
+        return asyncio.run_coroutine_threadsafe(self._answer(owner, token_ids, pictures, sampling), self._loop)
+
+    def events(self) -> list[tuple[object, Event]]:
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        if self._llm.errored:
+            raise EngineError("vLLM's engine process died")
+        return events
+
+    async def _start(self, arguments: dict[str, Any]) -> None:
+        self._llm = self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(**arguments))
+        params = self._vllm.SamplingParams(max_tokens=2, ignore_eos=True)
+        async for _ in self._llm.generate({"prompt_token_ids": [0]}, params, "warm-up"):
+            pass
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while not self._llm.errored:  # noqa: ASYNC110 (vLLM has nothing to wait on)
+            await asyncio.sleep(_HEALTH_EVERY_S)
+        self._wake()
+
+    async def _answer(
+        self, owner: object, token_ids: list[int], pictures: Sequence[Tensor], sampling: dict[str, Any]
+    ) -> None:
+        from vllm.sampling_params import RequestOutputKind
+
+        name, reason = uuid.uuid4().hex, None
+        try:
+            prompt: dict[str, Any] = {"prompt_token_ids": token_ids}
+            if pictures:
+                prompt["multi_modal_data"] = {"image": [Image.fromarray(pixels.numpy()) for pixels in pictures]}
+            params = self._vllm.SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
+            async for output in self._llm.generate(prompt, params, name):
+                reason = output.outputs[0].finish_reason
+                self._emit(owner, _tokens(output, sampling["logprobs"]))
+            if reason not in ("stop", "length", "repetition"):
+                raise EngineError(f"vLLM ended the request with the reason {reason!r}")
+            self._emit(owner, Finish("length" if reason == "length" else "stop"))
+        except asyncio.CancelledError:
+            await self._llm.abort(name)  # `generate` does not, if it is cancelled while it adds the request.
+            raise
+        except Exception as error:
+            self._emit(owner, _failure(error))
+
+    def _emit(self, owner: object, event: Event) -> None:
+        self._events.append((owner, event))
+        self._wake()
+
+
+def _import_vllm(platform: Platform) -> Any:
+    try:
+        import vllm
+        from vllm import AsyncLLMEngine  # noqa: F401 (`AsyncLLM` by its public name; the package loads it lazily)
+        from vllm.platforms import current_platform
+    except Exception as error:
+        raise ConfigError(
+            f"vllm cannot be imported ({_one_line(error)}); reinstall its build for {platform.name} and this torch"
+        ) from error
+    if (found := current_platform.device_type) != platform.device.type:
+        runs = f"runs on {found}" if found else "finds no device that it was built for"
+        raise ConfigError(f"the installed vLLM {runs}; install its build for {platform.name}, or change --device")
+    return vllm
+
+
+def _tokens(output: Any, alternatives: int | None) -> Tokens:
+    delta, logprobs = output.outputs[0], []
+    if alternatives is not None and delta.token_ids:
+        for token, table in zip(delta.token_ids, delta.logprobs, strict=True):
+            ranked = sorted(((other, entry.logprob) for other, entry in table.items()), key=lambda pair: -pair[1])
+            logprobs.append(Logprob(token, table[token].logprob, ranked[:alternatives]))
+    return Tokens(list(delta.token_ids), logprobs, len(output.prompt_token_ids), output.num_cached_tokens or 0)
+
+
+def _failure(error: Exception) -> Finish:
+    from vllm.exceptions import VLLMValidationError
+
+    cause = error
+    if not str(error) and isinstance(error.__cause__, Exception):  # `generate` wraps what it does not know.
+        cause = error.__cause__
+    if not isinstance(cause, ValueError | VLLMValidationError):
+        return failure_of(EngineError(_one_line(cause)))
+    if _TOO_LONG.search(str(cause)):
+        return Finish("context_full")
+    return failure_of(InvalidRequestError(f"vLLM refused it: {_one_line(cause)}", getattr(cause, "parameter", None)))
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:600] or type(error).__name__

@@ -1,0 +1,246 @@
+"""A `Stage` whose answers come from vLLM. Each answer is one request there, and its prefix cache spares the history."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from omnirt.errors import EngineError
+from omnirt.models.vllm.client import Client, Tokens
+from omnirt.models.vllm.sampling import sampling_arguments
+from omnirt.runtime.detokenizer import Detokenizer
+from omnirt.runtime.failure import failure_of
+from omnirt.runtime.messages import (
+    Append,
+    EndInput,
+    EndReason,
+    Finish,
+    Item,
+    Payload,
+    ReplacePrompt,
+    Rows,
+    SamplingParams,
+    StageLoad,
+    StageOutput,
+    Text,
+    Update,
+    Usage,
+)
+from omnirt.runtime.pace import Pace
+from omnirt.runtime.scheduler import Capacity
+
+
+@dataclass(slots=True)
+class _History:
+    token_ids: list[int] = field(default_factory=list)
+    pictures: list[Tensor] = field(default_factory=list)
+    counted: int = 0  # rows of it, pictures' included, that are in the request's usage
+    drawn: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    id: str
+    sampling: SamplingParams
+    end_tokens: frozenset[int]
+    arrived_at: float = field(default_factory=time.monotonic)
+    answered_at: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    epoch: int = 0
+    inbox: deque[Rows] = field(default_factory=deque)
+    closed: bool = False
+    ended: EndReason = "stop"
+    history: _History = field(default_factory=_History)
+    answer: "_Answer | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class _Answer:
+    request: _Request
+    detokenizer: Detokenizer
+    task: Future[None] = field(init=False)
+    length: int = 0
+
+
+class VllmStage:
+    def __init__(
+        self, client: Client, capacity: Capacity, decode: Callable[[list[int]], str], end_tokens: Collection[int]
+    ) -> None:
+        self._client = client
+        self._capacity = capacity
+        self._decode = decode
+        self._end_tokens = end_tokens
+        self._requests: dict[str, _Request] = {}
+        self._outbox: list[StageOutput] = []
+
+    def prepared(self, payload: Payload) -> object:
+        return payload
+
+    def prepare(self, payload: Payload) -> object:
+        return payload
+
+    def submit(
+        self, request_id: str, sampling: SamplingParams, pace: Pace | None = None, hidden_from: int | None = None
+    ) -> None:
+        if request_id in self._requests:
+            raise ValueError(f"request {request_id} is already open")
+        if hidden_from is not None:
+            raise EngineError("vLLM gives no hidden states; run this stage on omnirt's engine")
+        end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
+        self._requests[request_id] = _Request(request_id, sampling, end_tokens)
+
+    def update(self, request_id: str, update: Update) -> None:
+        if (request := self._requests.get(request_id)) is None:  # Its finish and this update crossed.
+            return
+        if isinstance(update, ReplacePrompt):
+            self._interrupt(request)
+            request.epoch += 1
+            request.inbox.clear()
+            request.history, request.ended = _History(), "stop"
+            self._outbox.append(StageOutput(request.id, request.epoch))
+        elif request.closed:
+            self._finish(request, Finish("error", "input arrived after the end of input"))
+            return
+        request.closed = isinstance(update, EndInput)
+        if isinstance(update, Append | ReplacePrompt) and update.rows.token_ids:
+            request.inbox.append(update.rows)
+        self._proceed(request)
+
+    def abort(self, request_id: str) -> Usage | None:
+        if (request := self._requests.pop(request_id, None)) is None:
+            return None
+        self._interrupt(request)
+        return request.usage
+
+    def deadline(self) -> None:
+        """vLLM takes its own steps."""
+
+    def start_step(self) -> None:
+        pass
+
+    def run_step(self, step: object) -> None:
+        pass
+
+    def finish_step(self, step: object) -> None:
+        pass
+
+    def poll(self) -> list[StageOutput]:
+        for answer, event in self._client.events():
+            assert isinstance(answer, _Answer)
+            if answer.request.answer is not answer:  # It was stopped, replaced or aborted meanwhile.
+                continue
+            if isinstance(event, Tokens):
+                self._receive(answer, event)
+            else:
+                self._cut_short(answer, event)
+        outputs, self._outbox = self._outbox, []
+        return outputs
+
+    def load(self) -> StageLoad:
+        answering = sum(request.answer is not None for request in self._requests.values())
+        running = min(answering, self._capacity.max_num_seqs)
+        return StageLoad(running, answering - running)
+
+    def _proceed(self, request: _Request) -> None:
+        """Take the next input, once the one before it has been answered."""
+        if request.answer is not None:
+            return
+        if not request.inbox:
+            if request.closed:
+                self._finish(request, Finish(request.ended))
+            return
+        rows, history, limit = request.inbox.popleft(), request.history, self._capacity.max_model_len
+        history.token_ids += rows.token_ids
+        history.pictures += [media.data for media in rows.media]
+        try:
+            if rows.context is not None or any(media.encoded for media in rows.media):
+                raise EngineError("a vllm stage takes only tokens and pictures")
+            sampling = sampling_arguments(request.sampling, request.end_tokens, limit, history.drawn)
+        except Exception as error:
+            self._finish(request, failure_of(error))
+            return
+        answer = request.answer = _Answer(request, Detokenizer(self._decode, request.sampling.stop))
+        answer.task = self._client.generate(answer, list(history.token_ids), list(history.pictures), sampling)
+
+    def _receive(self, answer: _Answer, tokens: Tokens) -> None:
+        request, detokenizer = answer.request, answer.detokenizer
+        params, history = request.sampling, request.history
+        items: list[Item] = []
+        end: EndReason | None = None
+        for index, token in enumerate(tokens.token_ids):
+            _count(answer, tokens)
+            logprob = tokens.logprobs[index] if tokens.logprobs else None
+            if token in request.end_tokens:
+                text, logprob, end = detokenizer.flush(), None, "stop"
+            else:
+                text = detokenizer.push(token, may_stop=answer.length > params.min_tokens)
+                if detokenizer.stopped:
+                    end = "stop"
+                elif answer.length == params.max_tokens:
+                    text, end = text + detokenizer.flush(), "length"
+            items.append(Text(text, token, logprob))
+            if end != "stop":
+                history.token_ids.append(token)
+            if end:
+                break
+            history.counted += 1
+        if items:
+            self._send(request, items, end)
+
+    def _cut_short(self, answer: _Answer, finish: Finish) -> None:
+        """vLLM ended an answer that no end token, stop string or limit of the request had ended."""
+        request = answer.request
+        held: list[Item] = [Text(text, None)] if (text := answer.detokenizer.flush()) else []
+        if finish.reason == "stop":
+            self._send(request, held, "stop")
+            return
+        if held and not finish.failed:
+            self._send(request, held, None)
+        if not finish.failed:
+            limit = self._capacity.max_model_len
+            finish = Finish("context_full", f"the prompt and a reply do not fit in the context of {limit}")
+        self._finish(request, finish)
+
+    def _send(self, request: _Request, items: list[Item], end: EndReason | None) -> None:
+        self._outbox.append(StageOutput(request.id, request.epoch, items, end))
+        if end:
+            request.ended = end
+            _release(request)
+            self._proceed(request)
+
+    def _interrupt(self, request: _Request) -> None:
+        _release(request)
+        self._outbox = [output for output in self._outbox if output.request_id != request.id]
+
+    def _finish(self, request: _Request, finish: Finish) -> None:
+        del self._requests[request.id]
+        _release(request)
+        queued = (request.answered_at or time.monotonic()) - request.arrived_at
+        finish = replace(finish, usage=request.usage, queue_s=queued)
+        self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
+
+
+def _count(answer: _Answer, tokens: Tokens) -> None:
+    """One more token, and with an answer's first, the rows that are new in its prompt."""
+    request, usage, history = answer.request, answer.request.usage, answer.request.history
+    if answer.length:
+        usage.computed_tokens += 1
+    else:
+        request.answered_at = request.answered_at or time.monotonic()
+        usage.prompt_tokens += tokens.prompt_rows - history.counted
+        usage.cached_tokens += max(0, tokens.cached_rows - history.counted)
+        usage.computed_tokens += tokens.prompt_rows - tokens.cached_rows
+        history.counted = tokens.prompt_rows
+    usage.generated_tokens += 1
+    history.drawn += 1
+    answer.length += 1
+
+
+def _release(request: _Request) -> None:
+    if request.answer is not None:
+        request.answer.task.cancel()
+        request.answer = None
