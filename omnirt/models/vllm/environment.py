@@ -19,7 +19,8 @@ def vllm_environment() -> dict[str, str]:
     defaults = {
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-        "PYTHONWARNINGS": "ignore:resource_tracker",  # It would warn of each semaphore that it tidies away.
+        # Ranks warn of deprecations in every step, and Python's tracker of each semaphore that it tidies away.
+        "PYTHONWARNINGS": "ignore::FutureWarning,ignore:resource_tracker",
         # `AsyncLLM` has its engine process either way. Without this the CPU build puts the model in yet another, and
         # the two spin while they wait for each other.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
