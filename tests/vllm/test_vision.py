@@ -1,0 +1,49 @@
+"""SmolVLM on vLLM, through the Python API."""
+
+import psutil
+import pytest
+
+from omnirt import InvalidRequestError, Omni, Sampling
+from tests.server.test_vision import QUESTION, picture, video
+from tests.serving import SMOLVLM, url_part, wait_until
+from tests.vllm.processes import engine_of, gone
+
+DEPLOYMENT = """
+stage_defaults:
+  enforce_eager: true
+  max_model_len: 1024
+  mm_processor_kwargs: {size: {longest_edge: 1024}}
+"""
+
+
+@pytest.fixture(scope="module")
+def omni(tmp_path_factory):
+    (config := tmp_path_factory.mktemp("deploy") / "deploy.yaml").write_text(DEPLOYMENT)
+    with Omni(SMOLVLM, llm_engine="vllm", device="cpu", dtype="float32", deploy_config=config) as omni:
+        yield omni
+
+
+def ask(omni, *parts):
+    return omni.chat([{"role": "user", "content": list(parts)}], sampling=Sampling(temperature=0, max_tokens=12))
+
+
+@pytest.mark.parametrize(("kind", "colour"), [("image", "red"), ("video", "blue")])
+def test_pictures_and_frames_are_seen_and_counted(omni, kind, colour):
+    reply = ask(omni, url_part(kind, picture(colour) if kind == "image" else video(colour, 1)), QUESTION)
+    assert colour in reply.text.lower()
+    assert reply.usage.prompt_tokens > 5 * 64  # five tiles
+
+
+def test_pictures_that_overfill_the_context_and_a_typed_mark_are_refused(omni):
+    with pytest.raises(InvalidRequestError) as refusal:
+        ask(omni, url_part("video", video("red", 4)), QUESTION)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(InvalidRequestError, match="keeps <image> for pictures"):
+        ask(omni, {"type": "text", "text": "What is <image>?"})
+    assert ask(omni, QUESTION).text
+
+
+def test_closing_ends_vllm(omni):
+    engine = engine_of(psutil.Process())
+    omni.close()
+    wait_until(lambda: gone(engine), "vLLM's engine to end", 30)
