@@ -30,7 +30,7 @@ class DeploymentFlags:
     llm_engine: Annotated[str | None, _flag("What runs the chat model: omnirt (the default) or vllm.")] = None
     tts: Annotated[str | None, _flag("The cascade's voices.")] = None
     voice: Annotated[str | None, _flag("The default voice.")] = None
-    device: Annotated[str, _flag("auto (the default), cpu, cuda or npu.")] = "auto"
+    device: Annotated[str, _flag("auto (the default), cpu, cuda, npu, or a platform that a package adds.")] = "auto"
     dtype: Annotated[str | None, _flag("auto, float32, bfloat16 or float16.")] = None
     deploy_config: Annotated[Path | None, _flag("A deploy file. Flags win over it.")] = None
     stage_overrides: Annotated[str | None, _flag('Settings by stage id: \'{"1": {"max_num_seqs": 4}}\'.')] = None

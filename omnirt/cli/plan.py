@@ -8,6 +8,7 @@ import typer
 
 from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.errors import ConfigError
+from omnirt.units import size
 
 if TYPE_CHECKING:
     from omnirt.engine.plan import Plan
@@ -45,8 +46,6 @@ def plan(flags: DeploymentFlags, as_json: Annotated[bool, typer.Option("--json",
 
 
 def describe(memory: "Plan") -> list[str]:
-    from omnirt.engine.plan import size
-
     lines = []
     for stage in memory.stages:
         engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
@@ -54,7 +53,8 @@ def describe(memory: "Plan") -> list[str]:
         line += f"weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
         if stage.kv_bytes:
             line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"
-        lines.append(f"{line}, {stage.capacity.max_num_seqs} requests at once")
+        line += f", {stage.capacity.max_num_seqs} requests at once"
+        lines.append(line if stage.on_device else f"{line}, on the host")
     room = "; the device is not here to check" if memory.free_bytes is None else f" of {size(memory.free_bytes)} free"
     return [*lines, f"memory plan: {size(memory.total_bytes)}{room}"]
 

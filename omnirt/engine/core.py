@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from omnirt.config.schema import INIT_TIMEOUT_S, Deployment
 from omnirt.engine.conversation import MediaReader, Message, about
 from omnirt.engine.metrics import Metrics, Trace
@@ -73,7 +71,6 @@ class Engine:
         self.plan = make_plan(self.pipeline, deployment, platform)
         self.name = name or self.pipeline.name
         self.metrics = Metrics(self.name, len(self.plan.stages), lambda: self._supervisor.pid)
-        self._platform = platform
         self._progress = progress
         self._settings = [deployment.stage(stage.stage_id) for stage in self.plan.stages]
         self._media = MediaReader(self.pipeline, deployment.limits, policy)
@@ -87,7 +84,7 @@ class Engine:
         ):
             environment |= settings.env
             streams_input = settings.async_chunk and before.async_chunk
-            stages.append(StageLaunch(stage.dtype, stage.capacity, streams_input, settings.enforce_eager))
+            stages.append(StageLaunch(stage.dtype, stage.capacity, streams_input))
         launch = Launch(sources, platform.name, stages)
         self._supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
 
@@ -243,10 +240,7 @@ class Engine:
 
     def _loaded(self, loaded: Loaded) -> None:
         stage = self.plan.stages[loaded.stage]
-        own_runtime = self.pipeline.stages[loaded.stage].fixed_dtype is not None
-        how = "" if own_runtime else f" ({self._platform.describe(getattr(torch, stage.dtype))})"
-        if stage.engine != "omnirt":
-            how = f" ({stage.engine})"
+        how = f" ({loaded.kernels})" if loaded.kernels else ""
         self._progress(f"Loaded {stage.name} {stage.model} in {loaded.seconds:.1f} s{how}")
 
 

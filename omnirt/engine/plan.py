@@ -1,5 +1,6 @@
 """The memory plan: what each stage needs, from weight sizes and concurrency, before anything is loaded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,13 +10,11 @@ from omnirt.errors import ConfigError
 from omnirt.models.base import Pipeline, StageSpec
 from omnirt.platforms.base import Platform
 from omnirt.runtime.scheduler import Capacity
+from omnirt.units import size
 
 _TYPICAL_REQUEST = 1024  # tokens; a longer one borrows from the others, and at worst preempts them
 _RUNTIME_BYTES = 512 * 2**20  # the worker's interpreter and libraries
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+_HEADROOM = 0.08  # of a card, for what the estimates miss; the worker measures that, but cannot shorten a context
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +28,7 @@ class StagePlan:
     working_bytes: int
     kv_bytes: int
     capacity: Capacity
+    on_device: bool
 
     @property
     def total_bytes(self) -> int:
@@ -42,37 +42,47 @@ class Plan:
 
     @property
     def total_bytes(self) -> int:
-        return _RUNTIME_BYTES + sum(stage.total_bytes for stage in self.stages)
+        return _RUNTIME_BYTES + sum(stage.total_bytes for stage in self.stages if stage.on_device)
 
 
 def make_plan(pipeline: Pipeline, deployment: Deployment, platform: Platform | None) -> Plan:
     deployment.check_stages(len(pipeline.stages))
-    free, total = platform.memory() if platform else (None, None)
+    free, total = platform.memory_from_outside() if platform else (None, None)
+    if platform and platform.dedicated_memory and free and total:
+        free = max(0, free - int(_HEADROOM * total))
     drafts = [_Draft(spec, deployment.stage(n), platform, total) for n, spec in enumerate(pipeline.stages)]
-    least = Plan([draft.with_blocks(draft.least_blocks) for draft in drafts], free)
-    wanted = Plan([draft.with_blocks(draft.wanted_blocks) for draft in drafts], free)
-    if free is None or wanted.total_bytes <= free:
-        return wanted
-    if least.total_bytes > free:
-        needs = ", ".join(f"stage {stage.stage_id} ({stage.name}) {size(stage.total_bytes)}" for stage in least.stages)
+
+    def planned(blocks: Iterable[int]) -> Plan:
+        return Plan([draft.with_blocks(count) for draft, count in zip(drafts, blocks, strict=True)], free)
+
+    least, wanted, ample = zip(*((d.least_blocks, d.wanted_blocks, d.ample_blocks) for d in drafts), strict=True)
+    if free is None:
+        return planned(wanted)
+    if (smallest := planned(least)).total_bytes > free:
+        stages = [stage for stage in smallest.stages if stage.on_device]
+        needs = ", ".join(f"stage {stage.stage_id} ({stage.name}) {size(stage.total_bytes)}" for stage in stages)
         raise ConfigError(
-            f"the pipeline needs at least {size(least.total_bytes)} ({needs}) and {size(free)} is free; use a smaller "
-            "model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
+            f"the pipeline needs at least {size(smallest.total_bytes)} ({needs}) and {size(free)} is free; use a "
+            "smaller model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
         )
-    share = (free - least.total_bytes) / (wanted.total_bytes - least.total_bytes)
-    return Plan([d.with_blocks(d.least_blocks + int(share * (d.wanted_blocks - d.least_blocks))) for d in drafts], free)
+    for lower, upper in ((least, wanted), (wanted, ample)):
+        low, high = planned(lower).total_bytes, planned(upper).total_bytes
+        if high > free:
+            return planned(a + (b - a) * (free - low) // (high - low) for a, b in zip(lower, upper, strict=True))
+    return planned(ample)
 
 
 class _Draft:
-    """A stage's plan, but for its KV cache, which may be anywhere between two sizes."""
+    """A stage's plan, but for its KV cache, which may be anywhere between its least and its ample size."""
 
     def __init__(self, spec: StageSpec, settings: StageSettings, platform: Platform | None, memory: int | None) -> None:
         label = f"stage {settings.stage_id} ({spec.name})"
         dtype = spec.fixed_dtype or _dtype(settings.dtype, platform)
         requests, rows = settings.max_num_seqs, settings.max_num_batched_tokens
         self._block_size = (platform or Platform).block_size
+        dedicated = platform is not None and platform.dedicated_memory
         # The plan is for one device. Where that is the host, all ranks draw on it.
-        ranks = spec.ranks if platform and not platform.dedicated_memory else 1
+        ranks = spec.ranks if platform and not dedicated else 1
         self._block_bytes = ranks * spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
         self._spare = spare = self._blocks(spec.spare_kv_tokens)
         self._context = spec.max_context
@@ -91,26 +101,31 @@ class _Draft:
             ranks * spec.weight_bytes(dtype),
             ranks * spec.working_bytes(dtype, requests, rows),
             0,
-            Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching),
+            Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching, graphs=not settings.enforce_eager),
+            on_device=not (spec.on_host and dedicated),
         )
         typical = min(self._context, _TYPICAL_REQUEST)
         shortest = self._context if settings.max_model_len or spec.needs_whole_context else typical
         self.least_blocks = spare + self._blocks(shortest)
         self.wanted_blocks = spare + max(self._blocks(self._context), requests * self._blocks(typical))
+        # A card's spare memory is of use to nobody else.
+        self.ample_blocks = spare + requests * self._blocks(self._context) if dedicated else self.wanted_blocks
         if self._block_bytes and settings.kv_cache_memory_bytes:
             if settings.kv_cache_memory_bytes < (needed := self.least_blocks * self._block_bytes):
                 raise ConfigError(
                     f"{label}: kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, and one request of "
                     f"{shortest} tokens needs {needed}; raise it or lower max_model_len"
                 )
-            self.least_blocks = self.wanted_blocks = settings.kv_cache_memory_bytes // self._block_bytes
-        if memory and settings.gpu_memory_utilization:
+            given = settings.kv_cache_memory_bytes // self._block_bytes
+            self.least_blocks = self.wanted_blocks = self.ample_blocks = given
+        if memory and settings.gpu_memory_utilization and self._plan.on_device:
             cap, needed = int(memory * settings.gpu_memory_utilization), self.with_blocks(self.least_blocks).total_bytes
             if needed > cap:
                 raise ConfigError(
                     f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
                 )
-            self.wanted_blocks = min(self.wanted_blocks, (cap - self._plan.total_bytes) // (self._block_bytes or 1))
+            most = (cap - self._plan.total_bytes) // (self._block_bytes or 1)
+            self.wanted_blocks, self.ample_blocks = min(self.wanted_blocks, most), min(self.ample_blocks, most)
 
     def with_blocks(self, blocks: int) -> StagePlan:
         context = min(self._context, (blocks - self._spare) * self._block_size)

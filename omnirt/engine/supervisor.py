@@ -77,10 +77,10 @@ class Supervisor:
                 worker.stop(notice.message)
             elif isinstance(notice, LoadFailed):
                 loaded.set_result(f"loading failed: {notice.message}")
-            else:
+            elif isinstance(notice, Loaded):
                 self._on_loaded(notice)
-                if notice.stage == len(self._launch.stages) - 1:
-                    loaded.set_result(None)
+            else:
+                loaded.set_result(None)
 
         worker = self._worker = WorkerProcess(self._environment, receive)
         worker.command(self._launch)

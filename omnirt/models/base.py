@@ -75,8 +75,12 @@ class StageSetup:
     platform: Platform
     dtype: torch.dtype
     capacity: Capacity
-    enforce_eager: bool
     wake: Callable[[], None]  # has the stage polled soon; it never waits, and any thread may call it
+
+    def runner(self, model: StageModel) -> Stage:
+        runner = self.platform.runner_class()(model, self.platform, self.capacity, self.dtype)
+        runner.warm_up()
+        return runner
 
 
 class StageSpec(ABC):
@@ -88,6 +92,7 @@ class StageSpec(ABC):
     needs_whole_context = False  # `max_model_len` cannot be lowered
     vocab_size = 0
     fixed_dtype: torch.dtype | None = None
+    on_host = False  # It has a runtime of its own, which uses no device.
     engine = "omnirt"
     ranks = 1  # the devices that it is split over; its sizes are those of one
     spare_kv_tokens = 0  # room in the cache that no request can count on
@@ -118,8 +123,11 @@ class StageSpec(ABC):
 
     def build(self, setup: StageSetup) -> Stage:
         """The platform's runner around what `load` gives. A spec implements that or overrides this."""
-        platform, dtype = setup.platform, setup.dtype
-        return platform.runner_class()(self.load(platform, dtype), platform, setup.capacity, dtype)
+        return setup.runner(self.load(setup.platform, setup.dtype))
+
+    def describe(self, setup: StageSetup) -> str:
+        """What runs it, for start-up."""
+        return "" if self.on_host else setup.platform.describe(setup.dtype)
 
     def load(self, platform: Platform, dtype: torch.dtype) -> StageModel:
         raise NotImplementedError(f"{type(self).__name__} has no model for omnirt's runner")
@@ -127,6 +135,10 @@ class StageSpec(ABC):
     def warm_up(self) -> Update | None:
         """Input for a first run at start-up, if `load` does not leave the model warm."""
         return None
+
+    def heaviest(self, capacity: Capacity) -> list[Update]:
+        """The input of as many requests as make a step's memory peak, if `load` gives a model with a KV cache."""
+        return []
 
     def edge(self, options: Payload) -> Edge:
         raise ConfigError(f"no stage can feed the {self.name} stage")

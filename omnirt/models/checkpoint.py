@@ -16,7 +16,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
-from omnirt.errors import ConfigError
+from omnirt.errors import ConfigError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -147,6 +147,5 @@ class Checkpoint:
                 f"{self.source} is neither a folder nor a model on the hub; a gated or private one needs HF_TOKEN"
             ) from error
         except Exception as error:
-            first_line = str(error.__cause__ or error).strip().partition("\n")[0]
-            cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else first_line
+            cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else first_line(error.__cause__ or error)
             raise ConfigError(f"cannot get {what} of {self.source} from the hub: {cause}") from error

@@ -1,6 +1,9 @@
 """What CUDA and Ascend share, since `torch.npu` mirrors `torch.cuda`: a queue of work, an allocator and graphs."""
 
 import os
+import re
+import subprocess
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +13,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from omnirt.errors import ConfigError
+from omnirt.errors import ConfigError, first_line
 from omnirt.platforms.base import Platform
 from omnirt.platforms.graphs import Captured, FixedShapeGraphs
 
@@ -37,6 +40,24 @@ class Accelerator(Platform):
         self._api.empty_cache()
         free, total = self._api.mem_get_info()
         return free, total
+
+    def memory_from_outside(self) -> tuple[int, int]:
+        """Asking takes a context, and hundreds of megabytes, for the life of the process that asks."""
+        command = [sys.executable, "-P", "-m", "omnirt.platforms.probe", self.name]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        probe = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if not (figures := re.search(r"^(\d+) (\d+)$", probe.stdout, re.MULTILINE)):
+            cause = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
+            raise ConfigError(f"{self.name} cannot be opened ({cause}); see whether another process has filled it")
+        return int(figures[1]), int(figures[2])
+
+    def fault(self) -> str | None:
+        """After a kernel's fault, every later call fails."""
+        try:
+            self._api.synchronize()
+        except RuntimeError as error:
+            return first_line(error)
+        return None
 
     def dtypes(self) -> Sequence[torch.dtype]:
         return (torch.bfloat16, torch.float16, torch.float32)

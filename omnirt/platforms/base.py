@@ -76,6 +76,14 @@ class Platform(ABC):
         """One line for start-up: which kernels will run."""
         return f"{self.name}, reference ops"
 
+    def memory_from_outside(self) -> tuple[int, int]:
+        """`memory`, for the front end, which should hold none of the device."""
+        return self.memory()
+
+    def fault(self) -> str | None:
+        """Asked after a step has raised: why the device is of no more use to this process, if that is so."""
+        return None
+
     def versions(self) -> dict[str, str]:
         """The hardware, its driver and its libraries, for `omnirt check`."""
         return {}

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from omnirt.errors import InvalidRequestError
+from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
 from omnirt.platforms.base import Platform
 from omnirt.runtime.failure import failure_of
@@ -55,6 +55,7 @@ class ModelRunner:
         self._scheduler = Scheduler(capacity, platform, step_size, encode_batch, isinstance(model, Autoregressive))
         self._requests: dict[str, Request] = {}
         self._outbox: list[StageOutput] = []
+        self._fault: str | None = None
 
     def spare_blocks(self) -> int:
         """How many blocks to allocate after those that requests get, for padding rows to write to."""
@@ -138,6 +139,8 @@ class ModelRunner:
                 run_stepwise(self.model, step)
             else:
                 Passes(self.model, self.platform, self.cache, self.attention_metadata, self.forward).run(step)
+        if any(work.decision.failure for work in step):
+            self._fault = self._fault or self.platform.fault()
 
     @final
     def finish_step(self, step: list[Work]) -> None:
@@ -160,6 +163,8 @@ class ModelRunner:
 
     @final
     def poll(self) -> list[StageOutput]:
+        if self._fault:
+            raise EngineError(f"the {self.platform.name} device failed: {self._fault}")
         outputs, self._outbox = self._outbox, []
         return outputs
 

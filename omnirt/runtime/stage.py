@@ -1,8 +1,10 @@
 """All that the step loop knows of a stage."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from omnirt.runtime.messages import Payload, SamplingParams, StageLoad, StageOutput, Update, Usage
+from omnirt.errors import EngineError
+from omnirt.runtime.messages import EndInput, Payload, SamplingParams, StageLoad, StageOutput, Update, Usage
 from omnirt.runtime.pace import Pace
 
 
@@ -37,3 +39,21 @@ class Stage(Protocol):
         """Raises `EngineError` once the stage can serve nobody; its worker is then replaced."""
 
     def load(self) -> StageLoad: ...
+
+
+def rehearse(stage: Stage, inputs: Sequence[Update], sampling: SamplingParams, steps: int) -> None:
+    """Run a few steps of an idle stage, with a request for each input, and leave it idle again."""
+    names = [f"rehearsal {index}" for index in range(len(inputs))]
+    for name, update in zip(names, inputs, strict=True):
+        stage.submit(name, sampling)
+        stage.update(name, update)
+        stage.update(name, EndInput())
+    for _ in range(steps):
+        if (step := stage.start_step()) is not None:
+            stage.run_step(step)
+            stage.finish_step(step)
+    for output in stage.poll():
+        if output.finish and output.finish.failed:
+            raise EngineError(f"its first step failed: {output.finish.message}")
+    for name in names:
+        stage.abort(name)

@@ -138,7 +138,8 @@ class OpParity:
         self, platform: Platform, trials: list[Trial], heads: int, kv_heads: int, head_dim: int
     ) -> None:
         for trial in trials:
-            inputs = trial.random(2, 5, heads, head_dim), *trial.random(2, 2, 70, kv_heads, head_dim)
+            context = trial.random(2, 2, 70, kv_heads, head_dim)
+            inputs = trial.random(2, 5, heads, head_dim), context[0], context[1]
             queries, keys, values = map(trial.put, inputs)
             expected, expected_lse = reference.dense_attention_with_lse(*inputs, scale=0.2)
             trial.compare(platform.dense_attention(queries, keys, values, 0.2), expected)

@@ -35,7 +35,7 @@ def _serve(folder: str) -> None:
     from omnirt.runtime import wire
     from omnirt.worker.loading import load_stages
     from omnirt.worker.loop import StepLoop
-    from omnirt.worker.protocol import Command, Launch, LoadFailed, Notice
+    from omnirt.worker.protocol import Command, Launch, LoadFailed, Notice, Ready
 
     context = zmq.Context()
     context.sndhwm = context.rcvhwm = 0  # Admission bounds what is in flight, and a step must never wait to send.
@@ -61,6 +61,7 @@ def _serve(folder: str) -> None:
             logger.exception("loading failed")
         send(LoadFailed(str(error)))
         threading.Event().wait()  # The engine reads the cause, and then ends this process.
+    send(Ready())
     for task in (listen, lambda: loop.relay(woken)):
         threading.Thread(target=_or_exit, args=[task], daemon=True).start()
     loop.run()

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import torch
 
-from omnirt.errors import EngineError
-from omnirt.models.base import StageSetup
+from omnirt.models.base import StageSetup, StageSpec
 from omnirt.models.registry import open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.edge import Link
-from omnirt.runtime.messages import EndInput, SamplingParams, Update
-from omnirt.runtime.stage import Stage
+from omnirt.runtime.messages import SamplingParams
+from omnirt.runtime.stage import Stage, rehearse
+from omnirt.worker.profiling import Measured, fit, measure
 from omnirt.worker.protocol import Launch, Loaded
 from omnirt.worker.reaper import start_reaper
 from omnirt.worker.router import Router
@@ -26,31 +26,31 @@ def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callab
     platform, specs = load_platform(launch.platform), open_pipeline(launch.sources).stages
     if any(spec.starts_processes for spec in specs):
         start_reaper()
-    stages: list[Stage] = []
+    stages: dict[int, Stage] = {}
+    measured: dict[int, Measured] = {}
     for index, (spec, settings) in enumerate(zip(specs, launch.stages, strict=True)):
-        began, dtype = time.monotonic(), getattr(torch, settings.dtype)
-        stages.append(spec.build(StageSetup(platform, dtype, settings.capacity, settings.enforce_eager, wake)))
-        if (update := spec.warm_up()) is not None:
-            _warm(stages[-1], update)
+        began, setup = time.monotonic(), StageSetup(platform, getattr(torch, settings.dtype), settings.capacity, wake)
+        if platform.dedicated_memory and (inputs := spec.heaviest(settings.capacity)):
+            measured[index] = measure(spec, setup, inputs)
+        else:
+            stages[index] = _warm(spec, spec.build(setup))
         return_free_memory()
-        announce(Loaded(index, time.monotonic() - began))
+        announce(Loaded(index, time.monotonic() - began, spec.describe(setup)))
+    if measured:
+        for index, stage in zip(measured, fit(platform, list(measured.values())), strict=True):
+            stages[index] = _warm(specs[index], stage)
     # The collector need never walk the libraries and weights again, which would pause every stream.
     gc.freeze()
-    return Router(stages, lambda stage, options: Link(specs[stage].edge(options), launch.stages[stage].streams_input))
+    return Router(
+        [stages[index] for index in range(len(specs))],
+        lambda stage, options: Link(specs[stage].edge(options), launch.stages[stage].streams_input),
+    )
 
 
-def _warm(stage: Stage, update: Update) -> None:
-    stage.submit("warm-up", SamplingParams(seed=0))
-    stage.update("warm-up", update)
-    stage.update("warm-up", EndInput())
-    for _ in range(_WARM_STEPS):
-        if (step := stage.start_step()) is not None:
-            stage.run_step(step)
-            stage.finish_step(step)
-    for output in stage.poll():
-        if output.finish and output.finish.failed:
-            raise EngineError(f"its first step failed: {output.finish.message}")
-    stage.abort("warm-up")
+def _warm(spec: StageSpec, stage: Stage) -> Stage:
+    if (update := spec.warm_up()) is not None:
+        rehearse(stage, [update], SamplingParams(seed=0), _WARM_STEPS)
+    return stage
 
 
 def return_free_memory() -> None:

@@ -12,7 +12,6 @@ class StageLaunch(Struct, frozen=True):
     dtype: str
     capacity: Capacity
     streams_input: bool  # its edge passes output on as it comes, not at the end of an answer
-    enforce_eager: bool
 
 
 class Launch(Struct, frozen=True, tag=True):
@@ -41,6 +40,11 @@ class Abort(Struct, frozen=True, tag=True):
 class Loaded(Struct, frozen=True, tag=True):
     stage: int
     seconds: float
+    kernels: str
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pass
 
 
 class LoadFailed(Struct, frozen=True, tag=True):
@@ -63,4 +67,4 @@ class Report(Struct, frozen=True, tag=True):
 
 
 Command = Launch | Start | Feed | Abort
-Notice = Loaded | LoadFailed | Broken | Report
+Notice = Loaded | Ready | LoadFailed | Broken | Report

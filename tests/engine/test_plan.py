@@ -17,8 +17,9 @@ CONTEXT = 2**17
 def plan(tiny_model):
     pipeline = open_pipeline(Sources(str(tiny_model)))
 
-    def planned(free=2**36, **settings):
+    def planned(free=2**36, card=False, **settings):
         platform = ReferencePlatform()
+        platform.dedicated_memory = card
         platform.memory = lambda: (free, 2**36)
         return make_plan(pipeline, load_deployment(every_stage=settings), platform)
 
@@ -39,6 +40,18 @@ def test_cache_and_context_shrink_to_the_free_memory(plan):
     assert tight.stages[0].capacity.max_model_len == pytest.approx(CONTEXT // 2, abs=16)
     with pytest.raises(ConfigError, match=r"needs at least .*stage 0 \(llm\).* is free"):
         plan(free, max_model_len=CONTEXT)
+
+
+def test_on_a_card_the_cache_grows_to_whole_contexts_and_leaves_headroom(plan):
+    assert plan(card=True, max_num_seqs=5).stages[0].kv_bytes == 5 * CONTEXT * TOKEN_BYTES
+    filled = plan(card=True, max_num_seqs=500)
+    assert filled.total_bytes == pytest.approx(0.92 * 2**36, abs=16 * TOKEN_BYTES)
+    assert plan(card=True, kv_cache_memory_bytes=2**24).stages[0].kv_bytes == 2**24
+    assert plan(card=True, gpu_memory_utilization=2**-6).stages[0].total_bytes <= 2**30
+
+
+def test_graphs_are_captured_unless_eager_is_enforced(plan):
+    assert [plan(**eager).stages[0].capacity.graphs for eager in ({}, {"enforce_eager": True})] == [True, False]
 
 
 def test_cache_size_and_share_of_the_device_are_honoured(plan):

@@ -32,7 +32,7 @@ def planned(model, dedicated=True, **settings):
     platform.memory, platform.dedicated_memory = lambda: (2**35, 2**36), dedicated
     pipeline, deployment = opened(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
-    setup = StageSetup(platform, torch.float32, stage.capacity, deployment.stage(0).enforce_eager, lambda: None)
+    setup = StageSetup(platform, torch.float32, stage.capacity, lambda: None)
     return stage, pipeline.stages[0].engine_arguments(setup)
 
 

@@ -1,5 +1,8 @@
 """What the CUDA and Ascend tests both do with whole models."""
 
+import os
+import subprocess
+
 import torch
 
 from omnirt.models.base import Chat, Turn
@@ -9,6 +12,7 @@ from omnirt.runtime.messages import EndInput, SamplingParams
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.driver import Driver
+from tests.serving import OMNIRT
 
 
 def stage_of(spec, platform, dtype, context=256, **changes):
@@ -31,3 +35,14 @@ def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.
     expected, actual = logits
     assert len(actual) == len(prompt.rows.token_ids) + decodes
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) * logit_bound(dtype))
+
+
+def check_command(device, only):
+    """The rows of `omnirt check --emulate`, from a process that has no stand-in of its own."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    command = [*OMNIRT, "check", "--device", device, "--emulate", "--only", only]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    lines = done.stdout.splitlines()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert lines[0].startswith(f"EMULATED: no {device} hardware") and lines[-1] == f"{device} (emulated): passed"
+    return lines[3:-1]

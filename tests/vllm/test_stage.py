@@ -19,14 +19,14 @@ from tests.vllm.processes import engine_of
 
 CPU = load_platform("cpu")
 CONTEXT = 300
-CAPACITY = Capacity(4, 128, CONTEXT, 64)
+CAPACITY = Capacity(4, 128, CONTEXT, 64, graphs=False)
 FIRST, SECOND = Rows(list(range(40, 60))), Rows(list(range(90, 97)))
 
 
 class VllmDriver(Driver):
     def __init__(self, spec):
         self.woken = threading.Event()
-        self.runner = spec.build(StageSetup(CPU, torch.float32, CAPACITY, True, self.woken.set))
+        self.runner = spec.build(StageSetup(CPU, torch.float32, CAPACITY, self.woken.set))
         self.outputs = defaultdict(list)
 
     def step(self):
@@ -200,7 +200,7 @@ def test_what_vllm_cannot_start_with_is_named(drivers, mistral, monkeypatch, arg
     spec = open_pipeline(Sources(mistral, vllm={0: arguments})).stages[0]
     monkeypatch.setattr(type(CPU), "device", torch.device(device))
     with pytest.raises(ConfigError, match=cause):
-        spec.build(StageSetup(CPU, torch.float32, CAPACITY, True, lambda: None))
+        spec.build(StageSetup(CPU, torch.float32, CAPACITY, lambda: None))
 
 
 def test_engine_that_dies_while_idle_wakes_the_loop(stages):

@@ -29,7 +29,7 @@ def check_supported(config: Any, source: str) -> None:
     }
     for feature, used in features.items():
         if used:
-            raise ConfigError(f"{source} uses {feature}, which omnirt's decoder does not have")
+            raise ConfigError(f"{source} uses {feature}, which omnirt's decoder lacks; try --llm-engine vllm")
 
 
 def kv_shape(config: Any) -> KvShape:

@@ -11,7 +11,8 @@ from omnirt.models.decoder.network import Decoder, check_supported, kv_shape
 from omnirt.models.decoder.text import TextModel
 from omnirt.models.weights import Weights
 from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Append, Rows
+from omnirt.runtime.messages import Append, Rows, Update
+from omnirt.runtime.scheduler import Capacity
 
 
 class TextSpec(ChatSpec):
@@ -43,6 +44,11 @@ class TextSpec(ChatSpec):
 
     def warm_up(self) -> Append:
         return Append(Rows([0] * 16))
+
+    def heaviest(self, capacity: Capacity) -> list[Update]:
+        requests = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
+        rows = min(capacity.max_num_batched_tokens // requests, capacity.max_model_len)
+        return [Append(Rows([0] * rows))] * requests
 
     def _load_vision(self, weights: Weights) -> Callable[[Tensor], Tensor] | None:
         return None

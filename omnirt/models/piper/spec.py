@@ -28,6 +28,7 @@ _STOCK = "default alloy ash ballad cedar coral echo fable marin nova onyx sage s
 class PiperSpec(StageSpec):
     name = "tts"
     fixed_dtype = torch.float32
+    on_host = True
 
     @staticmethod
     def recognises(checkpoint: Checkpoint, download: bool) -> bool:

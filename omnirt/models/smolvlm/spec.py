@@ -17,7 +17,8 @@ from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.chat import typed_parts
 from omnirt.models.decoder.spec import TextSpec
 from omnirt.models.weights import Weights
-from omnirt.runtime.messages import Media, Rows
+from omnirt.runtime.messages import Append, Media, Rows, Update
+from omnirt.runtime.scheduler import Capacity
 
 _IMAGE = "<image>"
 _BORDER = "<fake_token_around_image>"
@@ -42,6 +43,11 @@ class SmolVlmSpec(TextSpec):
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         per_patch: int = 8 * self._vision.hidden_size + 2 * self._vision.intermediate_size
         return super().working_bytes(dtype, requests, rows) + 4 * self._patches * per_patch
+
+    def heaviest(self, capacity: Capacity) -> list[Update]:
+        edge = self._vision.image_size
+        tile = Media(torch.zeros(3, edge, edge, dtype=torch.uint8), length=self._tile_rows)
+        return [Append(Rows([0] * tile.length, [tile])), *super().heaviest(capacity)[1:]]
 
     def tokenize(self, text: str, media: Sequence[Media]) -> Rows:
         token_ids = super().tokenize(text, media).token_ids
@@ -86,14 +92,17 @@ class SmolVlmSpec(TextSpec):
         from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
         config: Any = self.checkpoint.config
-        encoder = weights.module(lambda: Idefics3VisionTransformer(self._vision), "model.vision_model.")
+        tower = weights.module(lambda: Idefics3VisionTransformer(self._vision), "model.vision_model.")
         connector = weights.module(lambda: Idefics3Connector(config), "model.connector.")
-        device, dtype = weights.platform.device, weights.dtype
-        mean, std = (torch.tensor(self._preprocessing[key], device=device)[:, None, None] for key in _STATISTICS)
+        upload, dtype = weights.platform.upload, weights.dtype
+        mean, std = (upload(torch.tensor(self._preprocessing[key]))[:, None, None] for key in _STATISTICS)
 
         def embed(tile: Tensor) -> Tensor:  # [3, size, size] uint8
-            pixels = ((tile.to(device) / 255 - mean) / std).to(dtype)
-            embeddings: Tensor = connector(encoder(pixels[None]).last_hidden_state)[0]
+            pixels = ((upload(tile) / 255 - mean) / std).to(dtype)
+            # A tile is always whole, so it needs none of the masks that the tower makes on the host and waits for.
+            patches = tower.embeddings.patch_embedding(pixels[None]).flatten(2).mT
+            hidden = tower.encoder(inputs_embeds=patches + tower.embeddings.position_embedding.weight).last_hidden_state
+            embeddings: Tensor = connector(tower.post_layernorm(hidden))[0]
             return embeddings
 
         return embed

@@ -95,7 +95,7 @@ class VllmSpec(ChatSpec):
             "max_num_seqs": capacity.max_num_seqs,
             "max_num_batched_tokens": capacity.max_num_batched_tokens,
             "enable_prefix_caching": capacity.prefix_caching,
-            "enforce_eager": setup.enforce_eager,
+            "enforce_eager": not capacity.graphs,
             "kv_cache_memory_bytes": kv_bytes,
             # It sizes nothing here, but vLLM refuses to start unless this share of a card is free.
             "gpu_memory_utilization": (self.weight_bytes(dtype) + working_bytes + kv_bytes) / platform.memory()[1],
@@ -110,6 +110,9 @@ class VllmSpec(ChatSpec):
     def build(self, setup: StageSetup) -> VllmStage:
         client = Client(self.engine_arguments(setup), setup.platform, setup.wake)
         return VllmStage(client, setup.capacity, self.checkpoint.tokenizer.backend_tokenizer.decode, self.end_tokens())
+
+    def describe(self, setup: StageSetup) -> str:
+        return self.engine
 
     def tokenize(self, text: str, media: Sequence[Media]) -> Rows:
         """A picture has only its template's mark among the tokens. vLLM gives it its rows."""

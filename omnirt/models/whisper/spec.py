@@ -11,9 +11,11 @@ from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.weights import Weights
 from omnirt.models.whisper.model import WhisperModel
 from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
+from omnirt.models.whisper.pauses import WINDOW_SAMPLES
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.messages import Snapshot
+from omnirt.runtime.messages import Snapshot, Update
+from omnirt.runtime.scheduler import Capacity
 
 
 class WhisperSpec(StageSpec):
@@ -47,6 +49,9 @@ class WhisperSpec(StageSpec):
 
     def warm_up(self) -> Snapshot:
         return Snapshot({"samples": torch.arange(SAMPLE_RATE).sin()})
+
+    def heaviest(self, capacity: Capacity) -> list[Update]:
+        return [Snapshot({"samples": torch.arange(WINDOW_SAMPLES).sin()})] * capacity.max_num_seqs
 
     def listen(self, sound: Sound, options: Listening) -> Snapshot:
         if options.language:

@@ -97,6 +97,7 @@ def test_whisper_step_waits_only_for_its_results(platform):
 def test_smolvlm_matches_the_cpu(platform):
     pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     assert_logits_match_the_cpus(SMOLVLM, platform, torch.float16, [Picture(pixels), "What is it?"], decodes=1)
+    assert npu.waits["item"] == 0
 
 
 @emulated

@@ -1,0 +1,69 @@
+"""Fits the KV caches to a device's memory, by measuring what weights and steps really take. The plan only estimates."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from omnirt.errors import ConfigError
+from omnirt.models.base import StageSetup, StageSpec
+from omnirt.platforms.base import Platform
+from omnirt.runtime.messages import SamplingParams, Update
+from omnirt.runtime.model import Autoregressive, StageModel
+from omnirt.runtime.stage import Stage, rehearse
+from omnirt.units import size
+
+logger = logging.getLogger(__name__)
+
+_MARGIN = 0.03  # of the device: graphs, kernels that are loaded later, and fragmentation
+_COSTLIEST = SamplingParams(top_p=0.5, max_tokens=1, logprobs=1, seed=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """A loaded model that has no cache yet."""
+
+    name: str
+    model: StageModel
+    setup: StageSetup
+    block_bytes: int
+    peak_bytes: int
+
+    @property
+    def least_blocks(self) -> int:
+        return -(-self.setup.capacity.max_model_len // self.setup.platform.block_size)
+
+
+def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> Measured:
+    platform, planned = setup.platform, setup.capacity
+    model = spec.load(platform, setup.dtype)
+    assert isinstance(model, Autoregressive)
+    rows = max(planned.max_model_len, planned.max_num_batched_tokens)
+    blocks = min(planned.kv_blocks, rows // platform.block_size + 1 + len(inputs))
+    stage = replace(setup, capacity=replace(planned, kv_blocks=blocks, graphs=False)).runner(model)
+    steps = 1 + -(-len(inputs) // model.encode_batch)
+    peak = platform.peak_memory(lambda: rehearse(stage, inputs, _COSTLIEST, steps))
+    if peak is None:
+        peak = spec.working_bytes(setup.dtype, planned.max_num_seqs, planned.max_num_batched_tokens)
+    return Measured(spec.name, model, setup, model.kv_shape.bytes_per_token(setup.dtype) * platform.block_size, peak)
+
+
+def fit(platform: Platform, models: Sequence[Measured]) -> list[Stage]:
+    """A stage for each, with its planned cache or as much of it as there is room for."""
+    free, total = platform.memory()
+    steps = sum(each.peak_bytes for each in models) + int(_MARGIN * total)
+    least = sum(each.least_blocks * each.block_bytes for each in models)
+    planned = sum(each.setup.capacity.kv_blocks * each.block_bytes for each in models)
+    if steps + least > free:
+        raise ConfigError(
+            f"with the weights loaded, {size(free)} of {platform.name} is free; steps need {size(steps)} and one "
+            f"context {size(least)}; lower max_model_len, max_num_seqs or max_num_batched_tokens"
+        )
+    share = 1 if steps + planned <= free else (free - steps - least) / (planned - least)
+    stages: list[Stage] = []
+    for each in models:
+        capacity = each.setup.capacity
+        blocks = each.least_blocks + int(share * (capacity.kv_blocks - each.least_blocks))
+        cache = size(blocks * each.block_bytes) + (", less than planned" if blocks < capacity.kv_blocks else "")
+        logger.info("%s: its largest step took %s; KV %s", each.name, size(each.peak_bytes), cache)
+        stages.append(replace(each.setup, capacity=replace(capacity, kv_blocks=blocks)).runner(each.model))
+    return stages

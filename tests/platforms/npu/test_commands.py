@@ -1,0 +1,23 @@
+"""`omnirt serve` and `omnirt check` on the device, as processes."""
+
+import base64
+
+from tests.platforms.device_models import check_command
+from tests.serving import PIPER, SMOLLM, WHISPER_TINY, Server, audio_part, words
+
+
+def test_cascade_answers_a_spoken_question_aloud(platform):
+    models = ["--asr", WHISPER_TINY, "--llm", SMOLLM, "--tts", PIPER]
+    with Server(*models, "--max-num-seqs", 2, "--max-num-batched-tokens", 64, device="npu") as server:
+        question = [audio_part(server.say("What is the capital of France?"))]
+        message = server.chat(question, modalities=["text", "audio"]).choices[0].message
+        assert message.content == "The capital of France is Paris."
+        assert words(server.hear(base64.b64decode(message.audio.data)).text) == words(message.content)
+        server.wait_idle()
+        assert all(part in server.log for part in ("the vendor's ops)", "llm: its largest step took", "on the host"))
+        assert "Traceback" not in server.log
+
+
+def test_check_runs_collectives_over_two_emulated_cards():
+    (row,) = check_command("npu", "collectives")
+    assert row.split()[:3] == ["collectives", "ok", "1/1"]

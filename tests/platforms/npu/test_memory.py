@@ -1,0 +1,87 @@
+"""Memory profiling and a device's faults. The emulator counts every live tensor."""
+
+import gc
+
+import pytest
+import torch
+
+from omnirt.errors import ConfigError, EngineError
+from omnirt.models.base import StageSetup
+from omnirt.models.registry import Sources, open_pipeline
+from omnirt.runtime.messages import Append, EndInput, SamplingParams
+from omnirt.runtime.scheduler import Capacity
+from omnirt.runtime.stage import rehearse
+from omnirt.testing.emulation import npu
+from omnirt.testing.rig import Rig
+from omnirt.worker.profiling import fit, measure
+
+pytestmark = pytest.mark.skipif(not npu.installed(), reason="it resizes the emulated card")
+PLANNED = Capacity(max_num_seqs=2, max_num_batched_tokens=256, max_model_len=512, kv_blocks=400)
+
+
+@pytest.fixture
+def measured(platform, tiny_model):
+    (spec,) = open_pipeline(Sources(str(tiny_model))).stages
+    gc.collect()  # What earlier tests left would be freed in the middle of a measurement.
+
+    def run(capacity=PLANNED):
+        return measure(spec, StageSetup(platform, torch.bfloat16, capacity, lambda: None), spec.heaviest(capacity))
+
+    run.inputs = spec.heaviest(PLANNED)
+    return run
+
+
+def leave(monkeypatch, free):
+    monkeypatch.setattr(npu.card, "memory", torch.npu.memory_allocated() + free)
+
+
+def test_peak_follows_the_size_of_a_step(measured):
+    measured()  # The mask is made once.
+    small, large = (measured(Capacity(2, rows, 512, 400)).peak_bytes for rows in (64, 512))
+    assert 6 * small < large < 10 * small
+
+
+def test_cache_is_the_planned_one_if_it_fits(platform, measured):
+    assert fit(platform, [measured()])[0].capacity == PLANNED
+
+
+def test_caches_shrink_together_until_the_heaviest_step_fits(platform, measured, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    models = [measured(), measured()]
+    leave(monkeypatch, 400 * models[0].block_bytes)
+    first, second = fit(platform, models)
+    assert 150 < first.capacity.kv_blocks == second.capacity.kv_blocks < 200 and "less than planned" in caplog.text
+    rehearse(first, measured.inputs, SamplingParams(top_p=0.5), 3)
+
+
+def test_card_without_room_for_one_context_is_refused(platform, measured, monkeypatch):
+    model = measured()
+    leave(monkeypatch, model.peak_bytes + 3 * model.block_bytes)
+    with pytest.raises(ConfigError, match=r"of npu is free; steps need .* lower max_model_len"):
+        fit(platform, [model])
+
+
+def test_measured_model_holds_no_cache_while_it_waits(platform, measured):
+    gc.disable()
+    try:
+        measured()
+        before = torch.npu.memory_allocated()
+        model = measured(Capacity(2, 256, 2**15, 400))
+        assert torch.npu.memory_allocated() - before < 20 * model.block_bytes
+    finally:
+        gc.enable()
+
+
+def test_failed_step_ends_the_stage_only_if_the_device_stays_broken(platform, monkeypatch):
+    def fault():
+        raise RuntimeError("device error 507015\nmore")
+
+    rig = Rig(platform)
+    stage, failing = rig.actor(), Append(rig.prompt(3), {"failing": True})
+    stage.submit("passing", failing, EndInput())
+    stage.drain()
+    assert stage.finish("passing").failed
+    monkeypatch.setattr(torch.npu, "synchronize", fault)
+    stage.submit("lasting", failing, EndInput())
+    with pytest.raises(EngineError, match=r"the npu device failed: device error 507015$"):
+        stage.drain()
