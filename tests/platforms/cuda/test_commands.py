@@ -3,20 +3,20 @@
 import pytest
 
 from tests.platforms.device_models import check_command
-from tests.serving import PIPER, WHISPER_TINY, Server, audio_part, words
+from tests.serving import PIPER, WHISPER_TINY, Server, audio_part
 
 
 def test_cascade_hears_answers_and_speaks(platform, tiny_model):
     limits = ["--max-num-seqs", 2, "--max-model-len", 128, "--max-num-batched-tokens", 64]
     with Server("--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", PIPER, *limits, device="cuda") as server:
-        spoken = server.say("Good morning.")
-        assert words(heard := server.hear(spoken).text) == ["good", "morning"]
-        options = {"max_tokens": 4, "logprobs": True, "logit_bias": {"67": 100}}
-        replies = [
-            server.chat(asked, modalities=["text", "audio"], **options) for asked in ([audio_part(spoken)], heard)
-        ]
-        first, second = ([entry.logprob for entry in reply.choices[0].logprobs.content] for reply in replies)
-        assert first == pytest.approx(second, abs=0.1) and replies[0].choices[0].message.audio.data
+        options = {"max_tokens": 3, "logprobs": True, "logit_bias": {"67": 100}, "modalities": ["text", "audio"]}
+        asked = [audio_part(server.say("What is the capital of France?"))], "What is the capital of France?"
+        spoken, typed = (server.chat(question, **options) for question in asked)
+        logprobs = [[entry.logprob for entry in reply.choices[0].logprobs.content] for reply in (spoken, typed)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=0.1) and spoken.choices[0].message.audio.data
+        # Its tokens are bytes, so this holds only for the right transcript.
+        assert spoken.usage.prompt_tokens == typed.usage.prompt_tokens
+        assert typed.usage.prompt_tokens_details.cached_tokens == 48
         server.wait_idle()
         assert "Triton kernels" in server.log and "Traceback" not in server.log
 

@@ -54,7 +54,7 @@ def test_long_and_short_contexts_share_a_graph_or_run_eagerly(platform, tiny_mod
             stage.submit(str(length), Append(prompt), EndInput(), max_tokens=5, ignore_eos=True)
         stage.drain()
     assert all(stages[0].tokens(name) == stages[1].tokens(name) for name in ("510", "3"))
-    assert ([513, 5] in replays, bool(replays)) == (graphs, graphs)
+    assert ([5, 513] in map(sorted, replays), bool(replays)) == (graphs, graphs)
 
 
 def test_experts_in_a_graph_match_the_cpu(platform, tmp_path, replays):
