@@ -31,6 +31,9 @@ def serve(
     allow_private_media_urls: Annotated[
         bool, Option("--allow-private-media-urls", help="Allow media URLs on loopback and private networks.")
     ] = False,
+    allowed_origin: Annotated[
+        list[str] | None, Option(help="Let pages of this origin open WebSockets; * for any. May be repeated.")
+    ] = None,
     audio_stream_form: Annotated[
         StreamForm, Option(help="Where streamed chat audio goes. auto: openai if the request has audio.voice.")
     ] = ServerOptions.audio_stream_form,
@@ -73,7 +76,7 @@ def serve(
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
         last_line = f"Ready at {url}  Try: {_example(url, engine.pipeline.tasks, bool(api_key))}"
-        options = ServerOptions(api_key, audio_stream_form, speech_format)
+        options = ServerOptions(api_key, audio_stream_form, speech_format, tuple(allowed_origin or ()))
         uvloop.run(run.serve(engine, options, listener, lambda: _say(last_line)))
 
 

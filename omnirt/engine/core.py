@@ -15,7 +15,7 @@ from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.supervisor import Supervisor
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.models.base import Chat, Hop, Listening, Sound, Task
+from omnirt.models.base import Chat, Hop, Listening, Sound, Task, Tools, Turn
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.base import Platform
 from omnirt.runtime import wire
@@ -51,6 +51,8 @@ class ChatOptions:
     hear_videos: bool = False
     live: bool = False
     voice_param: str = "voice"
+    tools: Tools | None = None
+    json_schema: Mapping[str, Any] | None = None
 
 
 class Engine:
@@ -70,10 +72,10 @@ class Engine:
         self.pipeline = open_pipeline(sources)
         self.plan = make_plan(self.pipeline, deployment, platform)
         self.name = name or self.pipeline.name
-        self.metrics = Metrics(self.name, len(self.plan.stages), lambda: self._supervisor.pid)
+        self.metrics = Metrics(self.name, len(self.plan.stages), lambda: self.supervisor.pid)
         self._progress = progress
         self._settings = [deployment.stage(stage.stage_id) for stage in self.plan.stages]
-        self._media = MediaReader(self.pipeline, deployment.limits, policy)
+        self.media = MediaReader(self.pipeline, deployment.limits, policy)
         self._admitted: dict[str, float] = {}  # the seconds of audio that each request holds
         environment, stages = platform.worker_environment(), []
         for spec in self.pipeline.stages:
@@ -86,12 +88,12 @@ class Engine:
             streams_input = settings.async_chunk and before.async_chunk
             stages.append(StageLaunch(stage.dtype, stage.capacity, streams_input))
         launch = Launch(sources, platform.name, stages)
-        self._supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
+        self.supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
 
     @property
     def problem(self) -> str | None:
         """Why requests cannot be served now."""
-        return self._supervisor.problem
+        return self.supervisor.problem
 
     def download(self) -> None:
         for spec in self.pipeline.stages:
@@ -100,7 +102,7 @@ class Engine:
     async def start(self) -> None:
         """Returns once every stage is warm. `download` comes first."""
         self._progress("Loading")
-        starting = [self._supervisor.start(), self._media.decoder.start(), asyncio.to_thread(self.pipeline.warm_up)]
+        starting = [self.supervisor.start(), self.media.decoder.start(), asyncio.to_thread(self.pipeline.warm_up)]
         tasks = [asyncio.create_task(work) for work in starting]
         try:
             await asyncio.gather(*tasks)
@@ -112,8 +114,8 @@ class Engine:
             raise
 
     async def aclose(self) -> None:
-        await self._supervisor.aclose()
-        await self._media.decoder.aclose()
+        await self.supervisor.aclose()
+        await self.media.decoder.aclose()
 
     def check_room(self) -> None:
         limit = self.deployment.limits.max_queued_requests
@@ -126,26 +128,39 @@ class Engine:
 
     def chat(self, messages: Sequence[Message], options: ChatOptions) -> Events:
         async def route() -> tuple[list[Hop], float]:
-            stage = self._stage_for("chat", "model")
-            if options.voice is not None:
-                self._stage_for("speech", "modalities")
-                with about(options.voice_param):
-                    self.pipeline.find_voice(options.voice)
-            sampling = self._sampling(stage, options.sampling, options.stage_sampling)
+            stage = self.check_chat(options)
             caps = self._settings[0].limit_mm_per_prompt | self._settings[stage].limit_mm_per_prompt
-            turns = await self._media.turns(messages, caps, options.hear_videos)
-            limit = self.plan.stages[stage].capacity.max_model_len
-            parts = [part for turn in turns for part in turn.parts]
-            characters = sum(len(part) for part in parts if isinstance(part, str))
-            if characters > _LONGEST_TOKEN * limit or len(turns) > limit:
-                raise _too_long(f"{characters} characters in {len(turns)} messages do not fit in {limit} tokens")
-            chat = Chat(turns, options.voice, options.language, options.template_arguments)
-            hops = await asyncio.to_thread(self.pipeline.chat, chat, sampling)
+            turns = await self.media.turns(messages, caps, options.hear_videos)
+            hops, limit = await self.chat_route(turns, options), self.plan.stages[stage].capacity.max_model_len
             if (length := max(hop.least_rows for hop in hops)) > limit:
-                raise _too_long(f"{length} tokens do not fit in the context of {limit}")
-            return hops, sum(len(part.samples) for part in parts if isinstance(part, Sound)) / self.pipeline.input_rate
+                raise too_long(f"{length} tokens do not fit in the context of {limit}")
+            samples = sum(len(part.samples) for turn in turns for part in turn.parts if isinstance(part, Sound))
+            return hops, samples / self.pipeline.input_rate
 
         return self._run("chat", route, 1.0 if options.live and options.voice is not None else None)
+
+    def check_chat(self, options: ChatOptions) -> int:
+        """Refuse what cannot be answered, before any media is read. It returns the stage that answers."""
+        stage = self._stage_for("chat", "model")
+        if options.voice is not None:
+            self._stage_for("speech", "modalities")
+            with about(options.voice_param):
+                self.pipeline.find_voice(options.voice)
+        self._sampling(stage, options.sampling, options.stage_sampling)
+        return stage
+
+    async def chat_route(self, turns: list[Turn], options: ChatOptions) -> list[Hop]:
+        """Its prompt may be longer than the context, though not by much."""
+        stage = self.pipeline.tasks["chat"]
+        limit = self.plan.stages[stage].capacity.max_model_len
+        characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+        if characters > _LONGEST_TOKEN * limit or len(turns) > limit:
+            raise too_long(f"{characters} characters in {len(turns)} messages do not fit in {limit} tokens")
+        chat = Chat(
+            turns, options.voice, options.language, options.template_arguments, options.tools, options.json_schema
+        )
+        sampling = self._sampling(stage, options.sampling, options.stage_sampling)
+        return await asyncio.to_thread(self.pipeline.chat, chat, sampling)
 
     def speak(self, text: str, voice: str, seed: int | None = None, playback_speed: float | None = None) -> Events:
         async def route() -> tuple[list[Hop], float]:
@@ -160,11 +175,11 @@ class Engine:
 
         return self._run("speech", route, playback_speed)
 
-    def transcribe(self, data: bytes, options: Listening, sampling: Mapping[str, Any]) -> Events:
+    def transcribe(self, data: bytes | Sound, options: Listening, sampling: Mapping[str, Any]) -> Events:
         async def route() -> tuple[list[Hop], float]:
             resolved = self._sampling(self._stage_for("transcription", "model"), sampling)
             with about("file"):
-                sound = await self._media.sound(data)
+                sound = data if isinstance(data, Sound) else await self.media.sound(data)
             hops = await asyncio.to_thread(self.pipeline.transcribe, sound, options, resolved)
             return hops, len(sound.samples) / self.pipeline.input_rate
 
@@ -181,7 +196,7 @@ class Engine:
             hops, heard_s = await route()
             self._admit_audio(request_id, heard_s)
             last, start = hops[-1].stage, await asyncio.to_thread(wire.encode, Start(request_id, hops, playback_speed))
-            with self._supervisor.request(request_id, start) as mailbox:
+            with self.supervisor.request(request_id, start) as mailbox:
                 del hops, start  # An hour of audio need not stay here too.
                 while last not in finishes:
                     if isinstance(mail := await mailbox.get(), EngineError):
@@ -192,7 +207,7 @@ class Engine:
                             trace.audio(len(item.samples) / item.sample_rate)
                         yield item
                     if output.finish:
-                        finishes[stage] = self._checked(stage, output.finish)
+                        finishes[stage] = self.checked(stage, output.finish)
         except BaseException as error:
             reason = _FAILURES.get(type(error), "error")
             self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace)
@@ -210,13 +225,13 @@ class Engine:
             raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
         self._admitted[request_id] = seconds
 
-    def _checked(self, stage: int, finish: Finish) -> Finish:
+    def checked(self, stage: int, finish: Finish) -> Finish:
         if finish.reason == "invalid":
             raise InvalidRequestError(finish.message, finish.param)
         if finish.reason == "error":
             raise EngineError(f"stage {stage} ({self.plan.stages[stage].name}) failed: {finish.message}")
         if finish.reason == "context_full" and not finish.usage.generated_tokens:
-            raise _too_long(finish.message)
+            raise too_long(finish.message)
         return finish
 
     def _stage_for(self, task: Task, param: str) -> int:
@@ -244,5 +259,5 @@ class Engine:
         self._progress(f"Loaded {stage.name} {stage.model} in {loaded.seconds:.1f} s{how}")
 
 
-def _too_long(cause: str) -> InvalidRequestError:
+def too_long(cause: str) -> InvalidRequestError:
     return InvalidRequestError(f"{cause}; shorten the conversation", "messages", "context_length_exceeded")

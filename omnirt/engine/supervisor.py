@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from omnirt.engine.process import WorkerProcess
 from omnirt.errors import EngineError, UnavailableError
-from omnirt.runtime.messages import StageOutput
-from omnirt.worker.protocol import Abort, Broken, Launch, Loaded, LoadFailed, Notice, Report
+from omnirt.runtime.messages import StageOutput, Update
+from omnirt.worker.protocol import Abort, Broken, Feed, Launch, Loaded, LoadFailed, Notice, Report
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,11 @@ class Supervisor:
         finally:
             if self._mailboxes.pop(request_id, None) is not None:
                 worker.command(Abort(request_id))
+
+    def feed(self, request_id: str, update: Update) -> None:
+        """More input for an open request. If its worker has gone, its mailbox says so."""
+        if self._worker is not None and request_id in self._mailboxes:
+            self._worker.command(Feed(request_id, update))
 
     async def _spawn(self) -> None:
         loaded = asyncio.get_running_loop().create_future()

@@ -35,9 +35,33 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    functions: Sequence[Function]
+    choice: Literal["auto", "required", "none"] = "auto"
+    only: str | None = None  # the function that must be called
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     role: str
     parts: list[str | Sound | Picture]
+    calls: Sequence[Call] = ()  # an assistant's
+    call_id: str | None = None  # the call that a turn of the role `tool` answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +70,8 @@ class Chat:
     voice: str | None = None  # None asks for text alone
     language: str | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    tools: Tools | None = None
+    json_schema: Mapping[str, Any] | None = None  # of the answer's text
 
 
 class Listening(Struct, frozen=True):

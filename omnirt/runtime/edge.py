@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from omnirt.runtime.messages import EndInput, Item, StageOutput, Update
+from omnirt.runtime.messages import EndInput, EndTurn, Item, StageOutput, Update
 
 
 class Edge(ABC):
@@ -42,11 +42,13 @@ class Link:
             self._epoch, self._held = output.epoch, []
             updates += self._edge.reset()
         self._held += output.items
-        if self._held and (self._streaming or output.end or output.finish):
+        if self._held and (self._streaming or output.end or output.turn or output.finish):
             items, self._held = self._held, []
             updates += self._edge.push(items)
         if output.end:
             updates += self._edge.end()
+        if output.turn:
+            updates.append(EndTurn())
         if output.finish:
             updates += [*self._edge.finish(), EndInput()]
         return updates

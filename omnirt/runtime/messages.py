@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 from torch import Tensor
 
 Payload = dict[str, Any]
@@ -68,11 +69,15 @@ class ReplacePrompt(Struct, frozen=True, tag=True):
     payload: Payload = {}
 
 
+class EndTurn(Struct, frozen=True, tag=True):
+    """Report once all input before this has been answered, and stay open. No model sees it, and edges pass it on."""
+
+
 class EndInput(Struct, frozen=True, tag=True):
     """Nothing follows: the request finishes when it has worked through what it has."""
 
 
-Update = Append | Snapshot | ReplacePrompt | EndInput
+Update = Append | Snapshot | ReplacePrompt | EndTurn | EndInput
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -87,6 +92,14 @@ class Text(Struct, frozen=True, tag=True):
     text: str
     token_id: int | None
     logprob: Logprob | None = None
+
+
+class ToolCall(Struct, frozen=True, tag=True):
+    """A piece of a function call. Its tokens also come, as `Text` without text."""
+
+    index: int  # among the calls of one answer
+    name: str | None  # in a call's first piece only
+    arguments: str
 
 
 class Word(Struct, frozen=True):
@@ -114,6 +127,7 @@ class Segment(Struct, frozen=True, tag=True):
 class Audio(Struct, frozen=True, tag=True):
     samples: Tensor  # [samples] float32
     sample_rate: int
+    text_end: int | None = None  # how many characters of the answer have been spoken by its end
 
 
 class Hidden(Struct, frozen=True, tag=True):
@@ -132,7 +146,7 @@ class Progress(Struct, frozen=True, tag=True):
     total: int
 
 
-Item = Text | Segment | Audio | Hidden | Frames | Progress
+Item = Text | ToolCall | Segment | Audio | Hidden | Frames | Progress
 EndReason = Literal["stop", "length"]
 FinishReason = Literal["stop", "length", "context_full", "invalid", "error"]
 
@@ -142,6 +156,9 @@ class Usage(Struct):
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     computed_tokens: int = 0  # rows run through the model, replays after preemption included
     generated_tokens: int = 0
+
+    def __sub__(self, earlier: "Usage") -> "Usage":
+        return Usage(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 class Finish(Struct, frozen=True):
@@ -162,6 +179,7 @@ class StageOutput(Struct, frozen=True, array_like=True):
     items: list[Item] = []
     end: EndReason | None = None  # the model has finished its answer to the input so far
     finish: Finish | None = None  # the request is gone
+    turn: Finish | None = None  # it has reached an `EndTurn`; the counts are those since the last, or since its prompt
 
 
 class StageLoad(Struct, frozen=True, array_like=True):

@@ -33,6 +33,7 @@ class Request:
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float | None = None
     usage: Usage = field(default_factory=Usage)
+    usage_before_turn: Usage = field(default_factory=Usage)
 
     epoch: int = 0
     inbox: deque[Update] = field(default_factory=deque)

@@ -1,6 +1,7 @@
 """The platform-neutral model runner. It owns all per-request state and every rule about it."""
 
 import time
+from copy import copy
 from typing import final
 
 import msgspec
@@ -15,6 +16,7 @@ from omnirt.runtime.history import History
 from omnirt.runtime.messages import (
     Append,
     EndInput,
+    EndTurn,
     Finish,
     Hidden,
     Payload,
@@ -98,6 +100,7 @@ class ModelRunner:
             self._forget(request)
             self._drop_unsent(request)
             request.epoch += 1
+            request.usage_before_turn = copy(request.usage)
             request.inbox.clear()
             request.state, request.input, request.ended = None, None, "stop"
             request.stepping = request.closed = False
@@ -189,6 +192,11 @@ class ModelRunner:
 
     @final
     def _take(self, request: Request, update: Update) -> None:
+        if isinstance(update, EndTurn):
+            turn = Finish(request.ended or "stop", usage=request.usage - request.usage_before_turn)
+            self._outbox.append(StageOutput(request.id, request.epoch, turn=turn))
+            request.usage_before_turn = copy(request.usage)
+            return
         model, given = self.model, None
         if request.state is None:
             request.state = model.open(request.sampling)

@@ -44,7 +44,11 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
 
     async def unrouted(request: Request, error: Exception) -> Response:
         code = "method_not_allowed" if isinstance(error, HTTPException) and error.status_code == 405 else "not_found"
-        return error_response(InvalidRequestError(f"there is no route {request.method} {request.url.path}", code=code))
+        return error_response(
+            InvalidRequestError(
+                f"there is no route {request.scope.get('method', 'WebSocket')} {request.url.path}", code=code
+            )
+        )
 
     routes = [
         Route("/v1/chat/completions", partial(chat_completions, engine, options), methods=["POST"]),
@@ -59,4 +63,4 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
     ]
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
-    return Gate(routed, engine, options.api_key)
+    return Gate(routed, engine, options)

@@ -10,7 +10,13 @@ from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, Una
 
 logger = logging.getLogger(__name__)
 
-_STATUS_OF_CODE = {"too_large": 413, "invalid_api_key": 401, "not_found": 404, "method_not_allowed": 405}
+_STATUS_OF_CODE = {
+    "too_large": 413,
+    "invalid_api_key": 401,
+    "origin_not_allowed": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

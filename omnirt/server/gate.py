@@ -1,7 +1,6 @@
-"""What every request passes through: the key, the queue and size limits, and the watch for a client that has gone."""
+"""What every request passes through: access, the queue and size limits, and the watch for a client that has gone."""
 
 import asyncio
-import secrets
 from collections import deque
 
 from starlette.datastructures import Headers
@@ -9,14 +8,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnirt.engine.core import Engine
 from omnirt.errors import InvalidRequestError
+from omnirt.server.access import check_access
 from omnirt.server.errors import error_response
+from omnirt.server.options import ServerOptions
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, engine: Engine, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine, options: ServerOptions) -> None:
         self._app = app
         self._engine = engine
-        self._api_key = api_key
+        self._options = options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -29,8 +30,10 @@ class Gate:
 
         try:
             headers = Headers(scope=scope)
-            if scope["path"] not in ("/health", "/metrics"):
-                self._check_key(headers)
+            check_access(scope, self._options)
+            if scope["type"] == "websocket":
+                await self._app(scope, receive, note_start)
+                return
             if scope["method"] == "POST":
                 self._engine.check_room()
             if (body := await self._read_body(headers, receive)) is not None:
@@ -39,13 +42,6 @@ class Gate:
             if started:
                 raise  # The connection is then cut, so that a broken body cannot pass for a whole one.
             await error_response(error)(scope, receive, send)
-
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        ):
-            raise InvalidRequestError("send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
     async def _read_body(self, headers: Headers, receive: Receive) -> deque[Message] | None:
         limit = self._engine.deployment.limits.max_request_bytes

@@ -12,3 +12,4 @@ class ServerOptions:
     api_key: str | None = None
     audio_stream_form: StreamForm = "auto"
     speech_format: SpeechFormat = "mp3"
+    allowed_origins: tuple[str, ...] = ()  # of pages that may open a WebSocket, beside the server's own

@@ -13,6 +13,7 @@ from omnirt.engine.core import Engine
 from omnirt.errors import ConfigError
 from omnirt.server.app import create_app
 from omnirt.server.options import ServerOptions
+from omnirt.server.sockets import LARGEST_FRAME
 
 _DRAIN_S = 10
 # Longer than clients keep an idle connection, so that a request never meets one that is just being closed.
@@ -42,7 +43,9 @@ def bind(host: str, port: int) -> socket.socket:
 async def serve(engine: Engine, options: ServerOptions, listener: socket.socket, ready: Callable[[], None]) -> None:
     config = uvicorn.Config(
         create_app(engine, options),
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=LARGEST_FRAME,
+        ws_per_message_deflate=False,  # Audio hardly shrinks, and the cores are the worker's.
         lifespan="off",
         log_level="warning",
         timeout_keep_alive=_KEEP_ALIVE_S,

@@ -5,7 +5,20 @@ from collections.abc import Sequence
 import pytest
 
 from omnirt.runtime.edge import Edge, Link
-from omnirt.runtime.messages import Append, EndInput, Item, Media, ReplacePrompt, Rows, Snapshot, Text, Update
+from omnirt.runtime.messages import (
+    Append,
+    EndInput,
+    EndTurn,
+    Finish,
+    Item,
+    Media,
+    ReplacePrompt,
+    Rows,
+    Snapshot,
+    Text,
+    Update,
+    Usage,
+)
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.rig import Rig
 
@@ -137,6 +150,17 @@ class InputRules:
         stage.drain()
         assert (len(stage.tokens("a", epoch=0)), stage.tokens("a", epoch=1)) == (2, rig.alone(new, max_tokens=4))
         assert stage.finish("a").usage.generated_tokens == 2 + 4
+
+    def test_end_of_a_turn_is_reported_after_its_answer_with_its_own_counts(self, rig: Rig) -> None:
+        stage = rig.actor()
+        stage.submit("a", Append(rig.prompt(3)), EndTurn(), max_tokens=3)
+        stage.step()
+        stage.update("a", ReplacePrompt(rig.prompt(5, seed=1)), EndTurn(), Append(rig.prompt(2)), EndTurn())
+        stage.drain()
+        reports = [(len(output.items), output.turn) for output in stage.outputs["a"] if output.epoch][1:]
+        first, second = (Finish("length", usage=Usage(rows, 0, rows + 2, 3)) for rows in (5, 2))
+        assert reports == [*[(1, None)] * 3, (0, first), *[(1, None)] * 3, (0, second)]
+        assert stage.holds()[0] == 1
 
     def test_output_not_yet_polled_is_fenced_too(self, rig: Rig) -> None:
         stage = rig.stepwise(Vocoder())

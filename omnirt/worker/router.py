@@ -100,7 +100,7 @@ class Router:
                     self._outputs.append((hop.stage, StageOutput(request_id, 0, finish=Finish("length", usage=usage))))
         if any(hop.emits for hop in hops if hop.stage == stage):
             self._outputs.append((stage, output))
-        elif finish:
+        elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
         if speed := route.start.playback_speed:
             for item in output.items:

@@ -28,7 +28,7 @@ def test_text_is_cut_at_real_ends_only(pieces):
 def test_first_clause_goes_as_soon_as_the_next_word_begins():
     edge = SpeechEdge("v")
     assert edge.write("Good morning,") == []
-    assert [update.payload for update in edge.write(" a")] == [{"voice": "v", "text": "Good morning,"}]
+    assert [update.payload for update in edge.write(" a")] == [{"voice": "v", "text": "Good morning,", "text_end": 14}]
 
 
 def test_long_opening_is_cut_between_words_and_later_pieces_grow():

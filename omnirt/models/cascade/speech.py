@@ -49,13 +49,14 @@ class SpeechEdge(Edge):
         self._may_think = may_think
         self._voice = voice
         self._text = ""
-        self._spoken = 0
+        self._spoken = self._written = 0
 
     def push(self, items: Sequence[Item]) -> list[Update]:
         return self.write("".join(item.text for item in items if isinstance(item, Text)))
 
     def write(self, text: str) -> list[Update]:
         self._text += text
+        self._written += len(text)
         if thought := self._thought():
             if not thought[1]:
                 return []
@@ -67,11 +68,11 @@ class SpeechEdge(Edge):
 
     def end(self) -> list[Update]:
         updates = [] if self._thought() else self._say(len(self._text), "")
-        self._text, self._spoken = "", 0
+        self._text, self._spoken, self._written = "", 0, 0
         return updates
 
     def reset(self) -> list[Update]:
-        self._text, self._spoken = "", 0
+        self._text, self._spoken, self._written = "", 0, 0
         return [ReplacePrompt()]
 
     def _thought(self) -> re.Match[str] | None:
@@ -102,4 +103,4 @@ class SpeechEdge(Edge):
         if not any(character.isalnum() for character in piece):
             return []
         self._spoken += len(piece.encode())
-        return [Snapshot({"voice": self._voice, "text": piece + suffix})]
+        return [Snapshot({"voice": self._voice, "text": piece + suffix, "text_end": self._written - len(self._text)})]

@@ -22,6 +22,7 @@ LOADED_VOICES = 4
 class Clause(Struct):
     voice: str = ""
     text: str = ""
+    text_end: int | None = None
 
 
 @dataclass(slots=True)
@@ -66,4 +67,5 @@ class PiperModel(Stepwise[Clause, _Speech]):
         voice = self.prepare({"voice": update.payload.voice})
         samples = voice.speak(update.payload.text, (state.seed, state.clauses))
         state.clauses += 1
-        return [Decision([Audio(torch.from_numpy(samples), voice.sample_rate)] if len(samples) else [], end="stop")]
+        audio = Audio(torch.from_numpy(samples), voice.sample_rate, update.payload.text_end)
+        return [Decision([audio] if len(samples) else [], end="stop")]

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from copy import copy
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from omnirt.runtime.messages import (
     Append,
     EndInput,
     EndReason,
+    EndTurn,
     Finish,
     Item,
     Payload,
@@ -50,8 +52,9 @@ class _Request:
     arrived_at: float = field(default_factory=time.monotonic)
     answered_at: float | None = None
     usage: Usage = field(default_factory=Usage)
+    usage_before_turn: Usage = field(default_factory=Usage)
     epoch: int = 0
-    inbox: deque[Rows] = field(default_factory=deque)
+    inbox: deque[Rows | EndTurn] = field(default_factory=deque)
     closed: bool = False
     ended: EndReason = "stop"
     history: _History = field(default_factory=_History)
@@ -99,6 +102,7 @@ class VllmStage:
         if isinstance(update, ReplacePrompt):
             self._interrupt(request)
             request.epoch += 1
+            request.usage_before_turn = copy(request.usage)
             request.inbox.clear()
             request.history, request.ended = _History(), "stop"
             self._outbox.append(StageOutput(request.id, request.epoch))
@@ -108,6 +112,8 @@ class VllmStage:
         request.closed = isinstance(update, EndInput)
         if isinstance(update, Append | ReplacePrompt) and update.rows.token_ids:
             request.inbox.append(update.rows)
+        elif isinstance(update, EndTurn):
+            request.inbox.append(update)
         self._proceed(request)
 
     def abort(self, request_id: str) -> Usage | None:
@@ -154,6 +160,12 @@ class VllmStage:
                 self._finish(request, Finish(request.ended))
             return
         rows, history, limit = request.inbox.popleft(), request.history, self._capacity.max_model_len
+        if isinstance(rows, EndTurn):
+            turn = Finish(request.ended, usage=request.usage - request.usage_before_turn)
+            self._outbox.append(StageOutput(request.id, request.epoch, turn=turn))
+            request.usage_before_turn = copy(request.usage)
+            self._proceed(request)
+            return
         history.token_ids += rows.token_ids
         history.pictures += [media.data for media in rows.media]
         try:
