@@ -8,8 +8,14 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session")
-def cascade():
-    with Server("--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER) as server:
+def cascade_config(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("cascade") / "sessions.yaml").write_text("duplex_session: {max_sessions: 6}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def cascade(cascade_config):
+    with Server("--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER, "--deploy-config", cascade_config) as server:
         yield server
         server.wait_idle()
         assert "Traceback" not in server.log

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 # Settings that are read and checked, but where only the default has an effect. Honouring one removes its row.
 NO_EFFECT = {
     "pipeline": "the pipeline is inferred from the model",
-    "session_mode": "duplex sessions are not served",
-    "duplex_session": "duplex sessions are not served",
+    "session_mode": "the model decides whether it takes turns, and the URL whether a session is extended",
+    "completed_append_cache_size": "appends are not deduplicated",
+    "warmup_frames": "every stage is warm before the server listens",
     "active_stream_window": "every stream is scheduled",
     "connectors": "stages share one process",
     "input_connectors": "stages share one process",

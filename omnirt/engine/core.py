@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from omnirt.config.schema import INIT_TIMEOUT_S, Deployment
 from omnirt.engine.conversation import MediaReader, Message, about
 from omnirt.engine.metrics import Metrics, Trace
@@ -184,6 +186,10 @@ class Engine:
             return hops, len(sound.samples) / self.pipeline.input_rate
 
         return self._run("transcription", route, None)
+
+    def check_listening(self, options: Listening) -> None:
+        sampling = self._sampling(self._stage_for("transcription", "model"), {})
+        self.pipeline.transcribe(Sound(np.zeros(1, np.float32)), options, sampling)
 
     async def _run(
         self, task: Task, route: Callable[[], Awaitable[tuple[list[Hop], float]]], playback_speed: float | None

@@ -25,6 +25,7 @@ _HISTOGRAMS = {
     "audio_rtf": "A request's time over the length of its audio",
     "audio_duration_s": "The length of a request's audio",
     "audio_underrun_s": "How long a streamed request's listener had nothing to play",
+    "realtime_vad_endpoint_delay_s": "From the end of speech to its detection, by the input's clock",
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens of the stage that answers",
@@ -119,6 +120,10 @@ class Metrics:
         self._failed.labels(self._model_name, reason).inc()
         if trace and trace.playback_speed and reason != "invalid":
             self._counters["speech_stream_aborted"].inc()
+
+    @_harmless
+    def endpoint(self, delay_s: float) -> None:
+        self._histograms["realtime_vad_endpoint_delay_s"].observe(delay_s)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -29,6 +29,7 @@ class StagePlan:
     kv_bytes: int
     capacity: Capacity
     on_device: bool
+    kv_tokens: int = 0
 
     @property
     def total_bytes(self) -> int:
@@ -130,7 +131,9 @@ class _Draft:
     def with_blocks(self, blocks: int) -> StagePlan:
         context = min(self._context, (blocks - self._spare) * self._block_size)
         capacity = replace(self._plan.capacity, kv_blocks=blocks, max_model_len=context)
-        return replace(self._plan, kv_bytes=blocks * self._block_bytes, capacity=capacity)
+        return replace(
+            self._plan, kv_bytes=blocks * self._block_bytes, kv_tokens=blocks * self._block_size, capacity=capacity
+        )
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

@@ -65,7 +65,7 @@ class AudioEncoder:
         self._pipe = _Pipe()
         self._compressor = _Compressor(_CODECS[format], output_rate, self._pipe) if format in _CODECS else None
         if format == "wav":
-            self._pipe.write(_wav_header(output_rate, _UNKNOWN_SIZE))
+            self._pipe.write(wav_header(output_rate, _UNKNOWN_SIZE))
 
     def push(self, samples: Samples) -> bytes:
         self._write(self._retimer.push(samples))
@@ -93,7 +93,7 @@ def encode_audio(
     samples = np.concatenate([retimer.push(samples), retimer.finish()])
     if format not in _CODECS:
         pcm = _to_int16(samples).tobytes()
-        return _wav_header(output_rate, len(pcm)) + pcm if format == "wav" else pcm
+        return wav_header(output_rate, len(pcm)) + pcm if format == "wav" else pcm
     file = io.BytesIO()
     compressor = _Compressor(_CODECS[format], output_rate, file)
     compressor.write(samples)
@@ -215,7 +215,7 @@ def _to_int16(samples: Samples) -> NDArray[np.int16]:
     return np.rint(samples * 32768).clip(-32768, 32767).astype("<i2")
 
 
-def _wav_header(rate: int, data_size: int) -> bytes:
+def wav_header(rate: int, data_size: int) -> bytes:
     riff = struct.pack("<4sI4s", b"RIFF", min(data_size + 36, _UNKNOWN_SIZE), b"WAVE")
     mono_16_bit = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16)
     return riff + mono_16_bit + struct.pack("<4sI", b"data", data_size)

@@ -38,8 +38,8 @@ class Link:
         if output.epoch < self._epoch:
             return []
         updates = []
-        if output.epoch > self._epoch:
-            self._epoch, self._held = output.epoch, []
+        while self._epoch < output.epoch:  # Once for each, so that the consumer's epochs stay the producer's.
+            self._epoch, self._held = self._epoch + 1, []
             updates += self._edge.reset()
         self._held += output.items
         if self._held and (self._streaming or output.end or output.turn or output.finish):

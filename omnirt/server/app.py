@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp
 
 from omnirt.engine.core import Engine
@@ -18,12 +18,14 @@ from omnirt.server.chat import chat_completions
 from omnirt.server.errors import error_response
 from omnirt.server.gate import Gate
 from omnirt.server.options import ServerOptions
+from omnirt.server.realtime.route import Realtime
 from omnirt.server.speech import speech
 from omnirt.server.transcription import transcription
 
 
 def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
     card = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
+    realtime = Realtime(engine)
 
     async def models(request: Request) -> Response:
         return json_response({"object": "list", "data": [card]})
@@ -35,9 +37,10 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
         return json_response({"voices": engine.pipeline.voices(), "uploaded_voices": []})
 
     async def health(request: Request) -> Response:
+        sessions = realtime.registry.usage()
         if engine.problem:
-            return json_response({"status": "unhealthy", "reason": engine.problem}, status=503)
-        return json_response({"status": "healthy"})
+            return json_response({"status": "unhealthy", "reason": engine.problem, "sessions": sessions}, status=503)
+        return json_response({"status": "healthy", "sessions": sessions})
 
     async def metrics(request: Request) -> Response:
         return Response(engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -55,6 +58,8 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
         Route("/v1/audio/speech", partial(speech, engine, options), methods=["POST"]),
         Route("/v1/audio/transcriptions", partial(transcription, engine, False), methods=["POST"]),
         Route("/v1/audio/translations", partial(transcription, engine, True), methods=["POST"]),
+        WebSocketRoute("/v1/realtime", realtime.serve),
+        WebSocketRoute("/v1/duplex", realtime.serve),
         Route("/v1/audio/voices", voices),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),

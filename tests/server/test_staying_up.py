@@ -39,7 +39,7 @@ def test_key_guards_the_api_but_not_health(server):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
         response = httpx.get(f"{server.url}/v1/models", headers=headers)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert httpx.get(f"{server.url}/health").json() == {"status": "healthy"}
+    assert httpx.get(f"{server.url}/health").json() == {"status": "healthy", "sessions": {"limit": 1, "active": 0}}
     assert server.chat("Hi", max_tokens=1).model == server.client.models.list().data[0].id == "tiny"
 
 

@@ -76,7 +76,9 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         encoded: dict[Media, Tensor] = {}
         for length in {len(item.data) for item in media}:
             alike = [item for item in media if len(item.data) == length]
-            encoded.update(zip(alike, self._network.encode(torch.stack([item.data for item in alike])), strict=True))
+            outputs = self._network.encode(torch.stack([item.data for item in alike]))
+            # A view would keep its neighbours' encodings alive for as long as the slowest of them.
+            encoded.update((item, outputs[n].clone() if alike[1:] else outputs[0]) for n, item in enumerate(alike))
         return [encoded[item] for item in media]
 
     def forward(self, batch: RowBatch) -> Tensor:

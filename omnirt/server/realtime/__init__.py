@@ -1,0 +1,1 @@
+"""WebSocket /v1/realtime: OpenAI's Realtime protocol, and with `?duplex=1` its extensions."""

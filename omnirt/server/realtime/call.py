@@ -1,0 +1,39 @@
+"""What the parts of one session share."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from omnirt.engine.core import Engine
+from omnirt.server.realtime.items import History, Item
+from omnirt.server.realtime.outbox import Outbox, new_id
+from omnirt.server.realtime.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    engine: Engine
+    settings: Settings
+    history: History
+    outbox: Outbox
+    extended: bool  # It speaks the duplex dialect.
+    conversation_id: str = field(default_factory=lambda: new_id("conv"))
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that ends with the session at the latest."""
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    def announce(self, item: Item, *stages: str) -> None:
+        for stage in stages:
+            self.outbox.send(f"conversation.item.{stage}", previous_item_id=self.history.before(item), item=item.shown)
+
+    def extension(self, kind: str, **fields: Any) -> None:
+        """An event of the duplex dialect alone. vLLM-Omni's clients read its fields under `event`."""
+        if self.extended:
+            self.outbox.send(kind, event=fields, **fields)

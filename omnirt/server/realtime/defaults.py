@@ -1,0 +1,65 @@
+"""What a session starts with on a given pipeline, and which settings that pipeline can honour."""
+
+from omnirt.engine.core import Engine
+from omnirt.engine.validation import validate
+from omnirt.errors import InvalidRequestError
+from omnirt.server.audio import PCM_RATE
+from omnirt.server.realtime.items import History
+from omnirt.server.realtime.settings import Settings
+from omnirt.server.realtime.window import Window
+from omnirt.server.sockets import Json
+
+_DUPLEX_INPUT_RATE = 16000
+_CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
+_CONTEXT_WITHOUT_A_MODEL = 1024
+
+
+def capabilities(engine: Engine) -> Json:
+    pipeline = engine.pipeline
+    outputs = ["text", "audio"] if "speech" in pipeline.tasks else ["text"]
+    inputs = [kind for kind in ("text", "audio", "image") if kind in pipeline.inputs]
+    return {"input": inputs, "output": outputs if "chat" in pipeline.tasks else []}
+
+
+def first_settings(engine: Engine, extended: bool, transcribing: bool) -> Settings:
+    pipeline = engine.pipeline
+    heard: Json = {"format": {"type": "audio/pcm", "rate": _DUPLEX_INPUT_RATE if extended else PCM_RATE}}
+    if "transcription" in pipeline.tasks:
+        heard |= {
+            "turn_detection": {},
+            "transcription": {"model": engine.plan.stages[pipeline.tasks["transcription"]].model},
+        }
+    settings = {
+        "type": "realtime" if "chat" in pipeline.tasks and not transcribing else "transcription",
+        "output_modalities": ["audio" if "speech" in pipeline.tasks else "text"],
+        "audio": {
+            "input": heard,
+            "output": {"format": {"type": "audio/pcm"}, "voice": [*pipeline.voices(), "default"][0]},
+        },
+    }
+    return validate(Settings, settings)
+
+
+def first_history(engine: Engine) -> History:
+    stage = engine.pipeline.tasks.get("chat")
+    context = _CONTEXT_WITHOUT_A_MODEL if stage is None else engine.plan.stages[stage].capacity.max_model_len
+    return History(min(context // 2, 4096), _CHARACTERS_PER_TOKEN * context, engine.deployment.limits.max_media_items)
+
+
+async def checked(engine: Engine, settings: Settings, name: str) -> Settings:
+    """Refuse now, as the field `name` of an event, what would fail every turn later."""
+    try:
+        if "transcription" in engine.pipeline.tasks:
+            engine.check_listening(settings.listening())
+        if settings.type == "realtime":
+            engine.check_chat(settings.chat_options())
+            await Window(engine, settings).route([])
+    except InvalidRequestError as error:
+        field = {"modalities": "output_modalities", "messages": "instructions", "model": "type"}.get(
+            error.param or "", error.param
+        )
+        field = "audio.input.transcription.language" if field == "language" else field
+        raise InvalidRequestError(
+            error.cause, ".".join(filter(None, [name, field])), "invalid_session_config"
+        ) from None
+    return settings

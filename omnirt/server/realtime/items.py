@@ -1,0 +1,167 @@
+"""A conversation's items: how a client writes them, how they are kept, and what a model is shown of them."""
+
+import asyncio
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Call, Picture, Sound, Turn
+from omnirt.server.sockets import Json
+
+Id = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class Content(BaseModel):
+    type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"]
+    text: str | None = None
+    audio: str | None = None
+    transcript: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+class NewMessage(BaseModel):
+    type: Literal["message"]
+    id: Id | None = None
+    role: Literal["system", "user", "assistant"]
+    content: list[Content] = Field(max_length=64)
+
+
+class NewCall(BaseModel):
+    type: Literal["function_call"]
+    id: Id | None = None
+    call_id: Id | None = None
+    name: Id
+    arguments: str
+
+
+class NewOutput(BaseModel):
+    type: Literal["function_call_output"]
+    id: Id | None = None
+    call_id: Id
+    output: str
+
+
+NewItem = NewMessage | NewCall | NewOutput
+
+
+@dataclass(slots=True)
+class Speech:
+    """Where a spoken answer's words lie in its audio."""
+
+    text: str = ""
+    duration_ms: float = 0.0
+    marks: list[tuple[float, int]] = field(default_factory=list)  # by this many ms, that many characters are said
+    acknowledged_ms: int | None = None
+
+    def said_by(self, ms: float) -> str:
+        """Whole words. Within a clause, time is shared out by length."""
+        marks = self.marks or [(self.duration_ms, len(self.text))]
+        end = marks[-1][1] if ms > 0 else 0
+        for (began, first), (ended, last) in pairwise([(0.0, 0), *marks]):
+            if began <= ms < int(ended):
+                end = first + int((last - first) * (ms - began) / (ended - began))
+        said = self.text[:end]
+        if end < len(self.text) and not self.text[end].isspace() and " " in self.text:
+            said = said.rpartition(" ")[0] if said[-1:].strip() else said
+        return said.rstrip()
+
+
+@dataclass(eq=False, slots=True)
+class Item:
+    shown: Json  # as events carry it, without audio or picture data
+    pictures: dict[int, Picture] = field(default_factory=dict)  # by their place in the content
+    transcribing: list[asyncio.Task[None]] = field(default_factory=list)
+    speech: Speech | None = None
+
+    @property
+    def id(self) -> str:
+        name: str = self.shown["id"]
+        return name
+
+    @property
+    def role(self) -> str | None:
+        return self.shown.get("role")
+
+    @property
+    def characters(self) -> int:
+        texts = [self.shown.get("arguments", ""), self.shown.get("output", "")]
+        return sum(map(len, [*texts, *map(_text_of, self.shown.get("content", []))]))
+
+    def cut(self, ms: float) -> None:
+        """Keep of a spoken answer what had been said by then."""
+        assert self.speech is not None
+        self.shown["content"][0]["transcript"] = self.speech.said_by(ms)
+
+    def parts(self) -> list[str | Sound | Picture]:
+        found = (self.pictures.get(place) or _text_of(part) for place, part in enumerate(self.shown["content"]))
+        return [part for part in found if part]
+
+
+def _text_of(part: Json) -> str:
+    return part.get("text") or part.get("transcript") or ""
+
+
+def turns_of(items: list[Item]) -> list[Turn]:
+    """Messages that say nothing are left out, and neighbours joined: many templates want roles to alternate."""
+    turns: list[Turn] = []
+    for item in items:
+        shown = item.shown
+        if shown["type"] == "function_call_output":
+            turn = Turn("tool", [shown["output"]], call_id=shown["call_id"])
+        elif shown["type"] == "function_call":
+            turn = Turn("assistant", [], [Call(shown["call_id"], shown["name"], shown["arguments"])])
+        else:
+            turn = Turn(shown["role"], item.parts())
+        if not (turn.parts or turn.calls) or (turn.calls and shown["status"] != "completed"):
+            continue
+        if turns and turns[-1].role == turn.role != "tool":
+            turns[-1] = Turn(turn.role, turns[-1].parts + turn.parts, [*turns[-1].calls, *turn.calls])
+        else:
+            turns.append(turn)
+    return turns
+
+
+class History:
+    """It is bounded even if no response ever slides it."""
+
+    def __init__(self, most_items: int, most_characters: int, most_pictures: int) -> None:
+        self.items: list[Item] = []
+        self._most_items, self._most_characters, self._most_pictures = most_items, most_characters, most_pictures
+
+    def find(self, item_id: str, param: str = "item_id") -> Item:
+        if (item := next((item for item in self.items if item.id == item_id), None)) is None:
+            raise InvalidRequestError(f"the conversation has no item {item_id!r}", param, "item_not_found")
+        return item
+
+    def before(self, item: Item) -> str | None:
+        return next((earlier.id for earlier, later in pairwise(self.items) if later is item), None)
+
+    def check_new(self, item: Item) -> None:
+        if any(other.id == item.id for other in self.items):
+            raise InvalidRequestError(f"the conversation already has an item {item.id!r}", "item.id", "bad_event")
+        if item.characters > self._most_characters:
+            cause = f"{item.characters} characters do not fit in the model's context"
+            raise InvalidRequestError(cause, "item", "context_length_exceeded")
+
+    def add(self, item: Item, after: str | None = None) -> None:
+        place = 0 if after == "root" else self.items.index(self.find(after, "previous_item_id")) + 1 if after else None
+        self.items.insert(len(self.items) if place is None else place, item)
+        excess = sum(other.characters for other in self.items) - 2 * self._most_characters
+        while excess > 0 or len(self.items) > self._most_items:
+            excess -= self.items.pop(self.pinned).characters
+        pictures = [(other, place) for other in self.items for place in other.pictures]
+        for other, place in pictures[: -self._most_pictures]:
+            del other.pictures[place]
+
+    @property
+    def pinned(self) -> int:
+        """A system message at the very start counts as instructions, and never slides out."""
+        return int(bool(self.items) and self.items[0].role == "system")
+
+    def forget(self, items: list[Item]) -> None:
+        gone = set(items)
+        self.items = [item for item in self.items if item not in gone]

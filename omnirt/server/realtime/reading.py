@@ -1,0 +1,92 @@
+"""Turns what a client sends into samples, pictures and items."""
+
+import asyncio
+
+import numpy as np
+
+from omnirt.engine.conversation import Message, about
+from omnirt.errors import InvalidRequestError
+from omnirt.media.encode import Samples
+from omnirt.media.fetch import decode_base64
+from omnirt.media.raw import RawDecoder
+from omnirt.media.vad import RATE
+from omnirt.models.base import Picture
+from omnirt.server.realtime.call import Call
+from omnirt.server.realtime.items import Content, Item, NewCall, NewItem, NewMessage
+from omnirt.server.realtime.outbox import new_id
+from omnirt.server.realtime.settings import InputFormat
+from omnirt.server.sockets import LARGEST_EVENT, Json
+
+_LARGE_AUDIO = 2**18
+_MOST_FRAMES, _LARGEST_FRAME = 2, 4 * 2**20
+
+
+async def audio_bytes(call: Call, encoded: str, param: str) -> bytes:
+    if "audio" not in call.engine.pipeline.inputs:
+        raise InvalidRequestError("this pipeline takes no audio; serve it with --asr", param, "unsupported")
+    try:
+        if len(encoded) > _LARGE_AUDIO:
+            return await asyncio.to_thread(decode_base64, encoded, max_bytes=LARGEST_EVENT)
+        return decode_base64(encoded, max_bytes=LARGEST_EVENT)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.cause, param, "bad_audio") from None
+
+
+async def video_frames(call: Call, frames: list[str]) -> list[Picture]:
+    try:
+        if len(frames) > _MOST_FRAMES or any(3 * len(frame) > 4 * _LARGEST_FRAME + 300 for frame in frames):
+            raise InvalidRequestError(f"an event may carry {_MOST_FRAMES} frames of {_LARGEST_FRAME} bytes each")
+        urls = [frame if frame.startswith("data:") else f"data:;base64,{frame}" for frame in frames]
+        return [await _picture(call, url, None) for url in urls]
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.cause, "video_frames", "invalid_video_frames") from None
+
+
+async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[int, Samples]]:
+    """The item, and by their place in its content, the sounds that are still to be transcribed."""
+    shown: Json = {"id": new.id or new_id("item"), "object": "realtime.item", "status": "completed"}
+    item, sounds = Item(shown | new.model_dump(exclude={"id", "content"})), {}
+    if isinstance(new, NewCall):
+        item.shown["call_id"] = new.call_id or new_id("call")
+    if isinstance(new, NewMessage):
+        content = item.shown["content"] = []
+        if sum(part.type == "input_image" for part in new.content) > (
+            most := call.engine.deployment.limits.max_media_items
+        ):
+            raise InvalidRequestError(f"an item may hold {most} pictures", f"{param}.content", "limit_exceeded")
+        for place, part in enumerate(new.content):
+            with about(f"{param}.content[{place}]"):
+                content.append(_shown_part(part, new.role))
+                if part.type == "input_image":
+                    item.pictures[place] = await _picture(call, part.image_url or "", part.detail)
+                elif part.type == "input_audio" and part.transcript is None:
+                    data = await audio_bytes(call, part.audio or "", "audio")
+                    sounds[place] = await asyncio.to_thread(_decode, data, call.settings.audio.input.format)
+    return item, sounds
+
+
+def _shown_part(part: Content, role: str) -> Json:
+    side = "output" if role == "assistant" else "input"
+    if part.type.endswith("text"):
+        if part.text is None:
+            raise InvalidRequestError("a text part needs `text`", code="bad_event")
+        return {"type": f"{side}_text", "text": part.text}
+    if role == "system" or (role == "assistant") == part.type.startswith("input"):
+        raise InvalidRequestError(f"a message of the role {role} cannot hold {part.type}", code="bad_event")
+    if part.type == "input_image":
+        return {"type": part.type, "detail": part.detail or "auto"}
+    if part.transcript is None and not (part.type == "input_audio" and part.audio):
+        raise InvalidRequestError("an audio part needs `transcript`, or if it is the user's, `audio`", code="bad_event")
+    return {"type": f"{side}_audio", "transcript": part.transcript}
+
+
+async def _picture(call: Call, url: str, detail: str | None) -> Picture:
+    part = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+    (turn,) = await call.engine.media.turns([Message.model_validate({"role": "user", "content": [part]})], {}, False)
+    assert isinstance(turn.parts[0], Picture)
+    return turn.parts[0]
+
+
+def _decode(data: bytes, format: InputFormat) -> Samples:
+    decoder = RawDecoder(format.codec, format.sample_rate, RATE)
+    return np.concatenate([decoder.push(data), decoder.flush()])

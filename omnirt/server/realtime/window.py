@@ -1,0 +1,79 @@
+"""The prompt for a conversation, and the policy by which its history slides."""
+
+import math
+from dataclasses import replace
+
+from omnirt.engine.core import ChatOptions, Engine, too_long
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Hop, Turn
+from omnirt.server.realtime.items import History, Item, turns_of
+from omnirt.server.realtime.settings import Retention, Settings
+
+_PROMPT_SHARE = 0.75  # of a context; the rest is left to the answer
+_LEAST_SHARE = 2048  # tokens of the cache that a session counts on, however many there may be
+
+
+class Window:
+    """When the history outgrows the window, its oldest turns go until a set share of it is left. Every slide costs a
+    prefill, and between two slides each prompt begins with the one before, whose KV is found again."""
+
+    def __init__(self, engine: Engine, settings: Settings, options: ChatOptions | None = None) -> None:
+        self._engine, self._settings = engine, settings
+        self._options = options or settings.chat_options()
+        stage = engine.plan.stages[engine.pipeline.tasks["chat"]]
+        self._context = stage.capacity.max_model_len
+        self._policy = settings.truncation if isinstance(settings.truncation, Retention) else Retention()
+        share = max(_LEAST_SHARE, stage.kv_tokens // engine.deployment.duplex_session.max_sessions)
+        self._tokens = self._policy.token_limits.post_instructions or int(_PROMPT_SHARE * share)
+
+    async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[Hop]:
+        """With `history`, whose items these are, it slides until `spare` more tokens would still fit."""
+        hops = await self._render(items)
+        most = int(_PROMPT_SHARE * self._context)
+        if history and self._settings.truncation != "disabled" and _rows(hops) + spare > min(self._tokens, most):
+            pinned = items[: history.pinned]
+            fixed = _rows(await self._render(pinned))
+            window = min(self._tokens, most - fixed)
+            if _rows(hops) + spare > fixed + window:
+                first = await self._first_kept(pinned, items, fixed + self._policy.retention_ratio * window)
+                hops = await self._render(pinned + items[first:])
+                if _rows(hops) < self._context:  # Else the client has an error to mend, and nothing is lost.
+                    history.forget(items[len(pinned) : first])
+        if hops is None or _rows(hops) >= self._context:
+            raise too_long(f"the instructions and the turns that must stay do not fit in {self._context} tokens")
+        return hops
+
+    async def _first_kept(self, pinned: list[Item], items: list[Item], rows: float) -> int:
+        """The earliest user turn from which on the items fit; the last one if none does."""
+        starts = [at for at, item in enumerate(items) if item.role == "user"] or [len(pinned)]
+        low, high = 0, len(starts) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if _rows(await self._render(pinned + items[starts[middle] :])) <= rows:
+                high = middle
+            else:
+                low = middle + 1
+        return starts[low]
+
+    async def _render(self, items: list[Item]) -> list[Hop] | None:
+        turns = turns_of(items)
+        if text := self._settings.instructions:
+            joined = turns.pop(0).parts if turns and turns[0].role == "system" else []
+            turns.insert(0, Turn("system", [text, *joined]))
+        if not any(turn.role == "user" for turn in turns):  # A greeting; many templates refuse a chat without a user.
+            turns.insert(bool(turns) and turns[0].role == "system", Turn("user", [""]))
+        try:
+            return await self._engine.chat_route(turns, self._options)
+        except InvalidRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return None
+
+
+def priming(engine: Engine, settings: Settings) -> Window:
+    """The same prompt, with an answer of one silent token."""
+    return Window(engine, settings, replace(settings.chat_options(), voice=None, sampling={"max_tokens": 1}))
+
+
+def _rows(hops: list[Hop] | None) -> float:
+    return max(hop.least_rows for hop in hops) if hops else math.inf
