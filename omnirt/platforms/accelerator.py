@@ -29,7 +29,7 @@ class Accelerator(Platform):
         self._captured: WeakSet[Captured] = WeakSet()
 
     @abstractmethod
-    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+    def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
         """A new graph, and the context in which ops are recorded into it."""
 
     def device_count(self) -> int:
@@ -100,12 +100,15 @@ class Accelerator(Platform):
     def graphed(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return FixedShapeGraphs(step, self.graph_buckets, self.capture)
 
-    def capture(self, step: Callable[[], Tensor]) -> Captured:
-        """Graphs share their working memory, so a result must be copied out before any of them runs again."""
+    def capture(self, step: Callable[[], Tensor], paged: bool = False) -> Captured:
+        """Graphs share their working memory, so a result must be copied out before any of them runs again.
+
+        A `paged` step attends over lengths that change, and only `GraphRunner.replay` may run its graph.
+        """
         step()  # Kernels are compiled and libraries set up on first use, which a capture does not allow.
         # A pool ends with its last graph, and its handle cannot be used again.
         living = next(iter(self._captured), None)
-        graph, recording = self._record(living.graph.pool() if living else None)
+        graph, recording = self._record(living.graph.pool() if living else None, paged)
         with recording:
             output = step()
         self._captured.add(captured := Captured(graph, output))

@@ -100,6 +100,6 @@ class GraphRunner(ModelRunner):
             attention = replace(
                 super().attention_metadata(layout), host=replace(layout, context_lengths=[longest] * size)
             )
-            captured = self.platform.capture(lambda: trunk(hidden, positions, self.cache, attention))
+            captured = self.platform.capture(lambda: trunk(hidden, positions, self.cache, attention), paged=True)
             self._buckets[size] = _Bucket(hidden, positions, attention, captured)
         return self._buckets[size]

@@ -164,6 +164,14 @@ class OpParity:
             for actual, (x, gain) in zip(results, inputs, strict=True):
                 trial.compare(actual, reference.swiglu(reference.linear(x, weight)) * gain)
 
+    def test_graphed_step_that_attends(self, platform: Platform, trials: list[Trial]) -> None:
+        for trial in trials:
+            step = platform.graphed(partial(platform.dense_attention, scale=0.2))
+            for _ in range(2):
+                queries, keys, values = trial.random(3, 2, 5, 2, 64)
+                actual = step(*map(trial.put, (queries, keys, values)))
+                trial.compare(actual, reference.dense_attention(queries, keys, values, 0.2))
+
 
 _SHAPES = [(4, 2), (3, 2), (3, 5), (1, 2), (4, 2), (300, 1)]
 

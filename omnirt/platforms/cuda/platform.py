@@ -65,7 +65,7 @@ class CudaPlatform(Accelerator):
         """Looked for on first use, which spares the front end the import of vLLM."""
         return FlashAttention.find()
 
-    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+    def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
         graph = self._api.CUDAGraph()
         # By default a CUDA call from any other thread would spoil the capture.
         return graph, self._api.graph(graph, pool=pool, capture_error_mode="thread_local")

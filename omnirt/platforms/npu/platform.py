@@ -52,8 +52,9 @@ class NpuPlatform(Accelerator):
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
         return super().visibility(sorted(devices))  # The driver finds no device in a list that descends.
 
-    def _record(self, pool: object | None) -> tuple[Any, AbstractContextManager[object]]:
+    def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise ConfigError("graphs cannot be captured with TASK_QUEUE_ENABLE=2; set it to 1, or use --enforce-eager")
         graph = self._api.NPUGraph()
-        return graph, self._api.graph(graph, pool=pool, auto_dispatch_capture=True)
+        # With auto dispatch every attention op, a dense one too, waits at each replay until the graph is updated.
+        return graph, self._api.graph(graph, pool=pool, auto_dispatch_capture=paged)

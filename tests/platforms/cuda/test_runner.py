@@ -34,7 +34,7 @@ def test_decodes_are_padded_to_a_bucket_and_write_only_their_own_slots(platform,
 
 def test_graphs_are_captured_at_start_up_and_not_again(platform, monkeypatch):
     captures, capture = [], platform.capture
-    monkeypatch.setattr(platform, "capture", lambda step: captures.append(capture(step)) or captures[-1])
+    monkeypatch.setattr(platform, "capture", lambda step, paged: captures.append(capture(step, paged)) or captures[-1])
     rig = Rig(platform)
     stage = rig.actor(slots=3)
     stage.runner.warm_up()
