@@ -1,12 +1,13 @@
 """What CUDA and Ascend share, since `torch.npu` mirrors `torch.cuda`: a queue of work, an allocator and graphs."""
 
+import gc
 import os
 import re
 import subprocess
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -109,7 +110,7 @@ class Accelerator(Platform):
         # A pool ends with its last graph, and its handle cannot be used again.
         living = next(iter(self._captured), None)
         graph, recording = self._record(living.graph.pool() if living else None, paged)
-        with recording:
+        with _collector_paused(), recording:
             output = step()
         self._captured.add(captured := Captured(graph, output))
         return captured
@@ -122,3 +123,15 @@ class Accelerator(Platform):
                 f"{self.name} device {beyond[0]} is asked for and {count} are visible; check {self.visibility_variable}"
             )
         return [listed.split(",")[device].strip() if listed else str(device) for device in devices]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The collector may free a dead graph at any moment, and the driver ends a capture in which one is destroyed."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,5 +1,7 @@
 """Graphs: when they are used, and that padding and static buffers change nothing."""
 
+import gc
+
 import pytest
 import torch
 
@@ -42,6 +44,13 @@ def test_graphs_are_captured_at_start_up_and_not_again(platform, monkeypatch):
         stage.submit(str(n), Append(rig.prompt(2, n)), EndInput(), max_tokens=1 + n)
     stage.drain()
     assert [len(captured.output) for captured in captures] == [3, 2, 1]
+
+
+def test_collector_cannot_destroy_an_old_graph_during_a_capture(platform):
+    collecting = []
+    step = platform.graphed(lambda x: collecting.append(gc.isenabled()) or x + 1)
+    step(platform.upload(torch.ones(1)))
+    assert collecting == [True, False] and gc.isenabled()
 
 
 @pytest.mark.parametrize("graphs", [True, False])
