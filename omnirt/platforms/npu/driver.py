@@ -24,7 +24,8 @@ def open_npu() -> Platform:
     if not api.is_available():
         hint = f"check {VISIBILITY}={visible!r}" if visible is not None else "a container needs the /dev/davinci* files"
         raise ConfigError(f"no Ascend device or driver was found; check npu-smi info ({hint}), or use --device cpu")
-    if "310" in (chip := api.get_device_name()):
+    # Without an index torch_npu asks for the current device, and so opens it for the life of the front end.
+    if "310" in (chip := api.get_device_name(0)):
         raise ConfigError(
             f"{chip} lacks the attention op and bfloat16 that omnirt needs; use an Atlas A2 or A3, or --device cpu"
         )

@@ -44,10 +44,10 @@ class NpuPlatform(Accelerator):
 
     def describe(self, dtype: torch.dtype) -> str:
         slow = ", but in float32 attention runs on torch, without graphs" if dtype is torch.float32 else ""
-        return f"npu, {self._api.get_device_name()}, the vendor's ops{slow}"
+        return f"npu, {self._api.get_device_name(0)}, the vendor's ops{slow}"
 
     def versions(self) -> dict[str, str]:
-        return {"device": self._api.get_device_name(), "torch_npu": torch_npu.__version__}
+        return {"device": self._api.get_device_name(0), "torch_npu": torch_npu.__version__}
 
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
         return super().visibility(sorted(devices))  # The driver finds no device in a list that descends.

@@ -11,6 +11,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.platforms.npu.runner import NpuRunner
 from omnirt.runtime.messages import Append, EndInput, Rows
 from omnirt.testing.emulation import npu
+from omnirt.testing.emulation.npu import hardware
 from omnirt.testing.rig import Rig
 from omnirt.testing.tiny import write_decoder
 from tests.platforms.device_models import assert_logits_match_the_cpus, stage_of
@@ -116,6 +117,13 @@ def test_device_that_cannot_run_is_refused_by_its_cause(monkeypatch, chip, visib
         monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     with pytest.raises(ConfigError, match=cause):
         load_platform("npu")
+
+
+@emulated
+def test_front_end_never_asks_for_the_current_device_which_would_open_it(platform, monkeypatch):
+    monkeypatch.setattr(hardware, "current_device", lambda: pytest.fail("the device was opened"))
+    opened = load_platform("npu")
+    assert opened.versions()["device"] in opened.describe(torch.bfloat16)
 
 
 @emulated
