@@ -74,17 +74,19 @@ class OpParity:
             for pair in zip(actual, (*reference.add_rms_norm(*inputs, 0.1), *inputs[:2]), strict=True):
                 trial.compare(*pair)
 
-    @pytest.mark.parametrize("axes", [None, torch.arange(32) % 3], ids=["rope", "m-rope"])
-    def test_rope(self, platform: Platform, trials: list[Trial], axes: Tensor | None) -> None:
+    @pytest.mark.parametrize(
+        ("axes", "scale"), [(None, 1.0), (torch.arange(32) % 3, 1.0), (None, 1.25)], ids=["rope", "m-rope", "yarn"]
+    )
+    def test_rope(self, platform: Platform, trials: list[Trial], axes: Tensor | None, scale: float) -> None:
         frequencies = 1e-4 ** (torch.arange(32) / 32)
         for trial in trials:
             x, positions = trial.random(11, 5, 64), trial.order(33).view(3, 11) * 7
             positions = positions[0] if axes is None else positions
             rotary = Rotary(
-                platform.upload(frequencies), 1.25, trial.dtype, axes if axes is None else platform.upload(axes)
+                platform.upload(frequencies), scale, trial.dtype, axes if axes is None else platform.upload(axes)
             )
             actual = platform.rope(trial.put(x)[:, 2:], *platform.rope_table(platform.upload(positions), rotary))
-            table = reference.rope_table(positions, Rotary(frequencies, 1.25, torch.float32, axes))
+            table = reference.rope_table(positions, Rotary(frequencies, scale, torch.float32, axes))
             trial.compare(actual, reference.rope(x[:, 2:], *table))
 
     def test_swiglu(self, platform: Platform, trials: list[Trial]) -> None:
