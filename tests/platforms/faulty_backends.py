@@ -1,8 +1,11 @@
 """Backends that the contract must fail."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 
+from omnirt import ConfigError
 from omnirt.backend import ModelRunner
 from omnirt.testing.reference import ReferencePlatform
 
@@ -59,3 +62,13 @@ class InvertsAMask(Faulty):
 class KeepsTheMask(InvertsAMask):
     def mask(self, hidden):
         return ~hidden
+
+
+class LosesItsSecondCard(KeepsTheMask):
+    def device_count(self):
+        if os.environ.get("FAULTY_CARD") == "1":
+            raise ConfigError("card 1 is off")
+        return 1 if "FAULTY_CARD" in os.environ else 2
+
+    def visibility(self, devices):
+        return {"FAULTY_CARD": str(devices[0])}

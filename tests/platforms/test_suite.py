@@ -27,6 +27,7 @@ def run(*arguments, **options):
         ("SkipsAKvRelease", "way out", "every way out returns blocks slot and state[abort]", "(0, 1)"),
         ("InvertsAMask", "every dtype", "logits in every dtype match the reference alone and in a batch", "not close"),
         ("InvertsAMask", "paged", "kv write and paged attention[6-2-64]", "off by"),
+        ("LosesItsSecondCard", "collectives", "collectives", "card 1 is off"),
     ],
 )
 def test_faulty_backend_fails_the_rule_that_it_breaks(backend, only, rule, cause):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -36,9 +37,16 @@ def test_collectives(platform: Platform, tmp_path: Path) -> None:
             with path.open("w") as log:
                 environment = loopback | os.environ | platform.visibility([rank])
                 ranks.append(subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log))
-        for process, path in zip(ranks, logs, strict=True):
-            if status := process.wait(_RANK_TIMEOUT_S):
-                pytest.fail(path.read_text().strip().rpartition("\n")[2] or f"a rank ended with status {status}")
+        # Watched together, since a rank that fails leaves the other waiting for it.
+        deadline = time.monotonic() + _RANK_TIMEOUT_S
+        while None in (statuses := [process.poll() for process in ranks]) and not any(statuses):
+            if time.monotonic() > deadline:
+                pytest.fail(f"{platform.collective_backend} did not finish an all-reduce in {_RANK_TIMEOUT_S} s")
+            time.sleep(0.05)
+        for rank, (status, path) in enumerate(zip(statuses, logs, strict=True)):
+            if status:
+                cause = path.read_text().strip().rpartition("\n")[2] or f"it ended with status {status}"
+                pytest.fail(f"rank {rank}: {cause}")
     finally:
         for process in ranks:
             process.kill()
