@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import warnings
 from importlib.util import find_spec
 
@@ -93,6 +94,7 @@ def gpu(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("CPATH", "headers")  # This machine need not have Python's.
     return monkeypatch
 
 
@@ -111,6 +113,14 @@ def test_cuda_that_cannot_run_names_the_cause(gpu, name, answer, environment, ca
     for variable, value in environment.items():
         gpu.setenv(variable, value)
     with pytest.raises(ConfigError, match=cause):
+        load_platform("cuda")
+
+
+def test_cuda_without_pythons_headers_names_them(gpu, tmp_path):
+    gpu.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        gpu.delenv(variable, raising=False)
+    with pytest.raises(ConfigError, match=r"needs .*Python.h .*python3-dev"):
         load_platform("cuda")
 
 

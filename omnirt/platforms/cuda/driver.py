@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sysconfig
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -27,6 +29,9 @@ def open_cuda() -> Platform:
         )
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise ConfigError("Triton needs a C compiler to launch its kernels; install gcc and Python's headers")
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not (header.exists() or os.environ.get("CPATH") or os.environ.get("C_INCLUDE_PATH")):
+        raise ConfigError(f"Triton needs {header} to launch its kernels; install Python's headers (python3-dev)")
     try:
         from omnirt.platforms.cuda.platform import CudaPlatform
     except ImportError as error:
