@@ -139,3 +139,11 @@ def test_auto_takes_a_gpu_and_numbers_it_among_those_visible(gpu):
     assert platform.visibility([1, 0]) == {"CUDA_VISIBLE_DEVICES": "GPU-ab12,5"}
     with pytest.raises(ConfigError, match="cuda device 2 is asked for and 2 are visible"):
         platform.visibility([2])
+
+
+def test_gpu_worker_puts_cudnns_attention_last_unless_the_user_chose(gpu):
+    variable = "TORCH_CUDNN_SDPA_DEPRIORITIZED"
+    gpu.delenv(variable, raising=False)
+    assert load_platform("cuda").worker_environment() == {variable: "1"}
+    gpu.setenv(variable, "0")
+    assert load_platform("cuda").worker_environment() == {variable: "0"}

@@ -1,5 +1,6 @@
 """CUDA: our Triton kernels, with cuBLAS and SDPA through torch, and vLLM's FlashAttention when it is installed."""
 
+import os
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -51,6 +52,11 @@ class CudaPlatform(Accelerator):
             "triton": version("triton"),
         }
         return found | ({"vllm": version("vllm")} if self._flash else {})
+
+    def worker_environment(self) -> dict[str, str]:
+        # Where SDPA prefers cuDNN, each new shape stalls every stream while a plan is built, and clips vary in length.
+        variable = "TORCH_CUDNN_SDPA_DEPRIORITIZED"
+        return {variable: os.environ.get(variable, "1")}
 
     def moe(self, experts: Experts) -> Linear:
         return partial(moe.moe, experts=experts)
