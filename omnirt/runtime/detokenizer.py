@@ -18,7 +18,11 @@ class Detokenizer:
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """The text that is now certain."""
-        text = self._held + self._characters(token_id)
+        return self.release(self.characters(token_id), may_stop)
+
+    def release(self, text: str, may_stop: bool = True) -> str:
+        """As much of the text so far as is certain to come before any stop string."""
+        text = self._held + text
         if not self._stop:
             return text
         if may_stop and (found := [at for string in self._stop if (at := text.find(string)) >= 0]):
@@ -34,10 +38,8 @@ class Detokenizer:
         held, self._held = self._held, ""
         return held
 
-    def _could_stop(self, tail: str) -> bool:
-        return any(string != tail and string.startswith(tail) for string in self._stop)
-
-    def _characters(self, token_id: int) -> str:
+    def characters(self, token_id: int) -> str:
+        """Those that this token completes."""
         self._window.append(token_id)
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
@@ -49,3 +51,6 @@ class Detokenizer:
         else:
             self._read += len(fresh)
         return fresh
+
+    def _could_stop(self, tail: str) -> bool:
+        return any(string != tail and string.startswith(tail) for string in self._stop)

@@ -10,6 +10,19 @@ Payload = dict[str, Any]
 """A request's conditioning. A model sees it only as the struct that it declares."""
 
 
+Thought = Literal["none", "optional", "open"]
+"""Whether an answer may begin with a `<think>` block, or begins inside one that its prompt opened."""
+
+
+class Constraint(Struct, frozen=True):
+    """The form that each answer must have."""
+
+    grammar: str  # llguidance's Lark
+    marks: dict[int, str] = {}  # the text of the special tokens in it, which decoding may leave out
+    thought: Thought = "none"
+    json: bool = False  # what is not a call is one JSON value
+
+
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
     temperature: float = 1.0
     top_k: int = 0  # 0 or less keeps every token
@@ -26,6 +39,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each token
+    constraint: Constraint | None = None
 
 
 class Media(Struct, frozen=True, eq=False):

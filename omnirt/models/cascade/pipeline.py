@@ -54,9 +54,16 @@ class Cascade(Pipeline):
     def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]:
         llm, stage = self._llm, self.tasks["chat"]
         voice = None if chat.voice is None else {"voice": self.find_voice(chat.voice)}
+        constraint = llm.constraint(chat)
         draft = llm.draft(chat)
         written = llm.tokenize("".join(draft.pieces), draft.media)
         answer = Hop(stage, sampling[stage], emits=True, least_rows=len(written.token_ids))
+        if constraint:
+            for name in ("ignore_eos", "min_tokens"):
+                if getattr(answer.sampling, name):
+                    raise InvalidRequestError("tools or a schema decide where the answer ends; leave it out", name)
+            constrained = replace(answer.sampling, constraint=constraint)
+            answer = replace(answer, sampling=constrained, prepare={"grammar": constraint.grammar})
         if sounds := [part for turn in chat.turns for part in turn.parts if isinstance(part, Sound)]:
             clips = [self._stage(WhisperSpec).listen(sound, Listening(chat.language)) for sound in sounds]
             route = [Hop(0, sampling[0], [*clips, EndInput()]), replace(answer, edge=asdict(draft))]

@@ -2,18 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from omnirt.errors import ConfigError, InvalidRequestError
-from omnirt.models.base import Chat, Picture, Sound, StageSpec
+from omnirt.models.base import Call, Chat, Function, Picture, Sound, StageSpec, Turn
 from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.decoder import tool_prompt
+from omnirt.models.decoder.calls import CALL, END_CALL, END_THINK, MARKS, THINK
+from omnirt.models.decoder.grammar import constrain
 from omnirt.models.decoder.prompt import Draft, TranscriptEdge
 from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Media, Payload, Rows
+from omnirt.runtime.messages import Constraint, Media, Payload, Rows, Thought
+
+_LONGEST_TOKEN = 128  # characters
 
 
 class ChatSpec(StageSpec):
@@ -44,21 +50,27 @@ class ChatSpec(StageSpec):
 
     def draft(self, chat: Chat) -> Draft:
         """Apply the chat template, leaving a gap for each sound."""
+        if sum(len(c.name) + len(c.arguments) for t in chat.turns for c in t.calls) > _LONGEST_TOKEN * self.max_context:
+            raise InvalidRequestError("the calls do not fit in the context", "messages", "context_length_exceeded")
         gap = f"\ue000{secrets.token_hex(8)}\ue000"
-        messages: list[dict[str, Any]] = [
-            {"role": turn.role, "content": self._content([gap if isinstance(p, Sound) else p for p in turn.parts])}
-            for turn in chat.turns
-        ]
-        arguments = {"add_generation_prompt": True, **chat.template_arguments, "tokenize": False}
-        try:
-            text = self.checkpoint.tokenizer.apply_chat_template(messages, chat_template=self._template, **arguments)
-        except Exception as error:
-            raise InvalidRequestError(f"the model's chat template refused them: {error}", "messages") from error
-        parts = [part for turn in chat.turns for part in turn.parts]
-        text, media = self._place_pictures(str(text), [part for part in parts if isinstance(part, Picture)])
+        turns, functions = self._for_template(chat)
+        text = self._render(turns, functions, chat.template_arguments, gap)
+        parts = [part for turn in turns for part in turn.parts]
+        text, media = self._place_pictures(text, [part for part in parts if isinstance(part, Picture)])
         if text.count(gap) != sum(isinstance(part, Sound) for part in parts):
             raise InvalidRequestError("the model's chat template drops or repeats a message with audio", "messages")
         return Draft(text.split(gap), media)
+
+    def constraint(self, chat: Chat) -> Constraint | None:
+        """It depends on no turn, so it stays the same throughout a conversation."""
+        tools = chat.tools
+        if tools and not tools.functions and tools.choice != "required" and tools.only is None:
+            tools = None
+        if tools is None and chat.json_schema is None:
+            return None
+        if tools and not self._knows_tools:  # A model that never learnt when to stop calling repeats itself.
+            tools = replace(tools, parallel=False)
+        return constrain(tools, chat.json_schema, self._thought(chat.template_arguments), self._mark_tokens)
 
     def tokenize(self, text: str, media: Sequence[Media]) -> Rows:
         # Unlike `encode`, the batch call lets other threads run meanwhile.
@@ -82,6 +94,72 @@ class ChatSpec(StageSpec):
         if tokenizer.chat_template:
             return tokenizer.get_chat_template()
         return self.checkpoint.json("chat_template.json", required=False).get("chat_template")
+
+    def _for_template(self, chat: Chat) -> tuple[list[Turn], Sequence[Function]]:
+        """What the template has no field for goes into the turns."""
+        turns, functions = tool_prompt.in_call_order(chat.turns), chat.tools.functions if chat.tools else ()
+        instructions = []
+        if (functions or any(turn.calls or turn.role == "tool" for turn in turns)) and not self._knows_tools:
+            instructions += [tool_prompt.tool_instructions(functions)] if functions else []
+            turns, functions = tool_prompt.as_plain_turns(turns), ()
+        if chat.json_schema is not None:
+            instructions.append(tool_prompt.schema_instructions(chat.json_schema))
+        if instructions:
+            turns = tool_prompt.instructed(turns, "\n\n".join(instructions), self._instructing_role)
+        return turns, functions
+
+    def _render(
+        self, turns: Sequence[Turn], functions: Sequence[Function], given: Mapping[str, Any], gap: str = ""
+    ) -> str:
+        messages: list[dict[str, Any]] = [
+            {"role": turn.role, "content": self._content([gap if isinstance(p, Sound) else p for p in turn.parts])}
+            | tool_prompt.tool_fields(turn)
+            for turn in turns
+        ]
+        tokenizer, template = self.checkpoint.tokenizer, self._template
+        arguments = {"add_generation_prompt": True, **given, "tokenize": False}
+        if functions:
+            arguments["tools"] = [tool_prompt.declared(function) for function in functions]
+            if isinstance(tokenizer.chat_template, dict):
+                template = tokenizer.chat_template.get("tool_use", template)
+        try:
+            return str(tokenizer.apply_chat_template(messages, chat_template=template, **arguments))
+        except Exception as error:
+            raise InvalidRequestError(f"the model's chat template refused them: {error}", "messages") from error
+
+    def _probe(self, turns: Sequence[Turn], functions: Sequence[Function] = ()) -> str:
+        try:
+            return self._render(turns, functions, {})
+        except InvalidRequestError:
+            return ""
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        """Whether the template shows functions and results, and writes a call as the grammar will."""
+        turns = [
+            Turn("user", ["Hello"]),
+            Turn("assistant", [], [Call("a" * 9, "probe", '{"x": 1}')]),
+            Turn("tool", ["probe-result"], call_id="a" * 9),
+        ]
+        text = "".join(self._probe(turns, [Function("probe", "probe-description")]).split())
+        call = f'{CALL}{{"name":"probe","arguments":{{"x":1}}}}{END_CALL}'
+        return all(shown in text for shown in ("probe-description", call, "probe-result"))
+
+    @cached_property
+    def _instructing_role(self) -> str:
+        text = self._probe([Turn("system", ["probe-system"]), Turn("user", ["Hello"])])
+        return "system" if "probe-system" in text else "user"
+
+    def _thought(self, template_arguments: Mapping[str, Any]) -> Thought:
+        if END_THINK not in self._mark_tokens and THINK not in (self._template or ""):
+            return "none"
+        prompt = self._render([Turn("user", ["Hello"])], (), template_arguments).rstrip()
+        return "open" if prompt.endswith(THINK) else "none" if prompt.endswith(END_THINK) else "optional"
+
+    @cached_property
+    def _mark_tokens(self) -> dict[str, int]:
+        tokenizer = self.checkpoint.tokenizer.backend_tokenizer
+        return {mark: token for mark in MARKS if (token := tokenizer.token_to_id(mark)) is not None}
 
     def _content(self, parts: list[str | Picture]) -> object:
         return "\n".join(part for part in parts if isinstance(part, str))

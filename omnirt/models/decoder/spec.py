@@ -7,6 +7,7 @@ from torch import Tensor
 
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.chat import ChatSpec
+from omnirt.models.decoder.guide import Guides
 from omnirt.models.decoder.network import Decoder, check_supported, kv_shape
 from omnirt.models.decoder.text import TextModel
 from omnirt.models.weights import Weights
@@ -39,8 +40,9 @@ class TextSpec(ChatSpec):
         decoder = Decoder(self._config, weights, self._prefix)
         tied = self._config.tie_word_embeddings and "lm_head.weight" not in weights
         head = platform.linear(decoder.embedding) if tied else weights.linear("lm_head")
-        decode = self.checkpoint.tokenizer.backend_tokenizer.decode
-        return TextModel(platform, decoder, head, decode, self.end_tokens(), self._load_vision(weights))
+        tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
+        guides = Guides(tokenizer, self.vocab_size, end_tokens)
+        return TextModel(platform, decoder, head, tokenizer.decode, end_tokens, guides, self._load_vision(weights))
 
     def warm_up(self) -> Append:
         return Append(Rows([0] * 16))

@@ -7,10 +7,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.models.decoder.guide import Guide, Guides
 from omnirt.models.decoder.network import Decoder
+from omnirt.models.decoder.writer import Writer
 from omnirt.platforms.base import Linear, Platform
-from omnirt.runtime.detokenizer import Detokenizer
-from omnirt.runtime.messages import Item, Logprob, Media, Rows, SamplingParams, Text
+from omnirt.runtime.messages import Item, Logprob, Media, Payload, Rows, SamplingParams
 from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, Proposal, RowBatch
 from omnirt.runtime.sampler import Sampler, draw, report
 
@@ -19,8 +20,8 @@ from omnirt.runtime.sampler import Sampler, draw, report
 class _Reply:
     sampler: Sampler
     end_tokens: frozenset[int]
-    detokenizer: Detokenizer
-    length: int = 0
+    writer: Writer
+    guide: Guide | None = None
     unfed: int | None = None  # the last token of a reply that was cut short: said, but not yet in the history
 
 
@@ -34,6 +35,7 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
         head: Linear,
         decode: Callable[[list[int]], str],
         end_tokens: Collection[int],
+        guides: Guides,
         embed_media: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.kv_shape = decoder.kv_shape
@@ -42,11 +44,18 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
         self._head = head
         self._decode = decode
         self._end_tokens = end_tokens
+        self._guides = guides
         self._embed_media = embed_media
+
+    def prepare(self, payload: Payload) -> Guide:
+        return self._guides.compile(payload["grammar"])
+
+    def prepared(self, payload: Payload) -> Guide | None:
+        return self._guides.compiled(payload["grammar"])
 
     def open(self, sampling: SamplingParams) -> _Reply:
         end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
-        return _Reply(Sampler(sampling), end_tokens, Detokenizer(self._decode, sampling.stop))
+        return _Reply(Sampler(sampling), end_tokens, Writer(self._decode, sampling, end_tokens))
 
     def receive(self, state: _Reply, update: Input[NoPayload] | None) -> Decision:
         if update is None or not (rows := update.rows).token_ids:
@@ -54,7 +63,9 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
         if state.unfed is not None:
             rows = Rows([state.unfed, *rows.token_ids], [replace(m, offset=m.offset + 1) for m in rows.media])
         state.sampler.note_prompt(rows.token_ids)
-        state.detokenizer, state.length, state.unfed = Detokenizer(self._decode, state.sampler.params.stop), 0, None
+        params = state.sampler.params
+        state.writer, state.unfed = Writer(self._decode, params, state.end_tokens), None
+        state.guide = self._guides.compile(params.constraint.grammar).copy() if params.constraint else None
         return Decision(feed=rows)
 
     def encode(self, media: Sequence[Media]) -> list[Tensor]:
@@ -66,7 +77,7 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
         return self._decoder.embed(batch)
 
     def flush(self, state: _Reply) -> list[Item]:
-        return [Text(held, None)] if (held := state.detokenizer.flush()) else []
+        return state.writer.flush()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
@@ -77,7 +88,9 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
             params = state.sampler.params
             if params.logprobs is not None:
                 logprobs[row] = logits[row].log_softmax(0), params.logprobs
-            if state.length < params.min_tokens and state.end_tokens:
+            if state.guide:
+                logits[row].masked_fill_(platform.upload(state.guide.forbidden()), -float("inf"))
+            if state.writer.length < params.min_tokens and state.end_tokens:
                 logits[row].index_fill_(0, platform.upload(torch.tensor(list(state.end_tokens))), -float("inf"))
         drawn = draw(logits, [state.sampler for state in states], platform)
         reports = {
@@ -93,15 +106,11 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
 
 
 def _advance(state: _Reply, token: int, logprob: Logprob | None) -> Decision:
-    params, detokenizer = state.sampler.params, state.detokenizer
     state.sampler.accept(token)
-    state.length += 1
-    if token in state.end_tokens:
-        return Decision([Text(detokenizer.flush(), token)], generated=1, end="stop")
-    text = detokenizer.push(token, may_stop=state.length > params.min_tokens)
-    if detokenizer.stopped:
-        return Decision([Text(text, token, logprob)], generated=1, end="stop")
-    if state.length == params.max_tokens:
-        state.unfed = token
-        return Decision([Text(text + detokenizer.flush(), token, logprob)], generated=1, end="length")
-    return Decision([Text(text, token, logprob)], generated=1, feed=Rows([token]))
+    items, end = state.writer.push(token, logprob)
+    if end:
+        state.unfed = None if state.writer.stopped else token
+        return Decision(items, generated=1, end=end)
+    if state.guide:
+        state.guide.accept(token)
+    return Decision(items, generated=1, feed=Rows([token]))

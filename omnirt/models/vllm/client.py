@@ -9,6 +9,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -68,11 +69,28 @@ class Client:
         return events
 
     async def _start(self, arguments: dict[str, Any]) -> None:
+        from vllm.config import StructuredOutputsConfig
+
+        if isinstance(structured := arguments.get("structured_outputs_config"), dict):
+            arguments = arguments | {"structured_outputs_config": StructuredOutputsConfig(**structured)}
         self._llm = self._vllm.AsyncLLMEngine.from_engine_args(self._vllm.AsyncEngineArgs(**arguments))
-        params = self._vllm.SamplingParams(max_tokens=2, ignore_eos=True)
-        async for _ in self._llm.generate({"prompt_token_ids": [0]}, params, "warm-up"):
-            pass
+        await self._warm_up(None)
+        # The first grammar has the engine index its vocabulary, and nobody is served meanwhile.
+        with suppress(Exception):  # Where that fails, only requests with a grammar need to.
+            await self._warm_up({"grammar": "start: /[a-z]+/"})
         self._watcher = asyncio.create_task(self._watch())
+
+    async def _warm_up(self, structured: dict[str, str] | None) -> None:
+        params = self._params({"max_tokens": 2, "ignore_eos": True, "structured_outputs": structured})
+        async for _ in self._llm.generate({"prompt_token_ids": [0]}, params, uuid.uuid4().hex):
+            pass
+
+    def _params(self, sampling: dict[str, Any]) -> Any:
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+        if structured := sampling["structured_outputs"]:
+            sampling = sampling | {"structured_outputs": StructuredOutputsParams(**structured)}
+        return self._vllm.SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
 
     async def _watch(self) -> None:
         while not self._llm.errored:  # noqa: ASYNC110 (vLLM has nothing to wait on)
@@ -82,15 +100,12 @@ class Client:
     async def _answer(
         self, owner: object, token_ids: list[int], pictures: Sequence[Tensor], sampling: dict[str, Any]
     ) -> None:
-        from vllm.sampling_params import RequestOutputKind
-
         name, reason = uuid.uuid4().hex, None
         try:
             prompt: dict[str, Any] = {"prompt_token_ids": token_ids}
             if pictures:
                 prompt["multi_modal_data"] = {"image": [Image.fromarray(pixels.numpy()) for pixels in pictures]}
-            params = self._vllm.SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
-            async for output in self._llm.generate(prompt, params, name):
+            async for output in self._llm.generate(prompt, self._params(sampling), name):
                 reason = output.outputs[0].finish_reason
                 self._emit(owner, _tokens(output, sampling["logprobs"]))
             if reason not in ("stop", "length", "repetition"):

@@ -34,4 +34,5 @@ def sampling_arguments(params: SamplingParams, end_tokens: Collection[int], cont
         "ignore_eos": True,  # `end_tokens` has the model's own, unless they are to be ignored.
         "logprobs": params.logprobs,
         "detokenize": False,
+        "structured_outputs": {"grammar": params.constraint.grammar} if params.constraint else None,
     }

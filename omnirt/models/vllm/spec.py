@@ -99,6 +99,7 @@ class VllmSpec(ChatSpec):
             "kv_cache_memory_bytes": kv_bytes,
             # It sizes nothing here, but vLLM refuses to start unless this share of a card is free.
             "gpu_memory_utilization": (self.weight_bytes(dtype) + working_bytes + kv_bytes) / platform.memory()[1],
+            "structured_outputs_config": {"backend": "guidance"},
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }

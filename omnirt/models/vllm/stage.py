@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from omnirt.errors import EngineError
+from omnirt.models.decoder.writer import Writer
 from omnirt.models.vllm.client import Client, Tokens
 from omnirt.models.vllm.sampling import sampling_arguments
-from omnirt.runtime.detokenizer import Detokenizer
 from omnirt.runtime.failure import failure_of
 from omnirt.runtime.messages import (
     Append,
@@ -28,7 +28,6 @@ from omnirt.runtime.messages import (
     SamplingParams,
     StageLoad,
     StageOutput,
-    Text,
     Update,
     Usage,
 )
@@ -64,9 +63,8 @@ class _Request:
 @dataclass(eq=False, slots=True)
 class _Answer:
     request: _Request
-    detokenizer: Detokenizer
+    writer: Writer
     task: Future[None] = field(init=False)
-    length: int = 0
 
 
 class VllmStage:
@@ -175,27 +173,18 @@ class VllmStage:
         except Exception as error:
             self._finish(request, failure_of(error))
             return
-        answer = request.answer = _Answer(request, Detokenizer(self._decode, request.sampling.stop))
+        answer = request.answer = _Answer(request, Writer(self._decode, request.sampling, request.end_tokens))
         answer.task = self._client.generate(answer, list(history.token_ids), list(history.pictures), sampling)
 
     def _receive(self, answer: _Answer, tokens: Tokens) -> None:
-        request, detokenizer = answer.request, answer.detokenizer
-        params, history = request.sampling, request.history
+        request, writer, history = answer.request, answer.writer, answer.request.history
         items: list[Item] = []
         end: EndReason | None = None
         for index, token in enumerate(tokens.token_ids):
             _count(answer, tokens)
-            logprob = tokens.logprobs[index] if tokens.logprobs else None
-            if token in request.end_tokens:
-                text, logprob, end = detokenizer.flush(), None, "stop"
-            else:
-                text = detokenizer.push(token, may_stop=answer.length > params.min_tokens)
-                if detokenizer.stopped:
-                    end = "stop"
-                elif answer.length == params.max_tokens:
-                    text, end = text + detokenizer.flush(), "length"
-            items.append(Text(text, token, logprob))
-            if end != "stop":
+            written, end = writer.push(token, tokens.logprobs[index] if tokens.logprobs else None)
+            items += written
+            if not writer.stopped:
                 history.token_ids.append(token)
             if end:
                 break
@@ -206,7 +195,7 @@ class VllmStage:
     def _cut_short(self, answer: _Answer, finish: Finish) -> None:
         """vLLM ended an answer that no end token, stop string or limit of the request had ended."""
         request = answer.request
-        held: list[Item] = [Text(text, None)] if (text := answer.detokenizer.flush()) else []
+        held = answer.writer.flush()
         if finish.reason == "stop":
             self._send(request, held, "stop")
             return
@@ -239,7 +228,7 @@ class VllmStage:
 def _count(answer: _Answer, tokens: Tokens) -> None:
     """One more token, and with an answer's first, the rows that are new in its prompt."""
     request, usage, history = answer.request, answer.request.usage, answer.request.history
-    if answer.length:
+    if answer.writer.length:
         usage.computed_tokens += 1
     else:
         request.answered_at = request.answered_at or time.monotonic()
@@ -249,7 +238,6 @@ def _count(answer: _Answer, tokens: Tokens) -> None:
         history.counted = tokens.prompt_rows
     usage.generated_tokens += 1
     history.drawn += 1
-    answer.length += 1
 
 
 def _release(request: _Request) -> None:

@@ -1,0 +1,120 @@
+"""How a call is written, in the convention of Hermes and Qwen, and the parser that finds calls in an answer."""
+
+import re
+from collections.abc import Callable
+
+from omnirt.runtime.messages import Constraint, ToolCall
+
+CALL, END_CALL, THINK, END_THINK = MARKS = "<tool_call>", "</tool_call>", "<think>", "</think>"
+_HEAD = re.compile(r'\{"name": "([^"]*)", "arguments": ')
+
+
+def call_head(name: str) -> str:
+    return f'{{"name": "{name}", "arguments": '
+
+
+def written_call(name: str, arguments: str) -> str:
+    return f"{CALL}\n{call_head(name)}{arguments}}}\n{END_CALL}"
+
+
+class CallParser:
+    """Splits an answer that follows its grammar into text and calls, however it is cut into pieces.
+
+    Each state takes what it can of `_rest`, and hands the remainder to the next.
+    """
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._json = constraint.json
+        self._state: Callable[[], None] = {"none": self._answer, "optional": self._start, "open": self._thought}[
+            constraint.thought
+        ]
+        self._rest = self._text = ""
+        self._pieces: list[ToolCall] = []
+        self._index = self._depth = 0
+        self._quoted = self._escaped = False
+        self.in_call = False  # a call is open, and its arguments are not complete
+
+    def push(self, text: str) -> tuple[str, list[ToolCall]]:
+        self._rest += text
+        state = None
+        while state != self._state:
+            state = self._state
+            state()
+        result, self._text, self._pieces = (self._text, self._pieces), "", []
+        return result
+
+    def flush(self) -> str:
+        """What was held back as the possible start of a mark."""
+        is_text = not self._json and self._state in (self._start, self._thought, self._prose)
+        held, self._rest = self._rest, ""
+        return held if is_text else ""
+
+    def _take(self, length: int) -> str:
+        taken, self._rest = self._rest[:length], self._rest[length:]
+        return taken
+
+    def _start(self) -> None:
+        if self._rest.startswith(THINK):
+            self._state = self._thought
+        elif not THINK.startswith(self._rest):
+            self._state = self._answer
+
+    def _thought(self) -> None:
+        if (at := self._rest.find(END_THINK)) >= 0:
+            thought, self._state = self._take(at + len(END_THINK)), self._answer
+        else:
+            thought = self._take(_before_partial(self._rest, END_THINK))
+        if not self._json:  # There, the text must parse.
+            self._text += thought
+
+    def _answer(self) -> None:
+        if not self._json:
+            self._state = self._prose
+        elif rest := self._rest.lstrip():
+            self._rest, self._state = rest, self._between if rest[0] == CALL[0] else self._value
+
+    def _value(self) -> None:
+        self._text += self._take(len(self._rest))
+
+    def _prose(self) -> None:
+        """The whitespace before a call belongs to the call, as a template will write it again."""
+        if (at := self._rest.find(CALL)) >= 0:
+            self._state = self._between
+        else:
+            at = _before_partial(self._rest, CALL)
+        self._text += self._take(len(self._rest[:at].rstrip()))
+
+    def _between(self) -> None:
+        if CALL in self._rest:
+            self.in_call, self._state = True, self._head
+
+    def _head(self) -> None:
+        if head := _HEAD.search(self._rest):
+            self._take(head.end())
+            self._pieces.append(ToolCall(self._index, head[1], ""))
+            self._state = self._arguments
+
+    def _arguments(self) -> None:
+        length = 0
+        for character in self._rest:
+            length += 1
+            if self._escaped:
+                self._escaped = False
+            elif self._quoted:
+                self._escaped, self._quoted = character == "\\", character != '"'
+            else:
+                self._quoted = character == '"'
+                self._depth += (character == "{") - (character == "}")
+                if not self._depth:
+                    break
+        if length:
+            self._pieces.append(ToolCall(self._index, None, self._take(length)))
+            if not self._depth:
+                self._index += 1
+                self.in_call, self._state = False, self._between
+
+
+def _before_partial(text: str, mark: str) -> int:
+    """Where the end of `text` may be the beginning of `mark`."""
+    at = text.rfind(mark[0])
+    return at if at >= 0 and mark.startswith(text[at:]) else len(text)

@@ -1,0 +1,80 @@
+"""Tools, calls and results for a chat template: in its own fields if it knows them, and else as plain text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from omnirt.models.base import Call, Function, Picture, Sound, Turn
+from omnirt.models.decoder.calls import CALL, END_CALL, written_call
+
+
+def declared(function: Function) -> dict[str, Any]:
+    parameters = dict(function.parameters or {"type": "object", "properties": {}})
+    described = {"name": function.name, "description": function.description, "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def tool_fields(turn: Turn) -> dict[str, Any]:
+    """What a message has beside its role and content."""
+    if turn.calls:
+        return {"tool_calls": [_call_field(call) for call in turn.calls]}
+    return {} if turn.call_id is None else {"tool_call_id": turn.call_id}
+
+
+def in_call_order(turns: Sequence[Turn]) -> list[Turn]:
+    """A prompt shows no ids, so only its place says which call a result answers."""
+    places: dict[str | None, tuple[int, int]] = {}
+    ordered: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        for turn in sorted(run, key=lambda result: places.get(result.call_id, (0, 0))) if are_results else run:
+            places |= {call.id: (len(ordered), place) for place, call in enumerate(turn.calls)}
+            ordered.append(turn)
+    return ordered
+
+
+def as_plain_turns(turns: Sequence[Turn]) -> list[Turn]:
+    """Calls become the assistant's text, and each run of results one turn of the user."""
+    plain: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results:
+            plain.append(Turn("user", [p for turn in run for p in _tagged(turn)]))
+            continue
+        for turn in run:
+            calls = [written_call(call.name, call.arguments) for call in turn.calls]
+            plain.append(Turn(turn.role, [*filter(None, turn.parts), *calls]) if calls else turn)
+    return plain
+
+
+def tool_instructions(functions: Sequence[Function]) -> str:
+    listed = "\n".join(json.dumps(declared(function), ensure_ascii=False) for function in functions)
+    return (
+        f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
+        f"To call one, write its name and arguments as JSON between {CALL} and {END_CALL}:\n"
+        f"{written_call('function_name', json.dumps({'argument': 'value'}))}\n"
+        "Its result comes back between <tool_response> and </tool_response>. If you need no function, just answer."
+    )
+
+
+def schema_instructions(schema: Mapping[str, Any]) -> str:
+    return f"Answer with JSON that matches this schema:\n{json.dumps(dict(schema), ensure_ascii=False)}"
+
+
+def instructed(turns: Sequence[Turn], instructions: str, role: str) -> list[Turn]:
+    """With `instructions` in the first turn, which is of `role`."""
+    if not turns or turns[0].role != role:
+        return [Turn(role, [instructions]), *turns]
+    parts = [*turns[0].parts, f"\n{instructions}"] if role == "system" else [f"{instructions}\n", *turns[0].parts]
+    return [Turn(role, parts), *turns[1:]]
+
+
+def _tagged(result: Turn) -> list[str | Sound | Picture]:
+    return ["<tool_response>", *result.parts, "</tool_response>"]
+
+
+def _call_field(call: Call) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):  # The call was cut short.
+        arguments = call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
