@@ -25,6 +25,10 @@ class Channel:
         self._id, self._mailbox, self._epoch = "", Mailbox(), 0
         self._trace: Trace | None = None  # of the turn under way
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._route)
+
     async def answer(self, hops: list[Hop], playback_speed: float | None = None) -> Events:
         """One turn, from the route that the pipeline makes for a whole request. To leave it early, `interrupt`."""
         prompt = hops[0].updates[0]

@@ -17,7 +17,7 @@ from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.supervisor import Supervisor
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.models.base import Chat, Hop, Listening, Sound, Task, Tools, Turn
+from omnirt.models.base import Chat, Duplex, Hop, Listening, Sound, Task, Tools, Turn
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.base import Platform
 from omnirt.runtime import wire
@@ -163,6 +163,10 @@ class Engine:
         )
         sampling = self._sampling(stage, options.sampling, options.stage_sampling)
         return await asyncio.to_thread(self.pipeline.chat, chat, sampling)
+
+    def duplex(self, instructions: str, options: ChatOptions) -> Duplex:
+        sampling = self._sampling(self.check_chat(options), options.sampling)
+        return self.pipeline.duplex(instructions, options.voice, sampling)
 
     def speak(self, text: str, voice: str, seed: int | None = None, playback_speed: float | None = None) -> Events:
         async def route() -> tuple[list[Hop], float]:

@@ -14,7 +14,7 @@ from omnirt.errors import ConfigError
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.platforms.base import KvShape, Platform
 from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Payload, SamplingParams, Update
+from omnirt.runtime.messages import Payload, ReplacePrompt, SamplingParams, Update
 from omnirt.runtime.model import StageModel
 from omnirt.runtime.scheduler import Capacity
 from omnirt.runtime.stage import Stage
@@ -170,6 +170,21 @@ class StageSpec(ABC):
         raise ConfigError(f"no stage can feed the {self.name} stage")
 
 
+class Duplex(ABC):
+    """The weightless side of one session with a model that listens while it speaks."""
+
+    unit_s: float
+    route: list[Hop]  # open for the whole session
+
+    @abstractmethod
+    def unit(self, sound: Sound, pictures: Sequence[Picture]) -> Update:
+        """The first stage's input for the next `unit_s` seconds. The model listens by giving no text or audio."""
+
+    @abstractmethod
+    def interrupt(self) -> ReplacePrompt:
+        """What the first stage goes on from, when the answer is cut off."""
+
+
 class Pipeline(ABC):
     """Stages, and the weightless processing that turns a request into a route through them.
 
@@ -182,6 +197,7 @@ class Pipeline(ABC):
     inputs: frozenset[Modality]
     input_rate: int
     image_edge: int  # larger pictures are scaled down as they are decoded
+    natively_duplex = False
 
     @abstractmethod
     def warm_up(self) -> None:
@@ -195,6 +211,9 @@ class Pipeline(ABC):
 
     @abstractmethod
     def transcribe(self, sound: Sound, options: Listening, sampling: Sequence[SamplingParams]) -> list[Hop]: ...
+
+    def duplex(self, instructions: str, voice: str | None, sampling: Sequence[SamplingParams]) -> Duplex:
+        raise NotImplementedError(f"{self.name} takes turns")
 
     @abstractmethod
     def voices(self) -> list[str]:

@@ -69,7 +69,13 @@ class BlockPool:
         while len(self._cached) > self._most_cached:
             self._blank.append(self._evict())
 
-    def _evict(self) -> int:
-        block = next(iter(self._cached))
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """Make blank those of these blocks that nobody holds."""
+        for key in keys:
+            if (block := self._block_of.get(key)) in self._cached:
+                self._blank.append(self._evict(block))
+
+    def _evict(self, block: int | None = None) -> int:
+        block = next(iter(self._cached)) if block is None else block
         del self._cached[block], self._block_of[self._key_of.pop(block)]
         return block

@@ -97,7 +97,10 @@ class ModelRunner:
         if request is None:  # Its finish and this update crossed.
             return
         if isinstance(update, ReplacePrompt):
+            history = request.history
             self._forget(request)
+            if update.rows.token_ids:
+                self._scheduler.supersede(history, update.rows.token_ids)
             self._drop_unsent(request)
             request.epoch += 1
             request.usage_before_turn = copy(request.usage)

@@ -3,9 +3,12 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 from omnirt.platforms.base import Platform
 from omnirt.runtime.blocks import BlockPool
+from omnirt.runtime.history import History
 from omnirt.runtime.request import Lease, Request, Work
 
 
@@ -87,6 +90,11 @@ class Scheduler:
             request.settled = lease.computed
             if not lease.in_flight:
                 self._free(lease)
+
+    def supersede(self, old: History, new: list[int]) -> None:
+        """Nobody will ask again for what a new prompt has left behind; in a long call it would fill the cache."""
+        shared = sum(1 for _ in takewhile(bool, map(eq, old.token_ids, new)))
+        self.pool.discard(old.block_keys(len(old), self.pool.block_size)[shared // self.pool.block_size :])
 
     def _free(self, lease: Lease) -> None:
         self.pool.free(lease.blocks)

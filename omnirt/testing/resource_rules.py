@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from omnirt.runtime.messages import Append, EndInput, Frames, Hidden, Media, Progress, Rows, Snapshot, Update, Usage
+from omnirt.runtime.messages import Append, EndInput, Frames, Hidden, Media, Progress, ReplacePrompt, Rows, Snapshot, Update, Usage
 from omnirt.testing.probes import Denoiser, Vocoder
 from omnirt.testing.rig import Rig
 
@@ -62,6 +62,15 @@ class ResourceRules:
             stage.drain()
         assert [stage.finish(name).usage.cached_tokens for name in ("other", "same")] == [0, 2 * rig.block]
         assert stage.tokens("same") == stage.tokens("first") != stage.tokens("other")
+
+    def test_replaced_prompt_reuses_the_kv_that_it_shares_and_leaves_the_rest_uncached(self, rig: Rig) -> None:
+        stage, old = rig.actor(), rig.prompt(2 * rig.block + 1)
+        stage.submit("call", Append(old), max_tokens=1)
+        stage.drain()
+        stage.update("call", ReplacePrompt(Rows([*old.token_ids[: rig.block], 0, 0])), EndInput())
+        stage.submit("other", Append(old), EndInput(), max_tokens=1)
+        stage.drain()
+        assert [stage.finish(name).usage.cached_tokens for name in ("call", "other")] == [rig.block] * 2
 
     def test_hidden_states_arrive_once_despite_prefix_hits_and_preemption(self, rig: Rig) -> None:
         cold, tight, prompt = rig.actor(), rig.actor(blocks=6), rig.prompt(2 * rig.block + 4)

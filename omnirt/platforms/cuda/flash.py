@@ -1,6 +1,7 @@
 """Paged attention by the FlashAttention that vLLM ships, where that is installed."""
 
 import logging
+import os
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,8 @@ class FlashAttention:
 
     @classmethod
     def find(cls) -> "FlashAttention | None":
+        if os.environ.get("OMNIRT_CUDA_ATTENTION") == "triton":
+            return None
         try:
             from vllm.vllm_flash_attn import flash_attn_varlen_func
         except Exception as error:  # A build for another torch or device fails in many ways.

@@ -10,6 +10,7 @@ from omnirt.errors import ConfigError, first_line
 from omnirt.platforms.base import Platform
 
 VISIBILITY = "ASCEND_RT_VISIBLE_DEVICES"
+_TOO_OLD = re.compile(r"Ascend(310|910(Pro|Premium)?[AB]\b)")  # An A2 is a 910B with a digit after it.
 
 
 def open_npu() -> Platform:
@@ -25,7 +26,7 @@ def open_npu() -> Platform:
         hint = f"check {VISIBILITY}={visible!r}" if visible is not None else "a container needs the /dev/davinci* files"
         raise ConfigError(f"no Ascend device or driver was found; check npu-smi info ({hint}), or use --device cpu")
     # Without an index torch_npu asks for the current device, and so opens it for the life of the front end.
-    if "310" in (chip := api.get_device_name(0)):
+    if _TOO_OLD.search(chip := api.get_device_name(0)):
         raise ConfigError(
             f"{chip} lacks the attention op and bfloat16 that omnirt needs; use an Atlas A2 or A3, or --device cpu"
         )

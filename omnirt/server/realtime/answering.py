@@ -48,7 +48,7 @@ class Answerer:
     def cancel(self, reason: str) -> None:
         if response := self.active:
             self._stop()
-            self._channel.interrupt()
+            self._silence()
             self.active = None
             response.end("cancelled", reason)
             self._on_end(response)
@@ -106,6 +106,9 @@ class Answerer:
             if always or history.items[: len(before)] != before:
                 async for _ in channel.answer(hops):
                     pass
+
+    def _silence(self) -> None:
+        self._channel.interrupt()
 
     def _stop(self) -> None:
         if self._task is not None:

@@ -12,6 +12,7 @@ from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError, Una
 from omnirt.media.vad import VadModel
 from omnirt.server.realtime.client_events import SessionResume, SessionUpdate
 from omnirt.server.realtime.duplex import DuplexSession
+from omnirt.server.realtime.native import NativeSession
 from omnirt.server.realtime.outbox import error_fields, server_event
 from omnirt.server.realtime.registry import Farewell, Registry, Slot
 from omnirt.server.realtime.session import Session
@@ -51,9 +52,8 @@ class Realtime:
         if problem := self._engine.problem:
             raise UnavailableError(problem)
         self.registry.check_room()
-        session = (DuplexSession if extended else Session)(
-            self._engine, self._vad, query.get("intent") == "transcription"
-        )
+        kind = Session if not extended else NativeSession if self._engine.pipeline.natively_duplex else DuplexSession
+        session = kind(self._engine, self._vad, query.get("intent") == "transcription")
         slot = self.registry.admit(session)
         try:
             if first:

@@ -33,6 +33,8 @@ def test_half_precision_goes_to_flash_attention_when_it_imports(platform, monkey
     OpParity().test_kv_write_and_paged_attention(platform, trials, 6, 2, 64)
     assert attend.dtypes == {torch.bfloat16, torch.float16}
     assert ["FlashAttention" in platform.describe(dtype) for dtype in platform.dtypes()] == [True, True, False]
+    monkeypatch.setenv("OMNIRT_CUDA_ATTENTION", "triton")
+    assert FlashAttention.find() is None
 
 
 @pytest.mark.parametrize(("source", "warnings"), [(None, 0), ("raise OSError('libcudart.so.13')", 1)])

@@ -106,6 +106,7 @@ def test_smolvlm_matches_the_cpu(platform):
     ("chip", "visible", "cause"),
     [
         ("Ascend310P3", None, "Ascend310P3 lacks .*; use an Atlas A2 or A3"),
+        ("Ascend910ProB", None, "Ascend910ProB lacks"),
         ("Ascend910B4", "7", r"no Ascend device or driver was found; check npu-smi info \(check ASCEND_RT_VISIBLE"),
         ("Ascend910B4", "1,0", "is '1,0'; give ascending ids"),
         ("Ascend910B4", "0, 1", "is '0, 1'; give ascending ids with only commas"),
