@@ -1,5 +1,6 @@
 """What a session starts with on a given pipeline, and which settings that pipeline can honour."""
 
+from omnirt.engine.conversation import about
 from omnirt.engine.core import Engine
 from omnirt.engine.validation import validate
 from omnirt.errors import InvalidRequestError
@@ -51,6 +52,9 @@ async def checked(engine: Engine, settings: Settings, name: str) -> Settings:
     try:
         if "transcription" in engine.pipeline.tasks:
             engine.check_listening(settings.listening())
+        if "speech" in engine.pipeline.tasks:
+            with about("audio.output.voice"):
+                engine.pipeline.find_voice(settings.audio.output.voice)
         if settings.type == "realtime":
             engine.check_chat(settings.chat_options())
             await Window(engine, settings).route([])
