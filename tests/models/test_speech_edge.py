@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnirt.models.cascade.speech import SpeechEdge, without_markup
+from omnirt.models.cascade.speech import Sentences, SpeechEdge, without_markup
 from omnirt.runtime.messages import ReplacePrompt
 
 
@@ -88,3 +88,26 @@ def test_pieces_hold_every_letter_however_the_text_arrives(tokens):
     pieces = spoken(*tokens)
     assert pieces == spoken("".join(tokens))
     assert list(filter(str.isalnum, "".join(pieces))) == list(filter(str.isalnum, "".join(tokens)))
+
+
+def split(granularity, *pieces):
+    sentences = Sentences(granularity)
+    return [*(sentence for piece in pieces for sentence in sentences.write(piece)), *sentences.end()]
+
+
+@pytest.mark.parametrize(
+    ("granularity", "expected"),
+    [
+        ("none", ["Well, ask Dr. Lee, who has *3.50* euros. 你好。Bye"]),
+        ("sentence", ["Well, ask Dr. Lee, who has *3.50* euros.", "你好。", "Bye"]),
+        ("clause", ["Well, ask Dr. Lee,", "who has *3.50* euros.", "你好。", "Bye"]),
+    ],
+)
+def test_sentences_come_whole_and_as_written(granularity, expected):
+    assert split(granularity, " Well, ask Dr. Lee, who has *3.50* euros. 你好。Bye\n") == expected
+
+
+@given(st.text("Ab3 .,\n。", max_size=120), st.sampled_from(["sentence", "clause"]))
+def test_sentences_are_the_same_however_the_text_arrives(text, granularity):
+    assert split(granularity, *text) == split(granularity, text)
+    assert "".join("".join(split(granularity, text)).split()) == "".join(text.split())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from omnirt.runtime.edge import Edge
 from omnirt.runtime.messages import Item, ReplacePrompt, Snapshot, Text, Update
@@ -11,6 +12,9 @@ from omnirt.runtime.messages import Item, ReplacePrompt, Snapshot, Text, Update
 _FIRST_CLAUSE, _FULL_CLAUSE = 10, 80
 _FIRST_LIMIT, _FULL_LIMIT = 44, 240
 _UNBROKEN = 300  # characters
+_LOOK_BACK = 40  # characters that decide whether a gap is an end
+
+Granularity = Literal["none", "sentence", "clause"]
 
 _OPERATORS = "*+-<>=#"
 _CLOSERS = r"""["'”’»)\]*_`」』）]*"""
@@ -42,6 +46,43 @@ def without_markup(text: str) -> str:
     for pattern, replacement in _MARKUP:
         text = pattern.sub(replacement, text)
     return " ".join(text.split())
+
+
+def _is_end(before: str, gap: re.Match[str], shortest_clause: int | None) -> bool:
+    """Whether `gap` ends a line, a sentence, or a clause of at least so many bytes."""
+    goes_on, plain = gap.string[gap.end()].islower(), before[-1].isalnum()
+    if "\n" in gap[0] and not (goes_on and plain):
+        return True
+    if plain:
+        return False
+    if not goes_on and _SENTENCE_END.search(before) and not _NO_END.search(before):
+        return True
+    return shortest_clause is not None and len(before.encode()) >= shortest_clause and bool(_CLAUSE_END.search(before))
+
+
+class Sentences:
+    """Whole sentences or clauses, as they were written, from text that arrives in pieces."""
+
+    def __init__(self, granularity: Granularity) -> None:
+        self._granularity = granularity
+        self.held = ""
+
+    def write(self, text: str) -> list[str]:
+        searched, start, pieces = len(self.held.rstrip()), 0, []
+        self.held += text
+        if self._granularity == "none":
+            return []
+        shortest_clause = _FIRST_CLAUSE if self._granularity == "clause" else None
+        for gap in _GAP.finditer(self.held, searched):
+            if _is_end(self.held[max(start, gap.start() - _LOOK_BACK) : gap.start()].lstrip(), gap, shortest_clause):
+                pieces.append(self.held[start : gap.start()].strip())
+                start = gap.end()
+        self.held = self.held[start:]
+        return pieces
+
+    def end(self) -> list[str]:
+        rest, self.held = self.held.strip(), ""
+        return [rest] if rest else []
 
 
 class SpeechEdge(Edge):
@@ -84,18 +125,13 @@ class SpeechEdge(Edge):
         clause = min(_FULL_CLAUSE, max(_FIRST_CLAUSE, self._spoken))
         limit = min(_FULL_LIMIT, _FIRST_LIMIT + 3 * self._spoken)
         for gap in _GAP.finditer(text, 0, _UNBROKEN):
-            before, goes_on = text[: gap.start()], text[gap.end()].islower()
-            size, plain = len(before.encode()), before[-1].isalnum()
-            if "\n" in gap[0] and not (goes_on and plain):
-                return gap.end(), ""
-            if not plain and not goes_on and _SENTENCE_END.search(before) and not _NO_END.search(before):
-                return gap.end(), ""
-            if not plain and size >= clause and _CLAUSE_END.search(before):
+            before = text[: gap.start()]
+            if _is_end(before, gap, clause):
                 return gap.end(), ""
             # An operator that began or ended a piece would be taken for markup.
             beside_operator = before[-1] in _OPERATORS or text[gap.end()] in _OPERATORS
-            if size >= limit and not beside_operator and not _NO_END.search(before):
-                return gap.end(), "," if plain else ""
+            if len(before.encode()) >= limit and not beside_operator and not _NO_END.search(before):
+                return gap.end(), "," if before[-1].isalnum() else ""
         return (_UNBROKEN, "") if len(text) > _UNBROKEN else None
 
     def _say(self, length: int, suffix: str) -> list[Update]:
