@@ -20,6 +20,7 @@ from omnirt.server.gate import Gate
 from omnirt.server.options import ServerOptions
 from omnirt.server.realtime.route import Realtime
 from omnirt.server.speech import speech
+from omnirt.server.speech_stream import speech_stream
 from omnirt.server.transcription import transcription
 
 
@@ -56,6 +57,7 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
     routes = [
         Route("/v1/chat/completions", partial(chat_completions, engine, options), methods=["POST"]),
         Route("/v1/audio/speech", partial(speech, engine, options), methods=["POST"]),
+        WebSocketRoute("/v1/audio/speech/stream", partial(speech_stream, engine)),
         Route("/v1/audio/transcriptions", partial(transcription, engine, False), methods=["POST"]),
         Route("/v1/audio/translations", partial(transcription, engine, True), methods=["POST"]),
         WebSocketRoute("/v1/realtime", realtime.serve),

@@ -24,10 +24,11 @@ _CLONING = ("ref_audio", "references", "speaker_embedding")
 _SIZED = ("wav", "flac")
 
 
-class _SpeechRequest(BaseModel):
+class SpeechFields(BaseModel):
+    """How to speak: what a request shares with a WebSocket's `session.config`."""
+
     model_config = ConfigDict(extra="allow")
 
-    input: str
     model: str | None = None
     voice: VoiceName | None = None
     speaker: VoiceName | None = None
@@ -35,24 +36,36 @@ class _SpeechRequest(BaseModel):
     speed: Annotated[Real, Field(ge=0.25, le=4)] | None = None
     sample_rate: Integer | None = None
     seed: Integer | None = None
+
+    def extra(self) -> list[str]:
+        return [name for name, value in (self.model_extra or {}).items() if value is not None]
+
+    def voice_name(self) -> str:
+        if cloning := [name for name in self.extra() if name in _CLONING]:
+            cause = "this pipeline cannot clone a voice; name one in `voice`"
+            raise InvalidRequestError(cause, cloning[0], "unsupported")
+        return self.voice or self.speaker or "default"
+
+    def output(self, default_format: AudioFormat) -> AudioOutput:
+        rate = PCM_RATE if self.sample_rate is None else self.sample_rate
+        output = AudioOutput(self.response_format or default_format, rate, self.speed or 1.0)
+        with about("sample_rate"):
+            check_sample_rate(output.format, output.rate)
+        return output
+
+
+class _SpeechRequest(SpeechFields):
+    input: str
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
 
 
 async def speech(engine: Engine, options: ServerOptions, request: Request) -> Response:
     body = await read_json(request, _SpeechRequest)
-    extra = [name for name, value in (body.model_extra or {}).items() if value is not None]
-    if cloning := [name for name in extra if name in _CLONING]:
-        raise InvalidRequestError("this pipeline cannot clone a voice; name one in `voice`", cloning[0], "unsupported")
-    rate = PCM_RATE if body.sample_rate is None else body.sample_rate
-    output = AudioOutput(body.response_format or options.speech_format, rate, body.speed or 1.0)
-    with about("sample_rate"):
-        check_sample_rate(output.format, output.rate)
+    voice, output = body.voice_name(), body.output(options.speech_format)
     form = body.stream_format or ("sse" if body.stream else None if output.format in _SIZED else "audio")
-    events = engine.speak(
-        body.input, body.voice or body.speaker or "default", body.seed, output.speed if form else None
-    )
-    headers = ignored(extra)
+    events = engine.speak(body.input, voice, body.seed, output.speed if form else None)
+    headers = ignored(body.extra())
     if form == "sse":
         return EventStream(_stream(events, output, framed=True), headers, type="speech.audio.error")
     if form == "audio":

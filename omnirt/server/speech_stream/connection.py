@@ -1,0 +1,113 @@
+"""One connection: a task that reads events, beside one that speaks."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from starlette.types import Message
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omnirt.engine.core import Done, Engine
+from omnirt.errors import InvalidRequestError, OmnirtError
+from omnirt.runtime.messages import Audio
+from omnirt.server.audio import AudioStream
+from omnirt.server.errors import describe
+from omnirt.server.sockets import accept, encode_event, parse_event, receive_text
+from omnirt.server.speech_stream.script import Script, Sentence
+
+_BACKLOG = 16  # times the longest sentence
+_STALL_S = 60.0
+
+
+async def speech_stream(engine: Engine, socket: WebSocket) -> None:
+    await accept(socket)
+    connection = _Connection(engine, socket)
+    tasks = [asyncio.create_task(connection.read()), asyncio.create_task(connection.speak())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        endings = await asyncio.gather(*tasks, return_exceptions=True)
+    for ending in endings:
+        if isinstance(ending, Exception) and not isinstance(ending, WebSocketDisconnect):
+            raise ending
+
+
+class _Connection:
+    def __init__(self, engine: Engine, socket: WebSocket) -> None:
+        self._engine = engine
+        self._socket = socket
+        self._script = Script(engine.pipeline, _BACKLOG * engine.deployment.limits.max_speech_characters)
+        self._idle_s = engine.deployment.duplex_session.idle_ttl_s
+        self._event_came = asyncio.Event()
+
+    async def read(self) -> None:
+        while True:
+            text = await receive_text(self._socket)
+            try:
+                self._script.apply(await parse_event(text))
+            except InvalidRequestError as error:
+                await self._send_error(error)
+            self._event_came.set()
+
+    async def speak(self) -> None:
+        utterance = sentences = 0
+        while True:
+            if isinstance(cue := self._script.take(), Sentence):
+                await self._say(cue, utterance_index=utterance, sentence_index=sentences)
+                sentences += 1
+            elif cue:
+                await self._send_event("session.done", utterance_index=utterance, total_sentences=sentences)
+                utterance, sentences = utterance + 1, 0
+            elif self._script.closed or not await self._wait_for_event():
+                return await self._send({"type": "websocket.close", "code": 1000})
+
+    async def _wait_for_event(self) -> bool:
+        self._event_came.clear()
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._event_came.wait(), self._idle_s)
+        await self._send_error(InvalidRequestError(f"no event came for {self._idle_s:g} s", code="idle_timeout"))
+        return False
+
+    async def _say(self, sentence: Sentence, **place: int) -> None:
+        output, sent, failed = sentence.delivery.output, 0, False
+        await self._send_event(
+            "audio.start", **place, sentence_text=sentence.text, format=output.format, sample_rate=output.rate
+        )
+        try:
+            async with aclosing(self._audio(sentence)) as frames:
+                async for frame in frames:
+                    await self._send({"type": "websocket.send", "bytes": frame})
+                    sent += len(frame)
+        except OmnirtError as error:
+            failed = True
+            await self._send_error(error)
+        await self._send_event("audio.done", **place, total_bytes=sent, error=failed)
+
+    async def _audio(self, sentence: Sentence) -> AsyncGenerator[bytes, None]:
+        delivery, output = sentence.delivery, sentence.delivery.output
+        playback_speed = output.speed if delivery.streamed else None
+        async with aclosing(self._engine.speak(sentence.text, delivery.voice, delivery.seed, playback_speed)) as events:
+            if not delivery.streamed:
+                yield await output.file([item async for item in events])
+                return
+            audio = AudioStream(output)
+            async for item in events:
+                if isinstance(item, Audio | Done):
+                    for piece in await (audio.push(item) if isinstance(item, Audio) else audio.finish()):
+                        yield piece
+
+    async def _send_error(self, error: Exception) -> None:
+        body = describe(error)[1]
+        await self._send_event("error", message=body["error"]["message"], **body)
+
+    async def _send_event(self, kind: str, **fields: object) -> None:
+        await self._send({"type": "websocket.send", "text": encode_event({"type": kind, **fields})})
+
+    async def _send(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(min(_STALL_S, self._idle_s or _STALL_S)):
+                await self._socket.send(message)
+        except (TimeoutError, RuntimeError):  # The second is how a socket that is already closing refuses.
+            raise WebSocketDisconnect(1006) from None

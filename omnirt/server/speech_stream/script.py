@@ -1,0 +1,112 @@
+"""Turns a client's events into what is to be spoken, in order."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from omnirt.engine.validation import validate
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Pipeline
+from omnirt.models.cascade.speech import Granularity, Sentences, without_markup
+from omnirt.server.audio import AudioOutput
+from omnirt.server.sockets import Json
+from omnirt.server.speech import SpeechFields
+
+
+class _Config(SpeechFields):
+    stream_audio: bool = False
+    split_granularity: Granularity = "none"
+    word_timestamps: Literal[False] | None = None
+
+
+class _Text(BaseModel):
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    voice: str
+    seed: int | None
+    output: AudioOutput
+    streamed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    text: str
+    delivery: Delivery
+
+
+class EndOfUtterance:
+    text = " "  # It counts as a character, so that ends cannot pile up without limit.
+
+
+class Script:
+    def __init__(self, pipeline: Pipeline, most_characters: int) -> None:
+        self.closed = False
+        self._pipeline = pipeline
+        self._most_characters = most_characters
+        self._delivery: Delivery | None = None
+        self._sentences = Sentences("none")
+        self._in_utterance = False
+        self._cues: deque[Sentence | EndOfUtterance] = deque()
+        self._characters = 0
+
+    def apply(self, event: Json) -> None:
+        """An event that is refused changes nothing."""
+        if self.closed:
+            raise InvalidRequestError("no event may follow session.close", code="bad_event")
+        match event["type"]:
+            case "session.config":
+                self._configure(validate(_Config, event))
+            case "input.text":
+                self._write(validate(_Text, event).text)
+            case "input.done":
+                self._end()
+            case "session.close":
+                self.closed = True
+            case other:
+                known = "session.config, input.text, input.done and session.close"
+                raise InvalidRequestError(f"{other[:100]!r} is not one of {known}", "type", "unknown_event")
+
+    def take(self) -> Sentence | EndOfUtterance | None:
+        while self._cues:
+            cue = self._cues.popleft()
+            self._characters -= len(cue.text)
+            if isinstance(cue, EndOfUtterance) or any(map(str.isalnum, without_markup(cue.text))):
+                return cue
+        return None
+
+    def _configure(self, config: _Config) -> None:
+        if "speech" not in self._pipeline.tasks:
+            raise InvalidRequestError("this server has no speech model; add one with --tts", "model", "unsupported")
+        if self._in_utterance:
+            raise InvalidRequestError("an utterance is in progress; send input.done first", code="bad_event")
+        voice = self._pipeline.find_voice(config.voice_name())
+        output = config.output("pcm" if config.stream_audio else "wav")
+        self._delivery = Delivery(voice, config.seed, output, config.stream_audio)
+        self._sentences = Sentences(config.split_granularity)
+
+    def _write(self, text: str) -> None:
+        delivery = self._admit(len(self._sentences.held) + len(text))
+        self._in_utterance |= bool(text)
+        self._add(*(Sentence(piece, delivery) for piece in self._sentences.write(text)))
+
+    def _end(self) -> None:
+        delivery = self._admit(0)
+        self._in_utterance = False
+        self._add(*(Sentence(piece, delivery) for piece in self._sentences.end()), EndOfUtterance())
+
+    def _admit(self, characters: int) -> Delivery:
+        if self._delivery is None:
+            raise InvalidRequestError("send a valid session.config first", code="bad_event")
+        if self._characters + characters > self._most_characters:
+            cause = f"at most {self._most_characters} characters may wait to be spoken; send less, or wait for audio"
+            raise InvalidRequestError(cause, code="input_backpressure")
+        return self._delivery
+
+    def _add(self, *cues: Sentence | EndOfUtterance) -> None:
+        self._cues += cues
+        self._characters += sum(len(cue.text) for cue in cues)
