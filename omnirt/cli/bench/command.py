@@ -17,17 +17,24 @@ class WorkloadName(StrEnum):
     TEXT = "text"
     VOICE = "voice"
     SPEECH = "speech"
+    REALTIME = "realtime"
 
 
 def bench(
     url: Annotated[str, Option(help="The server's address.")] = "http://127.0.0.1:8000",
     workload: Annotated[
-        WorkloadName, Option(help="text: streamed chat. voice: chat with a spoken reply. speech: text to speech.")
+        WorkloadName,
+        Option(
+            help="text: streamed chat. voice: chat with a spoken reply. speech: text to speech. "
+            "realtime: spoken turns over /v1/realtime."
+        ),
     ] = WorkloadName.TEXT,
     model: Annotated[str | None, Option(show_default="the first that the server lists")] = None,
     api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
-    concurrency: Annotated[int, Option(min=1, help="Requests in flight at once.")] = 1,
-    requests: Annotated[int | None, Option(min=1, show_default="twice the concurrency, at least 4")] = None,
+    concurrency: Annotated[int, Option(min=1, help="Requests in flight, or sessions open, at once.")] = 1,
+    requests: Annotated[
+        int | None, Option(min=1, help="Requests, or turns, in all.", show_default="twice the concurrency, at least 4")
+    ] = None,
     prompt_tokens: Annotated[
         int | None, Option(min=1, help="Random tokens in each request.", show_default="120 for text, else 32")
     ] = None,
@@ -37,8 +44,13 @@ def bench(
     voice: Annotated[list[str] | None, Option(help="Repeat it to alternate voices.", show_default="alloy")] = None,
     audio: Annotated[
         list[Path] | None,
-        Option(exists=True, dir_okay=False, help="A spoken question, WAV or MP3. Repeat it to alternate questions."),
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="A spoken question: WAV or MP3, or for realtime any file. Repeat it to alternate.",
+        ),
     ] = None,
+    commit: Annotated[bool, Option("--commit", help="End realtime turns by commits, not by the server's VAD.")] = False,
     seed: Annotated[
         int | None, Option(help="Repeats a run's prompts, which the server may have cached.", show_default="fresh")
     ] = None,
@@ -51,16 +63,20 @@ def bench(
 
     if audio and workload is WorkloadName.SPEECH:
         raise typer.BadParameter("the speech workload takes no question; use --workload voice", param_hint="--audio")
+    if not audio and workload is WorkloadName.REALTIME:
+        raise typer.BadParameter("the realtime workload needs a spoken question", param_hint="--audio")
+    if commit and workload is not WorkloadName.REALTIME:
+        raise typer.BadParameter("only --workload realtime has turns to commit", param_hint="--commit")
+    questions = [file.read_bytes() for file in audio or ()]
+    load = Workload(workload.value, prompt_tokens, max_tokens, voice or Workload.voices, questions, commit)
+    requests = requests or max(4, 2 * concurrency)
     try:
         endpoint = Endpoint(url, api_key, timeout)
         model = choose_model(endpoint, model)
+        report = measure(endpoint, model, load, requests=requests, concurrency=concurrency, seed=seed)
     except OmnirtError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
-    questions = [file.read_bytes() for file in audio or ()]
-    load = Workload(workload.value, prompt_tokens, max_tokens, voice or Workload.voices, questions)
-    requests = requests or max(4, 2 * concurrency)
-    report = measure(endpoint, model, load, requests=requests, concurrency=concurrency, seed=seed)
     if as_json:
         typer.echo(json.dumps({"workload": workload, "model": model, "concurrency": concurrency, **asdict(report)}))
     else:

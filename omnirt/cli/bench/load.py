@@ -4,10 +4,13 @@ import asyncio
 import json
 import secrets
 import time
+from itertools import chain, cycle, islice
 
 import uvloop
 
+from omnirt.cli.bench.call import call
 from omnirt.cli.bench.outcome import read_chat, read_speech, refusal
+from omnirt.cli.bench.recordings import to_pcm
 from omnirt.cli.bench.report import Report, summarise
 from omnirt.cli.bench.wire import Endpoint, Reply
 from omnirt.cli.bench.workloads import Workload
@@ -32,6 +35,8 @@ def measure(
     endpoint: Endpoint, model: str, workload: Workload, *, requests: int, concurrency: int, seed: int | None = None
 ) -> Report:
     """Without a seed, the prompts are ones that no earlier run has sent."""
+    if workload.kind == "realtime":
+        return uvloop.run(_converse(endpoint, model, workload, requests, concurrency, seed))
     bodies = iter(workload.bodies(model, requests, secrets.randbits(64) if seed is None else seed))
     replies: list[Reply] = []
 
@@ -48,3 +53,16 @@ def measure(
     if workload.kind == "speech":
         return summarise([read_speech(reply) for reply in replies], duration_s)
     return summarise([read_chat(reply, spoken=workload.kind == "voice") for reply in replies], duration_s)
+
+
+async def _converse(
+    endpoint: Endpoint, model: str, workload: Workload, turns: int, callers: int, seed: int | None
+) -> Report:
+    questions = list(islice(cycle(map(to_pcm, workload.questions)), turns))
+    calls = [
+        call(endpoint, model, workload.session(caller, seed), questions[caller::callers], commits=workload.commits)
+        for caller in range(min(callers, turns))
+    ]
+    began = time.perf_counter()
+    outcomes = await asyncio.gather(*calls)
+    return summarise(list(chain(*outcomes)), time.perf_counter() - began)

@@ -28,9 +28,9 @@ def refusal(reply: Reply) -> str | None:
     if reply.status in (0, 200):
         return None
     try:
-        cause = _message(json.loads(reply.body))
+        cause = error_message(json.loads(reply.body))
     except ValueError:
-        cause = _message(reply.body.decode(errors="replace"))
+        cause = error_message(reply.body.decode(errors="replace"))
     return f"HTTP {reply.status}: {cause}" if cause else f"HTTP {reply.status}"
 
 
@@ -52,7 +52,7 @@ def read_chat(reply: Reply, *, spoken: bool) -> Outcome:
                 break
             chunk = json.loads(data)
             if chunk.get("error") or chunk.get("object") == "error":
-                return Outcome(f"error in the stream: {_message(chunk)}")
+                return Outcome(f"error in the stream: {error_message(chunk)}")
             _add_chunk(outcome, arrival, chunk)
         else:
             return Outcome(reply.failure or "the stream ended without [DONE]")
@@ -102,7 +102,7 @@ def _events(reply: Reply) -> Iterator[tuple[float, bytes]]:
                 yield arrival, data
 
 
-def _message(body: object) -> str:
+def error_message(body: object) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
         body = inner
     return " ".join(str(body).split())[:300]

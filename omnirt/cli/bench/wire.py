@@ -13,6 +13,7 @@ from functools import cache
 from urllib.parse import quote, urlsplit
 
 import httptools
+from websockets.asyncio.client import connect
 
 from omnirt.errors import ConfigError
 
@@ -43,18 +44,25 @@ class Endpoint:
         except ValueError as error:
             raise ConfigError(f"--url: {url!r} is not a server's address: {error}") from None
         self.url = url
-        self._host, self._secure, self._timeout_s = parts.hostname, parts.scheme == "https", timeout_s
+        self._host, self._secure, self.timeout_s = parts.hostname, parts.scheme == "https", timeout_s
         self._root = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%")
         self._headers = f"Host: {parts.netloc}\r\nConnection: close\r\nContent-Type: application/json\r\n"
-        if api_key:
-            self._headers += f"Authorization: Bearer {api_key.strip()}\r\n"
+        self._key = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._headers += "".join(f"{name}: {value}\r\n" for name, value in self._key.items())
+        self._socket_root = f"{'wss' if self._secure else 'ws'}://{parts.netloc}{self._root}"
+
+    def realtime(self, model: str) -> connect:
+        url = f"{self._socket_root}/v1/realtime?model={quote(model)}"
+        return connect(
+            url, additional_headers=self._key, open_timeout=self.timeout_s, compression=None, max_size=None, proxy=None
+        )
 
     async def exchange(self, route: str, body: bytes = b"") -> Reply:
         """POST `body`, or GET without one. A network failure is recorded in the reply, not raised."""
         method, length = ("POST", f"Content-Length: {len(body)}\r\n") if body else ("GET", "")
         recorder = _Recorder(f"{method} {self._root}{route} HTTP/1.1\r\n{self._headers}{length}\r\n".encode() + body)
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout(self.timeout_s):
                 transport, _ = await asyncio.get_running_loop().create_connection(
                     lambda: recorder, self._host, self._port, ssl=_tls() if self._secure else None
                 )
@@ -63,7 +71,7 @@ class Endpoint:
                 finally:
                     transport.abort()
         except TimeoutError:
-            recorder.end(f"no complete reply within {self._timeout_s:g} s")
+            recorder.end(f"no complete reply within {self.timeout_s:g} s")
         except OSError as error:
             plain = isinstance(error, ConnectionError) and error.errno
             recorder.end(f"cannot connect: {os.strerror(plain) if plain else error}")

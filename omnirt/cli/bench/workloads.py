@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["text", "voice", "speech"]
+Kind = Literal["text", "voice", "speech", "realtime"]
 
 # Each is one token, with its space, in the common vocabularies.
 _NOUNS = (
@@ -25,6 +25,7 @@ class Workload:
     max_tokens: int | None = None
     voices: Sequence[str] = ("alloy",)  # taken in turn
     questions: Sequence[bytes] = ()  # audio files, taken in turn; without any, the question is text
+    commits: bool = False  # a realtime caller ends its own turns
 
     @property
     def route(self) -> str:
@@ -34,6 +35,21 @@ class Workload:
         """Requests that differ from their first words on, so that a prefix cache cannot help."""
         chance = random.Random(seed)
         return [json.dumps({"model": model, **self._body(index, chance)}).encode() for index in range(count)]
+
+    def session(self, caller: int, seed: int | None) -> dict[str, object]:
+        form = {"type": "audio/pcm", "rate": 24_000}
+        return {
+            "type": "realtime",
+            "output_modalities": ["audio"],
+            "audio": {
+                "input": {"format": form, "turn_detection": None if self.commits else {"type": "server_vad"}},
+                "output": {"format": form, "voice": self.voices[caller % len(self.voices)]},
+            },
+            "max_output_tokens": self.max_tokens or 64,
+            "temperature": 0,
+            "ignore_eos": True,
+            **({} if seed is None else {"seed": seed}),
+        }
 
     def _body(self, index: int, chance: random.Random) -> dict[str, object]:
         prompt_tokens, max_tokens = (120, 128) if self.kind == "text" else (32, 64)
