@@ -3,16 +3,23 @@
 import argparse
 import itertools
 import random
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
 
 from libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
-from servers import OMNIRT_SERVE, serving
+from servers import OMNIRT_SERVE, Server, serving
 from table import print_table
 
+from omnirt.cli.bench.report import Report
 from omnirt.cli.bench.workloads import Workload
 
 VOICES = ("en_US-john-medium", "en_US-ljspeech-medium")
 CALLERS = 16
+SESSIONS, TURNS = 4, 3
+CASCADE = [*OMNIRT_SERVE, "--asr", ASR, "--llm", LLM, "--tts", TTS]
+ENDINGS = ("First sound after speech_stopped, median, s", "First sound after a commit, median, s")
 FORMS = ("What can you tell me about {}?", "Why do people care about {}?", "How would you explain {} to a child?")
 TOPICS = (
     "the moon, the ocean, the weather, electricity, ancient Rome, classical music, healthy food, the human heart, "
@@ -31,7 +38,7 @@ def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence
     def asking(spoken: Sequence[bytes], voices: Sequence[str]) -> Workload:
         return Workload("voice", max_tokens=REPLY_TOKENS, voices=voices, questions=spoken)
 
-    with serving([*OMNIRT_SERVE, "--asr", ASR, "--llm", LLM, "--tts", TTS]) as server:
+    with serving(CASCADE) as server:
         server.load(asking(warm_up, VOICES), requests=len(warm_up), concurrency=1)
         alone = server.load(asking(questions, VOICES[:1]), requests=len(questions), concurrency=1)
         with server.peak_memory() as peak:
@@ -55,19 +62,61 @@ def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence
     }
 
 
+@contextmanager
+def session_server(warm_up: Sequence[bytes]) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as deploy:
+        # One more, for a session that is still closing.
+        print(f"duplex_session: {{max_sessions: {SESSIONS + 1}}}", file=deploy, flush=True)
+        with serving([*CASCADE, "--deploy-config", deploy.name]) as server:
+            server.load(Workload("realtime", None, 8, VOICES, warm_up), requests=len(VOICES), concurrency=len(VOICES))
+            yield server
+
+
+def in_sessions(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence[bytes]) -> dict[str, float]:
+    def alone(server: Server, commits: bool) -> list[Report]:
+        """A session for each question, since the libraries are given no history either."""
+        loads = [Workload("realtime", None, REPLY_TOKENS, VOICES[:1], [question], commits) for question in questions]
+        return [server.load(load, requests=1, concurrency=1) for load in loads]
+
+    def first_sound(reports: Sequence[Report]) -> float:
+        return median(report.first_audio_s.median for report in reports if report.first_audio_s)
+
+    # Two servers, so that no question is found in the prefix cache.
+    with session_server(warm_up) as server:
+        committed = alone(server, commits=True)
+    with session_server(warm_up) as server:
+        detected = alone(server, commits=False)
+        load = Workload("realtime", None, REPLY_TOKENS, VOICES, crowd)
+        together = server.load(load, requests=SESSIONS * TURNS, concurrency=SESSIONS)
+    assert together.first_audio_s
+    return {
+        **dict(zip(ENDINGS, map(first_sound, (detected, committed)), strict=True)),
+        "1 caller, underruns": sum(report.underruns for report in detected + committed),
+        f"{SESSIONS} callers, first sound, median, s": together.first_audio_s.median,
+        f"{SESSIONS} callers, first sound, p95, s": together.first_audio_s.p95,
+        f"{SESSIONS} callers, underruns": together.underruns,
+        f"{SESSIONS} callers, silence in underruns, s": together.underrun_s,
+        f"{SESSIONS} callers, audio, s": together.audio_s,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["omnirt", "libraries"])
     parser.add_argument("--questions", type=int, default=9, choices=range(1, 25), metavar="1..24")
+    parser.add_argument("--realtime", action="store_true", help="ask over /v1/realtime, not the chat route")
     args = parser.parse_args()
 
     spoken = spoken_questions(len(VOICES) + CALLERS + args.questions)
     warm_up, questions, crowd = spoken[: len(VOICES)], spoken[len(VOICES) : -CALLERS], spoken[-CALLERS:]
     sides = {}
     if args.only != "libraries":
-        sides["omnirt"] = served(warm_up, questions, crowd)
+        sides["omnirt"] = (in_sessions if args.realtime else served)(warm_up, questions, crowd)
     if args.only != "omnirt":
-        sides = {"Libraries in turn": InTurn(VOICES[0]).first_sound(warm_up, questions), **sides}
+        in_turn = InTurn(VOICES[0]).first_sound(warm_up, questions)
+        if args.realtime:
+            in_turn = dict.fromkeys(ENDINGS, in_turn.pop("First sound, median, s")) | in_turn
+        sides = {"Libraries in turn": in_turn, **sides}
     print_table(sides)
 
 
