@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test test-all test-cuda test-npu test-oldest test-vllm lint
+.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
@@ -15,11 +15,12 @@ test-all:
 	$(MAKE) test
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync test-cuda test-npu test-oldest
 	$(MAKE) test-vllm
+	$(MAKE) test-pipecat
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
 
-test-oldest test-vllm: test-%: .venv/.test
+test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
 
 lint: .venv/.test
