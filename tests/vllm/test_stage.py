@@ -1,5 +1,6 @@
 """The stage beside our own runner, on the same tiny weights. To vLLM they are a type that our decoder refuses."""
 
+import json
 import threading
 from collections import defaultdict
 
@@ -8,10 +9,11 @@ import pytest
 import torch
 
 from omnirt.errors import ConfigError, EngineError
-from omnirt.models.base import StageSetup
+from omnirt.models.base import Function, StageSetup, Tools
+from omnirt.models.decoder.grammar import constrain
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.runtime.messages import Append, EndInput, ReplacePrompt, Rows, Snapshot
+from omnirt.runtime.messages import Append, EndInput, ReplacePrompt, Rows, Snapshot, ToolCall
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
 from omnirt.testing.tiny import write_decoder
@@ -141,6 +143,29 @@ def test_replaced_prompt_starts_an_epoch_and_fences_the_old_answer(stages):
     assert {output.epoch for output in vllm.outputs["a"]} == {1} and not vllm.outputs["a"][0].items
     assert vllm.tokens("a") == run(ours, Append(SECOND), max_tokens=200, ignore_eos=True)
     assert vllm.finish("a").usage.generated_tokens == 200
+
+
+@pytest.mark.parametrize("marks", [{}, {"<tool_call>": 0, "</tool_call>": 1}], ids=["spelled", "tokens"])
+def test_required_call_is_the_same_as_on_our_runner_after_a_replaced_prompt(stages, marks):
+    tools = Tools([Function("set", "", {"properties": {"on": {"type": "boolean"}}, "required": ["on"]})], only="set")
+    for stage in stages:
+        stage.submit("a", Append(SECOND), constraint=constrain(tools, None, "none", marks))
+        while len(stage.tokens("a")) < 3:
+            stage.step()
+        stage.update("a", ReplacePrompt(FIRST), EndInput())
+        stage.drain()
+        pieces = [item for item in stage.items("a", 1) if isinstance(item, ToolCall)]
+        assert (pieces[0].name, stage.finish("a").reason) == ("set", "stop")
+        assert json.loads("".join(piece.arguments for piece in pieces)) in ({"on": True}, {"on": False})
+    assert stages[0].items("a", 1) == stages[1].items("a", 1)
+
+
+@pytest.mark.parametrize("schema", [None, {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 3}])
+def test_text_or_json_beside_a_tool_is_the_same_as_on_our_runner(stages, schema):
+    constraint = constrain(Tools([Function("f")], "none" if schema else "auto"), schema, "none", {"<tool_call>": 0})
+    for stage in stages:
+        assert run(stage, Append(FIRST), constraint=constraint) != run(stage, Append(FIRST), name="plain")
+    assert stages[0].items("a") == stages[1].items("a")
 
 
 def test_abort_gives_the_counts_so_far_and_nothing_follows_it(stages):

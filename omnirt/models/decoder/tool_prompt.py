@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from omnirt.models.base import Call, Function, Picture, Sound, Turn
-from omnirt.models.decoder.calls import CALL, END_CALL, written_call
+from omnirt.models.decoder.calls import written_call
 
 
 def declared(function: Function) -> dict[str, Any]:
@@ -50,9 +50,8 @@ def tool_instructions(functions: Sequence[Function]) -> str:
     listed = "\n".join(json.dumps(declared(function), ensure_ascii=False) for function in functions)
     return (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
-        f"To call one, write its name and arguments as JSON between {CALL} and {END_CALL}:\n"
-        f"{written_call('function_name', json.dumps({'argument': 'value'}))}\n"
-        "Its result comes back between <tool_response> and </tool_response>. If you need no function, just answer."
+        "If you need none, just answer. To call one, reply in this form:\n"
+        f"{written_call('function_name', json.dumps({'argument': 'value'}))}"
     )
 
 
