@@ -12,7 +12,7 @@ from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
 from omnirt.media.fetch import UrlPolicy, decode_base64, fetch
-from omnirt.models.base import Modality, Picture, Pipeline, Sound, Turn
+from omnirt.models.base import Call, Modality, Picture, Pipeline, Sound, Turn
 
 _DECODERS = 2
 _WAY_OUT = {"audio": "serve it with --asr", "image": "serve a vision model", "video": "serve a vision model"}
@@ -73,11 +73,22 @@ class _SpokenReply(BaseModel):
     transcript: str | None = None
 
 
+class _Invocation(BaseModel):
+    name: str
+    arguments: str
+
+
+class _ToolCall(BaseModel):
+    id: str
+    function: _Invocation
+
+
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[_Text | _Refusal | _MediaPart, Field(discriminator="type")]] | None = None
     audio: _SpokenReply | None = None
-    tool_calls: list[object] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
 class Conversation(BaseModel):
@@ -91,6 +102,17 @@ def about(param: str) -> Iterator[None]:
         yield
     except InvalidRequestError as error:
         raise InvalidRequestError(error.cause, param, error.code) from None
+
+
+def _check_calls(messages: Sequence[Message]) -> None:
+    made: set[str] = set()
+    for index, message in enumerate(messages):
+        if message.tool_calls and message.role != "assistant":
+            raise InvalidRequestError("only the assistant makes calls", f"messages[{index}].tool_calls")
+        made.update(call.id for call in message.tool_calls or ())
+        if message.role == "tool" and message.tool_call_id not in made:
+            cause = "it must be the id of a call in an earlier message"
+            raise InvalidRequestError(cause, f"messages[{index}].tool_call_id")
 
 
 class MediaReader:
@@ -113,13 +135,18 @@ class MediaReader:
         return Sound(samples)
 
     async def turns(self, messages: Sequence[Message], caps: Mapping[str, int], hear_videos: bool) -> list[Turn]:
+        _check_calls(messages)
         self._check(messages, caps, hear_videos)
         turns: list[Turn] = []
         for index, message in enumerate(messages):
-            turns.append(turn := Turn("system" if message.role == "developer" else message.role, []))
+            role = "system" if message.role == "developer" else message.role
+            calls = [Call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+            turns.append(turn := Turn(role, [], calls, message.tool_call_id if role == "tool" else None))
             content = message.content
             if content is None and message.audio is not None:
                 content = message.audio.transcript
+            if content is None and calls:
+                continue
             if content is None:
                 cause = "a message needs content; for an earlier spoken reply, send its transcript"
                 raise InvalidRequestError(cause, f"messages[{index}].content")
@@ -138,10 +165,6 @@ class MediaReader:
     def _check(self, messages: Sequence[Message], caps: Mapping[str, int], hear_videos: bool) -> None:
         counts: Counter[Modality] = Counter()
         for index, message in enumerate(messages):
-            if message.tool_calls:
-                raise InvalidRequestError(
-                    "tool calls are not supported", f"messages[{index}].tool_calls", "unsupported"
-                )
             for place, part in enumerate(message.content if isinstance(message.content, list) else []):
                 if (modality := _MODALITY.get(part.type)) is None:
                     continue

@@ -10,10 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omnirt.engine.core import Done, Engine
-from omnirt.runtime.messages import Audio, Logprob, Text, Usage
+from omnirt.runtime.messages import Audio, Logprob, Text, ToolCall, Usage
 from omnirt.server.audio import AudioStream
 from omnirt.server.bodies import EventStream, event, ignored, json_response, read_json
 from omnirt.server.chat_request import ChatRequest
+from omnirt.server.chat_tools import call_delta, whole_calls
 from omnirt.server.options import ServerOptions
 
 Json = dict[str, Any]
@@ -47,7 +48,10 @@ class _Completion:
         assert isinstance(done, Done)
         text = "".join(item.text for item in texts)
         message: Json = {"role": "assistant", "content": text if self._written else None, "refusal": None}
-        choice = {"index": 0, "message": message, "logprobs": self._logprobs(texts), "finish_reason": done.reason}
+        if calls := whole_calls(item for item in events if isinstance(item, ToolCall)):
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        reason = _finish_reason(done, bool(calls))
+        choice = {"index": 0, "message": message, "logprobs": self._logprobs(texts), "finish_reason": reason}
         if self._spoken:
             data = await self._output.file(events)
             message["audio"] = {"id": self._audio_id, "data": data, "expires_at": self._expires_at, "transcript": text}
@@ -65,6 +69,7 @@ class _Completion:
         audio = AudioStream(self._output) if self._spoken and openai_form else None
         # A client's accumulator joins strings and adds numbers, so the role, the id and the expiry are sent once.
         opening: Json | None = {"role": "assistant"} | ({"audio": {"id": self._audio_id}} if audio else {})
+        called = False
         async with aclosing(self._events) as events:
             async for item in events:
                 chunks = []
@@ -74,6 +79,9 @@ class _Completion:
                         delta["audio"] = {"transcript": item.text}
                     if delta:
                         chunks.append(self._chunk(delta, "text", self._logprobs([item])))
+                elif isinstance(item, ToolCall):
+                    called = True
+                    chunks.append(self._chunk({"tool_calls": [call_delta(item)]}, "text"))
                 elif isinstance(item, Audio) and audio:
                     chunks += self._audio_chunks(await audio.push(item))
                 elif isinstance(item, Audio):
@@ -82,7 +90,8 @@ class _Completion:
                     if audio:
                         chunks += self._audio_chunks(await audio.finish())
                         chunks.append(self._chunk({"audio": {"expires_at": self._expires_at}}, "audio"))
-                    chunks.append(self._chunk({}, "audio" if audio else "text", finish_reason=item.reason))
+                    reason = _finish_reason(item, called)
+                    chunks.append(self._chunk({}, "audio" if audio else "text", finish_reason=reason))
                     if self._body.stream_options.include_usage:
                         counts = {"usage": _usage(item.usage), "metrics": self._metrics(item)}
                         chunks.append(event(self._head | {"choices": [], "modality": "text"} | counts))
@@ -117,6 +126,10 @@ class _Completion:
     def _metrics(self, done: Done) -> Json:
         names = [stage.name for stage in self._engine.plan.stages]
         return {"stages": [{"stage_id": n, "name": names[n], "usage": end.usage} for n, end in done.stages.items()]}
+
+
+def _finish_reason(done: Done, called: bool) -> str:
+    return "tool_calls" if called and done.reason == "stop" else done.reason
 
 
 def _usage(usage: Usage) -> Json:

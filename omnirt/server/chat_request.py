@@ -11,14 +11,12 @@ from omnirt.engine.sampling import MOST_ALTERNATIVES, Sampling
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import AudioFormat
 from omnirt.server.audio import AudioOutput, VoiceName
+from omnirt.server.chat_tools import ToolFields
 
 # An answer without these would be wrong, so they are refused unless they ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "ref_audio": (),
 }
 # The template's own options, which would change what the call returns.
@@ -42,7 +40,7 @@ class _MediaOptions(_Options):
     use_audio_in_video: bool | None = None
 
 
-class ChatRequest(Sampling, Conversation):
+class ChatRequest(Sampling, Conversation, ToolFields):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -85,6 +83,8 @@ class ChatRequest(Sampling, Conversation):
             hear_videos=bool(self.mm_processor_kwargs.use_audio_in_video),
             live=self.stream,
             voice_param="audio.voice" if self.audio.voice else "speaker" if self.speaker else "voice",
+            tools=self.offered_tools(),
+            json_schema=self.answer_schema(),
         )
 
     def audio_output(self) -> AudioOutput:

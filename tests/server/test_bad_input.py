@@ -19,6 +19,14 @@ def check(response, param, cause, status=400):
     assert cause in error["message"] and (param or "") in error["message"]
 
 
+def offering(*functions):
+    return {"tools": [{"type": "function", "function": function} for function in ({"name": "f"}, *functions)]}
+
+
+def matching(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("body", "param", "cause"),
@@ -51,8 +59,23 @@ def check(response, param, cause, status=400):
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"min_tokens": 2**65, "max_tokens": 2**66}, "min_tokens", "larger than"),
         ({"n": 2}, "n", "not support"),
-        ({"tools": [{"type": "function"}]}, "tools", "not support"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not support"),
+        ({"functions": [{"name": "f"}]}, "functions", "not support"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type", "'function'"),
+        (offering({"name": "a b"}), "tools[1].function.name", "letters"),
+        (offering({"name": "f"}), "tools[1].function.name", "two functions"),
+        (offering({"name": "g", "parameters": {"type": "array"}}), "tools[1].function.parameters", "object"),
+        (offering({"name": "g", "parameters": {"required": 1}}), "tools[1].function.parameters", "required"),
+        (offering({"name": "g", "description": "a" * 2**18}), "tools", "exceed the limit"),
+        (offering(*[{"name": "g"}] * 128), "tools", "at most 128"),
+        (offering() | {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "not among"),
+        (offering() | {"min_tokens": 1}, "min_tokens", "leave it out"),
+        ({"tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"messages": [{"role": "tool", "content": "", "tool_call_id": "a"}]}, "messages[0].tool_call_id", "earlier"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        (matching({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (matching({"$ref": "#/$defs/absent"}), "response_format", "absent"),
+        (matching({"type": "integer", "minimum": 2, "maximum": 1}), "response_format", "minimum (2)"),
         ({"modalities": ["image"]}, "modalities[0]", "'audio'"),
         ({"modalities": ["audio"], "audio": {"voice": "john"}}, "audio.voice", "mean en_US-john-medium"),
         ({"modalities": ["audio"], "audio": {"format": "midi"}}, "audio.format", "'mp3'"),
