@@ -3,7 +3,19 @@
 import pytest
 import torch
 
-from omnirt.runtime.messages import Append, EndInput, Frames, Hidden, Media, Progress, ReplacePrompt, Rows, Snapshot, Update, Usage
+from omnirt.runtime.messages import (
+    Append,
+    EndInput,
+    Frames,
+    Hidden,
+    Media,
+    Progress,
+    ReplacePrompt,
+    Rows,
+    Snapshot,
+    Update,
+    Usage,
+)
 from omnirt.testing.probes import Denoiser, Vocoder
 from omnirt.testing.rig import Rig
 

@@ -82,7 +82,7 @@ def test_vllm_is_given_its_share_of_the_plan(tiny_model):
     settings = {"max_num_seqs": 5, "max_model_len": 2048, "enable_prefix_caching": False, "enforce_eager": True}
     stage, arguments = planned(tiny_model, trust_remote_code=True, **settings)
     assert settings.items() <= arguments.items()
-    assert arguments["kv_cache_memory_bytes"] == stage.kv_bytes == (5 * 1024 + 256) * TOKEN_BYTES
+    assert arguments["kv_cache_memory_bytes"] == stage.kv_bytes == (5 * 2048 + 256) * TOKEN_BYTES
     assert arguments["gpu_memory_utilization"] == stage.total_bytes / 2**36
     assert (arguments["dtype"], arguments["trust_remote_code"]) == ("float32", False)
 
@@ -93,9 +93,9 @@ def test_context_leaves_room_for_the_blocks_that_vllm_cannot_use(tiny_model):
 
 
 def test_ranks_split_a_stage_over_cards_but_share_the_hosts_memory(tiny_model):
-    whole, _ = planned(tiny_model)
-    card, per_card = planned(tiny_model, tensor_parallel_size=2)
-    host, per_rank = planned(tiny_model, dedicated=False, tensor_parallel_size=2)
+    whole, _ = planned(tiny_model, max_model_len=1024)  # A longer context gets more cache on a card than on the host.
+    card, per_card = planned(tiny_model, max_model_len=1024, tensor_parallel_size=2)
+    host, per_rank = planned(tiny_model, dedicated=False, max_model_len=1024, tensor_parallel_size=2)
     assert (2 * card.weight_bytes, 2 * card.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
     assert (host.weight_bytes, host.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
     assert per_card["kv_cache_memory_bytes"] == per_rank["kv_cache_memory_bytes"] == card.kv_bytes

@@ -13,6 +13,12 @@ from omnirt.server.sockets import Json
 _DUPLEX_INPUT_RATE = 16000
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 _CONTEXT_WITHOUT_A_MODEL = 1024
+_FIELD_OF_PARAM = {  # The engine names fields as chat completions do.
+    "modalities": "output_modalities",
+    "messages": "instructions",
+    "model": "type",
+    "language": "audio.input.transcription.language",
+}
 
 
 def capabilities(engine: Engine) -> Json:
@@ -59,11 +65,7 @@ async def checked(engine: Engine, settings: Settings, name: str) -> Settings:
             engine.check_chat(settings.chat_options())
             await Window(engine, settings).route([])
     except InvalidRequestError as error:
-        field = {"modalities": "output_modalities", "messages": "instructions", "model": "type"}.get(
-            error.param or "", error.param
-        )
-        field = "audio.input.transcription.language" if field == "language" else field
-        raise InvalidRequestError(
-            error.cause, ".".join(filter(None, [name, field])), "invalid_session_config"
-        ) from None
+        param = (error.param or "").replace(".function", "")
+        field = ".".join(filter(None, [name, _FIELD_OF_PARAM.get(param, param)]))
+        raise InvalidRequestError(error.cause, field, "invalid_session_config") from None
     return settings

@@ -26,6 +26,12 @@ CASES = [
     (UPDATE, {"session": {"ref_audio": "data:,"}}, "invalid_session_config", "session.ref_audio"),
     (UPDATE, {"session": {"instructions": "word " * 9000}}, "invalid_session_config", "session.instructions"),
     (UPDATE, {"session": {"tool_choice": "required"}}, "invalid_session_config", "session.tool_choice"),
+    (
+        UPDATE,
+        {"session": {"tools": [{"name": "f", "parameters": {"type": "x"}}]}},
+        "invalid_session_config",
+        "session.tools[0].parameters",
+    ),
     (UPDATE, heard(format={"type": "audio/ogg"}), "unsupported_audio_format", "session.audio.input.format.type"),
     (UPDATE, heard(format={"rate": 7}), "unsupported_audio_format", "session.audio.input.format.rate"),
     (
