@@ -18,6 +18,7 @@ from omnirt.server.chat import chat_completions
 from omnirt.server.errors import error_response
 from omnirt.server.gate import Gate
 from omnirt.server.options import ServerOptions
+from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.route import Realtime
 from omnirt.server.speech import speech
 from omnirt.server.speech_stream import speech_stream
@@ -67,6 +68,7 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/metrics", metrics),
+        *playground_routes(),
     ]
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})

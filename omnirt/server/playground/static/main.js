@@ -1,0 +1,234 @@
+// The controls. A session is opened only when the user asks for something, since a server may have just one.
+
+import { Conversation } from "./conversation.js";
+import { byId } from "./dom.js";
+import { openMicrophone } from "./microphone.js";
+import { toDataUrl, watchForPictures } from "./picture.js";
+import { describeServer } from "./server.js";
+import { openSession } from "./session.js";
+import { Speaker } from "./speaker.js";
+import { addDivider } from "./transcript.js";
+import { listVoices } from "./voices.js";
+
+const STATES = {
+  idle: "Not connected",
+  connecting: "Connecting…",
+  permission: "Waiting for the microphone…",
+  ready: "Connected",
+  listening: "Listening",
+  hearing: "Hearing you…",
+  thinking: "Thinking…",
+  speaking: "Speaking",
+};
+const LACKS = {
+  hearing: "To talk, start the server with --asr.",
+  sight: "For pictures, give --llm a vision model.",
+  speech: "To hear replies, start the server with --tts.",
+  security: "Browsers allow the microphone only on https or localhost.",
+};
+
+const speaker = new Speaker();
+const message = byId("message");
+const voice = byId("voice");
+const talk = byId("talk");
+
+let inputs = ["text", "audio", "image"]; // Until a session says otherwise.
+let speaks = true;
+let connecting = null;
+let session = null;
+let conversation = null;
+let openingMicrophone = false;
+let closeMicrophone = null;
+let picture = null;
+let sending = false;
+
+function notify(text) {
+  byId("notice").hidden = !text;
+  byId("notice-text").textContent = text;
+}
+
+function currentState() {
+  if (connecting) return "connecting";
+  if (openingMicrophone) return "permission";
+  if (!conversation) return "idle";
+  return conversation.activity ?? (closeMicrophone ? "listening" : "ready");
+}
+
+function render() {
+  const state = currentState();
+  const show = (id, text) => byId(id).textContent !== text && (byId(id).textContent = text);
+  const hears = inputs.includes("audio");
+  const sees = inputs.includes("image");
+  const lacks = { hearing: !hears, security: hears && !isSecureContext, sight: !sees, speech: !speaks };
+  show("status", STATES[state]);
+  show("limits", Object.keys(lacks).flatMap((name) => (lacks[name] ? LACKS[name] : [])).join(" "));
+  byId("status").dataset.state = state;
+  byId("stop").hidden = !["thinking", "speaking"].includes(conversation?.activity);
+  byId("end").hidden = !session;
+  byId("send").disabled = sending || !(message.value.trim() || picture);
+  byId("attach").disabled = !sees;
+  byId("attachment").hidden = !picture;
+  talk.disabled = !hears || !isSecureContext;
+  talk.classList.toggle("live", Boolean(closeMicrophone));
+  show("talk-label", closeMicrophone ? "Mute" : "Talk");
+}
+
+/** Makes a handler of `task`, whose failure is shown to the user. */
+function action(task) {
+  return async (...given) => {
+    notify("");
+    try {
+      await task(...given);
+    } catch (error) {
+      notify(error.message);
+    }
+    render();
+  };
+}
+
+async function describe() {
+  const { model, voices } = await describeServer();
+  byId("model").textContent = model.split("/").findLast(Boolean);
+  byId("model").title = model;
+  listVoices(voice, voices);
+  speaks = voices.length > 0;
+}
+
+async function connect() {
+  if (session) return;
+  connecting ??= startSession().finally(() => (connecting = null));
+  render();
+  await connecting;
+}
+
+async function startSession() {
+  await describe();
+  session = await openSession(receive, (reason) => {
+    endSession();
+    const cause = reason ? `The server ended the session: ${reason}.` : "The connection was lost.";
+    notify(`${cause} Send a message or press Talk to start again.`);
+  });
+  inputs = session.capabilities.input;
+  conversation = new Conversation({ send: session.send, speaker, onChange: render, onError: notify });
+  conversation.useVoice(voice.value);
+}
+
+function receive(event) {
+  // A picture that is waiting belongs to what the user now says.
+  if (event.type === "input_audio_buffer.speech_started" && picture) {
+    conversation.add("", picture);
+    picture = null;
+  }
+  conversation.receive(event);
+}
+
+function endSession() {
+  session.close();
+  conversation.close();
+  session = conversation = null;
+  stopListening();
+  addDivider("Session ended. The next one starts afresh.");
+  render();
+}
+
+async function startListening() {
+  const early = []; // What is said while the session opens.
+  let deliver = (frame) => early.push(frame);
+  const onFrame = (frame) => {
+    talk.style.setProperty("--level", Math.min(1, 2 * Math.max(...frame)).toFixed(2));
+    deliver(frame);
+  };
+  const onLost = action(() => {
+    stopListening();
+    throw new Error("The microphone was disconnected. Press Talk to try again.");
+  });
+
+  openingMicrophone = true;
+  render();
+  try {
+    await speaker.open();
+    closeMicrophone = await openMicrophone(onFrame, onLost);
+    await connect();
+    if (!inputs.includes("audio")) throw new Error(`This server cannot hear. ${LACKS.hearing}`);
+    deliver = (frame) => conversation.hear(frame);
+    early.splice(0).forEach(deliver);
+  } catch (error) {
+    closeMicrophone?.();
+    closeMicrophone = null;
+    throw error;
+  } finally {
+    openingMicrophone = false;
+  }
+}
+
+function stopListening() {
+  closeMicrophone?.();
+  closeMicrophone = null;
+  conversation?.hearSilence();
+}
+
+/** The draft stays in its box until there is a session to take it. */
+async function send() {
+  if (sending || !(message.value.trim() || picture)) return;
+  sending = true;
+  try {
+    await speaker.open();
+    await connect();
+    if (message.value.trim() || picture) conversation.ask(message.value.trim(), picture);
+    message.value = "";
+    picture = null;
+  } finally {
+    sending = false;
+  }
+}
+
+async function attach(file) {
+  const url = await toDataUrl(file);
+  if (inputs.includes("image")) await connect();
+  if (!inputs.includes("image")) throw new Error(`This model cannot see. ${LACKS.sight}`);
+  byId("preview").src = picture = url;
+  message.focus();
+}
+
+/** For a button that hides itself, which would leave the keyboard's focus nowhere. */
+function onVanishingClick(button, task) {
+  button.onclick = action((event) => {
+    const byKeyboard = event.detail === 0;
+    if (byKeyboard) message.focus();
+    return task();
+  });
+}
+
+byId("composer").onsubmit = action((event) => {
+  event.preventDefault();
+  return send();
+});
+message.oninput = render;
+message.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("composer").requestSubmit();
+};
+for (const button of byId("suggestions").children) {
+  onVanishingClick(button, () => {
+    message.value = button.textContent;
+    return send();
+  });
+}
+talk.onclick = action(() => {
+  if (!openingMicrophone) return closeMicrophone ? stopListening() : startListening();
+});
+voice.onchange = () => conversation?.useVoice(voice.value);
+onVanishingClick(byId("stop"), () => conversation.interrupt());
+onVanishingClick(byId("end"), endSession);
+onVanishingClick(byId("detach"), () => (picture = null));
+onVanishingClick(byId("dismiss"), () => notify(""));
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing) conversation?.interrupt();
+});
+// A page that is kept for the Back button would otherwise keep its session too.
+addEventListener("pagehide", () => session && endSession());
+watchForPictures(action(attach));
+
+render();
+action(describe)();
