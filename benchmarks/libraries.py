@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import time
 import wave
 from collections.abc import Sequence
@@ -37,6 +38,9 @@ def speak(voice: "PiperVoice", text: str) -> bytes:
 
 class InTurn:
     def __init__(self, voice: str) -> None:
+        # transformers would take kernels.py, beside this file, for the package of that name.
+        sys.modules["kernels"] = None
+        os.environ["USE_HUB_KERNELS"] = "0"
         from transformers import AutoTokenizer, WhisperProcessor
 
         self._voice = load_voice(voice)
