@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import time
+import timeit
 import wave
 from collections.abc import Sequence
 from statistics import median
@@ -36,6 +37,17 @@ def speak(voice: "PiperVoice", text: str) -> bytes:
     return file.getvalue()
 
 
+def _dtypes_worth_trying() -> list[str]:
+    """Where the CPU only emulates bfloat16, a trial of Whisper in it would take longer than all the rest."""
+    import torch
+
+    def cost(dtype: str) -> float:
+        matrix = torch.ones(512, 512, dtype=getattr(torch, dtype))
+        return min(timeit.repeat(lambda: torch.nn.functional.linear(matrix, matrix), number=1, repeat=5))
+
+    return ["float32", "bfloat16"] if cost("bfloat16") < 3 * cost("float32") else ["float32"]
+
+
 class InTurn:
     def __init__(self, voice: str) -> None:
         # transformers would take kernels.py, beside this file, for the package of that name.
@@ -51,7 +63,7 @@ class InTurn:
         """Median seconds for each step and in all. Each model runs in the dtype that is faster on this machine."""
         from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
-        dtypes = ("float32", "bfloat16")
+        dtypes = _dtypes_worth_trying()
         whispers = [WhisperForConditionalGeneration.from_pretrained(ASR, dtype=dtype) for dtype in dtypes]
         llms = [AutoModelForCausalLM.from_pretrained(LLM, dtype=dtype) for dtype in dtypes]
         trials = [
