@@ -46,7 +46,7 @@ jobs:
         if: ${{ !cancelled() }}
         run: >-
           docker run --rm ${{ matrix.access }} "omnirt-$DEVICE"
-          python /opt/omnirt/benchmarks/kernels.py --device "$DEVICE" | tee kernels.md "$GITHUB_STEP_SUMMARY"
+          python /opt/omnirt/benchmarks/ops.py --device "$DEVICE" | tee kernels.md "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

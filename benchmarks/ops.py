@@ -1,6 +1,6 @@
 """Times each op of a platform beside the reference's plain torch, on the same device, at the sizes of an 8B model.
 
-    python benchmarks/kernels.py --device cuda
+    python benchmarks/ops.py --device cuda
 
 A call is timed as the host queues it, launch included. Under a graph the small ops cost less than this shows.
 """
