@@ -23,7 +23,7 @@ class AudioAppend(BaseModel):
     audio: str
     format: str | None = None
     sample_rate_hz: Rate | None = None
-    video_frames: list[str] | None = None
+    video_frames: Annotated[list[str], Field(fail_fast=True)] | None = None
 
 
 class ItemCreate(BaseModel):

@@ -144,10 +144,10 @@ class _ExtraBody(_Part):
 class Settings(_Part):
     type: Literal["realtime", "transcription"] = "realtime"
     instructions: str = ""
-    output_modalities: Annotated[list[Literal["text", "audio"]], Field(min_length=1)]
+    output_modalities: Annotated[list[Literal["text", "audio"]], Field(min_length=1, max_length=2)]
     audio: _Audio
     max_output_tokens: Positive | Literal["inf"] = "inf"
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], Field(max_length=512)] = []
     tool_choice: Literal["auto", "required", "none"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] | Retention = "auto"

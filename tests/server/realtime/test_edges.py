@@ -1,0 +1,76 @@
+"""Races and odd input, on an engine that is never started: recognition and answers are scripted."""
+
+import asyncio
+import base64
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from omnirt.config.loader import load_deployment
+from omnirt.engine.channel import Channel
+from omnirt.engine.core import Done, Engine
+from omnirt.media.fetch import UrlPolicy
+from omnirt.media.vad import FRAME, Vad, VadModel
+from omnirt.models.registry import Sources
+from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.messages import Usage
+from omnirt.server.realtime import listening
+from omnirt.server.realtime.duplex import DuplexSession
+
+SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    engine = Engine(Sources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None))
+    engine.pipeline.inputs = {"text", "audio"}
+    return engine
+
+
+class Rig:
+    """A transcript or an answer comes only when `settle` lets it."""
+
+    def __init__(self, engine):
+        self.session, self.released = DuplexSession(engine, VadModel()), asyncio.Event()
+
+    async def send(self, kind, **fields):
+        await self.session.receive(json.dumps({"type": kind, **fields}))
+
+    async def speak(self, pcm):
+        await self.send("input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
+
+    async def settle(self):
+        self.released.set()
+        while tasks := [task for task in self.session.call.tasks if not task.done()]:
+            await asyncio.wait(tasks)
+
+    def sent(self, kind):
+        return [event for event in map(json.loads, self.session.outbox.rest()) if event["type"] == kind]
+
+
+@pytest.fixture
+async def rig(engine, monkeypatch):
+    async def transcribe(*arguments):
+        await rig.released.wait()
+        yield "Hello"
+
+    async def answer(*arguments):
+        await rig.released.wait()
+        yield Done("stop", Usage(), {}, 0)
+
+    monkeypatch.setattr(engine, "transcribe", transcribe)
+    monkeypatch.setattr(listening, "to_transcript", lambda events: SimpleNamespace(text=events[0]))
+    monkeypatch.setattr(Channel, "answer", answer)
+    monkeypatch.setattr(Vad, "speech", lambda self, frame: float(frame.any()))
+    rig = Rig(engine)
+    await rig.session.configure({"turn_detection": {"type": "server_vad"}})
+    yield rig
+    rig.session.close()
+
+
+async def test_event_of_very_many_values_is_refused_before_they_are_looked_at(rig):
+    await rig.send("session.heartbeat", padding=[[]] * 60_000)
+    await rig.send("session.update", session={"tools": [1] * 600})
+    errors = [(event["error"]["code"], event["error"]["param"]) for event in rig.sent("error")]
+    assert errors == [("event_too_large", None), ("invalid_session_config", "session.tools")]
