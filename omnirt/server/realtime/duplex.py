@@ -57,6 +57,7 @@ class DuplexSession(Session):
 
     async def _cancel_input(self, event: events.Bare) -> None:
         self._unanswered_since = None
+        self._listener.withdraw()
         await self._clear(event)
         self._answerer.cancel("client_cancelled")
 

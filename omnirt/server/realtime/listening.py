@@ -34,6 +34,7 @@ class Listener:
         self._item_id = new_id("item")
         self._early: Recognition | None = None
         self._pending: set[asyncio.Task[None]] = set()
+        self._asking: set[Item] = set()  # turns that will ask for a response once their transcript is there
         self._idle_from_ms: int | None = None
 
     @property
@@ -89,6 +90,10 @@ class Listener:
         self._endpointer.take()
         self._drop_early()
         self.frames, self.text = [], ""
+
+    def withdraw(self, item: Item | None = None) -> None:
+        """This turn, or all that are committed by now, will not ask for a response."""
+        self._asking -= {item} if item else set(self._asking)
 
     def expect_speech(self, in_ms: float | None) -> None:
         """The idle timeout runs from then, by the input's own clock; with None, not at all."""
@@ -154,9 +159,12 @@ class Listener:
                     usage = {"type": "duration", "seconds": seconds}
                     call.outbox.send(f"{_TRANSCRIPTION}.delta", delta=result, **about)
                     call.outbox.send(f"{_TRANSCRIPTION}.completed", transcript=result, usage=usage, **about)
-            if respond:
+            if item in self._asking:
+                self._asking.remove(item)
                 self._on_turn(item, ended)
 
+        if respond:
+            self._asking.add(item)
         task = call.spawn(follow())
         self._pending.add(task)
         item.transcribing.append(task)

@@ -176,7 +176,8 @@ class Session:
         self.outbox.send("conversation.item.retrieved", item=self.call.history.find(event.item_id).shown)
 
     async def _delete(self, event: events.AboutItem) -> None:
-        self.call.history.forget([self.call.history.find(event.item_id)])
+        self.call.history.forget([item := self.call.history.find(event.item_id)])
+        self._listener.withdraw(item)
         self.outbox.send("conversation.item.deleted", item_id=event.item_id)
 
     async def _truncate(self, event: events.ItemTruncate) -> None:
@@ -207,6 +208,8 @@ class Session:
         kept = options.conversation != "none"
         self._answerer.respond(settings, None, items, kept, options.metadata)
         if kept:
+            if items is None:  # It waits for the transcripts that are under way, and so answers those turns too.
+                self._listener.withdraw()
             self._unanswered_since = None
             self._listener.expect_speech(None)
 

@@ -74,3 +74,15 @@ async def test_event_of_very_many_values_is_refused_before_they_are_looked_at(ri
     await rig.send("session.update", session={"tools": [1] * 600})
     errors = [(event["error"]["code"], event["error"]["param"]) for event in rig.sent("error")]
     assert errors == [("event_too_large", None), ("invalid_session_config", "session.tools")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "responses"),
+    [("session.heartbeat", 1), ("response.create", 1), ("input.cancel", 0), ("conversation.item.delete", 0)],
+)
+async def test_turn_that_is_dealt_with_before_its_transcript_comes_asks_for_no_more(rig, kind, responses):
+    await rig.speak(SPEECH + SILENCE)
+    (turn,) = rig.sent("input_audio_buffer.committed")
+    await rig.send(kind, item_id=turn["item_id"])
+    await rig.settle()
+    assert [event["response"]["status"] for event in rig.sent("response.done")] == ["completed"] * responses
