@@ -29,6 +29,11 @@ class Answerer:
         self._channel = Channel(call.engine)
         self._task: asyncio.Task[None] | None = None
 
+    def check_free(self) -> None:
+        if self.active:
+            cause = f"{self.active.id} is still in progress; wait for it, or cancel it"
+            raise InvalidRequestError(cause, code="response_already_active")
+
     def respond(
         self,
         settings: Settings,
@@ -38,9 +43,7 @@ class Answerer:
         metadata: Json | None = None,
     ) -> None:
         """Answer `items`, or else the conversation. `since` is when the user's turn ended."""
-        if self.active:
-            cause = f"{self.active.id} is still in progress; wait for it, or cancel it"
-            raise InvalidRequestError(cause, code="response_already_active")
+        self.check_free()
         self._stop()
         self.active = self.last = Response(self._call, settings, kept, metadata)
         self._task = self._call.spawn(self._run(self.active, settings, since or time.monotonic(), items))

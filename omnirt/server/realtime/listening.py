@@ -112,9 +112,12 @@ class Listener:
     def _add_turn(self, audio: list[Json]) -> Item:
         written = [{"type": "input_text", "text": self.text}] if self.text else []
         content = [*({"type": "input_image"} for _ in self.frames), *written, *audio]
-        shown = {"id": self._item_id, "object": "realtime.item", "type": "message", "status": "completed"}
+        item_id = new_id("item")
+        if audio:  # Speech that is under way has announced its id, which written text must not take.
+            item_id, self._item_id = self._item_id, item_id
+        shown = {"id": item_id, "object": "realtime.item", "type": "message", "status": "completed"}
         item = Item(shown | {"role": "user", "content": content}, dict(enumerate(self.frames)))
-        self._item_id, self.frames, self.text = new_id("item"), [], ""
+        self.frames, self.text = [], ""
         call = self._call
         call.history.add(item)
         if audio:

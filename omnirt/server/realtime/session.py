@@ -204,6 +204,7 @@ class Session:
             settings = await checked(self.call.engine, settings.model_copy(update={"type": "realtime"}), "response")
         if options.input is not None:
             items = [await self._input(new, f"response.input[{n}]") for n, new in enumerate(options.input)]
+        self._answerer.check_free()
         self._listener.commit_text()
         kept = options.conversation != "none"
         self._answerer.respond(settings, None, items, kept, options.metadata)

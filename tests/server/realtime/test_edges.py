@@ -86,3 +86,19 @@ async def test_turn_that_is_dealt_with_before_its_transcript_comes_asks_for_no_m
     await rig.send(kind, item_id=turn["item_id"])
     await rig.settle()
     assert [event["response"]["status"] for event in rig.sent("response.done")] == ["completed"] * responses
+
+
+async def test_refused_response_leaves_appended_text_uncommitted(rig):
+    await rig.send("response.create")
+    await rig.send("input.text.append", text="Hel")
+    await rig.send("response.create")
+    assert not rig.sent("conversation.item.added")
+
+
+async def test_text_committed_during_speech_leaves_the_speech_its_item_id(rig):
+    await rig.speak(SPEECH)
+    (started,) = rig.sent("input_audio_buffer.speech_started")
+    await rig.send("input.text.append", text="Hello")
+    await rig.send("response.create")
+    await rig.speak(SILENCE)
+    assert [event["item_id"] for event in rig.sent("input_audio_buffer.committed")] == [started["item_id"]]
