@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Annotated, Literal
 
+import msgspec
 from pydantic import BaseModel, Field
 
 from omnirt.errors import InvalidRequestError
@@ -105,18 +106,33 @@ def _text_of(part: Json) -> str:
     return part.get("text") or part.get("transcript") or ""
 
 
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
 def turns_of(items: list[Item]) -> list[Turn]:
     """Messages that say nothing are left out, and neighbours joined: many templates want roles to alternate."""
     turns: list[Turn] = []
+    answered = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call_output"}
+    called = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call"}
     for item in items:
         shown = item.shown
         if shown["type"] == "function_call_output":
+            if shown["call_id"] not in called:  # Its call was deleted, or has slid out.
+                continue
             turn = Turn("tool", [shown["output"]], call_id=shown["call_id"])
         elif shown["type"] == "function_call":
+            if shown["status"] != "completed" and not (shown["call_id"] in answered and _is_json(shown["arguments"])):
+                called.discard(shown["call_id"])  # It was cut short. If it was whole and the client ran it, it stays.
+                continue
             turn = Turn("assistant", [], [Call(shown["call_id"], shown["name"], shown["arguments"])])
         else:
             turn = Turn(shown["role"], item.parts())
-        if not (turn.parts or turn.calls) or (turn.calls and shown["status"] != "completed"):
+        if not (turn.parts or turn.calls):
             continue
         if turns and turns[-1].role == turn.role != "tool":
             turns[-1] = Turn(turn.role, turns[-1].parts + turn.parts, [*turns[-1].calls, *turn.calls])

@@ -17,6 +17,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import Usage
 from omnirt.server.realtime import listening
 from omnirt.server.realtime.duplex import DuplexSession
+from omnirt.server.realtime.items import Item, turns_of
 
 SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
 
@@ -102,3 +103,15 @@ async def test_text_committed_during_speech_leaves_the_speech_its_item_id(rig):
     await rig.send("response.create")
     await rig.speak(SILENCE)
     assert [event["item_id"] for event in rig.sent("input_audio_buffer.committed")] == [started["item_id"]]
+
+
+def test_model_sees_no_function_output_without_its_call():
+    def call(status, arguments):
+        return Item({"type": "function_call", "call_id": "a", "name": "f", "status": status, "arguments": arguments})
+
+    def roles(*items):
+        return [turn.role for turn in turns_of(list(items))]
+
+    output = Item({"type": "function_call_output", "call_id": "a", "output": "1"})
+    assert roles(call("completed", "{}"), output) == roles(call("incomplete", "{}"), output) == ["assistant", "tool"]
+    assert roles(output) == roles(call("incomplete", "{}")) == roles(call("incomplete", '{"ci'), output) == []
