@@ -224,7 +224,10 @@ class Session:
     async def _cancel(self, event: events.ResponseCancel) -> None:
         active = self._answerer.active
         if active is None or event.response_id not in (None, active.id):
-            raise InvalidRequestError("no such response is in progress", code="response_not_active")
+            # LiveKit knows this harmless race by the first two words, and reports any other error.
+            raise InvalidRequestError(
+                "Cancellation failed: no such response is in progress", code="response_not_active"
+            )
         self._interrupt("client_cancelled")
 
     async def _clear_output(self, event: events.Bare) -> None:

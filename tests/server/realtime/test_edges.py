@@ -115,3 +115,8 @@ def test_model_sees_no_function_output_without_its_call():
     output = Item({"type": "function_call_output", "call_id": "a", "output": "1"})
     assert roles(call("completed", "{}"), output) == roles(call("incomplete", "{}"), output) == ["assistant", "tool"]
     assert roles(output) == roles(call("incomplete", "{}")) == roles(call("incomplete", '{"ci'), output) == []
+
+
+async def test_late_cancel_is_refused_in_the_words_that_livekit_ignores(rig):
+    await rig.send("response.cancel")
+    assert rig.sent("error")[0]["error"]["message"].startswith("Cancellation failed")
