@@ -81,10 +81,20 @@ class Realtime:
     async def _attend(self, socket: WebSocket, slot: Slot, farewell: Farewell, greeting: list[Json]) -> None:
         session = slot.session
 
+        inbox: asyncio.Queue[str | bytes] = asyncio.Queue(1)
+
         async def read() -> None:
+            """Ahead of `act`, which a long append can hold for minutes after its sender has gone."""
             with contextlib.suppress(*_GONE):
-                while not session.closing:
-                    await session.receive(await receive_text(socket))
+                while True:
+                    await inbox.put(await receive_text(socket))
+            if session.extended:  # It outlives the connection, and its last event may be `session.close`.
+                await inbox.join()
+
+        async def act() -> None:
+            while not session.closing:
+                await session.receive(await inbox.get())
+                inbox.task_done()
 
         async def write() -> None:
             with contextlib.suppress(*_GONE):
@@ -94,7 +104,7 @@ class Realtime:
                     await socket.send_text(await session.outbox.next())
 
         slot.traffic = traffic = [
-            asyncio.create_task(work) for work in (read(), write(), session.outbox.overflowed.wait())
+            asyncio.create_task(work) for work in (read(), act(), write(), session.outbox.overflowed.wait())
         ]
         try:
             endings: list[asyncio.Future[Any]] = [farewell, *traffic]

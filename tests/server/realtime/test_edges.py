@@ -15,9 +15,10 @@ from omnirt.media.vad import FRAME, Vad, VadModel
 from omnirt.models.registry import Sources
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import Usage
-from omnirt.server.realtime import listening
+from omnirt.server.realtime import listening, throttle
 from omnirt.server.realtime.duplex import DuplexSession
 from omnirt.server.realtime.items import Item, turns_of
+from omnirt.server.realtime.route import Realtime
 
 SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
 
@@ -120,3 +121,28 @@ def test_model_sees_no_function_output_without_its_call():
 async def test_late_cancel_is_refused_in_the_words_that_livekit_ignores(rig):
     await rig.send("response.cancel")
     assert rig.sent("error")[0]["error"]["message"].startswith("Cancellation failed")
+
+
+async def test_client_that_leaves_while_it_is_throttled_frees_its_slot(engine, monkeypatch):
+    throttled, messages = asyncio.Event(), [{"type": "websocket.receive", "text": "{}"}]
+
+    async def hold(self, seconds):
+        throttled.set()
+        await asyncio.Future()
+
+    async def receive():
+        if messages:
+            return messages.pop()
+        await throttled.wait()
+        return {"type": "websocket.disconnect", "code": 1000}
+
+    async def ignore(argument):
+        pass
+
+    monkeypatch.setattr(throttle.Throttle, "audio", hold)
+    monkeypatch.setattr(Engine, "problem", None)
+    request = {"scope": {"subprotocols": []}, "query_params": {}, "url": SimpleNamespace(path="/v1/realtime")}
+    socket = SimpleNamespace(receive=receive, accept=ignore, send_text=ignore, close=ignore, **request)
+    realtime = Realtime(engine)
+    await asyncio.wait_for(realtime.serve(socket), 60)
+    assert throttled.is_set() and realtime.registry.usage()["active"] == 0
