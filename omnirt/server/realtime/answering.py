@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import Callable
 from contextlib import aclosing, closing
@@ -67,6 +68,9 @@ class Answerer:
 
     async def _run(self, response: Response, settings: Settings, since: float, items: list[Item] | None) -> None:
         engine, history = self._call.engine, self._call.history
+        if not response.kept:  # Its own instructions or window may slide its prompt, but not the conversation.
+            history = copy.copy(history)
+            history.items = list(history.items)
         stages = {task: engine.plan.stages[stage].name for task, stage in engine.pipeline.tasks.items()}
 
         def lap(task: Task) -> None:

@@ -26,7 +26,7 @@ class Response:
         self.usage = Usage()  # as far as it is known here; the worker's counts replace it at a regular end
         self.silenced = False
         self.timings: list[Json] = []
-        self._call, self._settings, self._kept, self._metadata = call, settings, kept, metadata
+        self._call, self._settings, self.kept, self._metadata = call, settings, kept, metadata
         self._format = settings.audio.output.format
         self._output: list[Item] = []
         self._calls: dict[int, Item] = {}
@@ -88,7 +88,7 @@ class Response:
             item.shown["status"] = "completed" if whole else "incomplete"
             self._close(item)
             send("response.output_item.done", response_id=self.id, output_index=index, item=item.shown)
-            if self._kept:
+            if self.kept:
                 self._call.announce(item, "done")
         details = {"type": status, "reason": reason, "error": error_fields(error) if error else None}
         ended = {"status_details": None if status == "completed" else details, "timings": self.timings}
@@ -150,7 +150,7 @@ class Response:
             "response.output_item.added", response_id=self.id, output_index=len(self._output), item=item.shown
         )
         self._output.append(item)
-        if self._kept:
+        if self.kept:
             self._call.history.add(item)
             self._call.announce(item, "added")
         return item
@@ -180,7 +180,7 @@ class Response:
             "status": status,
             "status_details": None,
             "output": [item.shown for item in self._output],
-            "conversation_id": self._call.conversation_id if self._kept else None,
+            "conversation_id": self._call.conversation_id if self.kept else None,
             "output_modalities": ["audio" if self._settings.spoken else "text"],
             "max_output_tokens": self._settings.max_output_tokens,
             "audio": {"output": {"format": output["format"], "voice": output["voice"]}},

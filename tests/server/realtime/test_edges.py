@@ -146,3 +146,14 @@ async def test_client_that_leaves_while_it_is_throttled_frees_its_slot(engine, m
     realtime = Realtime(engine)
     await asyncio.wait_for(realtime.serve(socket), 60)
     assert throttled.is_set() and realtime.registry.usage()["active"] == 0
+
+
+async def test_response_out_of_band_slides_nothing_out_of_the_conversation(rig):
+    for text in ("word " * 100, "Hello"):
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        await rig.send("conversation.item.create", item=item)
+    narrow = {"token_limits": {"post_instructions": 50}}
+    await rig.send("response.create", response={"conversation": "none", "truncation": narrow})
+    await rig.settle()
+    assert rig.sent("response.done")[0]["response"]["status"] == "completed"
+    assert len(rig.session.call.history.items) == 2
