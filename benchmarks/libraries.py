@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 import time
 import timeit
 import wave
@@ -50,8 +49,6 @@ def _dtypes_worth_trying() -> list[str]:
 
 class InTurn:
     def __init__(self, voice: str) -> None:
-        # transformers would take kernels.py, beside this file, for the package of that name.
-        sys.modules["kernels"] = None
         os.environ["USE_HUB_KERNELS"] = "0"
         from transformers import AutoTokenizer, WhisperProcessor
 

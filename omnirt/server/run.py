@@ -18,6 +18,7 @@ from omnirt.server.sockets import LARGEST_FRAME
 _DRAIN_S = 10
 # Longer than clients keep an idle connection, so that a request never meets one that is just being closed.
 _KEEP_ALIVE_S = 75
+_PONG_S = 60  # A pong may lie behind a socket's worth of audio that is being read slowly.
 
 
 class _Server(uvicorn.Server):
@@ -45,6 +46,7 @@ async def serve(engine: Engine, options: ServerOptions, listener: socket.socket,
         create_app(engine, options),
         ws="websockets-sansio",
         ws_max_size=LARGEST_FRAME,
+        ws_ping_timeout=_PONG_S,
         ws_per_message_deflate=False,  # Audio hardly shrinks, and the cores are the worker's.
         lifespan="off",
         log_level="warning",

@@ -1,3 +1,4 @@
+import base64
 import functools
 import http.server
 import io
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.calling import MANUAL, Caller, said
 from tests.serving import SMOLVLM, WHISPER, Server, url_part
 
 QUESTION = {"type": "text", "text": "What colour is this?"}
@@ -102,3 +104,19 @@ def test_private_and_file_urls_work_with_their_flags_and_not_without(vision, cas
 def test_media_that_cannot_be_used_is_refused(vision, parts, cause):
     response = vision.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]})
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_session_sees_a_picture_item_and_the_latest_video_frame(vision):
+    def encoded(colour):
+        return base64.b64encode(picture(colour)).decode()
+
+    with Caller(vision, MANUAL | {"max_output_tokens": 12}, duplex="1") as caller:
+        content = [{"type": "input_image", "image_url": f"data:image/png;base64,{encoded('red')}"}]
+        content.append(QUESTION | {"type": "input_text"})
+        item = {"type": "message", "role": "user", "content": content}
+        assert "red" in said(caller.ask(conversation="none", input=[item])).lower()
+        for colour in ("red", "blue"):
+            caller.send("input_audio_buffer.append", audio="", video_frames=[encoded(colour)])
+        caller.send("input.text.append", text=QUESTION["text"])
+        assert "blue" in said(caller.ask()).lower()
+        caller.send("session.close")

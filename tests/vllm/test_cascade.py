@@ -9,6 +9,8 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests import calling
+from tests.calling import Caller, said, talking
 from tests.serving import PIPER, SMOLLM, WHISPER, Server, audio_part, wait_until, wav, words
 from tests.vllm.processes import engine_of, gone
 
@@ -64,6 +66,17 @@ def test_speech_streams_while_the_text_is_written(server):
         assert any((chunk.choices[0].delta.model_dump().get("audio") or {}).get("data") for chunk in stream)
         assert server.metric("stage_running_requests", stage="1") == 1
         started(stream)
+
+
+def test_realtime_session_is_interrupted_and_goes_on(server):
+    with Caller(server) as caller:
+        talking(caller)
+        caller.connection.response.cancel()
+        assert caller.done()["status"] == "cancelled"
+        question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": QUESTION}]}
+        answer = caller.ask(input=[question], **calling.ENDLESS | {"max_output_tokens": 7})
+    assert (said(answer), answer["usage"]["output_tokens"]) == ("The capital of France is Paris.", 7)
+    assert caller.sound(answer) == server.say(said(answer), response_format="pcm")
 
 
 def test_disconnect_frees_vllms_only_slot(server):

@@ -25,7 +25,7 @@ _NEXT_TURN_TOKENS = 64
 class Answerer:
     def __init__(self, call: Call, on_end: Callable[[Response], None]) -> None:
         self.active: Response | None = None
-        self.last: Response | None = None  # the latest, which may be playing long after it has ended
+        self.last: Response | None = None  # the latest that the user gets; it may be playing long after it has ended
         self._call, self._on_end = call, on_end
         self._channel = Channel(call.engine)
         self._task: asyncio.Task[None] | None = None
@@ -46,7 +46,9 @@ class Answerer:
         """Answer `items`, or else the conversation. `since` is when the user's turn ended."""
         self.check_free()
         self._stop()
-        self.active = self.last = Response(self._call, settings, kept, metadata)
+        self.active = Response(self._call, settings, kept, metadata)
+        if kept or settings.spoken:
+            self.last = self.active
         self._task = self._call.spawn(self._run(self.active, settings, since or time.monotonic(), items))
 
     def cancel(self, reason: str) -> None:

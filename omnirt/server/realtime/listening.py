@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from omnirt.engine.results import to_transcript
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples, resample
@@ -16,6 +18,7 @@ from omnirt.server.realtime.outbox import error_fields, new_id
 from omnirt.server.sockets import Json
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
+_TELLS_LANGUAGE_S = 1.5  # A word or two would be heard twice to find its language, and often in the wrong one.
 
 Recognition = asyncio.Task[str | Exception]
 
@@ -36,6 +39,7 @@ class Listener:
         self._pending: set[asyncio.Task[None]] = set()
         self._asking: set[Item] = set()  # turns that will ask for a response once their transcript is there
         self._idle_from_ms: int | None = None
+        self._language: str | None = None  # of the last turn that was long enough to tell
 
     @property
     def busy(self) -> bool:
@@ -137,12 +141,20 @@ class Listener:
 
     def _recognise(self, samples: Samples) -> Recognition:
         engine, options = self._call.engine, self._call.settings.listening()
+        brief = len(samples) < _TELLS_LANGUAGE_S * RATE
+        if brief and not options.language:
+            options = replace(options, language=self._language)
 
         async def run() -> str | Exception:
             try:
                 sound = Sound(resample(samples, RATE, engine.pipeline.input_rate))
                 events = [event async for event in engine.transcribe(sound, options, {})] if len(samples) else []
-                return to_transcript(events).text if events else ""
+                if not events:
+                    return ""
+                transcript = to_transcript(events)
+                if not brief:
+                    self._language = transcript.language or self._language
+                return transcript.text
             except Exception as error:
                 return error
 

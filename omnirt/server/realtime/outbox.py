@@ -52,7 +52,8 @@ class Outbox:
         self._filled, self._roomy = asyncio.Event(), asyncio.Event()
 
     def send(self, kind: str, **fields: Any) -> None:
-        if self._unsent_bytes > _LARGEST_BACKLOG:
+        replayed = self._limits.resume_replay_max_bytes_per_session if self._numbered else 0
+        if self._unsent_bytes > _LARGEST_BACKLOG + replayed:
             self.overflowed.set()
             return
         sound_of = fields["response_id"] if kind == "response.output_audio.delta" else None

@@ -1,6 +1,7 @@
 """Turns what a client sends into samples, pictures and items."""
 
 import asyncio
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,6 +43,13 @@ async def video_frames(call: Call, frames: list[str]) -> list[Picture]:
         raise InvalidRequestError(error.cause, "video_frames", "invalid_video_frames") from None
 
 
+def check_pictures(call: Call, items: Sequence[object], param: str) -> None:
+    most = call.engine.deployment.limits.max_media_items
+    parts = (part for item in items if isinstance(item, NewMessage) for part in item.content)
+    if sum(part.type == "input_image" for part in parts) > most:
+        raise InvalidRequestError(f"an event may hold {most} pictures", param, "limit_exceeded")
+
+
 async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[int, Samples]]:
     """The item, and by their place in its content, the sounds that are still to be transcribed."""
     shown: Json = {"id": new.id or new_id("item"), "object": "realtime.item", "status": "completed"}
@@ -50,10 +58,7 @@ async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[in
         item.shown["call_id"] = new.call_id or new_id("call")
     if isinstance(new, NewMessage):
         content = item.shown["content"] = []
-        if sum(part.type == "input_image" for part in new.content) > (
-            most := call.engine.deployment.limits.max_media_items
-        ):
-            raise InvalidRequestError(f"an item may hold {most} pictures", f"{param}.content", "limit_exceeded")
+        check_pictures(call, [new], f"{param}.content")
         for place, part in enumerate(new.content):
             with about(f"{param}.content[{place}]"):
                 content.append(_shown_part(part, new.role))

@@ -19,12 +19,19 @@ from omnirt.server.realtime.defaults import capabilities, checked, first_history
 from omnirt.server.realtime.items import Item, NewOutput
 from omnirt.server.realtime.listening import Listener
 from omnirt.server.realtime.outbox import Outbox, new_id
-from omnirt.server.realtime.reading import audio_bytes, read_item, video_frames
+from omnirt.server.realtime.reading import audio_bytes, check_pictures, read_item, video_frames
 from omnirt.server.realtime.response import Response
 from omnirt.server.realtime.throttle import Throttle
 from omnirt.server.sockets import Json, parse_event
 
 _SLICE_S = 0.25  # of audio, between two turns of the event loop
+# Stock clients know these harmless races only by OpenAI's codes, and may hang up on any other.
+_GA_CODES = {
+    ("response.cancel", "response_not_active"): "response_cancel_not_active",
+    ("response.create", "response_already_active"): "conversation_already_has_active_response",
+    ("input_audio_buffer.commit", "input_audio_buffer_empty"): "input_audio_buffer_commit_empty",
+    ("conversation.item.retrieve", "item_not_found"): "item_retrieve_invalid_item_id",
+}
 
 Handlers = dict[str, tuple[type[BaseModel], Callable[[Any, Any], Awaitable[None]]]]
 
@@ -44,11 +51,12 @@ class Session:
         self._throttle = Throttle()
         self._decoder = RawDecoder("pcm_s16le", RATE, RATE)
         self._unanswered_since: float | None = None
+        self._owes_answer = False  # What is being heard cut off an answer before its first word.
 
     @property
     def idle_s(self) -> float:
         """Since the client's last event, or the end of the answer that it may be listening to."""
-        last = self._answerer.last
+        last = self._answerer.active or self._answerer.last
         return time.monotonic() - max(self.last_heard, last.busy_until if last else 0)
 
     def shown(self) -> Json:
@@ -71,6 +79,8 @@ class Session:
                 raise InvalidRequestError(error.cause, error.param, "bad_event") from None
             await handler(self, fields)
         except Exception as error:
+            if isinstance(error, InvalidRequestError) and not self.extended:
+                error.code = _GA_CODES.get((event.get("type", ""), error.code), error.code)
             self.outbox.send_error(error, event.get("event_id"))
         self.last_heard = time.monotonic()
         self._answer_if_due()
@@ -92,14 +102,16 @@ class Session:
     def _on_speech(self) -> None:
         detection = self.call.settings.audio.input.turn_detection
         if detection and detection.interrupt_response:
+            active = self._answerer.active
             self._interrupt("turn_detected")
+            self._owes_answer = active is not None and not (active.message and active.message.parts())
 
     def _interrupt(self, reason: str) -> None:
         self._answerer.cancel(reason)
 
     def _on_turn(self, item: Item, ended: float) -> None:
-        if item.parts():  # A cough asks for nothing.
-            self._unanswered_since = ended
+        if item.parts() or self._owes_answer:  # A cough asks for nothing new.
+            self._unanswered_since, self._owes_answer = ended, False
         else:
             self._listener.expect_speech(0)
         self._answer_if_due()
@@ -121,10 +133,8 @@ class Session:
 
     async def _append(self, event: events.AudioAppend) -> None:
         format = self.call.settings.audio.input.format.overridden(event.format, event.sample_rate_hz)
-        data, second = (
-            await audio_bytes(self.call, event.audio, "audio"),
-            SAMPLE_BYTES[format.codec] * format.sample_rate,
-        )
+        data = await audio_bytes(self.call, event.audio, "audio")
+        second = SAMPLE_BYTES[format.codec] * format.sample_rate
         self._listener.check_room(len(data) / second)
         refusal = None
         try:
@@ -158,9 +168,8 @@ class Session:
         history = self.call.history
         item, sounds = await read_item(self.call, event.item, "item")
         history.check_new(item)
-        if isinstance(new := event.item, NewOutput) and not any(
-            o.shown.get("call_id") == new.call_id for o in history.items
-        ):
+        calls = [other.shown.get("call_id") for other in history.items]
+        if isinstance(new := event.item, NewOutput) and new.call_id not in calls:
             raise InvalidRequestError(f"the conversation has no call {new.call_id!r}", "item.call_id", "item_not_found")
         history.add(item, event.previous_item_id)
         self.call.announce(item, "added", "done")
@@ -188,7 +197,8 @@ class Session:
             raise InvalidRequestError(f"the audio lasts {item.speech.duration_ms:.0f} ms", "audio_end_ms", "bad_event")
         item.speech.acknowledged_ms = int(event.audio_end_ms)
         if last and last.message is item:
-            self._answerer.cancel("client_cancelled")
+            if last is self._answerer.active:
+                self._answerer.cancel("client_cancelled")
             last.silence()
         self._cut(item, event.audio_end_ms)
 
@@ -203,6 +213,7 @@ class Session:
             settings = settings.changed(options.model_extra or {}, "response")[0]
             settings = await checked(self.call.engine, settings.model_copy(update={"type": "realtime"}), "response")
         if options.input is not None:
+            check_pictures(self.call, options.input, "response.input")
             items = [await self._input(new, f"response.input[{n}]") for n, new in enumerate(options.input)]
         self._answerer.check_free()
         self._listener.commit_text()
@@ -233,7 +244,7 @@ class Session:
     async def _clear_output(self, event: events.Bare) -> None:
         if (last := self._answerer.last) is None:
             raise InvalidRequestError("there has been no response", code="response_not_active")
-        if self._answerer.active:
+        if last is self._answerer.active:
             self._interrupt("client_cancelled")
         else:
             self._stop_playing(last)

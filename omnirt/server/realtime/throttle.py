@@ -1,12 +1,12 @@
-"""How fast a client is read. One that sends too much is slowed by its own connection, and loses nothing."""
+"""How fast a client is read. One that sends too much is slowed by its own connection."""
 
 import asyncio
 import time
 
 _BURST_S = 120.0  # of audio, taken as fast as it comes
 _SPEED = 4.0  # times real time, after that
-_EVENT_S = 0.004  # what any event counts as
-_BYTES_PER_SECOND = 2**18  # of events that are not audio
+_EVENT_S = 0.002  # what any event counts as
+_BYTES_PER_SECOND = 2**21  # what counts as a second, so that pictures leave room for the sound
 
 
 class Throttle:

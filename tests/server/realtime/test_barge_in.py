@@ -32,13 +32,16 @@ def test_speech_interrupts_and_gets_its_own_answer(server, voice):
 def test_cancel_stops_every_stage_and_the_next_response_may_follow_at_once(server):
     with Caller(server) as caller:
         talking(caller)
-        assert caller.refusal("response.create")["code"] == "response_already_active"
+        assert caller.refusal("response.create")["code"] == "conversation_already_has_active_response"
         for _ in range(3):
             caller.connection.response.cancel()
             caller.connection.response.create(response=ENDLESS)
         caller.connection.response.cancel()
         ends = [caller.done()["status_details"]["reason"] for _ in range(4)]
-        assert ends == ["client_cancelled"] * 4 and caller.refusal("response.cancel")["code"] == "response_not_active"
+        assert (
+            ends == ["client_cancelled"] * 4
+            and caller.refusal("response.cancel")["code"] == "response_cancel_not_active"
+        )
         wait_until(lambda: not server.metric("kv_blocks_used"), "the blocks to be freed")
         assert server.metric("num_requests_running") == 1  # The route is still open: its prompt was replaced.
         answer = caller.ask(ITALY, **ENDLESS | {"max_output_tokens": 7})

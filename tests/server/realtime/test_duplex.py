@@ -119,6 +119,10 @@ def test_with_ack_only_the_history_holds_what_was_acknowledged(server, caller):
         assert caller.until("playback.acknowledged")["event"]["history_committed"]
         kept.append(said(caller.retrieve(item_id)))
     assert kept[::2] == ["", "The capital of France is Paris."] and kept[1] in ("The capital", "The capital of")
+    caller.ask(max_output_tokens=1, conversation="none", **WRITTEN)
+    caller.send("playback.ack", played_ms=whole_ms)
+    assert caller.until("playback.acknowledged")["item_id"] == item_id
+    assert caller.refusal("response.cancel")["code"] == "response_not_active"
     caller.ask("Thanks.", max_output_tokens=1)
     assert caller.refusal("playback.ack", item_id=item_id, played_ms=0)["code"] == "playback_ack_too_late"
 

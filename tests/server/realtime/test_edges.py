@@ -35,6 +35,7 @@ class Rig:
 
     def __init__(self, engine):
         self.session, self.released = DuplexSession(engine, VadModel()), asyncio.Event()
+        self.transcript, self.languages = "Hello", []
 
     async def send(self, kind, **fields):
         await self.session.receive(json.dumps({"type": kind, **fields}))
@@ -53,16 +54,17 @@ class Rig:
 
 @pytest.fixture
 async def rig(engine, monkeypatch):
-    async def transcribe(*arguments):
+    async def transcribe(sound, options, sampling):
         await rig.released.wait()
-        yield "Hello"
+        rig.languages.append(options.language)
+        yield rig.transcript
 
     async def answer(*arguments):
         await rig.released.wait()
         yield Done("stop", Usage(), {}, 0)
 
     monkeypatch.setattr(engine, "transcribe", transcribe)
-    monkeypatch.setattr(listening, "to_transcript", lambda events: SimpleNamespace(text=events[0]))
+    monkeypatch.setattr(listening, "to_transcript", lambda events: SimpleNamespace(text=events[0], language="german"))
     monkeypatch.setattr(Channel, "answer", answer)
     monkeypatch.setattr(Vad, "speech", lambda self, frame: float(frame.any()))
     rig = Rig(engine)
@@ -157,3 +159,19 @@ async def test_response_out_of_band_slides_nothing_out_of_the_conversation(rig):
     await rig.settle()
     assert rig.sent("response.done")[0]["response"]["status"] == "completed"
     assert len(rig.session.call.history.items) == 2
+
+
+async def test_cough_is_answered_only_if_it_cut_off_an_answer_before_its_first_word(rig):
+    rig.transcript = ""
+    await rig.send("response.create")
+    for _ in range(2):
+        await rig.speak(SPEECH + SILENCE)
+        await rig.settle()
+    assert [event["response"]["status"] for event in rig.sent("response.done")] == ["cancelled", "completed"]
+
+
+async def test_brief_turn_is_heard_in_the_language_of_the_last_long_one(rig):
+    for speech in (SPEECH, SPEECH * 20, SPEECH, SPEECH * 20):
+        await rig.speak(speech + SILENCE)
+        await rig.settle()
+    assert rig.languages == [None, None, "german", None]

@@ -122,7 +122,7 @@ def test_work_and_memory_per_turn_stay_flat_in_a_call_of_200_turns(tiny):
             usages.append(caller.ask(f"This is turn {turn:03}.")["usage"])
             memory.append(resident(tiny))
         first, last = (event["item"]["id"] for event in caller.of("conversation.item.added")[::399])
-        assert caller.refusal("conversation.item.retrieve", item_id=first)["code"] == "item_not_found"
+        assert caller.refusal("conversation.item.retrieve", item_id=first)["code"] == "item_retrieve_invalid_item_id"
         assert caller.retrieve(last)
     rows = [usage["input_tokens"] for usage in usages]
     fresh = [usage["input_tokens"] - usage["input_token_details"]["cached_tokens"] for usage in usages]

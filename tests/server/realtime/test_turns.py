@@ -69,7 +69,7 @@ def test_manual_commit_waits_to_be_asked_and_a_cleared_buffer_is_forgotten(serve
         caller.speak(voice("Forget this.") + silence(1))
         caller.connection.input_audio_buffer.clear()
         caller.until("input_audio_buffer.cleared")
-        assert caller.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_empty"
+        assert caller.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
         caller.speak(voice(FRANCE))
         caller.connection.input_audio_buffer.commit()
         response = caller.ask()
@@ -136,7 +136,7 @@ def test_response_out_of_band_reads_its_own_input_and_leaves_no_trace(server, vo
         assert (said(response), response["conversation_id"]) == (PARIS, None)
         assert (
             caller.refusal("conversation.item.retrieve", item_id=response["output"][0]["id"])["code"]
-            == "item_not_found"
+            == "item_retrieve_invalid_item_id"
         )
 
 

@@ -135,7 +135,7 @@ export class Conversation {
         break;
       case "error":
         // A cancel can cross the end of its response on the way.
-        if (event.error.code === "response_not_active") break;
+        if (event.error.code === "response_cancel_not_active") break;
         this.#requested = false;
         this.#onError(event.error.message);
         break;
