@@ -10,12 +10,10 @@ serve: .venv/.serve
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
 
-# The stand-ins keep one core busy each, so those lanes run two at a time.
-test-all:
-	$(MAKE) test
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync test-cuda test-npu test-oldest
-	$(MAKE) test-vllm
-	$(MAKE) test-pipecat
+# Two lanes at a time on a core each, the longest first: little in a test uses a second core well.
+test-all: .venv/.test
+	$(BIN)/python -m compileall -q omnirt
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync test test-cuda test-vllm test-npu $(ALSO) test-oldest test-pipecat
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)

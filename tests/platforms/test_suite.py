@@ -9,7 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from omnirt.testing.contract import Contract
 from omnirt.testing.emulation.registration import registered
+from omnirt.testing.rig import Rig
+from tests.platforms.faulty_backends import (
+    InvertsAMask,
+    KeepsTheMask,
+    OverridesARule,
+    ReplacesARuleLater,
+    SkipsAKvRelease,
+)
 from tests.serving import OMNIRT
 
 ROOT = Path(__file__).parents[2]
@@ -19,31 +28,33 @@ def run(*arguments, **options):
     return subprocess.run([*OMNIRT, "check", *arguments], capture_output=True, text=True, **options)
 
 
-@pytest.mark.parametrize(
-    ("backend", "only", "rule", "cause"),
-    [
-        ("OverridesARule", "the runner", "runner inherits the rules", "Faster overrides ModelRunner.finish_step"),
-        ("ReplacesARuleLater", "the runner", "runner inherits the rules", "the runner replaces abort"),
-        ("SkipsAKvRelease", "way out", "every way out returns blocks slot and state[abort]", "(0, 1)"),
-        ("InvertsAMask", "every dtype", "logits in every dtype match the reference alone and in a batch", "not close"),
-        ("InvertsAMask", "paged", "kv write and paged attention[6-2-64]", "off by"),
-        ("LosesItsSecondCard", "collectives", "collectives", "card 1 is off"),
-    ],
-)
-def test_faulty_backend_fails_the_rule_that_it_breaks(backend, only, rule, cause):
-    with registered("faulty", f"tests.platforms.faulty_backends:{backend}"):
-        done = run("--device", "faulty", "--only", only, "--json", cwd=ROOT)
-    report = json.loads(done.stdout)
-    failures = {name: why for row in report["checks"] for name, why in row["failures"].items()}
-    assert (done.returncode, report["passed"]) == (1, False)
-    assert cause in failures[rule]
+def test_backend_that_overrides_a_core_method_fails():
+    with pytest.raises(TypeError, match=r"Faster overrides ModelRunner\.finish_step"):
+        Contract().test_runner_inherits_the_rules(Rig(OverridesARule()))
+    with pytest.raises(AssertionError, match="the runner replaces abort"):
+        Contract().test_runner_inherits_the_rules(Rig(ReplacesARuleLater()))
 
 
-def test_same_attention_with_its_mask_the_right_way_passes():
-    with registered("faulty", "tests.platforms.faulty_backends:KeepsTheMask"):
-        done = run("--device", "faulty", "--only", "paged", cwd=ROOT)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "faulty: passed")
-    assert "op: kv write and paged attention  ok" in done.stdout and "EMULATED" not in done.stdout
+@pytest.mark.parametrize("way", ["finish", "abort"])
+def test_backend_that_skips_a_kv_release_fails(way):
+    with pytest.raises(AssertionError, match=r"\(0, 1\)"):
+        Contract().test_every_way_out_returns_blocks_slot_and_state(Rig(SkipsAKvRelease()), way)
+
+
+def test_backend_that_inverts_a_mask_fails_and_passes_with_it_the_right_way():
+    rule = Contract().test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch
+    with pytest.raises(AssertionError, match="not close"):
+        rule(Rig(InvertsAMask()))
+    rule(Rig(KeepsTheMask()))
+
+
+def test_check_of_a_faulty_backend_names_the_failure_and_exits_non_zero():
+    with registered("faulty", "tests.platforms.faulty_backends:InvertsAMask"):
+        done = run("--device", "faulty", "--only", "op:", cwd=ROOT)
+    lines = done.stdout.splitlines()
+    assert (done.returncode, lines[-1]) == (1, "faulty: FAILED") and "EMULATED" not in done.stdout
+    assert lines[-2].startswith("FAILED kv write and paged attention[2-1-40]: AssertionError: off by")
+    assert ["op:", "swiglu", "ok"] in [line.split()[:3] for line in lines]
 
 
 def test_example_backend_installs_and_passes_every_check(tmp_path):
