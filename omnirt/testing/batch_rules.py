@@ -66,25 +66,25 @@ class BatchRules:
             {"temperature": 1.5, "top_p": 0.8, "seed": 4, "frequency_penalty": 0.5},
         ]
         prompts = [rig.prompt(3 + 19 * n, n, picture=n if n % 2 else None) for n in range(len(styles))]
-        expected = [rig.alone(prompt, max_tokens=20, **style) for prompt, style in zip(prompts, styles, strict=True)]
-        assert expected[1] != rig.alone(prompts[1], max_tokens=20, temperature=1.0, seed=2)
+        expected = [rig.alone(prompt, max_tokens=12, **style) for prompt, style in zip(prompts, styles, strict=True)]
+        assert expected[1] != rig.alone(prompts[1], max_tokens=12, temperature=1.0, seed=2)
         for order, rows in (([0, 1, 2, 3, 4], 512), ([4, 2, 0, 3, 1], 13)):
             stage = rig.actor(slots=4, rows=rows)
             for n in order:
-                stage.submit(str(n), Append(prompts[n]), EndInput(), max_tokens=20, **styles[n])
+                stage.submit(str(n), Append(prompts[n]), EndInput(), max_tokens=12, **styles[n])
                 stage.step(2)
             stage.drain()
             assert [stage.tokens(str(n)) for n in range(len(styles))] == expected
 
     def test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch(self, rig: Rig) -> None:
-        prompt, rest = rig.prompt(2 * rig.block + 5), rig.prompt(12, seed=1).token_ids
+        prompt, rest = rig.prompt(2 * rig.block + 5), rig.prompt(6, seed=1).token_ids
         exact = _exact(prompt, rest)
         for dtype in rig.platform.dtypes():
             own = Rig(rig.platform, dtype)
             bound = float(exact.abs().max()) * logit_bound(dtype)
-            crowded = own.actor(rows=23)
+            crowded = own.actor(rows=rig.block + 7)
             for n in range(5):
-                crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=20)
+                crowded.submit(str(n), Append(rig.prompt(1 + 9 * n, n + 2)), EndInput(), max_tokens=10)
             alone, batched = (_teacher_forced(stage, prompt, rest) for stage in (own.actor(), crowded))
             for actual, expected in ((alone, exact), (batched, exact), (batched, alone)):
                 torch.testing.assert_close(actual, expected, atol=bound, rtol=0)

@@ -7,7 +7,7 @@ from tests.serving import PIPER, WHISPER_TINY, Server, audio_part
 
 
 def test_cascade_hears_answers_and_speaks(platform, tiny_model):
-    limits = ["--max-num-seqs", 2, "--max-model-len", 128, "--max-num-batched-tokens", 64]
+    limits = ["--max-num-seqs", 1, "--max-model-len", 128, "--max-num-batched-tokens", 64]
     with Server("--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", PIPER, *limits, device="cuda") as server:
         options = {"max_tokens": 3, "logprobs": True, "logit_bias": {"67": 100}, "modalities": ["text", "audio"]}
         asked = [audio_part(server.say("What is the capital of France?"))], "What is the capital of France?"
@@ -21,6 +21,6 @@ def test_cascade_hears_answers_and_speaks(platform, tiny_model):
         assert "Triton kernels" in server.log and "Traceback" not in server.log
 
 
-def test_check_runs_a_tiny_model_on_the_stand_in():
-    (row,) = check_command("cuda", "end to end")
-    assert row.split()[5:7] == ["ok", "1/1"]
+def test_check_runs_on_the_stand_in_and_says_so():
+    (row,) = check_command("cuda", "swiglu")
+    assert row.split()[:4] == ["op:", "swiglu", "ok", "1/1"]

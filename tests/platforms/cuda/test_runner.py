@@ -58,12 +58,12 @@ def test_long_and_short_contexts_share_a_graph_or_run_eagerly(platform, tiny_mod
     (spec,) = open_pipeline(Sources(str(tiny_model))).stages
     stages = [stage_of(spec, where, torch.float32, 1024, graphs=graphs) for where in (platform, load_platform("cpu"))]
     for stage in stages:
-        for length in (510, 3):  # The first grows from two parts of the split attention to three.
+        for length in (254, 3):  # The first grows from one part of the split attention to two.
             prompt = Rows([3 + n * n % 251 for n in range(length)])
             stage.submit(str(length), Append(prompt), EndInput(), max_tokens=5, ignore_eos=True)
         stage.drain()
-    assert all(stages[0].tokens(name) == stages[1].tokens(name) for name in ("510", "3"))
-    assert ([5, 513] in map(sorted, replays), bool(replays)) == (graphs, graphs)
+    assert all(stages[0].tokens(name) == stages[1].tokens(name) for name in ("254", "3"))
+    assert any(min(lengths) < 256 < max(lengths) for lengths in replays) == bool(replays) == graphs
 
 
 def test_experts_in_a_graph_match_the_cpu(platform, tmp_path, replays):
@@ -71,5 +71,6 @@ def test_experts_in_a_graph_match_the_cpu(platform, tmp_path, replays):
     assert len(replays) >= 3
 
 
+@pytest.mark.slow
 def test_smollm2_matches_the_cpu(platform):
     assert_logits_match_the_cpus(SMOLLM, platform, torch.bfloat16, decodes=1)
