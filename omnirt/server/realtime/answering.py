@@ -110,11 +110,12 @@ class Answerer:
     async def _prime(self, always: bool) -> None:
         history, engine = self._call.history, self._call.engine
         before = list(history.items)
-        with contextlib.suppress(OmnirtError), closing(Channel(engine, counted=False)) as channel:
+        with contextlib.suppress(OmnirtError):
             hops = await priming(engine, self._call.settings).route(before, history, _NEXT_TURN_TOKENS)
             if always or history.items[: len(before)] != before:
-                async for _ in channel.answer(hops):
-                    pass
+                with closing(Channel(engine, counted=False)) as channel:
+                    async for _ in channel.answer(hops):
+                        pass
 
     def _silence(self) -> None:
         self._channel.interrupt()

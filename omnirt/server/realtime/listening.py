@@ -103,9 +103,9 @@ class Listener:
         """The idle timeout runs from then, by the input's own clock; with None, not at all."""
         self._idle_from_ms = None if in_ms is None else self._endpointer.position_ms + int(in_ms)
 
-    def transcribe(self, item: Item, place: int, samples: Samples, respond: bool = False) -> None:
+    def transcribe(self, item: Item, place: int, samples: Samples) -> None:
         """Fill in the transcript of an item's audio part."""
-        self._follow(item, place, self._recognise(samples), len(samples) / RATE, respond)
+        self._follow(item, place, self._recognise(samples), len(samples) / RATE, respond=False)
 
     def _commit(self, samples: Samples, respond: bool) -> None:
         early, self._early = self._early, None
