@@ -35,5 +35,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install -c constraints.txt -e '.[voice,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[voice,otel,ray,dev]'
 	touch $@ .venv/.serve

@@ -1,6 +1,5 @@
 """`omnirt serve`."""
 
-import logging
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from omnirt import logs
 from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.cli.plan import describe
 from omnirt.config.schema import INIT_TIMEOUT_S
@@ -54,8 +54,7 @@ def serve(
     from omnirt.platforms.discovery import load_platform
     from omnirt.server import run
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("omnirt").setLevel(logging.INFO)
+    logs.configure("")
     platform = load_platform(flags.device)
     deployment, sources = flags.resolve(platform.name, starter=True)
     for line in deployment.unhonoured:

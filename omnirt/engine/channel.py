@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from omnirt.engine.core import Done, Engine, Events
-from omnirt.engine.metrics import Metrics, Trace
+from omnirt.engine.metrics import Metrics
 from omnirt.engine.supervisor import Mailbox
+from omnirt.engine.trace import Trace
 from omnirt.errors import EngineError, OmnirtError
 from omnirt.models.base import Hop
 from omnirt.runtime import wire
@@ -34,7 +35,7 @@ class Channel:
         prompt = hops[0].updates[0]
         assert isinstance(prompt, Append)
         route = [replace(hop, updates=[], least_rows=0) for hop in hops]
-        self._trace = trace = Trace(playback_speed)
+        self._trace = trace = Trace("turn", playback_speed)
         try:
             while True:
                 if not self._usable() or route != self._route:
@@ -49,9 +50,9 @@ class Channel:
                     yield event
                     if isinstance(event, Done):
                         return
-        except OmnirtError:
+        except OmnirtError as error:
             self._trace = None
-            self._metrics.failed("error", trace)
+            self._metrics.failed("error", trace, error)
             raise
 
     def interrupt(self) -> None:
@@ -92,6 +93,8 @@ class Channel:
                     yield item
                 if end := output.turn or output.finish:
                     ends[stage] = end
+                    if self._trace:
+                        self._trace.visited(stage, self._engine.plan.stages[stage].name, 0, end)
                 if output.finish:  # A full context has ended the route; what was said is still being spoken.
                     self._route = []
         except OmnirtError:

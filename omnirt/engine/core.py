@@ -11,10 +11,11 @@ import numpy as np
 
 from omnirt.config.schema import INIT_TIMEOUT_S, Deployment
 from omnirt.engine.conversation import MediaReader, Message, about
-from omnirt.engine.metrics import Metrics, Trace
+from omnirt.engine.metrics import Metrics
 from omnirt.engine.plan import make_plan
 from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.supervisor import Supervisor
+from omnirt.engine.trace import Trace
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.base import Chat, Duplex, Hop, Listening, Sound, Task, Tools, Turn
@@ -199,7 +200,7 @@ class Engine:
         self, task: Task, route: Callable[[], Awaitable[tuple[list[Hop], float]]], playback_speed: float | None
     ) -> Events:
         self.check_room()
-        trace, request_id = Trace(playback_speed), uuid.uuid4().hex
+        trace, request_id = Trace(task, playback_speed), uuid.uuid4().hex
         self._admitted[request_id] = 0
         finishes: dict[int, Finish] = {}
         try:
@@ -217,10 +218,11 @@ class Engine:
                             trace.audio(len(item.samples) / item.sample_rate)
                         yield item
                     if output.finish:
+                        trace.visited(stage, self.plan.stages[stage].name, 0, output.finish)
                         finishes[stage] = self.checked(stage, output.finish)
         except BaseException as error:
             reason = _FAILURES.get(type(error), "error")
-            self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace)
+            self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace, error)
             raise
         finally:
             del self._admitted[request_id]

@@ -11,6 +11,7 @@ import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
+from omnirt.engine.trace import Trace
 from omnirt.runtime.messages import Finish, StageLoad
 from omnirt.worker.protocol import Report
 
@@ -53,24 +54,6 @@ def _harmless(record: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
-class Trace:
-    """The times of one request."""
-
-    def __init__(self, playback_speed: float | None) -> None:
-        self.playback_speed = playback_speed
-        self.began = time.monotonic()
-        self.first_audio_s: float | None = None
-        self.audio_s = self.underrun_s = self._dry_at = 0.0
-
-    def audio(self, seconds: float) -> None:
-        now = time.monotonic()
-        if self.first_audio_s is None:
-            self.first_audio_s, self._dry_at = now - self.began, now
-        self.underrun_s += max(0, now - self._dry_at)
-        self._dry_at = max(self._dry_at, now) + seconds / (self.playback_speed or 1)
-        self.audio_s += seconds
-
-
 class Metrics:
     def __init__(self, model_name: str, stages: int, worker_pid: Callable[[], int | None]) -> None:
         self._model_name, self._stages, self._worker_pid = model_name, stages, worker_pid
@@ -100,6 +83,7 @@ class Metrics:
 
     @_harmless
     def succeeded(self, trace: Trace, reason: str, finishes: Sequence[Finish], answer: Finish) -> None:
+        trace.end(reason)
         seconds = time.monotonic() - trace.began
         self._succeeded.labels(self._model_name, reason).inc()
         values = {"e2e_request_latency_s": seconds, "request_queue_wait_s": finishes[0].queue_s}
@@ -116,7 +100,9 @@ class Metrics:
             self._counters[name].inc(count)
 
     @_harmless
-    def failed(self, reason: str, trace: Trace | None = None) -> None:
+    def failed(self, reason: str, trace: Trace | None = None, error: BaseException | None = None) -> None:
+        if trace:
+            trace.end(reason, error)
         self._failed.labels(self._model_name, reason).inc()
         if trace and trace.playback_speed and reason != "invalid":
             self._counters["speech_stream_aborted"].inc()

@@ -181,6 +181,7 @@ class Finish(Struct, frozen=True):
     param: str | None = None
     usage: Usage = field(default_factory=Usage)
     queue_s: float = 0.0
+    busy_s: float | None = None  # since it first got a slot; unknown for a turn
 
     @property
     def failed(self) -> bool:

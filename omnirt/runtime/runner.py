@@ -6,6 +6,7 @@ from typing import final
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from omnirt.errors import EngineError, InvalidRequestError
@@ -275,8 +276,9 @@ class ModelRunner:
     def _finish(self, request: Request, finish: Finish) -> None:
         del self._requests[request.id]
         self._scheduler.release(request)
-        queued = (request.admitted_at or time.monotonic()) - request.arrived_at
-        finish = msgspec.structs.replace(finish, usage=request.usage, queue_s=queued)
+        now = time.monotonic()
+        began = request.admitted_at or now
+        finish = replace(finish, usage=request.usage, queue_s=began - request.arrived_at, busy_s=now - began)
         self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
 
 

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from omnirt import logs
+
 logger = logging.getLogger("omnirt.worker")
 
 
@@ -68,8 +70,7 @@ def _serve(folder: str) -> None:
 
 
 def main(folder: str) -> None:
-    logging.basicConfig(format="worker: %(message)s")
-    logging.getLogger("omnirt").setLevel(logging.INFO)
+    logs.configure("worker")
     threading.Thread(target=_or_exit, args=[lambda: _outlive_nobody(folder)], daemon=True).start()
     _or_exit(lambda: _serve(folder))
 

@@ -2,8 +2,9 @@ import pytest
 from safetensors.torch import load_file
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.metrics import Metrics, Trace
+from omnirt.engine.metrics import Metrics
 from omnirt.engine.plan import make_plan
+from omnirt.engine.trace import Trace
 from omnirt.errors import ConfigError
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.runtime.messages import Finish, Usage
@@ -76,5 +77,5 @@ def test_plan_that_cannot_work_is_refused(plan, settings, cause):
 
 def test_metric_that_cannot_be_recorded_fails_nothing(caplog):
     impossible = Finish("stop", usage=Usage(prompt_tokens=-1))
-    Metrics("model", 1, lambda: None).succeeded(Trace(None), "stop", [impossible], impossible)
+    Metrics("model", 1, lambda: None).succeeded(Trace("chat", None), "stop", [impossible], impossible)
     assert "could not be recorded" in caplog.text

@@ -220,8 +220,9 @@ class VllmStage:
     def _finish(self, request: _Request, finish: Finish) -> None:
         del self._requests[request.id]
         _release(request)
-        queued = (request.answered_at or time.monotonic()) - request.arrived_at
-        finish = replace(finish, usage=request.usage, queue_s=queued)
+        now = time.monotonic()
+        began = request.answered_at or now
+        finish = replace(finish, usage=request.usage, queue_s=began - request.arrived_at, busy_s=now - began)
         self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
 
 
