@@ -41,7 +41,8 @@ class DeploymentFlags:
     enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV of prompts seen before.")] = None
     async_chunk: Annotated[bool | None, _flag("Stream between stages.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
-    tensor_parallel_size: Annotated[int | None, _flag("Devices for a vllm stage.", panel=_NO_EFFECT)] = None
+    tensor_parallel_size: Annotated[int | None, _flag("Devices that the chat model is split over.")] = None
+    executor: Annotated[str | None, _flag("Where workers run: local (the default), or ray for a cluster.")] = None
     trust_remote_code: Annotated[
         bool, _flag("A checkpoint's Python is never run.", "--trust-remote-code", panel=_NO_EFFECT)
     ] = False
@@ -52,6 +53,7 @@ class DeploymentFlags:
         overrides = {
             "cascade": {"asr": self.asr, "llm": self.llm, "tts": self.tts, "voice": self.voice},
             "dtype": self.dtype,
+            "executor": self.executor,
             "enable_prefix_caching": self.enable_prefix_caching,
             "async_chunk": self.async_chunk,
             "trust_remote_code": self.trust_remote_code or None,

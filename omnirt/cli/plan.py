@@ -36,7 +36,8 @@ def plan(flags: DeploymentFlags, as_json: Annotated[bool, typer.Option("--json",
     memory = make_plan(open_pipeline(sources), deployment, platform) if sources else None
     resolved = deployment.resolved(len(memory.stages) if memory else None)
     if as_json:
-        extra = {"unhonoured": deployment.unhonoured} | ({"memory_plan": _as_dict(memory)} if memory else {})
+        unhonoured = [*deployment.unhonoured, *(memory.layout.unhonoured if memory else ())]
+        extra = {"unhonoured": unhonoured} | ({"memory_plan": _as_dict(memory)} if memory else {})
         print(json.dumps(resolved | extra, indent=2))
         return
     # The rest is in comments, so that the whole output is a deploy file.
@@ -46,7 +47,8 @@ def plan(flags: DeploymentFlags, as_json: Annotated[bool, typer.Option("--json",
 
 
 def describe(memory: "Plan") -> list[str]:
-    lines = []
+    lines = [f"not honoured: {line}" for line in memory.layout.unhonoured]
+    spread = [worker.devices for worker in memory.layout.workers] != [[0]]
     for stage in memory.stages:
         engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
         line = f"stage {stage.stage_id} ({stage.name}) {stage.model}{engine}, {stage.dtype}: "
@@ -54,9 +56,15 @@ def describe(memory: "Plan") -> list[str]:
         if stage.kv_bytes:
             line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"
         line += f", {stage.capacity.max_num_seqs} requests at once"
-        lines.append(line if stage.on_device else f"{line}, on the host")
-    room = "; the device is not here to check" if memory.free_bytes is None else f" of {size(memory.free_bytes)} free"
-    return [*lines, f"memory plan: {size(memory.total_bytes)}{room}"]
+        groups = ["+".join(map(str, replica.devices)) for replica in memory.layout.replicas(stage.stage_id)]
+        line += "" if stage.on_device else ", on the host"
+        lines.append(f"{line}; on device {' and '.join(groups)}" if spread else line)
+    for budget in memory.budgets:
+        room = (
+            "; the device is not here to check" if budget.free_bytes is None else f" of {size(budget.free_bytes)} free"
+        )
+        lines.append(f"memory plan{f' for {budget.name}' if spread else ''}: {size(budget.total_bytes)}{room}")
+    return lines
 
 
 def _as_dict(memory: "Plan") -> dict[str, Any]:
@@ -64,4 +72,5 @@ def _as_dict(memory: "Plan") -> dict[str, Any]:
     for stage in stages:
         capacity = stage.pop("capacity")
         stage |= {name: capacity[name] for name in ("kv_blocks", "max_model_len", "max_num_seqs")}
-    return {"total_bytes": memory.total_bytes, "free_bytes": memory.free_bytes, "stages": stages}
+        stage["replicas"] = [replica.devices for replica in memory.layout.replicas(stage["stage_id"])]
+    return {"total_bytes": memory.total_bytes, "budgets": list(map(asdict, memory.budgets)), "stages": stages}

@@ -25,7 +25,9 @@ from omnirt.errors import ConfigError
 
 MIB = 2**20
 INIT_TIMEOUT_S = 600.0
+STALL_TIMEOUT_S = 120.0
 _ENGINES_OWN = ("quantization", "tensor_parallel_size")
+_Degree = Annotated[Positive, Field(le=256)]
 
 
 class _Section(BaseModel):
@@ -132,9 +134,9 @@ class PipelineWide(_Section):
 class StageSettings(PipelineWide):
     stage_id: Count
     engine: Literal["omnirt", "vllm"] = "omnirt"
-    devices: Devices = "0"
-    num_replicas: Positive = 1
-    tensor_parallel_size: Positive = 1
+    devices: Devices = "0"  # left out: as many as the stage needs, from 0
+    num_replicas: _Degree = 1
+    tensor_parallel_size: _Degree = 1
     ulysses_degree: Positive = 1
     ring_degree: Positive = 1
     cfg_parallel_size: Positive = 1
@@ -145,6 +147,7 @@ class StageSettings(PipelineWide):
     kv_cache_memory_bytes: Positive | None = None
     gpu_memory_utilization: Share | None = None
     enforce_eager: bool = False
+    stall_timeout_s: PositiveReal = STALL_TIMEOUT_S
     limit_mm_per_prompt: Table[Count] = {}
     env: Table[Text] = {}
     input_connectors: Table[Name] = {}
@@ -153,12 +156,21 @@ class StageSettings(PipelineWide):
 
     @model_validator(mode="after")
     def _replicas_divide_devices(self) -> Self:
+        if "devices" not in self.model_fields_set:
+            vars(self)["devices"] = ",".join(map(str, range(self.num_replicas * self.tensor_parallel_size)))
         if len(self.devices.split(",")) % self.num_replicas:
             raise ValueError(
                 f'num_replicas {self.num_replicas} does not divide devices "{self.devices}"; '
                 "give each replica the same number of devices"
             )
         return self
+
+    @property
+    def device_groups(self) -> list[list[int]]:
+        """One for each replica."""
+        devices = [int(device) for device in self.devices.split(",")]
+        each = len(devices) // self.num_replicas
+        return [sorted(devices[first : first + each]) for first in range(0, len(devices), each)]
 
     @property
     def handed_on(self) -> dict[str, Any]:
@@ -180,6 +192,9 @@ class Deployment(PipelineWide):
     """A whole deployment. Each entry of `stages` already holds what it inherits."""
 
     pipeline: Name | None = None
+    executor: Literal["local", "ray"] = "local"
+    edge_timeout_s: PositiveReal = 120.0
+    restart_wait_s: Annotated[Real, Field(ge=0)] = 60.0
     cascade: Cascade = Cascade()
     limits: Limits = Limits()
     session_mode: Literal["turn", "duplex"] = "turn"

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from pydantic import BaseModel
 
+_TRANSPORT = "an edge's transport follows from where its stages are"
 # Settings that are read and checked, but where only the default has an effect. Honouring one removes its row.
 NO_EFFECT = {
     "pipeline": "the pipeline is inferred from the model",
@@ -12,21 +13,18 @@ NO_EFFECT = {
     "completed_append_cache_size": "appends are not deduplicated",
     "warmup_frames": "every stage is warm before the server listens",
     "active_stream_window": "every stream is scheduled",
-    "connectors": "stages share one process",
-    "input_connectors": "stages share one process",
-    "output_connectors": "stages share one process",
-    "distributed_executor_backend": "stages share one process",
-    "devices": "every stage runs on device 0",
-    "num_replicas": "a stage has one replica",
-    "tensor_parallel_size": "a stage runs on one device",
-    "ulysses_degree": "a stage runs on one device",
-    "ring_degree": "a stage runs on one device",
-    "cfg_parallel_size": "a stage runs on one device",
-    "vae_patch_parallel_size": "a stage runs on one device",
+    "connectors": _TRANSPORT,
+    "input_connectors": _TRANSPORT,
+    "output_connectors": _TRANSPORT,
+    "distributed_executor_backend": "a stage's ranks are processes on one host; `executor: ray` spreads the stages",
+    "ulysses_degree": "only chat models are split, by tensor_parallel_size",
+    "ring_degree": "only chat models are split, by tensor_parallel_size",
+    "cfg_parallel_size": "only chat models are split, by tensor_parallel_size",
+    "vae_patch_parallel_size": "only chat models are split, by tensor_parallel_size",
     "quantization": "weights are not quantized",
     "trust_remote_code": "a checkpoint's Python is never run",
 }
-_ALSO_HONOURED = [("pipeline", "cascade")]
+_ALSO_HONOURED = [("pipeline", "cascade"), ("distributed_executor_backend", "mp")]
 _MODALITIES = ("image", "audio", "video")
 # Keys that the loader consumes before the schema sees them; they count only as hints for a misspelling.
 _LOADER_KEYS = {"stages": ("base_config",), "stage_id": ("engine_args", "parallel_config")}

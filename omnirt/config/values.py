@@ -26,7 +26,10 @@ def _devices(value: object) -> str:
     parts = [str(part).strip() for part in (value if isinstance(value, list | tuple) else str(value).split(","))]
     if not parts or not all(re.fullmatch("[0-9]+", part) for part in parts):
         raise ValueError(f'should be device numbers such as "0" or "0,1", not {value!r}')
-    return ",".join(str(int(part)) for part in parts)
+    numbers = [str(int(part)) for part in parts]
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(f"should name each device once, not {value!r}")
+    return ",".join(numbers)
 
 
 def _text(value: object) -> object:

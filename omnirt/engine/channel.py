@@ -1,34 +1,37 @@
 """A route that stays open from turn to turn. Each turn replaces its prompt, and the epochs fence what came before."""
 
-import uuid
-from contextlib import ExitStack
-
 from msgspec.structs import replace
 
+from omnirt import logs
 from omnirt.engine.core import Done, Engine, Events
+from omnirt.engine.fleet import Home
+from omnirt.engine.journey import Journey
 from omnirt.engine.metrics import Metrics
-from omnirt.engine.supervisor import Mailbox
 from omnirt.engine.trace import Trace
-from omnirt.errors import EngineError, OmnirtError
+from omnirt.errors import OmnirtError, UnavailableError
 from omnirt.models.base import Hop
-from omnirt.runtime import wire
 from omnirt.runtime.messages import Append, Audio, EndReason, EndTurn, Finish, ReplacePrompt, Update
-from omnirt.worker.protocol import Start
 
 
 class Channel:
-    def __init__(self, engine: Engine, counted: bool = True) -> None:
-        """`counted` says whether its turns show in the metrics."""
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._metrics = engine.metrics if counted else Metrics("", 0, lambda: None)
-        self._open = ExitStack()
+        self._metrics: Metrics | None = engine.metrics
+        self._home: Home = {}
+        self._journey: Journey | None = None
         self._route: list[Hop] = []
-        self._id, self._mailbox, self._epoch = "", Mailbox(), 0
+        self._epoch = 0
         self._trace: Trace | None = None  # of the turn under way
 
     @property
     def is_open(self) -> bool:
         return bool(self._route)
+
+    def uncounted(self) -> "Channel":
+        """Another channel to the same replicas, whose turns are neither recorded nor retried."""
+        twin = Channel(self._engine)
+        twin._metrics, twin._home = None, self._home
+        return twin
 
     async def answer(self, hops: list[Hop], playback_speed: float | None = None) -> Events:
         """One turn, from the route that the pipeline makes for a whole request. To leave it early, `interrupt`."""
@@ -36,52 +39,52 @@ class Channel:
         assert isinstance(prompt, Append)
         route = [replace(hop, updates=[], least_rows=0) for hop in hops]
         self._trace = trace = Trace("turn", playback_speed)
+        seen = False
         try:
             while True:
-                if not self._usable() or route != self._route:
+                if self._journey is None or self._journey.broken or route != self._route:
                     self.open(route, playback_speed)
                 self.feed(ReplacePrompt(prompt.rows, prompt.payload), EndTurn())
-                async for event in self.turn():
-                    if isinstance(event, Audio):
-                        trace.audio(len(event.samples) / event.sample_rate)
-                    elif isinstance(event, Done):
-                        self._trace, ends = None, list(event.stages.values())
-                        self._metrics.succeeded(trace, event.reason, ends, ends[0])
-                    yield event
-                    if isinstance(event, Done):
-                        return
+                try:
+                    async for event in self.turn():
+                        seen = True
+                        self._record(trace, event)
+                        yield event
+                        if isinstance(event, Done):
+                            return
+                except UnavailableError:
+                    stages = [hop.stage for hop in route]
+                    if seen or not (self._metrics and await self._engine.may_retry(trace, stages)):
+                        raise
         except OmnirtError as error:
-            self._trace = None
-            self._metrics.failed("error", trace, error)
+            self._end("error", error)
             raise
 
     def interrupt(self) -> None:
         """Every stage drops what it has of this turn, and none of that is delivered any more."""
         if self._trace is not None:
-            self._abandon()
+            self._end("aborted")
             self.feed(ReplacePrompt())
 
     def open(self, route: list[Hop], playback_speed: float | None) -> None:
         self._drop()
-        self._id, self._epoch = uuid.uuid4().hex, 0
-        start = wire.encode(Start(self._id, route, playback_speed))
-        self._mailbox = self._open.enter_context(self._engine.supervisor.request(self._id, start))
-        self._route = route
+        self._journey = self._engine.fleet.open(route, playback_speed, logs.request_id.get(), self._home)
+        self._route, self._epoch = route, 0
 
     def feed(self, *updates: Update) -> None:
         for update in updates:
             self._epoch += isinstance(update, ReplacePrompt)
-            self._engine.supervisor.feed(self._id, update)
+            if self._journey is not None:
+                self._journey.feed(update)
 
     async def turn(self) -> Events:
         """The output up to the next `EndTurn`. It lacks `Done` if the route had ended before the turn reached it."""
         ends: dict[int, Finish] = {}
-        last = self._route[-1].stage
+        journey = self._journey
+        assert journey is not None
         try:
-            while last not in ends:
-                if isinstance(mail := await self._mailbox.get(), EngineError):
-                    raise mail
-                stage, output = mail
+            while len(ends) < len(journey.replicas):
+                stage, output = await journey.next(past=ends)
                 if output.finish and (output.finish.failed or output.epoch >= self._epoch):
                     self._engine.checked(stage, output.finish)
                 if output.epoch < self._epoch:
@@ -94,29 +97,34 @@ class Channel:
                 if end := output.turn or output.finish:
                     ends[stage] = end
                     if self._trace:
-                        self._trace.visited(stage, self._engine.plan.stages[stage].name, 0, end)
+                        name, replica = self._engine.plan.stages[stage].name, journey.replicas[stage].index
+                        self._trace.visited(stage, name, replica, end)
                 if output.finish:  # A full context has ended the route; what was said is still being spoken.
                     self._route = []
         except OmnirtError:
             self._drop()
             raise
         reason: EndReason = "stop" if all(end.reason == "stop" for end in ends.values()) else "length"
-        yield Done(reason, next(iter(ends.values())).usage, ends, 0)
+        yield Done(reason, ends[min(ends)].usage, dict(sorted(ends.items())), 0)
 
     def close(self) -> None:
-        self._abandon()
+        self._end("aborted")
         self._drop()
 
-    def _usable(self) -> bool:
-        """Whether the route has outlived the time between two turns. Its old output is thrown away."""
-        old = [self._mailbox.get_nowait() for _ in range(self._mailbox.qsize())]
-        return not any(isinstance(mail, EngineError) or mail[1].finish for mail in old)
+    def _record(self, trace: Trace, event: object) -> None:
+        if isinstance(event, Audio):
+            trace.audio(len(event.samples) / event.sample_rate)
+        elif isinstance(event, Done):
+            self._trace, ends = None, list(event.stages.values())
+            if self._metrics:
+                self._metrics.succeeded(trace, event.reason, ends, ends[0])
 
-    def _abandon(self) -> None:
-        if self._trace is not None:
-            self._metrics.failed("aborted", self._trace)
-            self._trace = None
+    def _end(self, reason: str, error: Exception | None = None) -> None:
+        trace, self._trace = self._trace, None
+        if trace and self._metrics:
+            self._metrics.failed(reason, trace, error)
 
     def _drop(self) -> None:
-        self._open.close()
-        self._route = []
+        if self._journey is not None:
+            self._journey.close()
+        self._journey, self._route = None, []

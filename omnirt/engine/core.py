@@ -2,28 +2,32 @@
 
 import asyncio
 import logging
-import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from omnirt import scratch
 from omnirt.config.schema import INIT_TIMEOUT_S, Deployment
 from omnirt.engine.conversation import MediaReader, Message, about
+from omnirt.engine.executor import Executor
+from omnirt.engine.fleet import Fleet
+from omnirt.engine.launching import jobs_of
+from omnirt.engine.layout import Replica
 from omnirt.engine.metrics import Metrics
 from omnirt.engine.plan import make_plan
 from omnirt.engine.sampling import resolve_sampling
-from omnirt.engine.supervisor import Supervisor
 from omnirt.engine.trace import Trace
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.base import Chat, Duplex, Hop, Listening, Sound, Task, Tools, Turn
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.base import Platform
-from omnirt.runtime import wire
 from omnirt.runtime.messages import Audio, EndReason, Finish, Item, SamplingParams, Usage
-from omnirt.worker.protocol import Launch, Loaded, StageLaunch, Start
+from omnirt.worker.protocol import Loaded
+from omnirt.worker.sockets import new_secret
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +46,8 @@ class Done:
 
 Events = AsyncGenerator[Item | Done, None]
 """A request starts at the first `anext`, ends with `Done` or an exception, and is aborted by `aclose`."""
+
+_Route = Callable[[], Awaitable[tuple[list[Hop], float]]]  # with the seconds of audio in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,32 +77,31 @@ class Engine:
         progress: Callable[[str], None] = logger.info,
     ) -> None:
         """Reads configs and plans memory. Weights are fetched by `download` and loaded by `start`."""
+        scratch.sweep()
         self.deployment = deployment
         self.pipeline = open_pipeline(sources)
-        self.plan = make_plan(self.pipeline, deployment, platform)
+        self._executor = executor = _open_executor(deployment, platform, init_timeout_s, progress)
+        try:
+            self.plan = plan = make_plan(self.pipeline, deployment, platform, executor.place)
+            for spec in self.pipeline.stages:
+                spec.check_installed(platform)
+        except BaseException:
+            executor.close()
+            raise
         self.name = name or self.pipeline.name
-        self.metrics = Metrics(self.name, len(self.plan.stages), lambda: self.supervisor.pid)
+        self.metrics = Metrics(self.name, plan.layout.workers)
         self._progress = progress
-        self._settings = [deployment.stage(stage.stage_id) for stage in self.plan.stages]
+        self._settings = [deployment.stage(stage.stage_id) for stage in plan.stages]
         self.media = MediaReader(self.pipeline, deployment.limits, policy)
-        self._admitted: dict[str, float] = {}  # the seconds of audio that each request holds
-        environment, stages = platform.worker_environment(), []
-        for spec in self.pipeline.stages:
-            spec.check_installed(platform)
-            environment |= spec.environment()
-        for stage, settings, before in zip(
-            self.plan.stages, self._settings, [deployment, *self._settings], strict=False
-        ):
-            environment |= settings.env
-            streams_input = settings.async_chunk and before.async_chunk
-            stages.append(StageLaunch(stage.dtype, stage.capacity, streams_input))
-        launch = Launch(sources, platform.name, stages)
-        self.supervisor = Supervisor(launch, environment, init_timeout_s, self._loaded, self.metrics.report)
+        self._admitted: dict[Trace, float] = {}  # the seconds of audio that each request holds
+        secret = new_secret() if executor.ip else None
+        jobs = [jobs_of(worker, plan, deployment, sources, platform.name, secret) for worker in plan.layout.workers]
+        self.fleet = Fleet(plan.layout, executor, jobs, init_timeout_s, self.metrics, self._loaded)
 
     @property
     def problem(self) -> str | None:
-        """Why requests cannot be served now."""
-        return self.supervisor.problem
+        """Why some kind of request cannot be served now."""
+        return self.fleet.problem
 
     def download(self) -> None:
         for spec in self.pipeline.stages:
@@ -105,7 +110,7 @@ class Engine:
     async def start(self) -> None:
         """Returns once every stage is warm. `download` comes first."""
         self._progress("Loading")
-        starting = [self.supervisor.start(), self.media.decoder.start(), asyncio.to_thread(self.pipeline.warm_up)]
+        starting = [self.fleet.start(), self.media.decoder.start(), asyncio.to_thread(self.pipeline.warm_up)]
         tasks = [asyncio.create_task(work) for work in starting]
         try:
             await asyncio.gather(*tasks)
@@ -117,12 +122,13 @@ class Engine:
             raise
 
     async def aclose(self) -> None:
-        await self.supervisor.aclose()
+        await self.fleet.aclose()
+        self._executor.close()
         await self.media.decoder.aclose()
 
     def check_room(self) -> None:
         limit = self.deployment.limits.max_queued_requests
-        if self.problem:
+        if self.fleet.all_down:
             self.metrics.failed("error")
             raise UnavailableError(self.problem)
         if len(self._admitted) >= limit:
@@ -140,7 +146,7 @@ class Engine:
             samples = sum(len(part.samples) for turn in turns for part in turn.parts if isinstance(part, Sound))
             return hops, samples / self.pipeline.input_rate
 
-        return self._run("chat", route, 1.0 if options.live and options.voice is not None else None)
+        return self._run("chat", route, options.live, 1.0 if options.live and options.voice is not None else None)
 
     def check_chat(self, options: ChatOptions) -> int:
         """Refuse what cannot be answered, before any media is read. It returns the stage that answers."""
@@ -180,9 +186,11 @@ class Engine:
                 )
             return await asyncio.to_thread(self.pipeline.speak, text, voice, sampling), 0
 
-        return self._run("speech", route, playback_speed)
+        return self._run("speech", route, playback_speed is not None, playback_speed)
 
-    def transcribe(self, data: bytes | Sound, options: Listening, sampling: Mapping[str, Any]) -> Events:
+    def transcribe(
+        self, data: bytes | Sound, options: Listening, sampling: Mapping[str, Any], live: bool = False
+    ) -> Events:
         async def route() -> tuple[list[Hop], float]:
             resolved = self._sampling(self._stage_for("transcription", "model"), sampling)
             with about("file"):
@@ -190,52 +198,78 @@ class Engine:
             hops = await asyncio.to_thread(self.pipeline.transcribe, sound, options, resolved)
             return hops, len(sound.samples) / self.pipeline.input_rate
 
-        return self._run("transcription", route, None)
+        return self._run("transcription", route, live, None)
 
     def check_listening(self, options: Listening) -> None:
         sampling = self._sampling(self._stage_for("transcription", "model"), {})
         self.pipeline.transcribe(Sound(np.zeros(1, np.float32)), options, sampling)
 
-    async def _run(
-        self, task: Task, route: Callable[[], Awaitable[tuple[list[Hop], float]]], playback_speed: float | None
-    ) -> Events:
+    async def _run(self, task: Task, route: _Route, live: bool, playback_speed: float | None) -> Events:
+        """Unless it is `live`, a request's output is held until its end, so that it can begin again unseen."""
         self.check_room()
-        trace, request_id = Trace(task, playback_speed), uuid.uuid4().hex
-        self._admitted[request_id] = 0
-        finishes: dict[int, Finish] = {}
+        trace, seen = Trace(task, playback_speed), False
+        self._admitted[trace] = 0
         try:
-            hops, heard_s = await route()
-            self._admit_audio(request_id, heard_s)
-            last, start = hops[-1].stage, await asyncio.to_thread(wire.encode, Start(request_id, hops, playback_speed))
-            with self.supervisor.request(request_id, start) as mailbox:
-                del hops, start  # An hour of audio need not stay here too.
-                while last not in finishes:
-                    if isinstance(mail := await mailbox.get(), EngineError):
-                        raise mail
-                    stage, output = mail
-                    for item in output.items:
-                        if isinstance(item, Audio):
-                            trace.audio(len(item.samples) / item.sample_rate)
-                        yield item
-                    if output.finish:
-                        trace.visited(stage, self.plan.stages[stage].name, 0, output.finish)
-                        finishes[stage] = self.checked(stage, output.finish)
+            while True:
+                held: list[Item] = []
+                stages: list[int] = []
+                try:
+                    async with aclosing(self._attempt(route, trace, stages)) as items:
+                        async for item in items:
+                            seen = live
+                            if live:
+                                yield item
+                            else:
+                                held.append(item)
+                    break
+                except UnavailableError:
+                    if seen or not await self.may_retry(trace, stages):
+                        raise
         except BaseException as error:
             reason = _FAILURES.get(type(error), "error")
             self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace, error)
             raise
         finally:
-            del self._admitted[request_id]
+            heard_s = self._admitted.pop(trace)
+        finishes = dict(sorted((visit.stage, visit.finish) for visit in trace.visits))
         ended: EndReason = "stop" if all(finish.reason == "stop" for finish in finishes.values()) else "length"
         answer = finishes[self.pipeline.tasks[task]]
         self.metrics.succeeded(trace, ended, list(finishes.values()), answer)
+        held.reverse()
+        while held:
+            yield held.pop()
         yield Done(ended, answer.usage, finishes, heard_s)
 
-    def _admit_audio(self, request_id: str, seconds: float) -> None:
+    async def _attempt(self, route: _Route, trace: Trace, stages: list[int]) -> AsyncGenerator[Item, None]:
+        """It adds the route's stages to `stages` once it has begun in the workers."""
+        hops, heard_s = await route()  # Made again for a retry: an hour of audio need not stay here too.
+        self._admit_audio(trace, heard_s)
+        with closing(self.fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey:
+            del hops
+            stages += journey.replicas
+            while len(trace.visits) < len(stages):
+                stage, output = await journey.next()
+                for item in output.items:
+                    if isinstance(item, Audio):
+                        trace.audio(len(item.samples) / item.sample_rate)
+                    yield item
+                if output.finish:
+                    trace.visited(stage, self.plan.stages[stage].name, journey.replicas[stage].index, output.finish)
+                    self.checked(stage, output.finish)
+
+    async def may_retry(self, trace: Trace, stages: Sequence[int]) -> bool:
+        """Wait for replicas in place of those that a request has lost. Once only: it may be what killed them."""
+        if trace.retries or not stages or not await self.fleet.recovered(stages, self.deployment.restart_wait_s):
+            return False
+        self.metrics.retried(trace)
+        return True
+
+    def _admit_audio(self, trace: Trace, seconds: float) -> None:
+        self._admitted[trace] = 0
         held, limit = sum(self._admitted.values()), self.deployment.limits.max_queued_audio_seconds
         if held and seconds and held + seconds > limit:
             raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
-        self._admitted[request_id] = seconds
+        self._admitted[trace] = seconds
 
     def checked(self, stage: int, finish: Finish) -> Finish:
         if finish.reason == "invalid":
@@ -265,10 +299,21 @@ class Engine:
             )
         return resolved
 
-    def _loaded(self, loaded: Loaded) -> None:
+    def _loaded(self, replica: Replica, loaded: Loaded) -> None:
         stage = self.plan.stages[loaded.stage]
+        which = f" (replica {replica.index})" if self._settings[loaded.stage].num_replicas > 1 else ""
         how = f" ({loaded.kernels})" if loaded.kernels else ""
-        self._progress(f"Loaded {stage.name} {stage.model} in {loaded.seconds:.1f} s{how}")
+        self._progress(f"Loaded {stage.name} {stage.model}{which} in {loaded.seconds:.1f} s{how}")
+
+
+def _open_executor(
+    deployment: Deployment, platform: Platform, timeout_s: float, progress: Callable[[str], None]
+) -> Executor:
+    if deployment.executor == "local":
+        return Executor(platform)
+    from omnirt.engine.cluster import RayExecutor
+
+    return RayExecutor(platform, timeout_s, progress)
 
 
 def too_long(cause: str) -> InvalidRequestError:

@@ -1,11 +1,14 @@
 """The memory plan: what each stage needs, from weight sizes and concurrency, before anything is loaded."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from omnirt.config.schema import Deployment, StageSettings
+from omnirt.engine.executor import Executor, Room
+from omnirt.engine.layout import Layout, make_layout
 from omnirt.errors import ConfigError
 from omnirt.models.base import Pipeline, StageSpec
 from omnirt.platforms.base import Platform
@@ -19,6 +22,8 @@ _HEADROOM = 0.08  # of a card, for what the estimates miss; the worker measures 
 
 @dataclass(frozen=True, slots=True)
 class StagePlan:
+    """Its sizes are those of one rank of one replica."""
+
     stage_id: int
     name: str
     model: str
@@ -37,40 +42,90 @@ class StagePlan:
 
 
 @dataclass(frozen=True, slots=True)
+class Budget:
+    name: str  # of a card or a host
+    total_bytes: int
+    free_bytes: int | None  # None when it is not at hand
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     stages: list[StagePlan]
-    free_bytes: int | None  # None when the device is not at hand
+    layout: Layout
+    budgets: list[Budget]
 
     @property
     def total_bytes(self) -> int:
-        return _RUNTIME_BYTES + sum(stage.total_bytes for stage in self.stages if stage.on_device)
+        return sum(budget.total_bytes for budget in self.budgets)
 
 
-def make_plan(pipeline: Pipeline, deployment: Deployment, platform: Platform | None) -> Plan:
-    deployment.check_stages(len(pipeline.stages))
-    free, total = platform.memory_from_outside() if platform else (None, None)
-    if platform and platform.dedicated_memory and free and total:
-        free = max(0, free - int(_HEADROOM * total))
-    drafts = [_Draft(spec, deployment.stage(n), platform, total) for n, spec in enumerate(pipeline.stages)]
+def make_plan(
+    pipeline: Pipeline,
+    deployment: Deployment,
+    platform: Platform | None,
+    place: Callable[[Layout], Mapping[int, Room]] | None = None,
+) -> Plan:
+    """`place` finds the devices. Without it they are this host's, unless there is no platform or a cluster has them."""
+    layout = make_layout(pipeline.stages, deployment)
+    if place is None and platform is not None and deployment.executor == "local":
+        place = Executor(platform).place
+    devices = [device for worker in layout.workers for device in worker.devices]
+    rooms = place(layout) if place else {device: Room(f"device {device}") for device in devices}
+    drafts = []
+    for stage, spec in enumerate(layout.specs):
+        totals = (rooms[device].total_bytes for replica in layout.replicas(stage) for device in replica.devices)
+        drafts.append(_Draft(spec, deployment.stage(stage), platform, min(filter(None, totals), default=None)))
+    pools: dict[str, _Pool] = {}
+    for worker in layout.workers:
+        for device in worker.devices:
+            pool = pools.setdefault(rooms[device].name, _Pool(rooms[device], drafts, platform))
+            pool.processes += device in worker.processes
+            pool.ranks.update(replica.stage for replica in worker.replicas if device in replica.devices)
+    # Replicas are alike, so the tightest of a stage's devices sizes them all.
+    blocks = [min(counts) for counts in zip(*(pool.blocks() for pool in pools.values()), strict=True)]
+    stages = [draft.with_blocks(count) for draft, count in zip(drafts, blocks, strict=True)]
+    return Plan(stages, layout, [Budget(name, pool.needs(blocks), pool.free) for name, pool in sorted(pools.items())])
 
-    def planned(blocks: Iterable[int]) -> Plan:
-        return Plan([draft.with_blocks(count) for draft, count in zip(drafts, blocks, strict=True)], free)
 
-    least, wanted, ample = zip(*((d.least_blocks, d.wanted_blocks, d.ample_blocks) for d in drafts), strict=True)
-    if free is None:
-        return planned(wanted)
-    if (smallest := planned(least)).total_bytes > free:
-        stages = [stage for stage in smallest.stages if stage.on_device]
-        needs = ", ".join(f"stage {stage.stage_id} ({stage.name}) {size(stage.total_bytes)}" for stage in stages)
-        raise ConfigError(
-            f"the pipeline needs at least {size(smallest.total_bytes)} ({needs}) and {size(free)} is free; use a "
-            "smaller model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
-        )
-    for lower, upper in ((least, wanted), (wanted, ample)):
-        low, high = planned(lower).total_bytes, planned(upper).total_bytes
-        if high > free:
-            return planned(a + (b - a) * (free - low) // (high - low) for a, b in zip(lower, upper, strict=True))
-    return planned(ample)
+class _Pool:
+    """The stages that draw on one room."""
+
+    def __init__(self, room: Room, drafts: Sequence["_Draft"], platform: Platform | None) -> None:
+        self.processes = 0
+        self.ranks = Counter[int]()  # by stage
+        self.free = room.free_bytes
+        self._name, self._drafts = room.name, drafts
+        if platform and platform.dedicated_memory and room.free_bytes and room.total_bytes:
+            self.free = max(0, room.free_bytes - int(_HEADROOM * room.total_bytes))
+
+    def needs(self, blocks: Iterable[int]) -> int:
+        return self.processes * _RUNTIME_BYTES + sum(needed for _, needed in self._stages(blocks))
+
+    def blocks(self) -> list[int]:
+        """For each stage, as many as there is room for here."""
+        sizes = ((d.least_blocks, d.wanted_blocks, d.ample_blocks) for d in self._drafts)
+        least, wanted, ample = (list(counts) for counts in zip(*sizes, strict=True))
+        if self.free is None:
+            return wanted
+        if (smallest := self.needs(least)) > self.free:
+            needs = ", ".join(f"stage {s.stage_id} ({s.name}) {size(needed)}" for s, needed in self._stages(least))
+            raise ConfigError(
+                f"on {self._name} the pipeline needs at least {size(smallest)} ({needs}) and {size(self.free)} is "
+                "free; use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or "
+                "kv_cache_memory_bytes"
+            )
+        for lower, upper in ((least, wanted), (wanted, ample)):
+            low, high = self.needs(lower), self.needs(upper)
+            if high > self.free:
+                return [
+                    a + (b - a) * (self.free - low) // (high - low) if self.ranks[stage] else ample[stage]
+                    for stage, (a, b) in enumerate(zip(lower, upper, strict=True))
+                ]
+        return ample
+
+    def _stages(self, blocks: Iterable[int]) -> list[tuple[StagePlan, int]]:
+        stages = (draft.with_blocks(count) for draft, count in zip(self._drafts, blocks, strict=True))
+        return [(s, self.ranks[s.stage_id] * s.total_bytes) for s in stages if s.on_device and self.ranks[s.stage_id]]
 
 
 class _Draft:
@@ -82,9 +137,9 @@ class _Draft:
         requests, rows = settings.max_num_seqs, settings.max_num_batched_tokens
         self._block_size = (platform or Platform).block_size
         dedicated = platform is not None and platform.dedicated_memory
-        # The plan is for one device. Where that is the host, all ranks draw on it.
-        ranks = spec.ranks if platform and not dedicated else 1
-        self._block_bytes = ranks * spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
+        # Each of a split stage's ranks would have to capture its collectives.
+        graphs = not settings.enforce_eager and (spec.ranks == 1 or spec.engine != "omnirt")
+        self._block_bytes = spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
         self._spare = spare = self._blocks(spec.spare_kv_tokens)
         self._context = spec.max_context
         if spec.kv_shape and settings.max_model_len and not spec.needs_whole_context:
@@ -99,10 +154,10 @@ class _Draft:
             spec.checkpoint.source,
             spec.engine,
             str(dtype).removeprefix("torch."),
-            ranks * spec.weight_bytes(dtype),
-            ranks * spec.working_bytes(dtype, requests, rows),
+            spec.weight_bytes(dtype),
+            spec.working_bytes(dtype, requests, rows),
             0,
-            Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching, graphs=not settings.enforce_eager),
+            Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching, graphs=graphs),
             on_device=not (spec.on_host and dedicated),
         )
         typical = min(self._context, _TYPICAL_REQUEST)

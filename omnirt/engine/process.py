@@ -1,86 +1,93 @@
-"""One worker process and the sockets to it."""
+"""A worker's processes, on the host that this runs on. They end with their parent, however it ends."""
 
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
-import zmq
-import zmq.asyncio
+import msgspec
+from msgspec.structs import replace
 
-from omnirt.runtime import wire
-from omnirt.worker.protocol import Command, Notice
+from omnirt.platforms.base import Confinement
+from omnirt.scratch import SHARED_MEMORY, Scratch
+from omnirt.worker.protocol import Host, Launch
 
-_NOTICES = wire.Decoder[Notice](Notice)
 _DEFAULTS = {"MALLOC_ARENA_MAX": "1"}  # With an arena for each thread, each keeps its own high-water mark.
-_LONGEST_TEMP_DIR = 48  # A socket's whole path may have about 100 bytes, and vLLM names its own by a UUID.
+_ENDING_S = 30.0  # A process that is stuck in a driver cannot be killed.
 
 
-class WorkerProcess:
-    def __init__(self, environment: Mapping[str, str], on_notice: Callable[[Notice], None]) -> None:
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR
-        self._folder = tempfile.mkdtemp(prefix="omnirt-", dir=None if short else "/tmp")
-        self._context = zmq.asyncio.Context()
-        self._context.sndhwm = self._context.rcvhwm = self._context.linger = 0
-        self._commands, self._notices = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        self._commands.bind(f"ipc://{self._folder}/commands")
-        self._notices.bind(f"ipc://{self._folder}/notices")
-        own = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": self._folder}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "omnirt.worker", self._folder],
-            stdin=subprocess.PIPE,  # The worker exits when this closes, however this process ends.
-            env={**_DEFAULTS, **os.environ, **own, **environment},
-            start_new_session=True,  # Ctrl-C must leave it running while the server drains.
-        )
-        self.pid = self._process.pid
-        loop = asyncio.get_running_loop()
-        self._exited = asyncio.Event()
-        self._cause: str | None = None
-        self._reader = loop.create_task(self._read(on_notice))
-        threading.Thread(target=self._watch, args=[loop], daemon=True).start()
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One process."""
 
-    def send(self, encoded: bytes) -> None:
-        """Takes an encoded `Command`. It is queued, in order, until the worker has connected."""
-        self._commands.send(encoded, copy=False)
+    launch: Launch
+    devices: list[int]  # that it sees
+    environment: dict[str, str]
 
-    def command(self, command: Command) -> None:
-        self.send(wire.encode(command))
 
-    def stop(self, cause: str) -> None:
-        self._cause = self._cause or cause
-        self._process.kill()
-
-    async def exited(self) -> str:
-        """Wait for the process to end, and say how it did."""
-        await self._exited.wait()
-        if self._cause:
-            return f"stopped ({self._cause})"
-        code = self._process.returncode
+async def run_worker(jobs: Sequence[Job], confinements: Sequence[Confinement], host: Host) -> str:
+    """Run until one of the processes ends, and say how it did. Then, or when cancelled, end the rest."""
+    async with _folders(host) as host, contextlib.AsyncExitStack() as stack:
+        processes = [
+            await stack.enter_async_context(_worker_process(job, confinement, host))
+            for job, confinement in zip(jobs, confinements, strict=True)
+        ]
+        sessions = ",".join(str(process.pid) for process in processes)
+        reaper = _Child("omnirt.engine.reaper", [sessions, *filter(None, (host.folder, host.shared_folder))], {})
+        stack.push_async_callback(reaper.close)
+        await asyncio.wait([process.ended for process in processes], return_when=asyncio.FIRST_COMPLETED)
+        # Ranks exit by themselves when another is killed.
+        code = min(code for process in processes if (code := process.poll()) is not None)
         return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    async def aclose(self) -> None:
-        self._reader.cancel()
-        self._process.kill()
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        self._context.destroy()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        await self._exited.wait()
 
-    async def _read(self, on_notice: Callable[[Notice], None]) -> None:
-        try:
-            while True:
-                on_notice(_NOTICES.decode(await self._notices.recv()))
-        finally:
-            self._process.kill()  # Unheard, it would leave every caller waiting.
+@contextlib.asynccontextmanager
+async def _folders(host: Host) -> AsyncIterator[Host]:
+    with contextlib.ExitStack() as stack:
+        shared = None
+        with contextlib.suppress(OSError):
+            shared = str(stack.enter_context(Scratch(SHARED_MEMORY)))
+        yield replace(host, folder=str(stack.enter_context(Scratch())), shared_folder=shared)
 
-    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._process.wait()
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self._exited.set)
+
+@contextlib.asynccontextmanager
+async def _worker_process(job: Job, confinement: Confinement, host: Host) -> AsyncIterator["_Child"]:
+    loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
+    own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": host.folder}
+    child = _Child("omnirt.worker", [host.folder], own | confinement.environment | job.environment)
+    try:
+        assert child.stdin is not None
+        with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # Its status will say why.
+            if confinement.cpus:
+                os.sched_setaffinity(child.pid, confinement.cpus)
+            child.stdin.write(msgspec.msgpack.encode(replace(job.launch, host=host)).hex().encode() + b"\n")
+            child.stdin.flush()
+        yield child
+    finally:
+        child.kill()
+        await child.close()
+
+
+class _Child(subprocess.Popen[bytes]):
+    """It leads a session of its own, since Ctrl-C must leave it running while the server drains."""
+
+    def __init__(self, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+        variables = {**_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **environment}
+        command = [sys.executable, "-P", "-m", module, *arguments]
+        super().__init__(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+        status: Future[int] = Future()
+        self.ended = asyncio.wrap_future(status)
+        threading.Thread(target=lambda: status.set_result(self.wait()), daemon=True).start()
+
+    async def close(self) -> None:
+        assert self.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self.stdin.close()
+        await asyncio.wait([self.ended], timeout=_ENDING_S)

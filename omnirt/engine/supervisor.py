@@ -1,131 +1,147 @@
-"""Keeps a worker running: starts it, hands each request its outputs, and replaces the worker if it dies."""
+"""Keeps one worker running: starts it, notices when it is gone or stuck, and replaces it."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from omnirt.engine.process import WorkerProcess
-from omnirt.errors import EngineError, UnavailableError
-from omnirt.runtime.messages import StageOutput, Update
-from omnirt.worker.protocol import Abort, Broken, Feed, Launch, Loaded, LoadFailed, Notice, Report
+from msgspec import structs
+
+from omnirt.engine.executor import Executor
+from omnirt.engine.line import Line
+from omnirt.engine.process import Job
+from omnirt.errors import EngineError
+from omnirt.scratch import Scratch
+from omnirt.worker.protocol import PULSE_S, Broken, Host, Notice, Ready
 
 logger = logging.getLogger(__name__)
 
-Mailbox = asyncio.Queue[tuple[int, StageOutput] | EngineError]
-
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 30.0
+_STEADY_S = 30.0  # A worker that has served this long starts its back-off afresh.
+_TICK_S = 0.25
+_CUT = "lost its connection"
+_EXIT_S = 0.75  # how long after that its exit, which is the better explanation, is waited for
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    index: int  # among the executor's workers
+    title: str  # its stages, for messages
+    jobs: Sequence[Job]
+    init_timeout_s: float
 
 
 class Supervisor:
     def __init__(
         self,
-        launch: Launch,
-        environment: Mapping[str, str],
-        init_timeout_s: float,
-        on_loaded: Callable[[Loaded], None],
-        on_report: Callable[[Report], None],
+        executor: Executor,
+        assignment: Assignment,
+        hear: Callable[[int, Notice], None],
+        changed: Callable[["Supervisor"], None],
     ) -> None:
+        """`hear` gets each notice with the index of its process. `changed` is called when `problem` has."""
         self.problem: str | None = "the worker has not started"
-        self._launch = launch
-        self._environment = environment
-        self._init_timeout_s = init_timeout_s
-        self._on_loaded = on_loaded
-        self._on_report = on_report
-        self._mailboxes: dict[str, Mailbox] = {}
-        self._worker: WorkerProcess | None = None
-        self._watcher: asyncio.Task[None] | None = None
-
-    @property
-    def pid(self) -> int | None:
-        return self._worker.pid if self._worker else None
+        self.lines: list[Line] = []
+        self.restarts = 0
+        self.back_by = 0.0  # when a worker that is down should serve again, by how long it last took to load
+        self._executor, self._assignment = executor, assignment
+        self._hear, self._changed = hear, changed
+        self._load_s = self._ready_at = self._began = 0.0
+        self._broken: str | None = None
+        self._delay = _FIRST_RETRY_S
+        self._keeper: asyncio.Task[None] | None = None
+        self._started = asyncio.Event()
 
     async def start(self) -> None:
-        await self._spawn()
-        self._watcher = asyncio.create_task(self._watch())
+        self._keeper = asyncio.create_task(self._keep())
+        self._keeper.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
+        if self._keeper.done():
+            self._keeper.result()
 
     async def aclose(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
-            await asyncio.wait([self._watcher])
-        await self._discard("the engine is closed")
+        self._note("the engine is closed", float("inf"))
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
 
-    @contextmanager
-    def request(self, request_id: str, encoded_start: bytes) -> Iterator[Mailbox]:
-        """Start a request. However the block is left, nothing of the request stays in the worker."""
-        worker = self._worker
-        if self.problem or worker is None:
-            raise UnavailableError(self.problem)
-        mailbox = self._mailboxes[request_id] = Mailbox()
-        worker.send(encoded_start)
-        try:
-            yield mailbox
-        finally:
-            if self._mailboxes.pop(request_id, None) is not None:
-                worker.command(Abort(request_id))
+    async def _keep(self) -> None:
+        while True:
+            try:
+                await self._run_once()
+            except Exception as error:
+                if not self._started.is_set():
+                    raise
+                self._lost(f"could not be started ({error})")
+            await asyncio.sleep(self._delay)
+            self._delay = min(2 * self._delay, _LAST_RETRY_S)
+            self.restarts += 1
 
-    def feed(self, request_id: str, update: Update) -> None:
-        """More input for an open request. If its worker has gone, its mailbox says so."""
-        if self._worker is not None and request_id in self._mailboxes:
-            self._worker.command(Feed(request_id, update))
+    async def _run_once(self) -> None:
+        self._began, self._broken = time.monotonic(), None
+        async with contextlib.AsyncExitStack() as stack:
+            host = Host(ip=self._executor.ip, folder=str(stack.enter_context(Scratch())))
+            self.lines, jobs = [], []
+            for process, job in enumerate(self._assignment.jobs):
+                self.lines.append(Line(host, f"notices-{process}", job.launch.secret, partial(self._notice, process)))
+                stack.callback(self.lines[-1].close)
+                jobs.append(replace(job, launch=structs.replace(job.launch, notices=self.lines[-1].endpoint)))
+            running = asyncio.create_task(self._executor.run(self._assignment.index, jobs))
+            stack.push_async_callback(_cancel, running)
+            while not (cause := running.result() if running.done() else self._trouble()):
+                await asyncio.wait([running], timeout=_TICK_S)
+            if cause == _CUT and (await asyncio.wait([running], timeout=_EXIT_S))[0]:
+                cause = running.result()
+            for line in self.lines:
+                line.close()
+            self._lost(cause)
 
-    async def _spawn(self) -> None:
-        loaded = asyncio.get_running_loop().create_future()
+    def _trouble(self) -> str | None:
+        """Asked at each tick. Silence is counted in ticks, so that a pause of this process is not held against it."""
+        timeout_s = self._assignment.init_timeout_s
+        if self._broken:
+            return f"failed to load: {self._broken}" if self.problem else f"stopped ({self._broken})"
+        if any(line.cut for line in self.lines):
+            return _CUT
+        if self.problem:
+            late = time.monotonic() - self._began > timeout_s
+            return f"took longer than {timeout_s:g} s to load; raise --init-timeout" if late else None
+        for line, job in zip(self.lines, self._assignment.jobs, strict=True):
+            line.silent_ticks += 1
+            limit_s = min(stage.stall_timeout_s for stage in job.launch.stages if job.launch.process in stage.processes)
+            if line.silent_ticks * _TICK_S > limit_s + 2 * PULSE_S:
+                return f"made no progress for {limit_s:g} s"
+        return None
 
-        def receive(notice: Notice) -> None:
-            if isinstance(notice, Report):
-                self._on_report(notice)
-                for stage, output in notice.outputs:
-                    if (mailbox := self._mailboxes.get(output.request_id)) is not None:
-                        mailbox.put_nowait((stage, output))
-            elif isinstance(notice, Broken):
-                worker.stop(notice.message)
-            elif isinstance(notice, LoadFailed):
-                loaded.set_result(f"loading failed: {notice.message}")
-            elif isinstance(notice, Loaded):
-                self._on_loaded(notice)
-            else:
-                loaded.set_result(None)
+    def _notice(self, process: int, notice: Notice) -> None:
+        if isinstance(notice, Broken):
+            self._broken = self._broken or notice.message
+        elif not isinstance(notice, Ready):
+            self._hear(process, notice)
+        elif all(line.address for line in self.lines):
+            if self._started.is_set():
+                logger.info("%s: the worker is back", self._assignment.title)
+            self._ready_at = time.monotonic()
+            self._load_s = self._ready_at - self._began
+            self._started.set()
+            self._note(None, 0)
 
-        worker = self._worker = WorkerProcess(self._environment, receive)
-        worker.command(self._launch)
-        exited = asyncio.create_task(worker.exited())
-        problem: str | None = "start-up was interrupted"
-        try:
-            await asyncio.wait([loaded, exited], timeout=self._init_timeout_s, return_when=asyncio.FIRST_COMPLETED)
-            if exited.done():
-                problem = f"the worker {exited.result()} while loading"
-            elif loaded.done():
-                problem = loaded.result()
-            else:
-                problem = f"loading took longer than {self._init_timeout_s:g} s; raise --init-timeout"
-        finally:
-            exited.cancel()
-            if problem:
-                await self._discard(problem)
-        if problem:
-            raise EngineError(problem)
-        self.problem = None
+    def _lost(self, cause: str) -> None:
+        if not self._started.is_set():
+            raise EngineError(f"{self._assignment.title}: the worker {cause}")
+        if not self.problem and time.monotonic() - self._ready_at > _STEADY_S:
+            self._delay = _FIRST_RETRY_S
+        logger.error("%s: the worker %s; restarting it in %g s", self._assignment.title, cause, self._delay)
+        self._note(f"the worker {cause} and is being restarted", time.monotonic() + self._delay + self._load_s)
 
-    async def _watch(self) -> None:
-        while self._worker is not None:
-            problem = f"the worker {await self._worker.exited()} and is being restarted"
-            logger.error(problem)
-            await self._discard(problem)
-            delay = _FIRST_RETRY_S
-            while self.problem:
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, _LAST_RETRY_S)
-                try:
-                    await self._spawn()
-                except (EngineError, OSError) as error:
-                    logger.error("%s; trying again in %g s", error, delay)
+    def _note(self, problem: str | None, back_by: float) -> None:
+        self.problem, self.back_by = problem, back_by
+        self._changed(self)
 
-    async def _discard(self, problem: str) -> None:
-        self.problem = problem
-        worker, self._worker = self._worker, None
-        while self._mailboxes:
-            self._mailboxes.popitem()[1].put_nowait(UnavailableError(problem))
-        self._on_report(Report([], 0, []))
-        if worker is not None:
-            await worker.aclose()
+
+async def _cancel(task: asyncio.Task[str]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from omnirt.config.schema import STALL_TIMEOUT_S
 from omnirt.errors import ConfigError
 from omnirt.models.checkpoint import Checkpoint
+from omnirt.parallel.group import Group
 from omnirt.platforms.base import KvShape, Platform
 from omnirt.runtime.edge import Edge
 from omnirt.runtime.messages import Payload, ReplacePrompt, SamplingParams, Update
 from omnirt.runtime.model import StageModel
 from omnirt.runtime.scheduler import Capacity
+from omnirt.runtime.split import Shard
 from omnirt.runtime.stage import Stage
 
 Modality = Literal["text", "audio", "image", "video"]
@@ -102,6 +105,7 @@ class StageSetup:
     dtype: torch.dtype
     capacity: Capacity
     wake: Callable[[], None]  # has the stage polled soon; it never waits, and any thread may call it
+    stall_timeout_s: float = STALL_TIMEOUT_S  # for a stage that works elsewhere; the worker times the others' steps
 
     def runner(self, model: StageModel) -> Stage:
         runner = self.platform.runner_class()(model, self.platform, self.capacity, self.dtype)
@@ -122,10 +126,13 @@ class StageSpec(ABC):
     engine = "omnirt"
     ranks = 1  # the devices that it is split over; its sizes are those of one
     spare_kv_tokens = 0  # room in the cache that no request can count on
-    starts_processes = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    def split(self, group: Group) -> Self:
+        """This stage as one rank of `group` holds it. One that omnirt cannot split returns itself."""
+        return self
 
     def default_sampling(self) -> dict[str, Any]:
         return {}
@@ -157,6 +164,10 @@ class StageSpec(ABC):
 
     def load(self, platform: Platform, dtype: torch.dtype) -> StageModel:
         raise NotImplementedError(f"{type(self).__name__} has no model for omnirt's runner")
+
+    def load_shard(self, platform: Platform, dtype: torch.dtype) -> Shard:
+        """What a rank other than the first holds of a stage that was split."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be split")
 
     def warm_up(self) -> Update | None:
         """Input for a first run at start-up, if `load` does not leave the model warm."""

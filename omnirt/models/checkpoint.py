@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
@@ -17,6 +16,7 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
 from omnirt.errors import ConfigError, first_line
+from omnirt.scratch import Scratch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -98,11 +98,11 @@ class Checkpoint:
         if older and not any(path.name in older for path in files):
             raise ConfigError(f"{self.source} has no tokenizer.json")
         # Read from copies, because transformers refuses the byte order mark that some editors add.
-        with TemporaryDirectory(prefix="omnirt-") as folder:
+        with Scratch() as folder:
             for path in (config, *files):
-                Path(folder, path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+                (folder / path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
             tokenizer: PreTrainedTokenizerFast = self._read(
-                "the tokenizer", lambda: AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                "the tokenizer", lambda: AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
             )
         return tokenizer
 

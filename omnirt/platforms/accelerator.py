@@ -42,14 +42,16 @@ class Accelerator(Platform):
         free, total = self._api.mem_get_info()
         return free, total
 
-    def memory_from_outside(self) -> tuple[int, int]:
+    def memory_from_outside(self, device: int = 0) -> tuple[int, int]:
         """Asking takes a context, and hundreds of megabytes, for the life of the process that asks."""
         command = [sys.executable, "-P", "-m", "omnirt.platforms.probe", self.name]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        environment = os.environ | self.visibility([device]) | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         probe = subprocess.run(command, capture_output=True, text=True, env=environment)
         if not (figures := re.search(r"^(\d+) (\d+)$", probe.stdout, re.MULTILINE)):
             cause = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
-            raise ConfigError(f"{self.name} cannot be opened ({cause}); see whether another process has filled it")
+            raise ConfigError(
+                f"{self.name}:{device} cannot be opened ({cause}); see whether another process has filled it"
+            )
         return int(figures[1]), int(figures[2])
 
     def fault(self) -> str | None:

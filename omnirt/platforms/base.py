@@ -29,6 +29,12 @@ class KvShape:
         return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
 
 
+@dataclass(frozen=True, slots=True)
+class Confinement:
+    environment: dict[str, str]
+    cpus: frozenset[int] | None = None  # its affinity
+
+
 class LayerStack(Protocol):
     """A run of decoder layers. It returns the residual stream, in its input's dtype or in float32."""
 
@@ -52,6 +58,7 @@ class Platform(ABC):
     asynchronous: ClassVar[bool] = False  # ops return before they have run, so the host can prepare the next step
     dedicated_memory: ClassVar[bool] = False  # the device's memory is not the host's
     vllm_plugin: ClassVar[str | None] = None  # the module that vLLM needs for this device
+    ray_resource: ClassVar[str] = "CPU"  # what a Ray cluster counts its devices as
 
     @property
     @abstractmethod
@@ -76,8 +83,8 @@ class Platform(ABC):
         """One line for start-up: which kernels will run."""
         return f"{self.name}, reference ops"
 
-    def memory_from_outside(self) -> tuple[int, int]:
-        """`memory`, for the front end, which should hold none of the device."""
+    def memory_from_outside(self, device: int = 0) -> tuple[int, int]:
+        """`memory` of any device, for the front end, which should hold none of it."""
         return self.memory()
 
     def fault(self) -> str | None:
@@ -91,6 +98,10 @@ class Platform(ABC):
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
         """Variables that leave a new process only these of the devices that this one sees."""
         return {}
+
+    def confinement(self, devices: Sequence[int], in_use: Sequence[int]) -> Confinement:
+        """What keeps a worker to `devices`, on a host whose workers have `in_use` between them."""
+        return Confinement(self.worker_environment() | self.visibility(devices))
 
     def worker_environment(self) -> dict[str, str]:
         """Variables that a worker needs before it imports torch."""

@@ -182,6 +182,7 @@ class Finish(Struct, frozen=True):
     usage: Usage = field(default_factory=Usage)
     queue_s: float = 0.0
     busy_s: float | None = None  # since it first got a slot; unknown for a turn
+    traceback: str = ""  # for the log, never for the caller
 
     @property
     def failed(self) -> bool:

@@ -1,4 +1,4 @@
-"""How soon a request needs its next step. One `Pace` is shared by all of a request's stages."""
+"""How soon a request needs its next step. One `Pace` is shared by a request's stages in one process."""
 
 import time
 
@@ -8,21 +8,26 @@ _PATIENCE_S = 2.0
 
 
 class Pace:
-    __slots__ = ("_dry_at", "deadline")
+    __slots__ = ("deadline", "dry_at", "paused")
 
     def __init__(self) -> None:
         self.deadline = time.monotonic() + _PATIENCE_S
-        self._dry_at: float | None = None
+        self.dry_at: float | None = None
+        self.paused = False  # a later stage has all the input that it can hold
 
     def served(self, now: float) -> None:
         # A listener whose steps have long given no sound takes turns like the rest.
-        if self._dry_at is None or now - self._dry_at > _PATIENCE_S:
+        if self.dry_at is None or now - self.dry_at > _PATIENCE_S:
             self.deadline = now + _PATIENCE_S
 
     def heard(self, seconds: float, now: float) -> None:
         """Sound went to a listener, who plays it as it comes."""
-        self.deadline = self._dry_at = max(self._dry_at or now, now) + seconds
+        self.deadline = self.dry_at = max(self.dry_at or now, now) + seconds
+
+    def told(self, buffered_s: float, now: float) -> None:
+        """Another process says how much sound the listener has left."""
+        self.deadline = self.dry_at = now + buffered_s
 
     def interrupted(self, now: float) -> None:
-        self._dry_at = None
+        self.dry_at = None
         self.served(now)

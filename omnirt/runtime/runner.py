@@ -126,8 +126,12 @@ class ModelRunner:
         return request.usage
 
     @final
+    def backlog(self, request_id: str) -> int:
+        return len(request.inbox) if (request := self._requests.get(request_id)) else 0
+
+    @final
     def deadline(self) -> float | None:
-        due = [r for r in self._requests.values() if (r.pending or r.inbox) and not r.in_flight]
+        due = [r for r in self._requests.values() if (r.pending or r.inbox) and not (r.in_flight or r.pace.paused)]
         # A request that no step can serve only gets later, and would win this stage every turn.
         servable = [r for r in due if r.id not in self._scheduler.blocked]
         return min((r.pace.deadline for r in servable or due), default=None)

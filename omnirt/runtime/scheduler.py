@@ -44,7 +44,7 @@ class Scheduler:
         if not stalled:
             self._admit(requests)
         self.blocked = {r.id for r in requests if (r.pending and not r.lease) or r in stalled}
-        ready = [r for r in requests if r.lease and r.pending and not r.lease.in_flight and r not in stalled]
+        ready = [r for r in requests if r.lease and r.pending and not (r.in_flight or r.pace.paused or r in stalled)]
         # Decodes first, so that a long prompt never holds up a stream.
         ready.sort(key=lambda request: (request.pending > 1, request.pace.deadline))
         rows, encodes, step = self._step_size, self._encode_batch, []
@@ -133,7 +133,7 @@ class Scheduler:
         return missing <= 0
 
     def _admit(self, requests: Collection[Request]) -> None:
-        waiting = [request for request in requests if not request.lease and request.pending]
+        waiting = [request for request in requests if not request.lease and request.pending and not request.pace.paused]
         for request in sorted(waiting, key=lambda request: request.pace.deadline):
             while not self._lease(request):
                 # A request that waits for input in the middle of an answer will have it soon, so it keeps its place.

@@ -26,6 +26,9 @@ class Stage(Protocol):
 
     def abort(self, request_id: str) -> Usage | None: ...
 
+    def backlog(self, request_id: str) -> int:
+        """How many of a request's updates it has yet to take."""
+
     def deadline(self) -> float | None:
         """When the most urgent request is due, or None with nothing to do."""
 

@@ -44,7 +44,9 @@ async def transcription(engine: Engine, translate: bool, request: Request) -> Re
         raise InvalidRequestError(f"{form} cannot be streamed; use json or text", "response_format")
     timestamps: Any = "word" if words else "none" if form in ("json", "text") else "segment"
     listening = Listening(fields.language, fields.prompt, translate, timestamps)
-    events = engine.transcribe(data, listening, fields.model_dump(include={"temperature"}, exclude_none=True))
+    events = engine.transcribe(
+        data, listening, fields.model_dump(include={"temperature"}, exclude_none=True), fields.stream
+    )
     headers = ignored(fields.model_extra or {})
     if fields.stream:
         return EventStream(_stream(events), headers)

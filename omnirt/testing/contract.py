@@ -18,9 +18,10 @@ from omnirt.testing.input_rules import InputRules
 from omnirt.testing.op_parity import OpParity
 from omnirt.testing.resource_rules import ResourceRules
 from omnirt.testing.rig import Rig
+from omnirt.testing.split_rules import SplitRules
 
 
-class Contract(InputRules, ResourceRules, BatchRules, OpParity):
+class Contract(InputRules, ResourceRules, BatchRules, SplitRules, OpParity):
     dtype: torch.dtype | None = None  # of the rules that compare tokens; by default float32, if the platform has it
 
     @pytest.fixture

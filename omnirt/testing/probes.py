@@ -61,7 +61,7 @@ class Actor(Autoregressive[Script, _Part]):
         self.states, self.encodings = Census(), Census()
         self.window: int | None = None  # with this, it declares a sliding policy
         self._platform = platform
-        self.trunk = self._decoder = decoder
+        self.trunk, self._decoder = decoder.whole(), decoder
         self._head = platform.linear(decoder.embedding)
 
     def open(self, sampling: SamplingParams) -> _Part:

@@ -1,9 +1,8 @@
 """The stages that the contract's tests run, on the platform under test."""
 
+import atexit
 import random
 from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,15 +14,16 @@ from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import Append, EndInput, Media, Rows, Update
 from omnirt.runtime.model import StageModel
 from omnirt.runtime.scheduler import Capacity
+from omnirt.scratch import Scratch
 from omnirt.testing.driver import Driver
 from omnirt.testing.probes import Actor
 from omnirt.testing.tiny import write_decoder
 
 
 @cache
-def _tiny_decoder() -> tuple[Checkpoint, TemporaryDirectory[str]]:
-    folder = TemporaryDirectory(prefix="omnirt-tiny-")  # It is removed when the interpreter exits.
-    return Checkpoint(str(write_decoder(Path(folder.name)))), folder
+def tiny_decoder(family: str) -> Checkpoint:
+    atexit.register((folder := Scratch()).close)
+    return Checkpoint(str(write_decoder(folder.path, family)))
 
 
 class Rig:
@@ -32,7 +32,7 @@ class Rig:
         self.platform = platform
         self.dtype = dtype or (torch.float32 if torch.float32 in platform.dtypes() else platform.dtypes()[0])
         self.block = platform.block_size
-        checkpoint = _tiny_decoder()[0]
+        checkpoint = tiny_decoder("qwen3")
         self._decoder = Decoder(checkpoint.config, Weights(checkpoint, platform, self.dtype))
         self.vocabulary, self.width = self._decoder.embedding.shape
 

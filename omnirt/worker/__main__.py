@@ -1,4 +1,4 @@
-"""`python -m omnirt.worker FOLDER`: the engine's sockets are in FOLDER, and the end of stdin ends the worker."""
+"""`python -m omnirt.worker FOLDER`: one process of a worker. Its launch comes on stdin, whose end ends it."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from omnirt import logs
@@ -23,56 +24,65 @@ def _or_exit(task: Callable[[], None]) -> NoReturn:
     os._exit(0)
 
 
+def _in_background(task: Callable[[], None]) -> None:
+    threading.Thread(target=_or_exit, args=[task], daemon=True).start()
+
+
 def _outlive_nobody(folder: str) -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(folder: str) -> None:
+def _serve(encoded_launch: bytes) -> None:
     # Imported late: the thread that watches the engine must already run during these seconds.
+    import msgspec
     import zmq
 
     from omnirt.errors import OmnirtError
-    from omnirt.runtime import wire
+    from omnirt.worker import sockets
     from omnirt.worker.loading import load_stages
     from omnirt.worker.loop import StepLoop
-    from omnirt.worker.protocol import Command, Launch, LoadFailed, Notice, Ready
+    from omnirt.worker.post import Post
+    from omnirt.worker.protocol import Address, Broken, Command, Launch, Notice, Ready
+    from omnirt.worker.router import Router
 
-    context = zmq.Context()
-    context.sndhwm = context.rcvhwm = 0  # Admission bounds what is in flight, and a step must never wait to send.
-    commands, notices = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-    commands.connect(f"ipc://{folder}/commands")
-    notices.connect(f"ipc://{folder}/notices")
-    decoder = wire.Decoder[Command](Command)
+    launch, context = msgspec.msgpack.decode(encoded_launch, type=Launch), zmq.Context()
+    notices = sockets.connect(context, launch.notices, launch.secret)
+    inbox, endpoint = sockets.listen(context, launch.host, f"inbox-{launch.process}", launch.secret)
+    unpack = sockets.Unpacker[Command](Command, launch.host.shared_folder)
 
     def send(notice: Notice) -> None:
-        notices.send(wire.encode(notice))
+        notices.send_multipart(sockets.pack(notice), copy=False)
 
     def listen() -> None:
-        while not isinstance(command := decoder.decode(commands.recv()), Launch):
-            loop.handle(command)
+        while True:
+            loop.handle(unpack(inbox.recv_multipart(copy=False)))
 
-    launch = decoder.decode(commands.recv())
-    assert isinstance(launch, Launch)
     woken = threading.Event()
     try:
-        loop = StepLoop(load_stages(launch, send, woken.set), send)
+        hosted = load_stages(launch, send, woken.set)
     except Exception as error:
         if not isinstance(error, OmnirtError):
             logger.exception("loading failed")
-        send(LoadFailed(str(error)))
+        send(Broken(str(error)))
         threading.Event().wait()  # The engine reads the cause, and then ends this process.
-    send(Ready())
-    for task in (listen, lambda: loop.relay(woken)):
-        threading.Thread(target=_or_exit, args=[task], daemon=True).start()
+    loop = StepLoop(Router(hosted.stages, hosted.link_to, Post(context, launch.host, launch.secret)), send)
+    send(Ready(Address(endpoint, launch.host)))
+    timeouts = {stage.stage: stage.stall_timeout_s for stage in launch.stages}
+    _in_background(listen)
+    _in_background(partial(loop.relay, woken))
+    _in_background(partial(loop.watch, timeouts, launch.edge_timeout_s))
+    for follower in hosted.followers:
+        _in_background(partial(follower.serve, loop.device))
     loop.run()
 
 
 def main(folder: str) -> None:
     logs.configure("worker")
-    threading.Thread(target=_or_exit, args=[lambda: _outlive_nobody(folder)], daemon=True).start()
-    _or_exit(lambda: _serve(folder))
+    encoded_launch = bytes.fromhex(sys.stdin.readline())
+    _in_background(partial(_outlive_nobody, folder))
+    _or_exit(partial(_serve, encoded_launch))
 
 
 if __name__ == "__main__":

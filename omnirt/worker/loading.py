@@ -1,50 +1,75 @@
-"""Builds a worker's stages, and runs each once so that the first caller finds it warm."""
+"""Builds a process's stages, and runs each once so that the first caller finds it warm."""
 
 import ctypes
 import gc
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from omnirt.models.base import StageSetup, StageSpec
 from omnirt.models.registry import open_pipeline
+from omnirt.parallel.group import Group, join
+from omnirt.platforms.base import Platform
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.edge import Link
-from omnirt.runtime.messages import SamplingParams
+from omnirt.runtime.messages import Payload, SamplingParams
+from omnirt.runtime.split import Follower
 from omnirt.runtime.stage import Stage, rehearse
 from omnirt.worker.profiling import Measured, fit, measure
-from omnirt.worker.protocol import Launch, Loaded
-from omnirt.worker.reaper import start_reaper
-from omnirt.worker.router import Router
+from omnirt.worker.protocol import Launch, Loaded, StageLaunch
 
 _WARM_STEPS = 3
 
 
-def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None]) -> Router:
-    platform, specs = load_platform(launch.platform), open_pipeline(launch.sources).stages
-    if any(spec.starts_processes for spec in specs):
-        start_reaper()
+@dataclass(frozen=True, slots=True)
+class Hosted:
+    stages: dict[int, Stage]  # in the pipeline's order
+    followers: list[Follower]  # its ranks of stages that another process leads
+    link_to: Callable[[int, Payload], Link]
+
+
+def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None]) -> Hosted:
+    platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
+    led: dict[int, StageLaunch] = {}
     stages: dict[int, Stage] = {}
     measured: dict[int, Measured] = {}
-    for index, (spec, settings) in enumerate(zip(specs, launch.stages, strict=True)):
-        began, setup = time.monotonic(), StageSetup(platform, getattr(torch, settings.dtype), settings.capacity, wake)
-        if platform.dedicated_memory and (inputs := spec.heaviest(settings.capacity)):
-            measured[index] = measure(spec, setup, inputs)
+    followers, reserved = [], 0
+    for settings, group in _own_stages(launch, platform):
+        index, dtype, capacity = settings.stage, getattr(torch, settings.dtype), settings.capacity
+        spec = specs[index].split(group) if group.size > 1 else specs[index]
+        began, setup = time.monotonic(), StageSetup(platform, dtype, capacity, wake, settings.stall_timeout_s)
+        if group.rank:  # The leader's cache is as planned, or smaller.
+            followers.append(Follower(spec.load_shard(platform, dtype), platform, dtype, capacity.kv_blocks))
+            reserved += spec.working_bytes(dtype, capacity.max_num_seqs, capacity.max_num_batched_tokens)
         else:
-            stages[index] = _warm(spec, spec.build(setup))
+            led[index] = settings
+            if platform.dedicated_memory and (inputs := spec.heaviest(capacity)):
+                measured[index] = measure(spec, setup, inputs)
+            else:
+                stages[index] = _warm(spec, spec.build(setup))
+            announce(Loaded(index, time.monotonic() - began, spec.describe(setup)))
         return_free_memory()
-        announce(Loaded(index, time.monotonic() - began, spec.describe(setup)))
     if measured:
-        for index, stage in zip(measured, fit(platform, list(measured.values())), strict=True):
+        for index, stage in zip(measured, fit(platform, list(measured.values()), reserved), strict=True):
             stages[index] = _warm(specs[index], stage)
     # The collector need never walk the libraries and weights again, which would pause every stream.
     gc.freeze()
-    return Router(
-        [stages[index] for index in range(len(specs))],
-        lambda stage, options: Link(specs[stage].edge(options), launch.stages[stage].streams_input),
+    return Hosted(
+        dict(sorted(stages.items())),
+        followers,
+        lambda stage, options: Link(specs[stage].edge(options), led[stage].streams_input),
     )
+
+
+def _own_stages(launch: Launch, platform: Platform) -> list[tuple[StageLaunch, Group]]:
+    own = [(settings, Group()) for settings in launch.stages if settings.processes == [launch.process]]
+    if split := [settings for settings in launch.stages if len(settings.processes) > 1]:
+        group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform.collective_backend)
+        own += [(settings, group) for settings in split if (group := group_of(settings.processes))]
+    return sorted(own, key=lambda pair: pair[0].stage)
 
 
 def _warm(spec: StageSpec, stage: Stage) -> Stage:

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from omnirt.errors import EngineError
-from omnirt.runtime.messages import StageLoad
 from omnirt.worker.loading import return_free_memory
-from omnirt.worker.protocol import Abort, Broken, Feed, Notice, Report, Start
+from omnirt.worker.protocol import PULSE_S, Abort, Broken, Command, Conclude, Feed, Notice, Parcel, Pulse, Start
 from omnirt.worker.router import Router
 
 _PREPARERS = 2
@@ -16,24 +17,32 @@ _PREPARERS = 2
 
 class StepLoop:
     def __init__(self, router: Router, send: Callable[[Notice], None]) -> None:
+        self.device = threading.Lock()  # held for a step; a rank of another process's stage takes turns with it
         self._router = router
         self._send = send
-        self._changed = threading.Condition()  # guards the router, the stages and `send`
+        self._changed = threading.Condition()  # guards the router, the stages, `send` and what follows
         self._preparers = ThreadPoolExecutor(_PREPARERS, "prepare")
-        self._reported: tuple[int, list[StageLoad]] = (0, [])
+        self._preparing: dict[str, tuple[int, float]] = {}  # by leg: the stage, and since when
+        self._stepping: tuple[int, float] | None = None
+        self._reported: object = None
 
-    def handle(self, command: Start | Feed | Abort) -> None:
+    def handle(self, command: Command) -> None:
         with self._changed:
-            if isinstance(command, Abort):
-                self._router.abort(command.request_id)
+            if isinstance(command, Parcel):
+                for message in command.messages:
+                    self._router.receive(message)
+            elif isinstance(command, Abort):
+                self._router.abort(command.leg)
+            elif isinstance(command, Conclude):
+                self._router.conclude(command.leg)
             elif isinstance(command, Feed):
-                self._router.feed(command.request_id, command.update)
+                self._router.feed(command.leg, command.update)
             else:
                 self._router.expect(command)
                 stages = self._router.stages
                 ready = [stages[hop.stage].prepared(hop.prepare) for hop in command.route if hop.prepare is not None]
                 if all(result is not None for result in ready):
-                    self._router.begin(command.request_id, ready)
+                    self._router.begin(command.leg, ready)
                 else:
                     self._preparers.submit(self._prepare, command)
             self._report()
@@ -43,8 +52,11 @@ class StepLoop:
         while True:
             with self._changed:
                 index, step = self._next_step()
-            stage, began = self._router.stages[index], time.monotonic()
-            stage.run_step(step)
+                stage, began = self._router.stages[index], time.monotonic()
+            with self.device:
+                self._stepping = index, time.monotonic()
+                stage.run_step(step)
+                self._stepping = None
             with self._changed:
                 stage.finish_step(step)
                 self._report((index, time.monotonic() - began))
@@ -56,6 +68,26 @@ class StepLoop:
             woken.clear()
             with self._changed:
                 self._report()
+                self._changed.notify()
+
+    def watch(self, stall_timeouts_s: Mapping[int, float], edge_timeout_s: float) -> None:
+        """Hold every wait to its deadline. Where this thread is stuck too, the engine misses its pulse."""
+        process = psutil.Process()
+        while True:
+            time.sleep(PULSE_S)
+            with self._changed:
+                now, step = time.monotonic(), self._stepping
+                late = {leg: at for leg, (at, since) in self._preparing.items() if now - since > stall_timeouts_s[at]}
+                for leg, stage in late.items():
+                    self._router.fail(
+                        leg, stage, EngineError(f"it was not ready for the request in {stall_timeouts_s[stage]:g} s")
+                    )
+                stuck = step[0] if step and now - step[1] > stall_timeouts_s[step[0]] else None
+                if (stuck := max(late.values()) if len(late) == _PREPARERS else stuck) is not None:
+                    self._send(Broken(f"stage {stuck} made no progress for {stall_timeouts_s[stuck]:g} s"))
+                self._router.check_edges(edge_timeout_s)
+                self._report()
+                self._send(Pulse(process.memory_info().rss))
                 self._changed.notify()
 
     def _next_step(self) -> tuple[int, object]:
@@ -75,23 +107,26 @@ class StepLoop:
         for hop in start.route:
             try:
                 if hop.prepare is not None:
+                    with self._changed:
+                        self._preparing[start.leg] = hop.stage, time.monotonic()
                     ready.append(self._router.stages[hop.stage].prepare(hop.prepare))
             except Exception as error:
                 with self._changed:
-                    self._router.fail(start.request_id, hop.stage, error)
+                    self._router.fail(start.leg, hop.stage, error)
         with self._changed:
-            self._router.begin(start.request_id, ready)
+            del self._preparing[start.leg]
+            self._router.begin(start.leg, ready)
             self._report()
             self._changed.notify()
         return_free_memory()
 
     def _report(self, step: tuple[int, float] | None = None) -> None:
         try:
-            outputs = self._router.collect()
+            report = self._router.collect(step)
         except EngineError as error:
             self._send(Broken(str(error)))
             return
-        state = len(self._router), [stage.load() for stage in self._router.stages]
-        if outputs or step or state != self._reported:
+        state = report.requests, report.loads
+        if report.outputs or report.ended or report.transfers or step or state != self._reported:
             self._reported = state
-            self._send(Report(outputs, *state, step))
+            self._send(report)

@@ -47,10 +47,10 @@ def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> Mea
     return Measured(spec.name, model, setup, model.kv_shape.bytes_per_token(setup.dtype) * platform.block_size, peak)
 
 
-def fit(platform: Platform, models: Sequence[Measured]) -> list[Stage]:
-    """A stage for each, with its planned cache or as much of it as there is room for."""
+def fit(platform: Platform, models: Sequence[Measured], reserved: int = 0) -> list[Stage]:
+    """A stage for each, with its planned cache or as much of it as there is room for beside `reserved` bytes."""
     free, total = platform.memory()
-    steps = sum(each.peak_bytes for each in models) + int(_MARGIN * total)
+    steps = reserved + sum(each.peak_bytes for each in models) + int(_MARGIN * total)
     least = sum(each.least_blocks * each.block_bytes for each in models)
     planned = sum(each.setup.capacity.kv_blocks * each.block_bytes for each in models)
     if steps + least > free:

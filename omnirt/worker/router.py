@@ -1,117 +1,219 @@
-"""Carries each request along its route through the stages of one worker, and says which stage goes next."""
+"""Carries each leg through the stages of one process and on to the next, and says which stage goes next."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from omnirt.errors import EngineError
 from omnirt.runtime.edge import Link
 from omnirt.runtime.failure import failure_of
-from omnirt.runtime.messages import Audio, Finish, Payload, ReplacePrompt, StageOutput, Update
+from omnirt.runtime.messages import Audio, Finish, Payload, ReplacePrompt, StageOutput, Update, Usage
 from omnirt.runtime.pace import Pace
 from omnirt.runtime.stage import Stage
-from omnirt.worker.protocol import Start
+from omnirt.worker.flow import Inlet, Outlet, size_of
+from omnirt.worker.protocol import Address, Carry, Receipt, Report, Start, Transfer
+
+logger = logging.getLogger(__name__)
+
+Send = Callable[[Address, list[Carry | Receipt]], None]
 
 
 @dataclass(slots=True)
-class _Route:
+class _Leg:
     start: Start
-    pace: Pace = field(default_factory=Pace)
+    pace: Pace
+    inlet: Inlet | None
+    outlet: Outlet | None
+    unfinished: set[int]
     prepared: object = None  # only kept alive
     links: dict[int, tuple[Link, int]] = field(default_factory=dict)  # from a stage: its link, and the next stage
-    held: list[Update] | None = field(default_factory=list)  # input that came before the route began
+    held: list[Update | StageOutput] | None = field(default_factory=list)  # input that came before the leg began
 
 
 class Router:
-    def __init__(self, stages: Sequence[Stage], link_to: Callable[[int, Payload], Link]) -> None:
+    def __init__(self, stages: Mapping[int, Stage], link_to: Callable[[int, Payload], Link], send: Send) -> None:
         self.stages = stages
         self.carried = 0  # outputs so far
-        self._link_to = link_to
-        self._routes: dict[str, _Route] = {}
+        self._link_to, self._send = link_to, send
+        self._legs: dict[str, _Leg] = {}
+        self._fed: dict[str, _Leg] = {}  # by another process
+        self._requests = self._serial = 0
+        self._early: list[Carry] = []  # for legs whose `Start` is still on its way from the engine
         self._outputs: list[tuple[int, StageOutput]] = []
+        self._ended: list[str] = []
+        self._parcels: dict[Address, list[Carry | Receipt]] = defaultdict(list)
+        self._sizes: dict[tuple[Address, int], int] = defaultdict(int)
 
     def __len__(self) -> int:
-        return len(self._routes)
+        return len(self._legs)
 
     def expect(self, start: Start) -> None:
-        """Note a request, so that it can be aborted while it is being prepared."""
-        self._routes[start.request_id] = _Route(start)
+        """Note a leg, so that it can be fed and aborted while it is being prepared."""
+        pace = Pace()
+        inlet = Inlet(start.source, pace) if start.source else None
+        outlet = Outlet(start.sink, start.serial, pace) if start.sink else None
+        leg = self._legs[start.leg] = _Leg(start, pace, inlet, outlet, {hop.stage for hop in start.route})
+        self._requests += outlet is None
+        if inlet:
+            self._fed[start.leg] = leg
+        early, self._early, self._serial = self._early, [], start.serial
+        for carry in early:
+            self.receive(carry)
 
-    def begin(self, request_id: str, prepared: object = None) -> None:
-        if (route := self._routes.get(request_id)) is None:
+    def begin(self, name: str, prepared: object = None) -> None:
+        if (leg := self._legs.get(name)) is None:
             return
-        route.prepared = prepared
-        hops = route.start.route
-        for before, hop in zip([None, *hops], hops, strict=False):
+        leg.prepared = prepared
+        hops = leg.start.route
+        for before, hop in zip([leg.start.source, *hops], hops, strict=False):
             try:
                 if before is not None and hop.edge is not None:
-                    route.links[before.stage] = self._link_to(hop.stage, hop.edge), hop.stage
-                self.stages[hop.stage].submit(request_id, hop.sampling, route.pace, hop.hidden_from)
+                    leg.links[before.stage] = self._link_to(hop.stage, hop.edge), hop.stage
+                self.stages[hop.stage].submit(name, hop.sampling, leg.pace, hop.hidden_from)
                 for update in hop.updates:
-                    self.stages[hop.stage].update(request_id, update)
+                    self.stages[hop.stage].update(name, update)
             except Exception as error:
-                self.fail(request_id, hop.stage, error)
+                self.fail(name, hop.stage, error)
                 return
-        route.start = replace(route.start, route=[replace(hop, updates=[], edge=None) for hop in hops])
-        held, route.held = route.held or [], None
-        for update in held:
-            self.feed(request_id, update)
+        leg.start = replace(leg.start, route=[replace(hop, updates=[], edge=None) for hop in hops])
+        held, leg.held = leg.held or [], None
+        for given in held:
+            self.feed(name, given)
 
-    def feed(self, request_id: str, update: Update) -> None:
-        if (route := self._routes.get(request_id)) is None:
+    def feed(self, name: str, given: Update | StageOutput) -> None:
+        """An update from the engine, or the output of the leg before."""
+        if (leg := self._legs.get(name)) is None:
             return
-        if route.held is not None:
-            route.held.append(update)
-            return
-        if isinstance(update, ReplacePrompt):
-            route.pace.interrupted(time.monotonic())
-        self.stages[route.start.route[0].stage].update(request_id, update)
+        if leg.held is not None:
+            leg.held.append(given)
+        elif isinstance(given, StageOutput):
+            assert leg.inlet is not None
+            self._cross(leg, leg.inlet.source.stage, given)
+        else:
+            if isinstance(given, ReplacePrompt):
+                leg.pace.interrupted(time.monotonic())
+            self.stages[leg.start.route[0].stage].update(name, given)
 
-    def abort(self, request_id: str) -> None:
-        if route := self._routes.pop(request_id, None):
-            for hop in route.start.route:
-                self.stages[hop.stage].abort(request_id)
+    def receive(self, message: Carry | Receipt) -> None:
+        leg = self._legs.get(message.leg)
+        if isinstance(message, Receipt):
+            if leg and leg.outlet:
+                leg.outlet.note(message)
+                if leg.outlet.delivered and leg.start.route[-1].stage not in leg.unfinished:
+                    self.conclude(message.leg)
+        elif leg and leg.inlet:
+            try:
+                leg.inlet.receive(message)
+            except EngineError as error:
+                self.fail(message.leg, leg.start.route[0].stage, error)
+            self.feed(message.leg, message.output)
+        elif message.serial >= self._serial:
+            self._early.append(message)
 
-    def fail(self, request_id: str, stage: int, error: Exception) -> None:
-        self._outputs.append((stage, StageOutput(request_id, 0, finish=failure_of(error))))
-        self.abort(request_id)
+    def conclude(self, name: str) -> None:
+        if leg := self._legs.get(name):
+            self._cut_off(leg, leg.unfinished)
+            self.abort(name)
+            self._ended.append(name)
+
+    def abort(self, name: str) -> None:
+        if leg := self._legs.pop(name, None):
+            self._fed.pop(name, None)
+            self._requests -= leg.outlet is None
+            for hop in leg.start.route:
+                self.stages[hop.stage].abort(name)
+
+    def fail(self, name: str, stage: int, error: Exception) -> None:
+        if leg := self._legs.get(name):
+            self._carry(leg, stage, StageOutput(name, 0, finish=failure_of(error)))
+
+    def check_edges(self, timeout_s: float) -> None:
+        for name, outlet in [(name, leg.outlet) for name, leg in self._legs.items() if leg.outlet]:
+            try:
+                outlet.check(timeout_s)
+            except EngineError as error:
+                self.fail(name, outlet.sink.stage, error)
 
     def by_urgency(self) -> list[int]:
         """The stages that have work. Among equals the later one goes first, being nearer to the listener."""
-        due = [(at, -index) for index, stage in enumerate(self.stages) if (at := stage.deadline()) is not None]
+        due = [(at, -index) for index, stage in self.stages.items() if (at := stage.deadline()) is not None]
         return [-index for _, index in sorted(due)]
 
-    def collect(self) -> list[tuple[int, StageOutput]]:
+    def collect(self, step: tuple[int, float] | None = None) -> Report:
         """Pass all new output down its edges, and return what the engine should see of it."""
-        for index, stage in enumerate(self.stages):
-            for output in stage.poll():
-                if route := self._routes.get(output.request_id):
-                    self._carry(route, index, output)
+        for index, stage in self.stages.items():
+            try:
+                polled = stage.poll()
+            except EngineError as error:
+                raise EngineError(f"stage {index}: {error}") from error
+            for output in polled:
+                if leg := self._legs.get(output.request_id):
+                    self._carry(leg, index, output)
                     self.carried += 1
-        outputs, self._outputs = self._outputs, []
-        return outputs
+        transfers = self._post() if self._fed or self._parcels else []
+        outputs, ended, self._outputs, self._ended = self._outputs, self._ended, [], []
+        loads = {index: stage.load() for index, stage in self.stages.items()}
+        return Report(outputs, self._requests, loads, step, ended, transfers)
 
-    def _carry(self, route: _Route, stage: int, output: StageOutput) -> None:
-        request_id, hops, finish = output.request_id, route.start.route, output.finish
-        if finish and not finish.failed and stage == hops[-1].stage:
-            for hop in hops[:-1]:  # Any still running are cut off.
-                if usage := self.stages[hop.stage].abort(request_id):
-                    self._outputs.append((hop.stage, StageOutput(request_id, 0, finish=Finish("length", usage=usage))))
+    def _post(self) -> list[Transfer]:
+        for name, leg in self._fed.items():
+            assert leg.inlet is not None
+            # A leg that is itself held up takes nothing more, so that the wait reaches the first stage.
+            waiting = leg.held or leg.pace.paused or any(self.stages[h.stage].backlog(name) for h in leg.start.route)
+            if receipt := leg.inlet.receipt(not waiting):
+                self._parcels[leg.inlet.source.address].append(receipt)
+        seconds = {}
+        while self._parcels:
+            began, (address, messages) = time.monotonic(), self._parcels.popitem()
+            self._send(address, messages)
+            seconds[address] = time.monotonic() - began
+        transfers = [Transfer(stage, size, seconds[address]) for (address, stage), size in self._sizes.items()]
+        self._sizes.clear()
+        return transfers
+
+    def _carry(self, leg: _Leg, stage: int, output: StageOutput) -> None:
+        name, hops, finish = leg.start.leg, leg.start.route, output.finish
+        if finish:
+            leg.unfinished.discard(stage)
+        if finish and finish.reason == "error":
+            about = {"fields": {"request_id": leg.start.request_id, "stage": stage}}
+            logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=about)
+        elif finish and not finish.failed and stage == hops[-1].stage:
+            self._cut_off(leg, leg.unfinished)
         if any(hop.emits for hop in hops if hop.stage == stage):
             self._outputs.append((stage, output))
         elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
-        if speed := route.start.playback_speed:
+        if speed := leg.start.playback_speed:
             for item in output.items:
                 if isinstance(item, Audio):
-                    route.pace.heard(len(item.samples) / item.sample_rate / speed, time.monotonic())
-        if finish and (finish.failed or stage == hops[-1].stage):
-            self.abort(request_id)
-        elif stage in route.links:
-            link, consumer = route.links[stage]
+                    leg.pace.heard(len(item.samples) / item.sample_rate / speed, time.monotonic())
+        if finish and finish.failed:
+            self.abort(name)
+        elif stage != hops[-1].stage:
+            self._cross(leg, stage, output)
+        elif leg.outlet:
+            address, size = leg.outlet.sink.address, size_of(output)
+            self._parcels[address].append(leg.outlet.send(output, size))
+            self._sizes[address, stage] += size
+        elif finish:
+            self.conclude(name)
+
+    def _cross(self, leg: _Leg, stage: int, output: StageOutput) -> None:
+        if stage in leg.links:
+            link, consumer = leg.links[stage]
             try:
                 for update in link.carry(output):
-                    self.stages[consumer].update(request_id, update)
+                    self.stages[consumer].update(leg.start.leg, update)
             except Exception as error:
-                self.fail(request_id, consumer, error)
+                self.fail(leg.start.leg, consumer, error)
+
+    def _cut_off(self, leg: _Leg, stages: set[int]) -> None:
+        for stage in sorted(stages):
+            usage = self.stages[stage].abort(leg.start.leg) or Usage()
+            self._outputs.append((stage, StageOutput(leg.start.leg, 0, finish=Finish("length", usage=usage))))
+        stages.clear()

@@ -77,5 +77,5 @@ def test_plan_that_cannot_work_is_refused(plan, settings, cause):
 
 def test_metric_that_cannot_be_recorded_fails_nothing(caplog):
     impossible = Finish("stop", usage=Usage(prompt_tokens=-1))
-    Metrics("model", 1, lambda: None).succeeded(Trace("chat", None), "stop", [impossible], impossible)
+    Metrics("model").succeeded(Trace("chat", None), "stop", [impossible], impossible)
     assert "could not be recorded" in caplog.text

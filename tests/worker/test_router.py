@@ -39,8 +39,8 @@ def rig():
 
 
 def router_of(rig, streaming=True, vocoder=None):
-    stages = [rig.actor().runner, rig.stepwise(vocoder or Vocoder()).runner]
-    return Router(stages, lambda stage, options: Link(Codes(options), streaming))
+    stages = {0: rig.actor().runner, 1: rig.stepwise(vocoder or Vocoder()).runner}
+    return Router(stages, lambda stage, options: Link(Codes(options), streaming), None)
 
 
 def start(router, name, *hops, speed=None):
@@ -54,13 +54,13 @@ def talk(rig, *updates, **edge):
 
 def run(router, steps=100):
     """The stages that ran, and the outputs."""
-    order, outputs = [], router.collect()
+    order, outputs = [], router.collect().outputs
     while len(order) < steps and (due := router.by_urgency()):
         if step := router.stages[due[0]].start_step():
             router.stages[due[0]].run_step(step)
             router.stages[due[0]].finish_step(step)
             order.append(due[0])
-        outputs += router.collect()
+        outputs += router.collect().outputs
     return order, [output for _, output in outputs]
 
 
@@ -86,7 +86,7 @@ def test_listener_nearest_to_running_dry_goes_first(rig):
 
 
 def test_request_that_waits_for_a_slot_does_not_starve_the_other_stages(rig):
-    router = Router([rig.actor(slots=1).runner, rig.stepwise(Vocoder()).runner], None)
+    router = Router({0: rig.actor(slots=1).runner, 1: rig.stepwise(Vocoder()).runner}, None, None)
     for name in ("running", "waiting"):
         start(router, name, Hop(0, SamplingParams(max_tokens=50), [Append(rig.prompt(4)), EndInput()]))
     start(router, "speech", Hop(1, GREEDY, [Snapshot({"codes": [1]})], emits=True))
@@ -114,7 +114,7 @@ def test_failing_edge_ends_its_request_in_every_stage_and_no_other(rig):
     outputs = run(router)[1]
     assert [(o.finish.reason, o.finish.param) for o in outputs if o.request_id == "bad"] == [("invalid", "field")]
     assert len(sounds(outputs)) == 3
-    assert [(stage.load().running, stage.load().blocks_used) for stage in router.stages] == [(0, 0), (0, 0)]
+    assert [(stage.load().running, stage.load().blocks_used) for stage in router.stages.values()] == [(0, 0), (0, 0)]
 
 
 def test_replaced_prompt_drops_the_sound_that_was_still_queued(rig):

@@ -13,7 +13,8 @@ from omnirt.models.decoder.layers import OpStack
 from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
 from omnirt.platforms.base import KvShape
-from omnirt.runtime.model import RowBatch
+from omnirt.runtime.model import RowBatch, Trunk
+from omnirt.runtime.split import Leader
 
 # Those whose frequencies do not change with a sequence's length, within the model's own context.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
@@ -32,30 +33,49 @@ def check_supported(config: Any, source: str) -> None:
             raise ConfigError(f"{source} uses {feature}, which omnirt's decoder lacks; try --llm-engine vllm")
 
 
-def kv_shape(config: Any) -> KvShape:
+def kv_shape(config: Any, group: Group | None = None) -> KvShape:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return KvShape(config.num_hidden_layers, config.num_key_value_heads, head_dim)
+    heads = config.num_key_value_heads
+    return KvShape(config.num_hidden_layers, (group or Group()).over(heads).share(heads, "KV heads"), head_dim)
+
+
+def layer_parameters(config: Any, group: Group) -> int:
+    """In one rank's part of the layers' matrices."""
+    heads, shape = group.share(config.num_attention_heads, "heads"), kv_shape(config, group)
+    total = 2 * shape.layers * (heads + shape.kv_heads) * shape.head_dim
+    for layer in range(shape.layers):
+        experts = getattr(config, "num_experts", 0)
+        if experts and layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0:
+            total += 3 * experts * group.share(config.moe_intermediate_size, "channels of an expert")
+        else:
+            total += 3 * group.share(config.intermediate_size, "channels")
+    return int(total * config.hidden_size)
 
 
 class Decoder:
-    def __init__(self, config: Any, weights: Weights, prefix: str = "model.", group: Group = Group()) -> None:  # noqa: B008
-        whole = kv_shape(config)
-        self.kv_shape = KvShape(whole.layers, group.share(whole.kv_heads, "KV heads"), whole.head_dim)
+    def __init__(self, config: Any, weights: Weights, prefix: str = "model.", group: Group | None = None) -> None:
+        self.group = group = group or Group()
+        self.kv_shape = shape = kv_shape(config, group)
+        self.reductions = 2 * shape.layers
         self.width: int = config.hidden_size
         self.heads = group.share(config.num_attention_heads, "heads")
-        self.embedding = weights[f"{prefix}embed_tokens.weight"]
+        self.embedding = torch.empty(0) if group.rank else weights[f"{prefix}embed_tokens.weight"]
         self._platform = platform = weights.platform
         self._norm, self._eps = weights[f"{prefix}norm.weight"], config.rms_norm_eps
-        frequencies, scale = _rope_frequencies(config, whole.head_dim)
+        frequencies, scale = _rope_frequencies(config, shape.head_dim)
         self._rotary = Rotary(frequencies.to(platform.device), scale, weights.dtype)
         # Fused a few layers at a time, so that only those exist twice while the platform repacks them.
         per_run = max(1, 2**29 // (12 * config.hidden_size**2))
         self._runs = []
-        for first in range(0, whole.layers, per_run):
-            run = slice(first, min(whole.layers, first + per_run))
+        for first in range(0, shape.layers, per_run):
+            run = slice(first, min(shape.layers, first + per_run))
             layers = [_read_layer(config, weights, f"{prefix}layers.{n}.", group) for n in range(run.start, run.stop)]
             fused = platform.fuse_layers(layers) if group.size == 1 else None
             self._runs.append((run, fused or OpStack(layers, platform, group)))
+
+    def whole(self) -> Trunk:
+        """The trunk for a model on the first rank."""
+        return self if self.group.size == 1 else Leader(self)
 
     def embed(self, batch: RowBatch) -> Tensor:
         hidden = F.embedding(batch.token_ids, self.embedding)
@@ -84,8 +104,13 @@ def _rope_frequencies(config: Any, head_dim: int) -> tuple[Tensor, float]:
 
 
 def _read_layer(config: Any, weights: Weights, prefix: str, group: Group) -> DecoderLayer:
+    qkv = [f"self_attn.{name}_proj" for name in "qkv"]
+
     def columns(kind: str, *names: str) -> Tensor:
-        return torch.cat([group.shard(weights[f"{prefix}{name}.{kind}"], 0) for name in names])
+        groups = [group.over(config.num_key_value_heads) if name in qkv[1:] else group for name in names]
+        return torch.cat(
+            [own.shard(weights[f"{prefix}{name}.{kind}"], 0) for own, name in zip(groups, names, strict=True)]
+        )
 
     def rows(name: str) -> Tensor:
         return group.shard(weights[f"{prefix}{name}.weight"], 1).contiguous()
@@ -100,11 +125,11 @@ def _read_layer(config: Any, weights: Weights, prefix: str, group: Group) -> Dec
         each = [read_mlp(f"mlp.experts.{expert}") for expert in range(len(router))]
         gate_up, down = torch.stack([one.gate_up for one in each]), torch.stack([one.down for one in each])
         mlp = Experts(router, gate_up, down, config.num_experts_per_tok, config.norm_topk_prob)
-    qkv = [f"self_attn.{name}_proj" for name in "qkv"]
+    shape = kv_shape(config, group)
     return DecoderLayer(
         heads=group.share(config.num_attention_heads, "heads"),
-        kv_heads=group.share(config.num_key_value_heads, "KV heads"),
-        head_dim=kv_shape(config).head_dim,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
         eps=config.rms_norm_eps,
         attention_norm=weights[f"{prefix}input_layernorm.weight"],
         qkv=columns("weight", *qkv),

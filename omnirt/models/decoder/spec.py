@@ -1,6 +1,8 @@
 """A chat model on the shared decoder: its sizes and how to load it."""
 
+import copy
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,9 +10,10 @@ from torch import Tensor
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.chat import ChatSpec
 from omnirt.models.decoder.guide import Guides
-from omnirt.models.decoder.network import Decoder, check_supported, kv_shape
+from omnirt.models.decoder.network import Decoder, check_supported, kv_shape, layer_parameters
 from omnirt.models.decoder.text import TextModel
 from omnirt.models.weights import Weights
+from omnirt.parallel.group import Group
 from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import Append, Rows, Update
 from omnirt.runtime.scheduler import Capacity
@@ -25,11 +28,19 @@ class TextSpec(ChatSpec):
         self.kv_shape = kv_shape(self._config)
         self.max_context = self._config.max_position_embeddings
         self.vocab_size = self._config.vocab_size
+        self._group = Group()
+        self._elsewhere = 0  # parameters that other ranks hold
+
+    def split(self, group: Group) -> Self:
+        part = copy.copy(self)
+        part._elsewhere = layer_parameters(self._config, Group()) - layer_parameters(self._config, group)
+        part._group, part.ranks, part.kv_shape = group, group.size, kv_shape(self._config, group)
+        return part
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         # A tied head is stored once, but a platform that repacks it holds it twice.
         head: int = self.vocab_size * self._config.hidden_size if self._config.tie_word_embeddings else 0
-        return super().weight_bytes(dtype) + head * dtype.itemsize
+        return super().weight_bytes(dtype) + (head - self._elsewhere) * dtype.itemsize
 
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         per_row: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
@@ -37,12 +48,15 @@ class TextSpec(ChatSpec):
 
     def load(self, platform: Platform, dtype: torch.dtype) -> TextModel:
         weights = Weights(self.checkpoint, platform, dtype)
-        decoder = Decoder(self._config, weights, self._prefix)
+        decoder = Decoder(self._config, weights, self._prefix, self._group)
         tied = self._config.tie_word_embeddings and "lm_head.weight" not in weights
         head = platform.linear(decoder.embedding) if tied else weights.linear("lm_head")
         tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
         guides = Guides(tokenizer, self.vocab_size, end_tokens)
         return TextModel(platform, decoder, head, tokenizer.decode, end_tokens, guides, self._load_vision(weights))
+
+    def load_shard(self, platform: Platform, dtype: torch.dtype) -> Decoder:
+        return Decoder(self._config, Weights(self.checkpoint, platform, dtype), self._prefix, self._group)
 
     def warm_up(self) -> Append:
         return Append(Rows([0] * 16))

@@ -40,7 +40,7 @@ class TextModel(Autoregressive[NoPayload, _Reply]):
     ) -> None:
         self.kv_shape = decoder.kv_shape
         self._platform = platform
-        self.trunk = self._decoder = decoder
+        self.trunk, self._decoder = decoder.whole(), decoder
         self._head = head
         self._decode = decode
         self._end_tokens = end_tokens

@@ -33,7 +33,6 @@ class VllmSpec(ChatSpec):
     engine = "vllm"
     kv_shape: KvShape
     spare_kv_tokens = 256  # vLLM keeps one block empty and rounds a context up to another, of up to 128 tokens each.
-    starts_processes = True
 
     def __init__(self, checkpoint: Checkpoint, engine_args: dict[str, Any]) -> None:
         if name := next((name for name in _FIXED if name in engine_args), None):
@@ -110,7 +109,8 @@ class VllmSpec(ChatSpec):
 
     def build(self, setup: StageSetup) -> VllmStage:
         client = Client(self.engine_arguments(setup), setup.platform, setup.wake)
-        return VllmStage(client, setup.capacity, self.checkpoint.tokenizer.backend_tokenizer.decode, self.end_tokens())
+        decode = self.checkpoint.tokenizer.backend_tokenizer.decode
+        return VllmStage(client, setup.capacity, decode, self.end_tokens(), setup.stall_timeout_s)
 
     def describe(self, setup: StageSetup) -> str:
         return self.engine

@@ -69,8 +69,15 @@ class _Answer:
 
 class VllmStage:
     def __init__(
-        self, client: Client, capacity: Capacity, decode: Callable[[list[int]], str], end_tokens: Collection[int]
+        self,
+        client: Client,
+        capacity: Capacity,
+        decode: Callable[[list[int]], str],
+        end_tokens: Collection[int],
+        stall_timeout_s: float,
     ) -> None:
+        self._stall_timeout_s = stall_timeout_s
+        self._silent_since: float | None = None  # while it owes an answer
         self._client = client
         self._capacity = capacity
         self._decode = decode
@@ -120,6 +127,9 @@ class VllmStage:
         self._interrupt(request)
         return request.usage
 
+    def backlog(self, request_id: str) -> int:
+        return len(request.inbox) if (request := self._requests.get(request_id)) else 0
+
     def deadline(self) -> None:
         """vLLM takes its own steps."""
 
@@ -133,7 +143,14 @@ class VllmStage:
         pass
 
     def poll(self) -> list[StageOutput]:
-        for answer, event in self._client.events():
+        events, now = self._client.events(), time.monotonic()
+        if events or not any(request.answer for request in self._requests.values()):
+            self._silent_since = None
+        elif self._silent_since is None:
+            self._silent_since = now
+        elif now - self._silent_since > self._stall_timeout_s:
+            raise EngineError(f"vLLM made no progress for {self._stall_timeout_s:g} s")
+        for answer, event in events:
             assert isinstance(answer, _Answer)
             if answer.request.answer is not answer:  # It was stopped, replaced or aborted meanwhile.
                 continue

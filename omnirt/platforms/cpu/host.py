@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,20 @@ def usable_cores(root: Path = _ROOT) -> int:
 
     Two hyperthreads share one core's multipliers, and threads beyond a quota are throttled in the middle of a step.
     """
-    return max(1, min([_physical_cores(root), *(math.floor(quota) for quota in _cpu_quotas(root))]))
+    physical = len(_cores(root)) or psutil.cpu_count(logical=False) or 1
+    return max(1, min([physical, *(math.floor(quota) for quota in _cpu_quotas(root))]))
+
+
+def share_cores(shares: Sequence[int], count: int, root: Path = _ROOT) -> tuple[frozenset[int] | None, int]:
+    """The processors of these of `count` equal shares, and how many threads they are good for.
+
+    With fewer cores than shares nothing is pinned: whichever stage has work should find a core that is free.
+    """
+    cores, threads = _cores(root), max(1, usable_cores(root) * len(shares) // count)
+    if len(shares) == count or len(cores) < count:
+        return None, threads
+    own = [core for n in shares for core in cores[n * len(cores) // count : (n + 1) * len(cores) // count]]
+    return frozenset(cpu for core in own for cpu in core), threads
 
 
 def usable_memory(root: Path = _ROOT) -> tuple[int, int]:
@@ -30,11 +43,13 @@ def usable_memory(root: Path = _ROOT) -> tuple[int, int]:
     return min(free, total), total
 
 
-def _physical_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = root / "sys/devices/system/cpu"
-    return len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+def _cores(root: Path) -> list[list[int]]:
+    """The processors of each physical core in the affinity mask; none where the system has no mask."""
+    cores: dict[str | int, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return list(cores.values())
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -12,8 +12,8 @@ from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_lib
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
 from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
-from omnirt.platforms.base import KvShape, LayerStack, Linear, Platform
-from omnirt.platforms.cpu.host import usable_cores, usable_memory
+from omnirt.platforms.base import Confinement, KvShape, LayerStack, Linear, Platform
+from omnirt.platforms.cpu.host import share_cores, usable_cores, usable_memory
 from omnirt.platforms.cpu.runner import CpuRunner
 from omnirt.runtime.runner import ModelRunner
 
@@ -75,6 +75,14 @@ class CpuPlatform(Platform):
             name = str(dtype).removeprefix("torch.")
             return f"cpu, torch ops: the native {self._library.title} kernels take bfloat16, not {name}"
         return f"cpu, native {self._library.title} kernels"
+
+    def confinement(self, devices: Sequence[int], in_use: Sequence[int]) -> Confinement:
+        """A device is an equal share of the cores."""
+        environment = self.worker_environment()
+        cpus, threads = share_cores([sorted(in_use).index(device) for device in devices], len(in_use))
+        if "OMP_NUM_THREADS" in environment:
+            environment["OMP_NUM_THREADS"] = str(threads)
+        return Confinement(environment, cpus)
 
     def worker_environment(self) -> dict[str, str]:
         """Only what the user has not set."""

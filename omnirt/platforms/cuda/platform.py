@@ -22,6 +22,7 @@ class CudaPlatform(Accelerator):
     name = "cuda"
     block_size = 16  # the least that FlashAttention takes, and so the finest prefix hits
     collective_backend = "nccl"
+    ray_resource = "GPU"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     graph_buckets = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 

@@ -20,6 +20,7 @@ class NpuPlatform(Accelerator):
     name = "npu"
     block_size = attention.BLOCK
     collective_backend = "hccl"
+    ray_resource = "NPU"
     vllm_plugin = "vllm_ascend"
     visibility_variable = VISIBILITY
     graph_buckets = (1, 2, 4, 8, 16, 32, 64)  # Few, since each graph uses up streams.

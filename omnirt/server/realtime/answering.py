@@ -113,7 +113,7 @@ class Answerer:
         with contextlib.suppress(OmnirtError):
             hops = await priming(engine, self._call.settings).route(before, history, _NEXT_TURN_TOKENS)
             if always or history.items[: len(before)] != before:
-                with closing(Channel(engine, counted=False)) as channel:
+                with closing(self._channel.uncounted()) as channel:
                     async for _ in channel.answer(hops):
                         pass
 

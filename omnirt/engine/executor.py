@@ -1,0 +1,51 @@
+"""Where workers run. This is the executor for the server's own host."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from omnirt.engine.layout import Layout
+from omnirt.engine.process import Job, run_worker
+from omnirt.errors import ConfigError
+from omnirt.platforms.base import Platform
+from omnirt.worker.protocol import Host
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """Memory that stages draw on: a card's own, or a host's. Devices that share it give the same name."""
+
+    name: str
+    free_bytes: int | None = None  # None when the device is not at hand
+    total_bytes: int | None = None
+
+
+def measure_rooms(platform: Platform, devices: Sequence[int], names: Sequence[int], host: str) -> list[Room]:
+    """Of `devices` on this host, which the deployment calls `names`."""
+    if not platform.dedicated_memory:
+        return [Room(host, *platform.memory_from_outside())] * len(devices)
+    if (last := max(devices)) and not platform.visibility([last]):
+        raise ConfigError(f"device {last} is asked for, and the {platform.name} platform can use only device 0")
+    with ThreadPoolExecutor(len(devices)) as pool:
+        found = pool.map(platform.memory_from_outside, devices)
+        return [Room(f"{platform.name}:{name}", *memory) for name, memory in zip(names, found, strict=True)]
+
+
+class Executor:
+    ip: str | None = None  # at which workers reach the server, if any may be on another host
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._devices: list[int] = []
+
+    def place(self, layout: Layout) -> dict[int, Room]:
+        """Find each device. This comes once, before `run`."""
+        self._devices = devices = sorted(device for worker in layout.workers for device in worker.devices)
+        return dict(zip(devices, measure_rooms(self._platform, devices, devices, "the host"), strict=True))
+
+    async def run(self, worker: int, jobs: Sequence[Job]) -> str:
+        """Run a worker until it ends, and say how it did. Cancelling this ends it."""
+        return await run_worker(jobs, [self._platform.confinement(job.devices, self._devices) for job in jobs], Host())
+
+    def close(self) -> None:
+        pass

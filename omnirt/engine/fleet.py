@@ -1,0 +1,169 @@
+"""All workers: which replicas are up, which of them a request gets, and whose output is whose."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from omnirt.engine.executor import Executor
+from omnirt.engine.journey import Journey, Leg
+from omnirt.engine.layout import Layout, Replica
+from omnirt.engine.metrics import Metrics
+from omnirt.engine.process import Job
+from omnirt.engine.supervisor import Assignment, Supervisor
+from omnirt.errors import UnavailableError
+from omnirt.models.base import Hop
+from omnirt.worker.protocol import Loaded, Notice, Peer, Pulse, Report, Start
+
+Home = dict[int, Replica]
+"""By stage, the replicas that a session has used. It keeps them for as long as they are up."""
+
+
+class Fleet:
+    def __init__(
+        self,
+        layout: Layout,
+        executor: Executor,
+        jobs: Sequence[Sequence[Job]],
+        init_timeout_s: float,
+        metrics: Metrics,
+        on_loaded: Callable[[Replica, Loaded], None],
+    ) -> None:
+        self._layout, self._metrics, self._on_loaded = layout, metrics, on_loaded
+        self._replicas = [layout.replicas(stage) for stage in range(len(layout.specs))]
+        self._supervisors: list[Supervisor] = []
+        self._places: dict[Replica, tuple[Supervisor, int]] = {}  # with the index of its first process
+        for index, (worker, own) in enumerate(zip(layout.workers, jobs, strict=True)):
+            assignment = Assignment(index, self._title(worker.replicas), own, init_timeout_s)
+            self._supervisors.append(Supervisor(executor, assignment, partial(self._hear, index), self._changed))
+            for replica in worker.replicas:
+                self._places[replica] = self._supervisors[-1], worker.processes.index(replica.devices[0])
+        self._legs: dict[str, Leg] = {}
+        self._load = Counter[Replica]()  # its legs
+        self._last_chosen = Counter[Replica]()
+        self._serials = itertools.count(1)
+        self._change = asyncio.Event()
+
+    @property
+    def problem(self) -> str | None:
+        """Why some stage has no replica."""
+        return self._lacking(range(len(self._replicas)))
+
+    @property
+    def all_down(self) -> bool:
+        return all(supervisor.problem for supervisor in self._supervisors)
+
+    def health(self) -> list[dict[str, Any]]:
+        found = []
+        for replica in itertools.chain(*self._replicas):
+            supervisor, name = self._places[replica][0], self._layout.specs[replica.stage].name
+            state = {"status": "down", "reason": supervisor.problem} if supervisor.problem else {"status": "up"}
+            where = {"stage": replica.stage, "name": name, "replica": replica.index, "devices": replica.devices}
+            found.append(where | state | {"restarts": supervisor.restarts})
+        return found
+
+    async def start(self) -> None:
+        await asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(supervisor.aclose() for supervisor in self._supervisors))
+
+    def open(self, hops: Sequence[Hop], playback_speed: float | None, request_id: str | None, home: Home) -> Journey:
+        if problem := self._lacking(hop.stage for hop in hops):
+            raise UnavailableError(problem)
+        chosen: list[Replica] = []
+        for hop in hops:
+            chosen.append(self._choose(hop.stage, home, chosen[-1] if chosen else None))
+        journey, serials = Journey(chosen, self._forget), []
+        for (supervisor, process), replicas in itertools.groupby(chosen, self._places.__getitem__):
+            serials.append(next(self._serials))
+            journey.legs.append(leg := Leg(str(serials[-1]), supervisor.lines[process], list(replicas), journey))
+            self._legs[leg.name] = leg
+            self._load.update(leg.replicas)
+        for serial, before, leg, after in zip(
+            serials, [None, *journey.legs], journey.legs, [*journey.legs[1:], None], strict=False
+        ):
+            route = [hop for hop in hops if journey.replicas[hop.stage] in leg.replicas]
+            leg.line.send(
+                Start(leg.name, route, playback_speed, serial, _peer(before, -1), _peer(after, 0), request_id)
+            )
+        return journey
+
+    async def recovered(self, stages: Sequence[int], patience_s: float) -> bool:
+        """Wait until each of `stages` has a replica. False at once if one cannot be expected back in time."""
+        deadline = time.monotonic() + patience_s
+        while self._lacking(stages):
+            back_by = max(min(self._places[each][0].back_by for each in self._replicas[stage]) for stage in stages)
+            if back_by > deadline:
+                return False
+            try:
+                await asyncio.wait_for(self._change.wait(), deadline - time.monotonic())
+            except TimeoutError:
+                return False
+        return True
+
+    def _up(self, stage: int) -> list[Replica]:
+        return [replica for replica in self._replicas[stage] if not self._places[replica][0].problem]
+
+    def _lacking(self, stages: Iterable[int]) -> str | None:
+        down = [self._replicas[stage][0] for stage in stages if not self._up(stage)]
+        if not down:
+            return None
+        supervisor = self._places[down[0]][0]
+        return f"{self._title(each for each in down if self._places[each][0] is supervisor)}: {supervisor.problem}"
+
+    def _choose(self, stage: int, home: Home, before: Replica | None) -> Replica:
+        def cost(replica: Replica) -> tuple[int, bool, int]:
+            apart = before is None or before.devices[0] != replica.devices[0]
+            return self._load[replica], apart, self._last_chosen[replica]
+
+        if home.get(stage) not in (up := self._up(stage)):
+            home[stage] = min(up, key=cost)
+            self._last_chosen[home[stage]] = 1 + max(self._last_chosen.values(), default=0)
+        return home[stage]
+
+    def _forget(self, leg: Leg) -> None:
+        del self._legs[leg.name]
+        self._load.subtract(leg.replicas)
+
+    def _hear(self, worker: int, process: int, notice: Notice) -> None:
+        device = self._layout.workers[worker].processes[process]
+        if isinstance(notice, Report):
+            self._metrics.report(device, notice)
+            for stage, output in notice.outputs:
+                if leg := self._legs.get(output.request_id):
+                    leg.journey.deliver(leg, stage, output)
+            for name in notice.ended:
+                if leg := self._legs.get(name):
+                    leg.journey.ended(leg)
+        elif isinstance(notice, Pulse):
+            self._metrics.resident(device, notice.resident_bytes)
+        elif isinstance(notice, Loaded):
+            self._on_loaded(next(each for each in self._replicas[notice.stage] if each.devices[0] == device), notice)
+
+    def _changed(self, supervisor: Supervisor) -> None:
+        worker = self._layout.workers[self._supervisors.index(supervisor)]
+        self._metrics.worker(worker, not supervisor.problem, supervisor.restarts)
+        if supervisor.problem:
+            for leg in [leg for leg in self._legs.values() if leg.line in supervisor.lines]:
+                if leg.name in self._legs:
+                    leg.journey.fail(UnavailableError(f"{self._title(leg.replicas)}: {supervisor.problem}"))
+        self._change.set()
+        self._change = asyncio.Event()
+
+    def _title(self, replicas: Iterable[Replica]) -> str:
+        return ", ".join(
+            f"stage {each.stage} ({self._layout.specs[each.stage].name})"
+            + (f" replica {each.index}" if len(self._replicas[each.stage]) > 1 else "")
+            for each in replicas
+        )
+
+
+def _peer(leg: Leg | None, end: int) -> Peer | None:
+    if leg is None:
+        return None
+    assert leg.line.address is not None
+    return Peer(leg.line.address, leg.name, leg.replicas[end].stage)

@@ -1,0 +1,71 @@
+"""One request in the workers: its legs, and the mailbox in which their output arrives."""
+
+import asyncio
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from omnirt.engine.layout import Replica
+from omnirt.engine.line import Line
+from omnirt.errors import EngineError
+from omnirt.runtime.messages import StageOutput, Update
+from omnirt.worker.protocol import Abort, Conclude, Feed
+
+
+@dataclass(eq=False, slots=True)
+class Leg:
+    name: str
+    line: Line
+    replicas: list[Replica]
+    journey: "Journey"
+
+
+class Journey:
+    def __init__(self, replicas: list[Replica], forget: Callable[[Leg], None]) -> None:
+        self.replicas = {replica.stage: replica for replica in replicas}
+        self.legs: list[Leg] = []  # those that have not ended
+        self._forget = forget
+        self._mailbox = asyncio.Queue[tuple[int, StageOutput] | EngineError]()
+        self._ahead: list[tuple[int, StageOutput]] = []
+        self.broken = False  # some stage has finished or failed, so it takes no more input
+
+    async def next(self, past: Container[int] = ()) -> tuple[int, StageOutput]:
+        """Each stage's output comes in order, and ends with its finish unless the journey fails.
+
+        The stages in `past` have ended a turn that others have not, and their output waits until they are left out.
+        """
+        if index := next((n + 1 for n, (stage, _) in enumerate(self._ahead) if stage not in past), None):
+            return self._ahead.pop(index - 1)
+        while not isinstance(mail := await self._mailbox.get(), EngineError):
+            if mail[0] not in past or (mail[1].finish and mail[1].finish.failed):
+                return mail
+            self._ahead.append(mail)
+        raise mail
+
+    def feed(self, update: Update) -> None:
+        if not self.broken:
+            self.legs[0].line.send(Feed(self.legs[0].name, update))
+
+    def deliver(self, leg: Leg, stage: int, output: StageOutput) -> None:
+        self._mailbox.put_nowait((stage, output))
+        if output.finish:
+            self.broken = True
+            if output.finish.failed:
+                self.close()
+            elif stage == leg.replicas[-1].stage:
+                for earlier in self.legs[: self.legs.index(leg)]:
+                    earlier.line.send(Conclude(earlier.name))
+
+    def ended(self, leg: Leg) -> None:
+        self.legs.remove(leg)
+        self._forget(leg)
+
+    def fail(self, error: EngineError) -> None:
+        self._mailbox.put_nowait(error)
+        self.close()
+
+    def close(self) -> None:
+        """Nothing of the request stays in any worker."""
+        self.broken = True
+        for leg in list(self.legs):
+            leg.line.send(Abort(leg.name))
+            self.ended(leg)

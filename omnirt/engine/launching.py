@@ -1,0 +1,33 @@
+"""What each process of each worker is started with."""
+
+from omnirt.config.schema import Deployment
+from omnirt.engine.layout import Worker
+from omnirt.engine.plan import Plan
+from omnirt.engine.process import Job
+from omnirt.models.registry import Sources
+from omnirt.worker.protocol import Launch, StageLaunch
+
+
+def jobs_of(
+    worker: Worker, plan: Plan, deployment: Deployment, sources: Sources, platform: str, secret: str | None
+) -> list[Job]:
+    stages, environments = [], dict[int, dict[str, str]]()
+    for replica in worker.replicas:
+        planned, settings = plan.stages[replica.stage], deployment.stage(replica.stage)
+        before = deployment.stage(replica.stage - 1) if replica.stage else deployment
+        processes = [worker.processes.index(process) for process in replica.processes]
+        streams = settings.async_chunk and before.async_chunk
+        stages.append(
+            StageLaunch(replica.stage, processes, planned.dtype, planned.capacity, streams, settings.stall_timeout_s)
+        )
+        for process in replica.processes:
+            environments.setdefault(process, {}).update(plan.layout.specs[replica.stage].environment() | settings.env)
+    count = len(worker.processes)
+    return [
+        Job(
+            Launch(sources, platform, stages, count, deployment.edge_timeout_s, secret, index),
+            worker.visible(process),
+            environments[process],
+        )
+        for index, process in enumerate(worker.processes)
+    ]

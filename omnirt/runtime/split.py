@@ -1,0 +1,84 @@
+"""A trunk that is split over ranks. Rank 0 has the runner, and so all request state; the others only compute."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import msgspec
+import torch
+from torch import Tensor
+
+from omnirt.errors import EngineError, first_line
+from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
+from omnirt.parallel.group import Group, RankLost
+from omnirt.platforms.base import KvShape, Platform
+from omnirt.runtime.model import Trunk
+
+logger = logging.getLogger(__name__)
+
+_ORDERS = msgspec.msgpack.Decoder(tuple[BatchLayout, list[int]])
+
+
+class Shard(Trunk, Protocol):
+    """One rank's part of a trunk."""
+
+    group: Group
+    kv_shape: KvShape
+    reductions: int  # in one pass, each of a tensor like its input
+
+
+class Leader:
+    """The whole trunk, as rank 0's model calls it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.width, self.heads, self._shard = shard.width, shard.heads, shard
+
+    def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
+        hidden, positions = hidden.contiguous(), positions.contiguous()
+        self._shard.group.announce(msgspec.msgpack.encode((batch.host, list(positions.shape))))
+        return _together(self._shard, hidden, positions, lambda: self._shard(hidden, positions, cache, batch))
+
+
+class Follower:
+    def __init__(self, shard: Shard, platform: Platform, dtype: torch.dtype, kv_blocks: int) -> None:
+        self._shard, self._platform, self._dtype = shard, platform, dtype
+        self._cache = platform.allocate_kv(shard.kv_shape, kv_blocks, dtype)
+
+    def serve(self, device: AbstractContextManager[object]) -> None:
+        """Take part in each of the leader's passes, holding `device` meanwhile."""
+        while True:
+            layout, shape = _ORDERS.decode(self._shard.group.announce())
+            with device, torch.inference_mode():
+                try:
+                    self._follow(layout, shape)
+                except EngineError:
+                    if fault := self._platform.fault():
+                        raise RankLost(f"the {self._platform.name} device failed: {fault}") from None
+
+    def _follow(self, layout: BatchLayout, positions_shape: list[int]) -> None:
+        shard, platform = self._shard, self._platform
+        hidden = torch.empty(len(layout.slots), shard.width, dtype=self._dtype, device=platform.device)
+        positions = torch.empty(positions_shape, dtype=torch.int64, device=platform.device)
+        _together(
+            shard, hidden, positions, lambda: shard(hidden, positions, self._cache, layout.to_device(platform.upload))
+        )
+
+
+def _together(shard: Shard, hidden: Tensor, positions: Tensor, run: Callable[[], Tensor]) -> Tensor:
+    """One pass on every rank. If it raises on any, it raises on all, and they are in step for the next."""
+    group, failure, result = shard.group, "", hidden
+    group.broadcast(hidden)
+    group.broadcast(positions)
+    end = group.reductions + shard.reductions
+    try:
+        result = run()
+    except Exception as error:
+        logger.exception("rank %d failed in a pass", group.rank)
+        failure = f"{type(error).__name__}: {first_line(error)}"
+    while group.reductions < end:  # The others are waiting for this rank's terms.
+        group.all_reduce(hidden.zero_())
+    for rank, cause in enumerate(group.gather(failure)):
+        if cause:
+            raise EngineError(f"rank {rank}: {cause}")
+    return result

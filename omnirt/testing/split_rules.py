@@ -1,0 +1,77 @@
+"""The rules about a decoder that is split over ranks."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import pytest
+import torch
+from torch import Tensor
+
+from omnirt.kernels.operands import KvLayer, PagedBatch
+from omnirt.models.decoder.network import Decoder
+from omnirt.models.weights import Weights
+from omnirt.parallel.group import Group
+from omnirt.runtime.messages import Append, EndInput
+from omnirt.runtime.scheduler import Capacity
+from omnirt.runtime.split import Follower
+from omnirt.testing.batch_rules import logit_bound
+from omnirt.testing.driver import Driver
+from omnirt.testing.probes import Actor
+from omnirt.testing.ranks import ranks
+from omnirt.testing.rig import Rig, tiny_decoder
+
+_BLOCKS = 16
+
+
+class _Cramped(Decoder):
+    """It runs out of memory part of the way through any pass that has more than `most_rows` rows."""
+
+    most_rows = 2**30
+
+    def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
+        if len(hidden) > self.most_rows:
+            self.group.all_reduce(torch.ones_like(hidden))
+            raise torch.OutOfMemoryError("no room")
+        return super().__call__(hidden, positions, cache, batch)
+
+
+@contextlib.contextmanager
+def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) -> Iterator[Driver]:
+    def shard(group: Group) -> Decoder:
+        checkpoint = tiny_decoder(family)
+        decoder = _Cramped(checkpoint.config, Weights(checkpoint, rig.platform, rig.dtype), group=group)
+        if group.rank == cramped_rank:
+            decoder.most_rows = 10
+        return decoder
+
+    def follow(group: Group) -> None:
+        Follower(shard(group), rig.platform, rig.dtype, _BLOCKS).serve(contextlib.nullcontext())
+
+    with ranks(size, follow) as group:
+        capacity = Capacity(4, 512, 4 * rig.block, _BLOCKS, graphs=False)
+        yield Driver(Actor(rig.platform, shard(group)), rig.platform, capacity, rig.dtype)
+
+
+class SplitRules:
+    @pytest.mark.parametrize(("family", "size"), [("qwen2", 4), ("qwen3_moe", 2)])  # Four ranks share two KV heads.
+    def test_split_decoder_gives_one_ranks_result(self, rig: Rig, family: str, size: int) -> None:
+        results = []
+        for count in (1, size):
+            with _split(rig, family, count) as stage:
+                stage.submit("a", Append(rig.prompt(rig.block + 1, picture=1)), hidden_from=0, max_tokens=2)
+                stage.submit("b", Append(rig.prompt(3, seed=1)), max_tokens=2)
+                stage.drain()
+                results.append((stage.model.logits(stage.hidden("a")).cpu(), stage.tokens("a"), stage.tokens("b")))
+        (expected, *tokens), (actual, *split_tokens) = results
+        torch.testing.assert_close(actual, expected, atol=float(expected.abs().max()) * logit_bound(rig.dtype), rtol=0)
+        assert split_tokens == tokens
+
+    @pytest.mark.parametrize(("size", "rank"), [(1, 0), (2, 0), (2, 1)])
+    def test_out_of_memory_on_any_rank_fails_only_what_does_not_fit_alone(self, rig: Rig, size: int, rank: int) -> None:
+        with _split(rig, "qwen3", size, rank) as stage:
+            for name, length in (("small", 7), ("large", 11), ("other", 6)):
+                stage.submit(name, Append(rig.prompt(length)), EndInput(), max_tokens=2)
+            stage.drain()
+        assert stage.finish("large").reason == "error" and "OutOfMemoryError: no room" in stage.finish("large").message
+        assert stage.tokens("small") == rig.alone(rig.prompt(7), max_tokens=2)
+        assert (stage.finish("other").reason, stage.holds()) == ("length", (0, 0))

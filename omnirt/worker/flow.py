@@ -1,0 +1,83 @@
+"""The two ends of an edge between processes. Output arrives whole and in order, or its request fails."""
+
+import time
+from collections import deque
+
+from msgspec.structs import astuple
+from torch import Tensor
+
+from omnirt.errors import EngineError
+from omnirt.runtime.messages import StageOutput
+from omnirt.runtime.pace import Pace
+from omnirt.worker.protocol import Carry, Peer, Receipt
+
+WINDOW_BYTES = 8 * 2**20  # of one request's output, sent and not yet taken
+_ITEM_BYTES = 256
+
+
+def size_of(output: StageOutput) -> int:
+    tensors = (value for item in output.items for value in astuple(item) if isinstance(value, Tensor))
+    return _ITEM_BYTES * (1 + len(output.items)) + sum(tensor.nbytes for tensor in tensors)
+
+
+class Outlet:
+    def __init__(self, sink: Peer, serial: int, pace: Pace) -> None:
+        self.sink, self._serial, self._pace = sink, serial, pace
+        self._sent = self._received = self._untaken_bytes = 0
+        self._untaken: deque[int] = deque()  # their sizes
+        self._moved_at = 0.0
+        self._epoch = self._epoch_began = 0  # the latter counts outputs
+
+    @property
+    def delivered(self) -> bool:
+        return self._received == self._sent
+
+    def send(self, output: StageOutput, size: int) -> Carry:
+        if self.delivered:
+            self._moved_at = time.monotonic()
+        self._untaken.append(size)
+        self._untaken_bytes += size
+        self._pace.paused = self._untaken_bytes > WINDOW_BYTES
+        self._sent += 1
+        if output.epoch > self._epoch:
+            self._epoch, self._epoch_began = output.epoch, self._sent
+        return Carry(self.sink.leg, self._serial, self._sent - 1, output)
+
+    def note(self, receipt: Receipt) -> None:
+        now = time.monotonic()
+        if receipt.received > self._received:
+            self._received, self._moved_at = receipt.received, now
+        while self._sent - len(self._untaken) < receipt.taken:
+            self._untaken_bytes -= self._untaken.popleft()
+        self._pace.paused = self._untaken_bytes > WINDOW_BYTES
+        if receipt.buffered_s is not None and receipt.received >= self._epoch_began:
+            self._pace.told(receipt.buffered_s, now)
+
+    def check(self, timeout_s: float) -> None:
+        if (self._pace.paused or not self.delivered) and time.monotonic() - self._moved_at > timeout_s:
+            cause = "took no input" if self.delivered else "could not be reached by the stage before it"
+            raise EngineError(f"it {cause} for {timeout_s:g} s")
+
+
+class Inlet:
+    def __init__(self, source: Peer, pace: Pace) -> None:
+        self.source, self._pace = source, pace
+        self._received = self._taken = self._epoch = 0
+        self._told: tuple[int, int, float | None] = (0, 0, None)
+
+    def receive(self, carry: Carry) -> None:
+        if carry.index != self._received:
+            raise EngineError("some of its input was lost on the way")
+        self._received += 1
+        if carry.output.epoch > self._epoch:
+            self._epoch = carry.output.epoch
+            self._pace.interrupted(time.monotonic())
+
+    def receipt(self, caught_up: bool) -> Receipt | None:
+        """If there is news."""
+        self._taken, dry_at = self._received if caught_up else self._taken, self._pace.dry_at
+        if (news := (self._received, self._taken, dry_at)) == self._told:
+            return None
+        buffered_s = None if dry_at is None or dry_at == self._told[2] else dry_at - time.monotonic()
+        self._told = news
+        return Receipt(self.source.leg, self._received, self._taken, buffered_s)
