@@ -1,11 +1,92 @@
 """The log, which the server and its workers share."""
 
+import io
+import json
 import logging
+import os
+import sys
+import threading
 from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Literal, TextIO
+
+Format = Literal["text", "json"]
+FORMAT_VARIABLE = "OMNIRT_LOG_FORMAT"  # Workers inherit it.
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
+logger = logging.getLogger(__name__)
+
 
 def configure(source: str) -> None:
-    logging.basicConfig(format=f"{source}: %(message)s" if source else "%(message)s")
+    """A record's `extra` may hold `fields`, which become keys in JSON; a `request_id` there wins over the context's."""
+    as_json = os.environ.get(FORMAT_VARIABLE) == "json"
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json(source) if as_json else _Text(source))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("omnirt").setLevel(logging.INFO)
+    if as_json and handler in logging.root.handlers:
+        _capture_the_rest(handler)
+
+
+def _request_id(record: logging.LogRecord) -> str | None:
+    return getattr(record, "fields", {}).get("request_id") or request_id.get()
+
+
+class _Text(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._prefix = f"{source}: " if source else ""
+
+    def format(self, record: logging.LogRecord) -> str:
+        about = _request_id(record)
+        return self._prefix + (f"[{about}] " if about else "") + super().format(record)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source or "server"
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "source": self._source,
+            "logger": record.name,
+            "message": record.getMessage().strip(),
+            "request_id": _request_id(record),
+            **getattr(record, "fields", {}),
+            "traceback": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({key: value for key, value in line.items() if value is not None}, default=str)
+
+
+class _Printed(io.TextIOBase):
+    """Turns what libraries print, or log through handlers of their own, into records."""
+
+    encoding = "utf-8"
+
+    def __init__(self, name: str, real: TextIO, handler: logging.Handler) -> None:
+        self._logger, self._real = logging.getLogger(name), real
+        self._logger.addHandler(handler)
+        self._logger.propagate = False  # Another handler of the root may write to this very stream.
+        self._pending = ""
+
+    def write(self, text: str) -> int:
+        lines, _, self._pending = (self._pending + text).rpartition("\n")
+        if lines.strip():
+            self._logger.warning(lines)
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._real.fileno()
+
+
+def _capture_the_rest(handler: logging.Handler) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.captureWarnings(True)
+    logging.raiseExceptions = False  # It would report a log that cannot be written to that same log.
+    sys.stdout, sys.stderr = _Printed("stdout", sys.stdout, handler), _Printed("stderr", sys.stderr, handler)
+    sys.excepthook = lambda _, error, __: logger.critical("the process failed", exc_info=error)
+    threading.excepthook = lambda raised: logger.error("a thread failed", exc_info=raised.exc_value)
