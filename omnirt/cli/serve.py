@@ -1,21 +1,22 @@
 """`omnirt serve`."""
 
-import sys
-from collections.abc import Collection
+import logging
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from omnirt import logs
 from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.cli.plan import describe
 from omnirt.config.schema import INIT_TIMEOUT_S
+from omnirt.errors import OmnirtError
 from omnirt.server.options import ServerOptions, SpeechFormat, StreamForm
 
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+logger = logging.getLogger(__name__)
 
 
 @with_deployment_flags
@@ -41,42 +42,64 @@ def serve(
         SpeechFormat, Option(help="Of /v1/audio/speech, when a request names none.")
     ] = ServerOptions.speech_format,
     init_timeout: Annotated[float, Option(min=0.1, help="Seconds for loading, downloads aside.")] = INIT_TIMEOUT_S,
+    drain_timeout: Annotated[
+        float, Option(min=0, max=86400, help="Seconds that running requests get after SIGTERM.")
+    ] = ServerOptions.drain_timeout_s,
+    log_format: Annotated[logs.Format, Option(envvar=logs.FORMAT_VARIABLE, help="json: one object a line.")] = "text",
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(help="Send spans to this OTLP/HTTP URL, such as http://collector:4318/v1/traces.")
+    ] = None,
     omni: Annotated[bool, Option("--omni", hidden=True)] = False,  # Always so; vLLM-Omni's commands carry both.
     log_stats: Annotated[bool, Option("--log-stats", hidden=True)] = False,
 ) -> None:
     """Serve a model, or a cascade of --asr, --llm and --tts, through the OpenAI API."""
-    _say("Starting omnirt")
+    os.environ[logs.FORMAT_VARIABLE] = log_format
+    logs.configure("")
+    logger.info("Starting omnirt")
     import uvloop
 
     from omnirt.engine.core import Engine
     from omnirt.engine.setup import sources_required
+    from omnirt.engine.spans import exporting_spans
     from omnirt.media.fetch import UrlPolicy
     from omnirt.platforms.discovery import load_platform
     from omnirt.server import run
 
-    logs.configure("")
-    platform = load_platform(flags.device)
-    deployment, sources = flags.resolve(platform.name, starter=True)
-    for line in deployment.unhonoured:
-        _say(f"Not honoured: {line}")
-    with run.bind(host, port) as listener:
-        engine = Engine(
-            sources_required(deployment, sources),
-            deployment,
-            platform,
-            policy=UrlPolicy(allow_private_media_urls, allowed_local_media_path),
-            name=served_model_name,
-            init_timeout_s=init_timeout,
-            progress=_say,
-        )
-        for line in describe(engine.plan):
-            _say(line.capitalize()[0] + line[1:])
-        engine.download()
-        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
-        last_line = f"Ready at {url}  Try: {_example(url, engine.pipeline.tasks, bool(api_key))}"
-        options = ServerOptions(api_key, audio_stream_form, speech_format, tuple(allowed_origin or ()))
-        uvloop.run(run.serve(engine, options, listener, lambda: _say(last_line)))
+    with _failure_logged(log_format), exporting_spans(otlp_traces_endpoint):
+        platform = load_platform(flags.device)
+        deployment, sources = flags.resolve(platform.name, starter=True)
+        for line in deployment.unhonoured:
+            logger.warning("Not honoured: %s", line)
+        with run.bind(host, port) as listener:
+            engine = Engine(
+                sources_required(deployment, sources),
+                deployment,
+                platform,
+                policy=UrlPolicy(allow_private_media_urls, allowed_local_media_path),
+                name=served_model_name,
+                init_timeout_s=init_timeout,
+                progress=logger.info,
+            )
+            for line in describe(engine.plan):
+                logger.info(line.capitalize()[0] + line[1:])
+            shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
+            logger.info("Starting at %s", url)
+            last_line = f"Ready at {url}  Try: {_example(url, engine.pipeline.tasks, bool(api_key))}"
+            origins = tuple(allowed_origin or ())
+            options = ServerOptions(api_key, audio_stream_form, speech_format, origins, drain_timeout)
+            uvloop.run(run.serve(engine, options, listener, lambda: logger.info(last_line)))
+
+
+@contextmanager
+def _failure_logged(log_format: logs.Format) -> Iterator[None]:
+    try:
+        yield
+    except OmnirtError as error:
+        if log_format == "text":
+            raise
+        logger.error(str(error))
+        raise Exit(1) from None
 
 
 def _example(url: str, tasks: Collection[str], keyed: bool) -> str:

@@ -69,6 +69,7 @@ class Limits(_Section):
     max_queued_audio_seconds: PositiveReal = 14400.0
     media_timeout_s: PositiveReal = 60.0
     fetch_timeout_s: PositiveReal = 20.0
+    client_timeout_s: PositiveReal = 60.0
 
 
 class DuplexSession(_Section):

@@ -7,9 +7,10 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from omnirt.errors import InvalidRequestError
+from omnirt.server.health import PROBES
 from omnirt.server.options import ServerOptions
 
-_OPEN = ("/", "/health", "/metrics")
+_OPEN = ("/", "/metrics", *PROBES)
 _OPEN_FOLDER = "/playground/"
 
 

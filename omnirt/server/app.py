@@ -17,6 +17,8 @@ from omnirt.server.bodies import json_response
 from omnirt.server.chat import chat_completions
 from omnirt.server.errors import error_response
 from omnirt.server.gate import Gate
+from omnirt.server.health import health_routes
+from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.route import Realtime
@@ -25,7 +27,7 @@ from omnirt.server.speech_stream import speech_stream
 from omnirt.server.transcription import transcription
 
 
-def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
+def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
     card = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
     realtime = Realtime(engine)
 
@@ -37,12 +39,6 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
 
     async def voices(request: Request) -> Response:
         return json_response({"voices": engine.pipeline.voices(), "uploaded_voices": []})
-
-    async def health(request: Request) -> Response:
-        sessions = realtime.registry.usage()
-        if engine.problem:
-            return json_response({"status": "unhealthy", "reason": engine.problem, "sessions": sessions}, status=503)
-        return json_response({"status": "healthy", "sessions": sessions})
 
     async def metrics(request: Request) -> Response:
         return Response(engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -66,10 +62,10 @@ def create_app(engine: Engine, options: ServerOptions) -> ASGIApp:
         Route("/v1/audio/voices", voices),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route("/health", health),
+        *health_routes(engine, lifecycle, realtime.registry.usage),
         Route("/metrics", metrics),
         *playground_routes(),
     ]
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
-    return Gate(routed, engine, options)
+    return Gate(routed, engine, options, lifecycle)

@@ -1,56 +1,59 @@
-"""What every request passes through: access, the queue and size limits, and the watch for a client that has gone."""
+"""What every request passes through: access, the server's state, its limits, and the watch for a client that goes."""
 
 import asyncio
 from collections import deque
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omnirt import logs
+from omnirt.engine import trace
 from omnirt.engine.core import Engine
-from omnirt.errors import InvalidRequestError
+from omnirt.errors import InvalidRequestError, UnavailableError
 from omnirt.server.access import check_access
-from omnirt.server.errors import error_response
+from omnirt.server.exchange import Exchange
+from omnirt.server.health import PROBES
+from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, engine: Engine, options: ServerOptions) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> None:
         self._app = app
         self._engine = engine
         self._options = options
+        self._lifecycle = lifecycle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
         scope["app"] = self  # Without one, Starlette answers unknown routes and bad forms in its own words.
+        exchange = Exchange(scope, receive, send, self._engine.deployment.limits.client_timeout_s)
+        # A client that keeps its connection would send its retry to this server again.
+        exchange.keep_alive = self._lifecycle.phase != "draining"
+        logs.request_id.set(exchange.id)
+        trace.origin.set(exchange.origin)
+        with self._lifecycle.running(exchange):
+            await exchange.run(self._answer(exchange))
 
-        async def note_start(message: Message) -> None:
-            nonlocal started
-            started = True
-            await send(message)
+    async def _answer(self, exchange: Exchange) -> None:
+        scope = exchange.scope
+        check_access(scope, self._options)
+        watching = scope["path"] in PROBES or (scope["path"] == "/metrics" and self._lifecycle.phase == "draining")
+        if self._lifecycle.problem and not watching:
+            raise UnavailableError(self._lifecycle.problem)
+        if scope["type"] == "websocket":
+            return await self._app(scope, exchange.receive, exchange.send)
+        if scope["method"] == "POST":
+            self._engine.check_room()
+        if (body := await self._read_body(exchange)) is not None:
+            await self._until_disconnect(scope, body, exchange.receive, exchange.send)
 
-        try:
-            headers = Headers(scope=scope)
-            check_access(scope, self._options)
-            if scope["type"] == "websocket":
-                await self._app(scope, receive, note_start)
-                return
-            if scope["method"] == "POST":
-                self._engine.check_room()
-            if (body := await self._read_body(headers, receive)) is not None:
-                await self._until_disconnect(scope, body, receive, note_start)
-        except Exception as error:
-            if started:
-                raise  # The connection is then cut, so that a broken body cannot pass for a whole one.
-            await error_response(error)(scope, receive, send)
-
-    async def _read_body(self, headers: Headers, receive: Receive) -> deque[Message] | None:
+    async def _read_body(self, exchange: Exchange) -> deque[Message] | None:
         limit = self._engine.deployment.limits.max_request_bytes
-        declared, received = int(headers.get("content-length", 0)), 0
+        declared, received = int(exchange.headers.get("content-length", 0)), 0
         body: deque[Message] = deque()
         while max(declared, received) <= limit:
             if body and not body[-1].get("more_body"):
                 return body
-            body.append(await receive())
+            body.append(await exchange.upload())
             if body[-1]["type"] == "http.disconnect":
                 return None
             received += len(body[-1].get("body", b""))

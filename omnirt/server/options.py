@@ -13,3 +13,4 @@ class ServerOptions:
     audio_stream_form: StreamForm = "auto"
     speech_format: SpeechFormat = "mp3"
     allowed_origins: tuple[str, ...] = ()  # of pages that may open a WebSocket, beside the server's own
+    drain_timeout_s: float = 10.0

@@ -2,20 +2,23 @@
 
 import asyncio
 import gc
+import os
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from signal import SIGINT, SIGTERM
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from omnirt.engine.core import Engine
 from omnirt.errors import ConfigError
 from omnirt.server.app import create_app
+from omnirt.server.exchange import PARTING_S
+from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
 from omnirt.server.sockets import LARGEST_FRAME
 
-_DRAIN_S = 10
 # Longer than clients keep an idle connection, so that a request never meets one that is just being closed.
 _KEEP_ALIVE_S = 75
 _PONG_S = 60  # A pong may lie behind a socket's worth of audio that is being read slowly.
@@ -27,8 +30,15 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
 
+class _Connection(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """ASGI has no way to drop a connection, and uvicorn's own close waits until the client has read everything."""
+        super().connection_made(transport)
+        self.app_state = {"cut": transport.abort}
+
+
 def bind(host: str, port: int) -> socket.socket:
-    """Claim the address before the long load. Connections are refused until the server listens."""
+    """Claim the address before anything slow. Connections are refused until the server listens."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -42,33 +52,64 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def serve(engine: Engine, options: ServerOptions, listener: socket.socket, ready: Callable[[], None]) -> None:
+    lifecycle = Lifecycle()
     config = uvicorn.Config(
-        create_app(engine, options),
+        create_app(engine, options, lifecycle),
+        http=_Connection,
         ws="websockets-sansio",
         ws_max_size=LARGEST_FRAME,
         ws_ping_timeout=_PONG_S,
         ws_per_message_deflate=False,  # Audio hardly shrinks, and the cores are the worker's.
         lifespan="off",
+        log_config=None,  # Its lines go through our handler.
         log_level="warning",
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_DRAIN_S,
     )
-    server, starting = _Server(config), asyncio.create_task(engine.start())
+    loop, server = asyncio.get_running_loop(), _Server(config)
+    stopped, hurried = loop.create_future(), loop.create_future()
 
     def stop() -> None:
-        starting.cancel()
-        server.force_exit, server.should_exit = server.should_exit, True
+        if not hurried.done():
+            (hurried if stopped.done() else stopped).set_result(None)
 
     for signal in (SIGINT, SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signal, stop)
+        loop.add_signal_handler(signal, stop)
+    listener.listen(config.backlog)
+    serving = asyncio.create_task(server.serve([listener]))
+    deadline = 0.0
+    async with AsyncExitStack() as loaded:
+        try:
+            if await _load(engine, stopped):
+                loaded.push_async_callback(engine.aclose)
+                gc.freeze()  # Walking the libraries' objects would pause every stream.
+                lifecycle.phase = "serving"
+                ready()
+                await _first(stopped, serving)
+                deadline = loop.time() + options.drain_timeout_s
+                await lifecycle.drain(options.drain_timeout_s, hurried)
+        finally:
+            server.should_exit = True
+            # The tail of a finished response may still be on its way to a slow reader.
+            await _first(serving, hurried, within_s=max(deadline - loop.time(), PARTING_S))
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await serving
+
+
+async def _load(engine: Engine, stopped: asyncio.Future[None]) -> bool:
+    """False if a signal came first."""
+    await _first(downloading := asyncio.create_task(asyncio.to_thread(engine.download)), stopped)
+    if not downloading.done():
+        os._exit(0)  # Its thread cannot be interrupted, and there is no worker to end yet.
+    downloading.result()
+    await _first(starting := asyncio.create_task(engine.start()), stopped)
+    starting.cancel()
     await asyncio.wait([starting])
     if starting.cancelled():
-        return
+        return False
     starting.result()
-    try:
-        gc.freeze()  # Walking the libraries' objects would pause every stream.
-        listener.listen(config.backlog)
-        ready()
-        await server.serve([listener])
-    finally:
-        await engine.aclose()
+    return True
+
+
+async def _first(*endings: asyncio.Future[None], within_s: float | None = None) -> None:
+    await asyncio.wait(endings, timeout=within_s, return_when=asyncio.FIRST_COMPLETED)
