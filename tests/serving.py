@@ -1,6 +1,7 @@
 """Real `omnirt serve` processes, and ways to talk to them."""
 
 import base64
+import contextlib
 import io
 import re
 import subprocess
@@ -34,6 +35,21 @@ def wait_until(condition, what, seconds=180):
     return result
 
 
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def worker_below(pid, device):
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[-3:-1] == ["omnirt.worker", str(device)]:
+                return process
+    return None
+
+
 class Server:
     def __init__(self, *arguments, key=None, device="cpu"):
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
@@ -65,8 +81,8 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
-    def worker(self):
-        return next(p for p in psutil.Process(self.process.pid).children() if "omnirt.worker" in p.cmdline())
+    def worker(self, device=0):
+        return worker_below(self.process.pid, device)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -38,7 +38,7 @@ class Channel:
         prompt = hops[0].updates[0]
         assert isinstance(prompt, Append)
         route = [replace(hop, updates=[], least_rows=0) for hop in hops]
-        self._trace = trace = Trace("turn", playback_speed)
+        self._trace = trace = Trace("turn", playback_speed, recorded=self._metrics is not None)
         seen = False
         try:
             while True:

@@ -104,8 +104,12 @@ class Engine:
         return self.fleet.problem
 
     def download(self) -> None:
-        for spec in self.pipeline.stages:
-            spec.download()
+        try:
+            for spec in self.pipeline.stages:
+                spec.download()
+        except BaseException:
+            self._executor.close()
+            raise
 
     async def start(self) -> None:
         """Returns once every stage is warm. `download` comes first."""

@@ -25,6 +25,7 @@ def jobs_of(
     count = len(worker.processes)
     return [
         Job(
+            process,
             Launch(sources, platform, stages, count, deployment.edge_timeout_s, secret, index),
             worker.visible(process),
             environments[process],

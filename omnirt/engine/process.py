@@ -27,6 +27,7 @@ _ENDING_S = 30.0  # A process that is stuck in a driver cannot be killed.
 class Job:
     """One process."""
 
+    name: int  # its device, as the deployment numbers them
     launch: Launch
     devices: list[int]  # that it sees
     environment: dict[str, str]
@@ -61,7 +62,7 @@ async def _folders(host: Host) -> AsyncIterator[Host]:
 async def _worker_process(job: Job, confinement: Confinement, host: Host) -> AsyncIterator["_Child"]:
     loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
     own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": host.folder}
-    child = _Child("omnirt.worker", [host.folder], own | confinement.environment | job.environment)
+    child = _Child("omnirt.worker", [str(job.name), host.folder], own | confinement.environment | job.environment)
     try:
         assert child.stdin is not None
         with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # Its status will say why.

@@ -20,7 +20,9 @@ def health_routes(engine: Engine, lifecycle: Lifecycle, sessions: Callable[[], o
         return json_response({"status": good, **detail})
 
     async def health(request: Request) -> Response:
-        return verdict("healthy", "unhealthy", sessions=sessions())
+        replicas = engine.fleet.health()
+        good = "healthy" if all(replica["status"] == "up" for replica in replicas) else "degraded"
+        return verdict(good, "unhealthy", sessions=sessions(), replicas=replicas)
 
     async def live(request: Request) -> Response:
         return json_response({"status": "alive"})

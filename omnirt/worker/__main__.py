@@ -1,4 +1,4 @@
-"""`python -m omnirt.worker FOLDER`: one process of a worker. Its launch comes on stdin, whose end ends it."""
+"""`python -m omnirt.worker DEVICE FOLDER`: one process of a worker. Its launch comes on stdin, whose end ends it."""
 
 import logging
 import os
@@ -78,12 +78,12 @@ def _serve(encoded_launch: bytes) -> None:
     loop.run()
 
 
-def main(folder: str) -> None:
-    logs.configure("worker")
+def main(device: str, folder: str) -> None:
+    logs.configure(f"worker {device}")
     encoded_launch = bytes.fromhex(sys.stdin.readline())
     _in_background(partial(_outlive_nobody, folder))
     _or_exit(partial(_serve, encoded_launch))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

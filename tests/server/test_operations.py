@@ -25,13 +25,6 @@ CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "seed": 1}
 ENDLESS_SPEECH = {"input": "It goes on. " * 5000, "response_format": "pcm"}
 BULKY = {"speed": 0.25, "sample_rate": 48000}
-NOT_EXPORTED_YET = {
-    "omnirt_replica_up",
-    "omnirt_worker_restarts_total",
-    "omnirt_requests_retried_total",
-    "omnirt_transfer_size_bytes_sum",
-    "omnirt_transfer_s_bucket",
-}
 
 
 @pytest.fixture(scope="module")
@@ -186,10 +179,10 @@ def test_dashboard_queries_only_what_is_exported(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     labels = {sample.name: {*sample.labels, "instance"} for family in families for sample in family.samples}
     dashboard = json.loads((EXAMPLES / "grafana.json").read_text())
-    assert set(re.findall(r"omnirt_\w+", json.dumps(dashboard))) - labels.keys() == NOT_EXPORTED_YET
+    assert set(re.findall(r"omnirt_\w+", json.dumps(dashboard))) <= labels.keys()
     for query in (target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())):
         used = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query) + re.findall(r"(\w+)=~", query)))
-        for name in set(re.findall(r"omnirt_\w+", query)) - NOT_EXPORTED_YET:
+        for name in re.findall(r"omnirt_\w+", query):
             assert set(used) <= labels[name], query
 
 

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.serving import Server, audio_part, wait_until
+from tests.serving import Server, audio_part, gone, wait_until
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -26,10 +26,6 @@ def server(tiny_model, tmp_path_factory):
         yield server
 
 
-def gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-
-
 def test_start_up_names_what_is_not_honoured_and_ends_with_a_command(server):
     assert "Not honoured: stages[0].skip_mm_profiling" in server.log
     assert server.log.splitlines()[-1].startswith(f"Ready at {server.url}  Try: curl")
@@ -39,7 +35,11 @@ def test_key_guards_the_api_but_not_health(server):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
         response = httpx.get(f"{server.url}/v1/models", headers=headers)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert httpx.get(f"{server.url}/health").json() == {"status": "healthy", "sessions": {"limit": 1, "active": 0}}
+    assert httpx.get(f"{server.url}/health").json() == {
+        "status": "healthy",
+        "sessions": {"limit": 1, "active": 0},
+        "replicas": [{"stage": 0, "name": "llm", "replica": 0, "devices": [0], "status": "up", "restarts": 0}],
+    }
     assert server.chat("Hi", max_tokens=1).model == server.client.models.list().data[0].id == "tiny"
 
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import calling
 from tests.calling import Caller, said, talking
-from tests.serving import PIPER, SMOLLM, WHISPER, Server, audio_part, wait_until, wav, words
-from tests.vllm.processes import engine_of, gone
+from tests.serving import PIPER, SMOLLM, WHISPER, Server, audio_part, gone, wait_until, wav, words
+from tests.vllm.processes import engine_of
 
 QUESTION = "What is the capital of France?"
 STORY = "Describe a walk in the forest in three short sentences."

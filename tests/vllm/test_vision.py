@@ -5,8 +5,8 @@ import pytest
 
 from omnirt import InvalidRequestError, Omni, Sampling
 from tests.server.test_vision import QUESTION, picture, video
-from tests.serving import SMOLVLM, url_part, wait_until
-from tests.vllm.processes import engine_of, gone
+from tests.serving import SMOLVLM, gone, url_part, wait_until
+from tests.vllm.processes import engine_of
 
 DEPLOYMENT = """
 stage_defaults:
