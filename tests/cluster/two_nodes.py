@@ -17,6 +17,12 @@ from tests.serving import PIPER, Server, gone, wait_until, worker_below
 
 HEAD, FAR = "10.77.0.1", "10.77.0.2"
 RAY = str(Path(sys.executable).with_name("ray"))
+# With this variable at 0 Ray does not look for its own address, but lets no node join either. So it is 1 only for the
+# command that joins, which is given its address.
+JOIN = (
+    "import os; name = 'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER'; os.environ[name] = '1'; "
+    "from ray.scripts.scripts import main; os.environ[name] = '0'; main()"
+)
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 # The tiny model's tokens are bytes. These are a few letters and the space, so that there is something to say.
 SAYABLE = {"logit_bias": dict.fromkeys(["67", "71", "78", "80", "81", "223"], 100), "extra_body": {"ignore_eos": True}}
@@ -47,7 +53,7 @@ def start_cluster(folder):
     node = ["--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"]
     head = ["--head", "--include-dashboard=false", f"--system-config={json.dumps(PROMPT_CHECKS)}"]
     run(RAY, "start", *head, f"--temp-dir={folder}", f"--node-ip-address={HEAD}", *node)
-    run(*far, RAY, "start", f"--address={HEAD}:6379", f"--node-ip-address={FAR}", *node)
+    run(*far, sys.executable, "-c", JOIN, "start", f"--address={HEAD}:6379", f"--node-ip-address={FAR}", *node)
     os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
     return far
 
