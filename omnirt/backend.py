@@ -1,7 +1,17 @@
 """The public names for the author of a platform. docs/platforms.md is the guide."""
 
 from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, PagedBatch, Rotary
-from omnirt.platforms.base import KvShape, Platform
+from omnirt.platforms.base import Confinement, KvShape, Platform
 from omnirt.runtime.runner import ModelRunner
 
-__all__ = ["BatchLayout", "Experts", "KvLayer", "KvShape", "ModelRunner", "PagedBatch", "Platform", "Rotary"]
+__all__ = [
+    "BatchLayout",
+    "Confinement",
+    "Experts",
+    "KvLayer",
+    "KvShape",
+    "ModelRunner",
+    "PagedBatch",
+    "Platform",
+    "Rotary",
+]

@@ -28,7 +28,7 @@ class EngineError(OmnirtError):
 
 
 class UnavailableError(EngineError):
-    """The worker is down or restarting. The same request may succeed later."""
+    """A worker is down or restarting. The same request may succeed later."""
 
 
 def first_line(error: object) -> str:

@@ -1,1 +1,1 @@
-"""The front end: plans and supervises the worker, admits requests and follows each to its end."""
+"""The front end: plans and supervises the workers, admits requests and follows each to its end."""

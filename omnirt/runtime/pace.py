@@ -5,6 +5,7 @@ import time
 # A request that nobody is listening to yet is due this long after its last step. So a listener goes first once less
 # than this is buffered, which covers writing and voicing a sentence on a busy machine; all others take turns.
 _PATIENCE_S = 2.0
+_HEAD_START_S = 1e6  # more than any request is overdue
 
 
 class Pace:
@@ -14,6 +15,13 @@ class Pace:
         self.deadline = time.monotonic() + _PATIENCE_S
         self.dry_at: float | None = None
         self.paused = False  # a later stage has all the input that it can hold
+
+    def running_dry(self, now: float) -> bool:
+        return self.deadline == self.dry_at and self.deadline < now + _PATIENCE_S
+
+    def due(self, now: float) -> float:
+        """The order of service. Under overload it is the newcomers who wait, however long they have already."""
+        return self.deadline - _HEAD_START_S if self.running_dry(now) else self.deadline
 
     def served(self, now: float) -> None:
         # A listener whose steps have long given no sound takes turns like the rest.

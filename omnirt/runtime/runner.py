@@ -134,7 +134,8 @@ class ModelRunner:
         due = [r for r in self._requests.values() if (r.pending or r.inbox) and not (r.in_flight or r.pace.paused)]
         # A request that no step can serve only gets later, and would win this stage every turn.
         servable = [r for r in due if r.id not in self._scheduler.blocked]
-        return min((r.pace.deadline for r in servable or due), default=None)
+        now = time.monotonic()
+        return min((r.pace.due(now) for r in servable or due), default=None)
 
     @final
     def start_step(self) -> list[Work] | None:

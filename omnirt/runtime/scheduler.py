@@ -32,6 +32,7 @@ class Scheduler:
         self.blocked: set[str] = set()  # requests that cannot run before another lets something go
         self._replayable = replayable
         self._runs_ahead = replayable and platform.asynchronous
+        self._rows_are_dear = not platform.asynchronous  # A step with a prompt in it takes as long as many decodes.
         self._capacity = capacity
         self._step_size = step_size
         self._encode_batch = encode_batch
@@ -46,7 +47,10 @@ class Scheduler:
         self.blocked = {r.id for r in requests if (r.pending and not r.lease) or r in stalled}
         ready = [r for r in requests if r.lease and r.pending and not (r.in_flight or r.pace.paused or r in stalled)]
         # Decodes first, so that a long prompt never holds up a stream.
-        ready.sort(key=lambda request: (request.pending > 1, request.pace.deadline))
+        now = time.monotonic()
+        ready.sort(key=lambda request: (request.pending > 1, request.pace.due(now)))
+        if self._rows_are_dear and any(request.pace.running_dry(now) for request in ready):
+            ready = [request for request in ready if request.pending == 1 or request.pace.running_dry(now)]
         rows, encodes, step = self._step_size, self._encode_batch, []
         for request in ready:
             if not rows:
@@ -134,7 +138,8 @@ class Scheduler:
 
     def _admit(self, requests: Collection[Request]) -> None:
         waiting = [request for request in requests if not request.lease and request.pending and not request.pace.paused]
-        for request in sorted(waiting, key=lambda request: request.pace.deadline):
+        now = time.monotonic()
+        for request in sorted(waiting, key=lambda request: request.pace.due(now)):
             while not self._lease(request):
                 # A request that waits for input in the middle of an answer will have it soon, so it keeps its place.
                 resting = (other for other in requests if other.lease and other.ended and not other.pending)

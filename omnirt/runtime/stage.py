@@ -1,11 +1,14 @@
 """All that the step loop knows of a stage."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from omnirt.errors import EngineError
 from omnirt.runtime.messages import EndInput, Payload, SamplingParams, StageLoad, StageOutput, Update, Usage
 from omnirt.runtime.pace import Pace
+
+logger = logging.getLogger(__name__)
 
 
 class Stage(Protocol):
@@ -57,6 +60,8 @@ def rehearse(stage: Stage, inputs: Sequence[Update], sampling: SamplingParams, s
             stage.finish_step(step)
     for output in stage.poll():
         if output.finish and output.finish.failed:
+            if output.finish.traceback:
+                logger.error(output.finish.traceback)
             raise EngineError(f"its first step failed: {output.finish.message}")
     for name in names:
         stage.abort(name)

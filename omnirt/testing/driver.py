@@ -1,5 +1,6 @@
 """Runs a stage by hand, a step at a time, and keeps its outputs."""
 
+import logging
 from collections import defaultdict
 from typing import Any
 
@@ -10,6 +11,8 @@ from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import Audio, Finish, Hidden, Item, SamplingParams, StageOutput, Text, Update
 from omnirt.runtime.model import StageModel
 from omnirt.runtime.scheduler import Capacity
+
+logger = logging.getLogger(__name__)
 
 _MOST_STEPS = 10_000
 
@@ -36,6 +39,8 @@ class Driver:
             self.runner.finish_step(step)
         for output in self.runner.poll():
             self.outputs[output.request_id].append(output)
+            if output.finish and output.finish.reason == "error":
+                logger.error(output.finish.traceback or output.finish.message)
 
     def step(self, count: int = 1) -> None:
         for _ in range(count):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from omnirt import ConfigError, EngineError, Omni
+from omnirt.engine.layout import make_layout
 from omnirt.engine.plan import make_plan
 from omnirt.engine.setup import resolve
 from omnirt.models.base import StageSetup
@@ -30,6 +31,7 @@ def planned(model, dedicated=True, **settings):
     """The stage's plan, and what vLLM would be given."""
     platform = ReferencePlatform()
     platform.memory, platform.dedicated_memory = lambda: (2**35, 2**36), dedicated
+    platform.visibility = lambda devices: {"CARDS": str(devices)}
     pipeline, deployment = opened(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
     setup = StageSetup(platform, torch.float32, stage.capacity, lambda: None)
@@ -73,8 +75,12 @@ def test_keys_that_vllm_takes_are_unhonoured_only_at_other_stages(tiny_model, tm
     deployment, sources = resolve(str(tiny_model), config, "cpu", {}, shared, llm_engine="vllm")
     assert sources.vllm == {0: {"quantization": "fp8", "seed": 1, "block_size": 64, "a": 2, **shared}}
     assert deployment.unhonoured == []
-    deployment, _ = resolve(str(tiny_model), config, "cpu", {"cascade": {"tts": PIPER}}, shared, llm_engine="vllm")
-    keys = [line.partition(":")[0] for line in deployment.unhonoured]
+    deployment, sources = resolve(
+        str(tiny_model), config, "cpu", {"cascade": {"tts": PIPER}}, shared, llm_engine="vllm"
+    )
+    layout = make_layout(open_pipeline(sources).stages, deployment)
+    assert [(worker.processes, worker.visible(0)) for worker in layout.workers] == [([0], [0, 1])]
+    keys = [line.partition(":")[0] for line in (*deployment.unhonoured, *layout.unhonoured)]
     assert keys == ["stages[1].quantization", "stages[1].tensor_parallel_size"]
 
 
@@ -92,12 +98,12 @@ def test_context_leaves_room_for_the_blocks_that_vllm_cannot_use(tiny_model):
     assert (arguments["kv_cache_memory_bytes"], arguments["max_model_len"]) == (4096 * TOKEN_BYTES, 4096 - 256)
 
 
-def test_ranks_split_a_stage_over_cards_but_share_the_hosts_memory(tiny_model):
+def test_each_rank_is_planned_for_its_part_on_a_card_or_on_the_host(tiny_model):
     whole, _ = planned(tiny_model, max_model_len=1024)  # A longer context gets more cache on a card than on the host.
     card, per_card = planned(tiny_model, max_model_len=1024, tensor_parallel_size=2)
     host, per_rank = planned(tiny_model, dedicated=False, max_model_len=1024, tensor_parallel_size=2)
     assert (2 * card.weight_bytes, 2 * card.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
-    assert (host.weight_bytes, host.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
+    assert (2 * host.weight_bytes, 2 * host.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
     assert per_card["kv_cache_memory_bytes"] == per_rank["kv_cache_memory_bytes"] == card.kv_bytes
 
 

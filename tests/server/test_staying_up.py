@@ -1,8 +1,10 @@
 """Keys, limits, disconnects, a dead worker and signals, on a tiny model."""
 
-import signal
+import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -88,28 +90,48 @@ def test_full_queue_is_a_429_and_disconnects_empty_it(server):
     assert server.chat("Hi", max_tokens=2, **ENDLESS).usage.completion_tokens == 2
 
 
-def test_killed_worker_fails_its_stream_shows_in_health_and_is_replaced(server):
-    expected = server.chat("Hi", max_tokens=9).choices[0].message.content
+def test_killed_worker_fails_its_stream_and_is_replaced_for_the_request_that_had_sent_nothing(server):
+    long = {"max_tokens": 1500, **ENDLESS}
     stream = server.chat("Hi", stream=True, **ENDLESS)
-    server.worker().kill()
-    with pytest.raises(openai.APIError, match="worker was killed"):
-        list(stream)
-    health = server.http.get("/health")
-    assert (health.status_code, health.json()["status"]) == (503, "unhealthy")
-    assert server.http.post("/v1/chat/completions", json={}).status_code == 503
-    wait_until(lambda: server.http.get("/health").status_code == 200, "a new worker")
-    assert server.chat("Hi", max_tokens=9).choices[0].message.content == expected
+    with ThreadPoolExecutor(1) as pool:
+        unseen = pool.submit(server.chat, "Hi", **long)
+        wait_until(lambda: server.metric("num_requests_running") == 2, "both requests")
+        server.worker().kill()
+        with pytest.raises(openai.APIError, match=r"stage 0 \(llm\): the worker was killed"):
+            list(stream)
+        health = server.http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "unhealthy")
+        assert server.http.post("/v1/chat/completions", json={}).status_code == 503
+        assert unseen.result().choices == server.chat("Hi", **long).choices
+    assert server.metric("requests_retried_total") == 1
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
-def test_no_child_or_folder_outlives_the_server(tiny_model, sent):
+def test_worker_that_keeps_dying_is_restarted_ever_more_slowly(server):
+    for _ in range(3):  # Each dies while it loads, but for the first.
+        (worker := wait_until(server.worker, "a worker")).kill()
+        wait_until(partial(gone, worker), "its end")
+    wait_until(lambda: server.log.count("restarting it in") >= 3 and server.worker(), "the third restart")
+    first, second, third = map(float, re.findall(r"restarting it in (\S+) s", server.log)[-3:])
+    assert (second, third) == (2 * first, 4 * first)
+
+
+def test_nothing_outlives_a_killed_server_and_the_next_one_drains_and_sweeps(tiny_model):
+    def belongings(server):
+        children = psutil.Process(server.process.pid).children()
+        held = [fd.readlink() for fd in Path(f"/proc/{server.process.pid}/fd").iterdir() if fd.is_dir()]
+        assert any(folder.is_relative_to("/dev/shm") for folder in held)
+        return children, held
+
     with Server(tiny_model) as server:
-        children, folder = psutil.Process(server.process.pid).children(), Path(server.worker().cmdline()[-1])
-        assert folder.is_dir()
-        stream = server.chat("Hi", stream=True, max_tokens=300, **ENDLESS)
-        server.process.send_signal(sent)
-        if sent == signal.SIGTERM:
-            assert list(stream)[-1].choices[0].finish_reason == "length"
-            assert server.process.wait() == 0
+        children, folders = belongings(server)
+        server.worker().suspend()  # as one that is stuck, and cannot notice
+        server.process.kill()
         wait_until(lambda: all(map(gone, children)), "the children to exit")
-        assert not folder.exists()
+    with Server(tiny_model) as server:
+        assert not any(map(Path.exists, folders))
+        children, folders = belongings(server)
+        stream = server.chat("Hi", stream=True, max_tokens=300, **ENDLESS)
+        server.process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait() == 0
+        assert all(map(gone, children)) and not any(map(Path.exists, folders))

@@ -1,4 +1,5 @@
 import threading
+import time
 from queue import Queue
 
 import pytest
@@ -12,7 +13,7 @@ from omnirt.testing.probes import Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
 from omnirt.worker.loop import StepLoop
-from omnirt.worker.protocol import Abort, Start
+from omnirt.worker.protocol import Abort, Broken, Report, Start
 from omnirt.worker.router import Router
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3)
@@ -93,6 +94,23 @@ def test_request_that_waits_for_a_slot_does_not_starve_the_other_stages(rig):
     assert run(router, steps=2)[0] == [0, 1]
 
 
+def test_listener_running_dry_goes_before_overdue_newcomers_and_shares_no_step_with_their_prompts(rig):
+    stage, listener, newcomer = rig.actor(), Pace(), Pace()
+    for name, pace in (("listener", listener), ("newcomer", newcomer)):
+        stage.runner.submit(name, SamplingParams(max_tokens=50), pace)
+        stage.update(name, Append(rig.prompt(4)))
+        if pace is listener:
+            stage.step()
+    newcomer.deadline -= 1000
+    listener.heard(0.5, now := time.monotonic())
+    assert listener.due(now) < newcomer.due(now)
+    stage.step()
+    assert (len(stage.tokens("listener")), stage.tokens("newcomer")) == (2, [])
+    listener.heard(1000, now)
+    stage.step()
+    assert len(stage.tokens("newcomer")) == 1
+
+
 def test_listener_whose_steps_give_no_sound_stops_going_first():
     pace = Pace()
     pace.heard(1, now=100)
@@ -152,3 +170,41 @@ def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(rig
     while not (outputs and outputs[-1].finish):
         outputs += [output for _, output in reports.get().outputs]
     assert sounds(outputs) == [("preparing", 1)]
+
+
+def watched(rig, vocoder, *hops):
+    notices = Queue()
+    loop = StepLoop(router_of(rig, vocoder=vocoder), notices.put)
+    threading.Thread(target=loop.run, daemon=True).start()
+    threading.Thread(target=loop.watch, args=[{0: 3600, 1: 0.01}, 3600], daemon=True).start()
+    for index, hop in enumerate(hops):
+        loop.handle(Start(str(index), [hop], request_id=f"order-{index}"))
+    return iter(notices.get, None)
+
+
+def test_step_that_outlasts_its_stages_deadline_gives_the_worker_up(rig):
+    class Stuck(Vocoder):
+        def step(self, jobs):
+            release.wait()
+            return super().step(jobs)
+
+    release = threading.Event()
+    notices = watched(rig, Stuck(), Hop(1, GREEDY, [Snapshot({"codes": [1]})]))
+    assert next(n for n in notices if isinstance(n, Broken)).message == "stage 1 made no progress for 0.01 s"
+    release.set()
+
+
+def test_preparation_that_outlasts_the_deadline_fails_its_request_and_is_logged_with_its_id(rig, caplog):
+    class Stuck(Vocoder):
+        def prepared(self, payload):
+            return None
+
+        def prepare(self, payload):
+            release.wait()
+
+    release = threading.Event()
+    notices = watched(rig, Stuck(), Hop(1, GREEDY, prepare={}))
+    ((stage, output),) = next(n for n in notices if isinstance(n, Report) and n.outputs).outputs
+    release.set()
+    assert (stage, output.finish.reason) == (1, "error") and "not ready" in output.finish.message
+    assert caplog.records[-1].fields["request_id"] == "order-0"

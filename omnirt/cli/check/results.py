@@ -20,6 +20,7 @@ _ROWS = {
     "InputRules": "contract: input",
     "ResourceRules": "contract: resources",
     "BatchRules": "contract: batches",
+    "SplitRules": "contract: ranks",
 }
 
 
@@ -47,7 +48,10 @@ class _Plugin:
         explain_assertions()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
+        one_card = self._platform.dedicated_memory and self._platform.device_count() < 2
         for item in items:
+            if one_card and item.name.endswith("two_devices"):
+                continue
             owner, name = item.function.__qualname__.partition(".")[0], _words(item.originalname)
             title = _ROWS.get(owner) or (f"op: {name}" if owner == "OpParity" else name)
             if self._only in f"{title} {_words(item.name)}".lower():
@@ -60,7 +64,7 @@ class _Plugin:
         if not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
             cause = crash.message if crash else report.longreprtext
-            if logged := report.caplog.strip():  # A stage turns an exception into a failed request, and logs it.
+            if logged := report.caplog.strip():  # An exception in a stage became a failed request, and was logged.
                 cause = f"{logged.splitlines()[-1]}; then {cause}"
             row.failures[_words(report.nodeid.rpartition("::")[2])] = " ".join(cause.split())[:300]
         elif report.when == "call":

@@ -1,4 +1,4 @@
-"""What `omnirt check` runs: the contract, and two checks that need processes of their own."""
+"""What `omnirt check` runs: the contract, and the checks that need processes of their own."""
 
 import asyncio
 import os
@@ -54,6 +54,15 @@ def test_collectives(platform: Platform, tmp_path: Path) -> None:
 
 
 def test_tiny_model_end_to_end(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest) -> None:
+    _check_end_to_end(platform, tmp_path, request, ranks=1)
+
+
+def test_tiny_model_over_two_devices(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest) -> None:
+    """Left out where there is one card."""
+    _check_end_to_end(platform, tmp_path, request, ranks=2)
+
+
+def _check_end_to_end(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest, ranks: int) -> None:
     """Through the engine and a worker, in the dtype that is served, against transformers in float32."""
     folder = str(write_decoder(tmp_path))
     chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
@@ -63,7 +72,8 @@ def test_tiny_model_end_to_end(platform: Platform, tmp_path: Path, request: pyte
         async with AsyncOmni(folder, device=platform.name, deploy_config=tmp_path / "deploy.yaml") as omni:
             return await asyncio.gather(*(omni.chat(chat, sampling=sampling) for chat in chats))
 
-    (tmp_path / "deploy.yaml").write_text("stages: [{stage_id: 0, max_num_seqs: 4, max_model_len: 256}]")
+    stage = f"stage_id: 0, max_num_seqs: 4, max_model_len: 256, tensor_parallel_size: {ranks}"
+    (tmp_path / "deploy.yaml").write_text(f"stages: [{{{stage}}}]")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     errors = []
     for chat, reply in zip(chats, asyncio.run(ask()), strict=True):
