@@ -1,6 +1,7 @@
 """The rules about a decoder that is split over ranks."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 
 import pytest
@@ -11,7 +12,7 @@ from omnirt.kernels.operands import KvLayer, PagedBatch
 from omnirt.models.decoder.network import Decoder
 from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
-from omnirt.runtime.messages import Append, EndInput
+from omnirt.runtime.messages import Append, EndInput, Rows
 from omnirt.runtime.scheduler import Capacity
 from omnirt.runtime.split import Follower
 from omnirt.testing.batch_rules import logit_bound
@@ -37,9 +38,13 @@ class _Cramped(Decoder):
 
 @contextlib.contextmanager
 def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) -> Iterator[Driver]:
+    checkpoint = tiny_decoder(family)
+    config = copy.copy(checkpoint.config)
+    if family == "qwen3_moe" and rig.dtype is not torch.float32:
+        config.num_experts_per_tok = config.num_experts  # Else rounding decides between two that are nearly tied.
+
     def shard(group: Group) -> Decoder:
-        checkpoint = tiny_decoder(family)
-        decoder = _Cramped(checkpoint.config, Weights(checkpoint, rig.platform, rig.dtype), group=group)
+        decoder = _Cramped(config, Weights(checkpoint, rig.platform, rig.dtype), group=group)
         if group.rank == cramped_rank:
             decoder.most_rows = 10
         return decoder
@@ -55,16 +60,15 @@ def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) ->
 class SplitRules:
     @pytest.mark.parametrize(("family", "size"), [("qwen2", 4), ("qwen3_moe", 2)])  # Four ranks share two KV heads.
     def test_split_decoder_gives_one_ranks_result(self, rig: Rig, family: str, size: int) -> None:
-        results = []
+        logits = []
         for count in (1, size):
             with _split(rig, family, count) as stage:
-                stage.submit("a", Append(rig.prompt(rig.block + 1, picture=1)), hidden_from=0, max_tokens=2)
-                stage.submit("b", Append(rig.prompt(3, seed=1)), max_tokens=2)
+                for name, prompt in (("a", rig.prompt(rig.block + 1, picture=1)), ("b", rig.prompt(3, seed=1))):
+                    stage.submit(name, Append(prompt), Append(Rows([7])), hidden_from=0, max_tokens=1)
                 stage.drain()
-                results.append((stage.model.logits(stage.hidden("a")).cpu(), stage.tokens("a"), stage.tokens("b")))
-        (expected, *tokens), (actual, *split_tokens) = results
-        torch.testing.assert_close(actual, expected, atol=float(expected.abs().max()) * logit_bound(rig.dtype), rtol=0)
-        assert split_tokens == tokens
+                logits.append(stage.model.logits(torch.cat([stage.hidden("a"), stage.hidden("b")])).cpu())
+        bound = float(logits[0].abs().max()) * logit_bound(rig.dtype)
+        torch.testing.assert_close(logits[1], logits[0], atol=bound, rtol=0)
 
     @pytest.mark.parametrize(("size", "rank"), [(1, 0), (2, 0), (2, 1)])
     def test_out_of_memory_on_any_rank_fails_only_what_does_not_fit_alone(self, rig: Rig, size: int, rank: int) -> None:
