@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-vllm lint
+.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-soak test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
@@ -20,6 +20,9 @@ test-cuda test-npu: test-%: .venv/.test
 
 test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
+
+test-soak: .venv/.test
+	$(BIN)/python -m benchmarks.soak --seconds 60 --aborts 100 $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
