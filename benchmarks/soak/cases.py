@@ -81,15 +81,15 @@ def _wav(pcm: bytes) -> bytes:
     return wav_header(24000, len(pcm)) + pcm
 
 
-def _json(route: str, expected: Expected | None = None, **fields: object) -> Case:
+def _json(route: str, expected: Expected | None = None, /, **fields: object) -> Case:
     return Case(route, json.dumps(fields).encode(), expected)
 
 
-def _chat(content: object, expected: Expected | None = None, **fields: object) -> Case:
+def _chat(content: object, expected: Expected | None = None, /, **fields: object) -> Case:
     return _json(CHAT, expected, messages=[{"role": "user", "content": content}], **{"temperature": 0, **fields})
 
 
-def _speech(text: str, voice: str, seed: int, expected: Expected | None = None, **fields: object) -> Case:
+def _speech(text: str, voice: str, seed: int, expected: Expected | None = None, /, **fields: object) -> Case:
     return _json(SPEECH, expected, input=text, voice=voice, seed=seed, **{"response_format": "pcm", **fields})
 
 

@@ -16,7 +16,7 @@ class Check(Enum):
     CROSSED = "No crossed output"
     ONCE = "Every request ends once on the wire"
     COUNTED = "Every request ends once in /metrics"
-    RELEASED = "KV blocks and slots return to zero"
+    RELEASED = "KV blocks and slots return to zero, and open files to warm"
     MEMORY = "Resident memory stays within 5% of warm"
 
 

@@ -58,6 +58,13 @@ class Probe:
                 resident[job] += process.memory_info().rss
         return resident
 
+    def files(self) -> int:
+        """Descriptors and shared-memory mappings that the server and its workers hold."""
+        return sum(
+            process.num_fds() + sum(mapped.path.startswith("/dev/shm/") for mapped in process.memory_maps())
+            for process in (self._root, *self.workers())
+        )
+
     async def _samples(self) -> dict[str, list[Sample]]:
         samples: dict[str, list[Sample]] = {}
         for family in text_string_to_metric_families((await self._get("/metrics")).decode()):

@@ -25,6 +25,7 @@ _ROUND_S = 30
 _ROUND_ABORTS = 100
 _RELEASE_S = 20  # A step in flight ends well within this, and requests that ran on unheard would not.
 _GROWTH = 0.05
+_SPARE_FILES = 8  # for decoders that start late and connections that are still closing
 
 
 class Soak:
@@ -181,7 +182,7 @@ class Soak:
         async with self._round("filling the cache"):
             await self._callers(fill)
         await self._roll_call()
-        workers, before = self._probe.workers(), await self._probe.ended()
+        workers, files, before = self._probe.workers(), self._probe.files(), await self._probe.ended()
         warm = self.memory["warm"] = self._probe.resident()
         while (so_far := self.aborts) < aborts:
             async with self._round("aborts"):
@@ -193,6 +194,8 @@ class Soak:
         after = self.memory[f"after {self.aborts} aborts"] = self._probe.resident()
         if self._probe.workers() != workers:
             self.ledger.fault(Check.MEMORY, "a worker was replaced during the aborts")
+        if (more := self._probe.files() - files) > _SPARE_FILES:
+            self.ledger.fault(Check.RELEASED, f"{more} more files are open after the aborts")
         if (growth := after.total() / warm.total() - 1) > _GROWTH:
             self.ledger.fault(Check.MEMORY, f"it grew by {growth:.1%}")
 
