@@ -27,9 +27,12 @@ def prompt_of(pipeline, *parts):
     return pipeline.chat(Chat([Turn("user", list(parts))]), [SamplingParams()])[0].updates[0].rows
 
 
-def generate(reference, length=LENGTH, **inputs):
-    tokens = reference.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=None, pad_token_id=0)
-    return tokens[0, inputs["input_ids"].shape[1] :].tolist()
+def greedy_along(reference, inputs, tokens):
+    """The reference's choice after each prefix of `tokens`. They equal `tokens` just if it would have written those."""
+    ids = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], 1)
+    with torch.inference_mode():
+        logits = reference(**{**inputs, "input_ids": ids, "attention_mask": None}, logits_to_keep=LENGTH).logits
+    return logits[0].argmax(1).tolist()
 
 
 def stage_of(model, blocks=64, rows=512):
@@ -45,10 +48,12 @@ def answers(stage, prompts, length=LENGTH):
     return [stage.tokens(name) for name in names], [stage.finish(name).usage.cached_tokens for name in names]
 
 
-def check_every_way(model, prompts, expected):
-    assert answers(stage_of(model), prompts[:1])[0] == expected[:1]
+def check_every_way(model, prompts, reference, inputs):
     mixed = stage_of(model, rows=45)
-    assert answers(mixed, prompts)[0] == expected
+    written = answers(mixed, prompts)[0]
+    expected = [greedy_along(reference, *each) for each in zip(inputs, written, strict=True)]
+    assert written == expected and len({tuple(tokens) for tokens in expected}) == len(expected)
+    assert answers(stage_of(model), prompts[:1])[0] == expected[:1]
     tokens, cached = answers(mixed, prompts)
     assert tokens == expected
     assert cached == [(len(prompt.token_ids) - 1) // CPU.block_size * CPU.block_size for prompt in prompts]
@@ -61,14 +66,12 @@ def check_every_way(model, prompts, expected):
 def check_text_model(source):
     pipeline, tokenizer = open_pipeline(Sources(str(source))), AutoTokenizer.from_pretrained(source)
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    prompts, expected = [prompt_of(pipeline, question) for question in QUESTIONS], []
+    prompts, inputs = [prompt_of(pipeline, question) for question in QUESTIONS], []
     for question, prompt in zip(QUESTIONS, prompts, strict=True):
         messages = [{"role": "user", "content": question}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        expected.append(generate(reference, **inputs))
-    assert len({tuple(tokens) for tokens in expected}) == len(expected)
-    check_every_way(pipeline.stages[0].load(CPU, torch.float32), prompts, expected)
+        inputs.append(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"))
+        assert prompt.token_ids == inputs[-1]["input_ids"][0].tolist()
+    check_every_way(pipeline.stages[0].load(CPU, torch.float32), prompts, reference, inputs)
 
 
 def test_smollm2_equals_transformers():
@@ -183,9 +186,18 @@ def test_smolvlm_equals_transformers(smolvlm):
     pipeline, both = smolvlm
     cases = [both(drawing("red"), "Describe it."), both(drawing("blue"), "Describe it."), both(QUESTIONS[2])]
     reference = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    expected = [generate(reference, **inputs) for _, inputs in cases]
-    assert expected[0] != expected[1]
-    check_every_way(pipeline.stages[0].load(CPU, torch.float32), [prompt for prompt, _ in cases], expected)
+    model = pipeline.stages[0].load(CPU, torch.float32)
+    encode, encoded = model.encode, {}
+
+    def once(media):
+        """The tower takes each picture alone, and is most of this test's time."""
+        if (pixels := media.data.numpy().tobytes()) not in encoded:
+            (encoded[pixels],) = encode([media])
+        return encoded[pixels]
+
+    model.encode = lambda media: [*map(once, media)]
+    prompts, inputs = zip(*cases, strict=True)
+    check_every_way(model, prompts, reference, inputs)
 
 
 def test_tiles_of_several_detailed_pictures_equal_transformers(smolvlm):

@@ -3,6 +3,7 @@ import io
 import shutil
 import subprocess
 import wave
+from functools import cache
 
 import numpy as np
 import pytest
@@ -45,6 +46,12 @@ def reference():
     return WhisperProcessor.from_pretrained(WHISPER), WhisperForConditionalGeneration.from_pretrained(WHISPER)
 
 
+@pytest.fixture(scope="module")
+def spoken(cascade):
+    """A text as 16 kHz samples."""
+    return cache(lambda text, voice=JOHN: samples_of(cascade.say(text, voice)))
+
+
 def features(processor, clips):
     return processor(clips, sampling_rate=16000, return_tensors="pt").input_features
 
@@ -56,15 +63,16 @@ def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(casca
         rows = [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row[0].startswith("LJ")]
     clips = [(SHARED / "speech" / row[0]).with_suffix(".wav").read_bytes() for row in rows]
     processor, model = reference
-    theirs = processor.batch_decode(model.generate(features(processor, [*map(samples_of, clips)])), True)
+    # To find the language, it would run the encoder a second time.
+    theirs = processor.batch_decode(model.generate(features(processor, [*map(samples_of, clips)]), language="en"), True)
     truth, ours = " ".join(row[-1] for row in rows), [cascade.hear(clip).text for clip in clips]
     errors = word_errors(truth, " ".join(ours)), word_errors(truth, " ".join(theirs))
     print("word errors, ours and transformers':", errors)
     assert len(clips) == 8 and errors[0] <= errors[1] + 0.01
 
 
-def test_encoder_equals_transformers_on_a_full_window(cascade, reference):
-    (processor, model), clip = reference, samples_of(cascade.say(STORY[0]))
+def test_encoder_equals_transformers_on_a_full_window(spoken, reference):
+    (processor, model), clip = reference, spoken(STORY[0])
     checkpoint = open_pipeline(Sources(WHISPER)).stages[0].checkpoint
     network = WhisperNetwork(checkpoint.config, Weights(checkpoint, CPU, torch.float32))
     with torch.inference_mode():
@@ -74,10 +82,10 @@ def test_encoder_equals_transformers_on_a_full_window(cascade, reference):
     torch.testing.assert_close(ours.transpose(0, 1).flatten(1), theirs, atol=5e-3, rtol=1e-3)
 
 
-def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(cascade):
+def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(spoken):
     spec = open_pipeline(Sources(WHISPER)).stages[0]
     model = spec.load(CPU, torch.float32)
-    clips = [Sound(samples_of(cascade.say(text))) for text in ("Hello there.", " ".join(STORY[:3]), STORY[4])]
+    clips = [Sound(spoken(text)) for text in ("Hello there.", " ".join(STORY[:3]), STORY[4])]
 
     def run(sounds):
         stage = Driver(model, CPU, Capacity(8, 512, 448, 64), torch.float32)
@@ -93,12 +101,12 @@ def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(casca
     assert all(together) and together == [run([clip])[0] for clip in clips]
 
 
-def test_long_recording_is_covered_whole_with_true_times(cascade):
+def test_long_recording_is_covered_whole_with_true_times(cascade, spoken):
     recording, spans = np.zeros(0, np.float32), []
     for index, sentence in enumerate(STORY * 2):
         # One pause is longer than a window.
         recording = np.r_[recording, np.zeros(16000 * (45 if index == 9 else 1), np.float32)]
-        clip = samples_of(cascade.say(sentence, LINDA))
+        clip = spoken(sentence, LINDA)
         spans += [(len(recording) / 16000, (len(recording) + len(clip)) / 16000)] * len(words(sentence))
         recording = np.r_[recording, clip]
     result = cascade.hear(wav(recording, 16000), response_format="verbose_json", timestamp_granularities=["word"])
@@ -137,13 +145,13 @@ def test_silence_gives_an_empty_transcript(cascade, sound):
 
 
 @pytest.mark.parametrize(("level", "seconds"), [(0, 29.3), (0.002, 28.5), (0.002, 29.5)])
-def test_speech_that_starts_at_the_end_of_a_silent_window_is_heard_whole(cascade, level, seconds):
+def test_speech_that_starts_at_the_end_of_a_silent_window_is_heard_whole(cascade, spoken, level, seconds):
     lead = np.random.default_rng(0).normal(0, level, int(16000 * seconds))
-    assert words(cascade.hear(wav(np.r_[lead, samples_of(cascade.say(STORY[6]))], 16000)).text) == words(STORY[6])
+    assert words(cascade.hear(wav(np.r_[lead, spoken(STORY[6])], 16000)).text) == words(STORY[6])
 
 
-def test_speech_after_a_long_pause_is_written_once_at_its_true_time(cascade):
-    clip = samples_of(cascade.say(STORY[6]))
+def test_speech_after_a_long_pause_is_written_once_at_its_true_time(cascade, spoken):
+    clip = spoken(STORY[6])
     result = cascade.hear(wav(np.r_[clip, np.zeros(16000 * 15), clip], 16000), response_format="verbose_json")
     assert words(result.text) == 2 * words(STORY[6])
     assert [segment.start for segment in result.segments] == pytest.approx([0, 15 + len(clip) / 16000], abs=0.5)
@@ -155,8 +163,8 @@ def test_repetition_is_a_loop_only_if_nobody_could_say_it_in_the_time(repeats, l
     assert window.doubtful(" This is only a test." * repeats) == loops
 
 
-def test_quiet_speech_is_still_heard(cascade):
-    assert words(cascade.hear(wav(samples_of(cascade.say(STORY[6])) * 0.02, 16000)).text) == words(STORY[6])
+def test_quiet_speech_is_still_heard(cascade, spoken):
+    assert words(cascade.hear(wav(spoken(STORY[6]) * 0.02, 16000)).text) == words(STORY[6])
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng, which speaks the German, is not installed")
@@ -172,9 +180,9 @@ def test_language_is_detected_and_translated(cascade):
     )
 
 
-def test_language_that_a_cut_context_is_unsure_of_is_settled_in_the_whole_one(cascade):
+def test_language_that_a_cut_context_is_unsure_of_is_settled_in_the_whole_one(cascade, spoken):
     # Heard in 10 s of context, this is the Portuguese "Não".
-    clip = wav(np.r_[np.zeros(3200), samples_of(cascade.say("No.", LINDA))], 16000)
+    clip = wav(np.r_[np.zeros(3200), spoken("No.", LINDA)], 16000)
     assert cascade.hear(clip).text.isascii()
 
 
