@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import signal
 from typing import get_args
 
 from benchmarks.libraries import ASR, LLM, TTS
@@ -44,6 +45,8 @@ def main() -> None:
     parser.add_argument("--deploy-config", help="for replicas and devices; the chat stage's KV cache is overridden")
     parser.add_argument("--timeout", type=float, default=120, help="seconds after which a request or restart has hung")
     options = parser.parse_args()
+    # The server has a session of its own, so only `serving` would end it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     command = [*OMNIRT_SERVE, "--asr", ASR, "--llm", LLM, "--tts", TTS, "--stage-overrides", json.dumps(_SMALL_CACHE)]
     with serving(command + (["--deploy-config", options.deploy_config] if options.deploy_config else [])) as server:
         soak = Soak(server, options.seed, options.timeout)
