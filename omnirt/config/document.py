@@ -2,11 +2,13 @@
 
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from omnirt.config.nesting import DEEPEST, too_deep
 from omnirt.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
@@ -18,12 +20,34 @@ _SCALARS = {
     "float": r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?",
     "merge": "<<",
 }
+_MOST_VALUES = 100_000  # Aliases of aliases can spell billions in a few lines.
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
     }
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        node = super().compose_node(parent, index)
+        assert node is not None
+        if isinstance(node, yaml.CollectionNode) and node not in self._sizes:
+            children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[node] = 1 + sum(self._sizes.get(child, 1) for child in children)
+            if self._sizes[node] > _MOST_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"holds over {_MOST_VALUES} values", problem_mark=node.start_mark)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, ValueError):  # PyYAML trusts a value to be what its tag says.
+            problem = f"{node.value!r:.60} is not a valid {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         mapping = super().compose_mapping_node(anchor)
@@ -45,7 +69,7 @@ def read_document(path: Path) -> dict[str, Any]:
     try:
         text = _decode(path.read_bytes())
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
-        documents = json.loads(json.dumps(documents, default=str))
+        documents = [plain(document) for document in documents]
     except IsADirectoryError:
         raise ConfigError(f"{path}: is a directory; name a YAML file") from None
     except OSError as error:
@@ -55,13 +79,23 @@ def read_document(path: Path) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}: line {line}: holds a control character; is this a YAML file?") from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"{path}: is not plain YAML data: {error}") from None
     if len(documents) > 1:
         raise ConfigError(f"{path}: holds {len(documents)} YAML documents; remove the `---` between them")
     if documents and not isinstance(documents[0], dict):
         raise ConfigError(f"{path}: should hold `key: value` lines, not {documents[0]!r:.60}")
     return documents[0] if documents else {}
+
+
+def plain(data: object) -> Any:
+    """A copy that can be checked, sent and printed; else a `ValueError`."""
+    text = json.dumps(data, default=str)
+    if too_deep(copy := json.loads(text)):
+        raise ValueError(f"it nests more than {DEEPEST} deep")
+    if half := re.search("[\ud800-\udfff]", json.dumps(copy, ensure_ascii=False)):
+        raise ValueError(f"{half[0]!a} is half of a character")
+    return copy
 
 
 def _decode(raw: bytes) -> str:

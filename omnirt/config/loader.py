@@ -1,6 +1,7 @@
 """The one way from a deploy file and flags to a `Deployment`."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from functools import reduce
@@ -9,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from omnirt.config.document import read_document
+from omnirt.config.document import plain, read_document
 from omnirt.config.layers import Layer, Settings, checked_stage, flatten, merge_deeply, merge_files, merge_stage
 from omnirt.config.schema import PIPELINE_WIDE, Deployment
 from omnirt.errors import ConfigError
@@ -39,7 +40,7 @@ def load_deployment(
     `overrides` are top-level keys and `every_stage` are stage keys; in both, None means that the flag was not given.
     `by_stage` holds the flags that are for one stage.
     """
-    files = [] if path is None else _read_chain(Path(path).expanduser())
+    files = [] if path is None else _read_chain(_expanded(path))
     layers = [*files, *_platform_layers(files, device.partition(":")[0])]
     settings: Settings = reduce(merge_files, (layer.settings for layer in layers), {})
 
@@ -87,11 +88,18 @@ def _read_chain(path: Path, overlays: tuple[Path, ...] = ()) -> list[Layer]:
 def _find_base(overlay: Path, name: object) -> Path:
     if not isinstance(name, str):
         raise ConfigError(f"{overlay}: base_config: should be the path of one file, not {name!r}")
-    beside = overlay.parent / Path(name.replace("\\", "/")).expanduser()
+    beside = overlay.parent / _expanded(name.replace("\\", "/"))
     try:
-        return beside if beside.is_file() else bundled(name)
+        return beside if os.path.isfile(beside) else bundled(name)  # noqa: PTH113 - `Path` raises on too long a name.
     except ConfigError as error:
         raise ConfigError(f"{overlay}: base_config: there is no file {beside}, and {error}") from None
+
+
+def _expanded(path: str | Path) -> Path:
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):  # No such user, so it can only be a file's name.
+        return Path(path)
 
 
 def _platform_layers(files: list[Layer], device: str) -> list[Layer]:
@@ -124,8 +132,8 @@ def _index_stages(section: Settings, where: str) -> None:
 
 
 def _add_stage(stages: dict[int, Settings], name: object, stage: object, entry: str, where: str) -> None:
-    if not re.fullmatch("[0-9]+", str(name).strip()):
-        cause = "is missing" if name is None else f"should be a whole number from 0, not {name!r}"
+    if not re.fullmatch("[0-9]{1,9}", str(name).strip()):
+        cause = "is missing" if name is None else f"should be a whole number from 0, not {name!r:.60}"
         raise ConfigError(f"{entry}: stage_id {cause}")
     if (stage_id := int(str(name))) in stages:
         raise ConfigError(f"{entry}: duplicate stage_id {stage_id}")
@@ -142,8 +150,8 @@ def _stage_overrides(given: str | Mapping[Any, Any]) -> Layer:
         return dict(pairs)
 
     try:
-        parsed = json.loads(given, object_pairs_hook=unique) if isinstance(given, str) else given
-    except json.JSONDecodeError as error:
+        parsed = plain(json.loads(given, object_pairs_hook=unique)) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{flag}: is not JSON ({error}); write it like '{example}'") from None
     if not isinstance(parsed, Mapping):
         raise ConfigError(f"{flag}: should map stage ids to settings, like '{example}'")
