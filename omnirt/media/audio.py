@@ -1,7 +1,7 @@
 """Any audio file, or the sound track of a video, to mono samples."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, repeat
+from itertools import accumulate, chain, groupby, repeat
 
 import av
 import numpy as np
@@ -9,7 +9,7 @@ import soxr
 from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.container import Track, open_track
+from omnirt.media.container import Track, length_within, open_track
 from omnirt.media.protocol import AudioJob
 
 Samples = NDArray[np.float32]
@@ -48,7 +48,16 @@ class _Downmix:
         return int((energy >= energy.max() / 100).sum())
 
 
+def least_seconds(data: bytes, max_seconds: float) -> float:
+    """From the packets, without decoding them. It refuses more than `max_seconds`."""
+    with open_track(data, "audio", **_OPTIONS) as track:
+        tick = float(track.stream.time_base)
+        ticks = accumulate(packet.duration or 0 for packet in track.packets() if not packet.is_discard)
+        return length_within("audio", (tick * count for count in ticks), max_seconds, _slack(track)) - _slack(track)
+
+
 def decode_audio(data: bytes, job: AudioJob) -> Samples:
+    least_seconds(data, job.max_seconds)
     samples, mixes = _decode(data, job, repeat(np.False_))
     flips = [mix.inverted() for mix in mixes]
     if any(flip.any() for flip in flips):  # Rare enough to decode twice, rather than hold every channel in memory.
@@ -64,7 +73,7 @@ def _decode(
     pieces = [np.empty(0, np.float32)]
     mixes = []
     with open_track(data, "audio", **_OPTIONS) as track:
-        frames = _frames_within(data, track, job.max_seconds)
+        frames = _frames_within(track, job.max_seconds)
         # Files that were joined end to end change format on the way.
         for (rate, layout, _), run in groupby(frames, lambda frame: (frame.rate, frame.layout, frame.format.name)):
             if rate not in _RATES:
@@ -79,15 +88,13 @@ def _decode(
     return np.concatenate(pieces), mixes
 
 
-def _frames_within(data: bytes, track: Track, max_seconds: float) -> Iterator[av.AudioFrame]:
-    allowed = max_seconds + (1e-6 if track.stream.codec_context.codec.lossless else _PADDING_S)
-    if track.stated_seconds > allowed:
-        # Streamed and variable-rate files overstate their length, so count the packets before refusing.
-        with open_track(data, "audio", **_OPTIONS) as again:
-            seconds = float(sum(packet.duration or 0 for packet in again.packets()) * again.stream.time_base)
-        if seconds > allowed:
-            message = f"the audio lasts {seconds:g} s and the limit is {max_seconds:g} s"
-            raise InvalidRequestError(message, code="limit_exceeded")
+def _slack(track: Track) -> float:
+    return 1e-6 if track.stream.codec_context.codec.lossless else _PADDING_S
+
+
+def _frames_within(track: Track, max_seconds: float) -> Iterator[av.AudioFrame]:
+    """Packets need not state their duration, or state it truly."""
+    allowed = max_seconds + _slack(track)
     seconds = 0.0
     for frame in track.frames(track.packets()):
         seconds += frame.samples / frame.rate

@@ -15,9 +15,9 @@ import pillow_heif
 from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.audio import decode_audio
+from omnirt.media.audio import decode_audio, least_seconds
 from omnirt.media.image import decode_image
-from omnirt.media.protocol import LENGTHS, AudioJob, Decoded, ImageJob, Job, Refused, Reply, pack_header
+from omnirt.media.protocol import LENGTHS, AudioJob, Decoded, ImageJob, Job, LengthJob, Refused, Reply, pack_header
 from omnirt.media.video import decode_video
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
@@ -28,6 +28,8 @@ def _run(job: Job, data: bytes) -> tuple[Reply, list[NDArray[np.generic]]]:
         if isinstance(job, AudioJob):
             samples = decode_audio(data, job)
             return Decoded(samples.shape), [samples]
+        if isinstance(job, LengthJob):
+            return Decoded((0,), duration=least_seconds(data, job.max_seconds)), []
         if isinstance(job, ImageJob):
             pixels = decode_image(data, job)
             return Decoded(pixels.shape), [pixels]

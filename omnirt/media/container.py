@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, Literal
 
 import av
@@ -13,6 +14,7 @@ from omnirt.errors import InvalidRequestError
 
 # Self-contained formats only: FFmpeg also knows playlists and scripts, which would have it open files and URLs.
 _DEMUXERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,ogg,wv,mov,matroska,avi,asf,flv,mpeg,mpegts,gif"
+_LOOK_AHEAD = 1000  # packets past a limit that are read in the hope of naming the whole length
 
 
 class Track:
@@ -28,13 +30,6 @@ class Track:
         self.stream: Any = max(readable, key=lambda stream: bool(stream.disposition & Disposition.default))
         self._container = container
         self._file = file
-
-    @property
-    def stated_seconds(self) -> float:
-        """What the header says, or FFmpeg guesses from the bit rate; 0 if neither does."""
-        if self.stream.duration:
-            return float(self.stream.duration * self.stream.time_base)
-        return (self._container.duration or 0) / av.time_base
 
     def packets(self) -> Iterator[Any]:
         try:
@@ -58,6 +53,17 @@ class Track:
             raise InvalidRequestError(message, code="invalid_media")
         yield from codec.decode(None)
         codec.flush_buffers()
+
+
+def length_within(kind: str, lengths: Iterator[float], limit: float, slack: float) -> float:
+    """The last of `lengths`, the track's seconds after each packet. Headers omit the length, or misstate it."""
+    seconds, allowed = 0.0, limit + slack
+    for seconds in lengths:
+        if seconds > allowed:
+            *_, seconds = seconds, *islice(lengths, _LOOK_AHEAD)
+            lasts = f"{seconds:g} s and the limit is" if next(lengths, None) is None else "longer than the limit of"
+            raise InvalidRequestError(f"the {kind} lasts {lasts} {limit:g} s", code="limit_exceeded")
+    return seconds
 
 
 @contextmanager

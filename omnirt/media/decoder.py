@@ -13,7 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnirt.errors import EngineError, InvalidRequestError
-from omnirt.media.protocol import LENGTHS, AudioJob, Decoded, ImageJob, Job, Refused, Reply, VideoJob, pack_header
+from omnirt.media.protocol import (
+    LENGTHS,
+    AudioJob,
+    Decoded,
+    ImageJob,
+    Job,
+    LengthJob,
+    Refused,
+    Reply,
+    VideoJob,
+    pack_header,
+)
 from omnirt.media.video import VideoFrames
 
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
@@ -89,6 +100,11 @@ class MediaDecoder:
         """Mono samples in [-1, 1] at `sample_rate`."""
         _, body = await self._decode(AudioJob(sample_rate, max_seconds), data)
         return body.view(np.float32)
+
+    async def least_seconds(self, data: bytes, *, max_seconds: float) -> float:
+        """A lower bound on the length of `audio`, at a small part of its cost."""
+        reply, _ = await self._decode(LengthJob(max_seconds), data)
+        return reply.duration
 
     async def image(self, data: bytes, *, max_pixels: int, longest_edge: int) -> NDArray[np.uint8]:
         """Upright sRGB pixels, [height, width, 3], scaled down to `longest_edge` if they exceed it."""

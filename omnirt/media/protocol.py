@@ -15,6 +15,10 @@ class AudioJob(msgspec.Struct, tag=True):
     max_seconds: float
 
 
+class LengthJob(msgspec.Struct, tag=True):
+    max_seconds: float
+
+
 class ImageJob(msgspec.Struct, tag=True):
     max_pixels: int
     longest_edge: int
@@ -39,7 +43,7 @@ class Refused(msgspec.Struct, tag=True):
     code: str
 
 
-Job = AudioJob | ImageJob | VideoJob
+Job = AudioJob | LengthJob | ImageJob | VideoJob
 Reply = Decoded | Refused
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.container import Track, open_track
+from omnirt.media.container import Track, length_within, open_track
 from omnirt.media.geometry import check_pixels, fit
 from omnirt.media.protocol import VideoJob
 
@@ -53,22 +53,23 @@ def _scan(data: bytes, job: VideoJob) -> tuple[list[_Packet], float, float]:
     """The packets, start and duration, without decoding. Headers often lack the duration or give the audio's."""
     packets = []
     start, end = math.inf, -math.inf
-    with open_track(data, "video", codec_whitelist="none") as track:
-        stream = track.stream
-        check_pixels("each video frame", stream.width, stream.height, job.max_pixels)
-        tick, usual = float(stream.time_base), 1 / float(stream.guessed_rate or 25)
+
+    def lengths(track: Track) -> Iterator[float]:
+        nonlocal start, end
+        tick, usual = float(track.stream.time_base), 1 / float(track.stream.guessed_rate or 25)
         for packet in track.packets():
             time = tick * ((packet.dts or 0) if packet.pts is None else packet.pts)
             packets.append(_Packet(time, packet.is_keyframe, not packet.is_discard))
             if not packet.is_discard:
                 start, end = min(start, time), max(end, time + (tick * (packet.duration or 0) or usual))
+                yield end - start
+
+    with open_track(data, "video", codec_whitelist="none") as track:
+        check_pixels("each video frame", track.stream.width, track.stream.height, job.max_pixels)
+        duration = length_within("video", lengths(track), job.max_seconds, _ROUNDING_S)
     if start > end:
         raise InvalidRequestError("the video holds no frames", code="invalid_media")
-    duration = round(end - start, 6)
-    if duration > job.max_seconds + _ROUNDING_S:
-        message = f"the video lasts {duration:g} s and the limit is {job.max_seconds:g} s"
-        raise InvalidRequestError(message, code="limit_exceeded")
-    return packets, start, duration
+    return packets, start, round(duration, 6)
 
 
 def _needed(packets: list[_Packet], moments: list[float]) -> list[bool]:
