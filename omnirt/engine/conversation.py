@@ -23,7 +23,9 @@ class _Url(BaseModel):
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-_UrlOrText = Annotated[_Url, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+_UrlOrText = Annotated[
+    _Url, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given, _Url | str)
+]
 
 
 class _Encoded(BaseModel):
@@ -129,14 +131,13 @@ class MediaReader:
             cause = f"the file has {len(data)} bytes, and the limit is {limits.max_media_bytes}"
             raise InvalidRequestError(cause, code="too_large")
         samples = await self.decoder.audio(data, sample_rate=rate, max_seconds=limits.max_audio_seconds)
-        if heard_s + len(samples) / rate > limits.max_audio_seconds:
-            cause = f"the request's audio together is longer than the limit of {limits.max_audio_seconds:g} s"
-            raise InvalidRequestError(cause, code="limit_exceeded")
+        self._check_together(heard_s + len(samples) / rate)
         return Sound(samples)
 
     async def turns(self, messages: Sequence[Message], caps: Mapping[str, int], hear_videos: bool) -> list[Turn]:
         _check_calls(messages)
         self._check(messages, caps, hear_videos)
+        await self._measure(messages)
         turns: list[Turn] = []
         for index, message in enumerate(messages):
             role = "system" if message.role == "developer" else message.role
@@ -183,14 +184,34 @@ class MediaReader:
                     cause = f"a request may hold {caps[modality]} {modality} items"
                     raise InvalidRequestError(cause, param, "limit_exceeded")
 
-    async def _read(self, part: _MediaPart, heard_s: float, hear_videos: bool) -> Sequence[Sound | Picture]:
-        limits, edge = self._limits, self._pipeline.image_edge
+    async def _measure(self, messages: Sequence[Message]) -> None:
+        """Refuse recordings that are too long together before any is decoded. Those behind a URL are fetched only once,
+        so they count as they are decoded."""
+        recordings = {
+            f"messages[{index}].content[{place}].{part.type}": part
+            for index, message in enumerate(messages)
+            for place, part in enumerate(message.content if isinstance(message.content, list) else [])
+            if isinstance(part, _InputAudio) or (isinstance(part, _AudioUrl) and part.source.url.startswith("data:"))
+        }
+        seconds, limit = 0.0, self._limits.max_audio_seconds
+        for param, recording in recordings.items() if len(recordings) > 1 else ():
+            with about(param):
+                seconds += await self.decoder.least_seconds(await self._bytes(recording), max_seconds=limit)
+                self._check_together(seconds)
+
+    def _check_together(self, seconds: float) -> None:
+        if seconds > (limit := self._limits.max_audio_seconds):
+            cause = f"the request's audio together is longer than the limit of {limit:g} s"
+            raise InvalidRequestError(cause, code="limit_exceeded")
+
+    async def _bytes(self, part: _MediaPart) -> bytes:
+        most, timeout_s = self._limits.max_media_bytes, self._limits.fetch_timeout_s
         if isinstance(part, _InputAudio):
-            data = await asyncio.to_thread(decode_base64, part.source.data, max_bytes=limits.max_media_bytes)
-        else:
-            data = await fetch(
-                part.source.url, policy=self._policy, max_bytes=limits.max_media_bytes, timeout_s=limits.fetch_timeout_s
-            )
+            return await asyncio.to_thread(decode_base64, part.source.data, max_bytes=most)
+        return await fetch(part.source.url, policy=self._policy, max_bytes=most, timeout_s=timeout_s)
+
+    async def _read(self, part: _MediaPart, heard_s: float, hear_videos: bool) -> Sequence[Sound | Picture]:
+        limits, edge, data = self._limits, self._pipeline.image_edge, await self._bytes(part)
         if isinstance(part, _ImageUrl):
             pixels = await self.decoder.image(data, max_pixels=limits.max_image_pixels, longest_edge=edge)
             return [Picture(pixels, detailed=part.source.detail in ("high", "original"))]

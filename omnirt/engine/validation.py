@@ -8,13 +8,16 @@ from omnirt.errors import InvalidRequestError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+_MOST_PROBLEMS = 100
+
 
 def validate(model: type[ModelT], data: Any) -> ModelT:
     try:
         return model.model_validate(data)
     except ValidationError as error:
         # Of a union's complaints, the one that got furthest is about the form that the caller meant.
-        problems = [(_path(data, p["loc"], p["type"] == "missing"), p) for p in error.errors(include_url=False)]
+        found = error.errors(include_url=False, include_context=False, include_input=False)[:_MOST_PROBLEMS]
+        problems = [(_path(data, p["loc"], p["type"] == "missing"), p) for p in found]
         path, problem = max(problems, key=lambda pair: len(pair[0]) if pair[0].startswith(problems[0][0]) else -1)
         code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_value"
         message = problem["msg"].removeprefix("Value error, ")[:300]

@@ -1,7 +1,6 @@
 """Reading request bodies and writing responses, whole or streamed."""
 
 import asyncio
-import codecs
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -13,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from omnirt.engine.validation import ModelT, validate
-from omnirt.errors import InvalidRequestError
 from omnirt.server.errors import describe
+from omnirt.server.parsing import decode_body
 
 _LARGE_BODY = 2**16
 _MOST_IGNORED = 20
@@ -22,14 +21,7 @@ _MOST_IGNORED = 20
 
 async def read_json(request: Request, model: type[ModelT]) -> ModelT:
     def parse() -> ModelT:
-        try:
-            utf16 = body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            data = msgspec.json.decode(body.decode("utf-16") if utf16 else body.removeprefix(codecs.BOM_UTF8))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise InvalidRequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
-        if not isinstance(data, dict):
-            raise InvalidRequestError("the body must be a JSON object", code="invalid_json")
-        return validate(model, data)
+        return validate(model, decode_body(body))
 
     body = await request.body()
     return await asyncio.to_thread(parse) if len(body) > _LARGE_BODY else parse()

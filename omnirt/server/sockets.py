@@ -7,13 +7,13 @@ import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omnirt.errors import InvalidRequestError
+from omnirt.server.parsing import MOST_VALUES, decode_json, marks
 
 Json = dict[str, Any]
 
 LARGEST_EVENT = 15 * 2**20
 LARGEST_FRAME = 2 * LARGEST_EVENT  # Up to here a client gets an error event; beyond it the connection is closed.
 _LARGE_EVENT = 2**18
-_MOST_MARKS = 100_000  # The parser holds the GIL, so millions of small values stop every session even from a thread.
 
 
 async def accept(socket: WebSocket) -> None:
@@ -35,22 +35,14 @@ async def receive_text(socket: WebSocket) -> str | bytes:
 async def parse_event(text: str | bytes) -> Json:
     if len(text) > LARGEST_EVENT:
         raise InvalidRequestError(f"an event may have {LARGEST_EVENT} bytes, not {len(text)}", code="event_too_large")
-    if len(text) > _MOST_MARKS and _marks(text) > _MOST_MARKS:
-        cause = f"an event may have {_MOST_MARKS} commas and opening brackets; send it in parts"
+    if len(text) > MOST_VALUES and marks(text) > MOST_VALUES:
+        cause = f"an event may have {MOST_VALUES} commas and opening brackets; send it in parts"
         raise InvalidRequestError(cause, code="event_too_large")
-    try:
-        decode = msgspec.json.decode
-        event = await asyncio.to_thread(decode, text) if len(text) > _LARGE_EVENT else decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidRequestError(f"the event is not valid JSON: {error}", code="invalid_json") from None
+    large = len(text) > _LARGE_EVENT
+    event = await asyncio.to_thread(decode_json, text, "event") if large else decode_json(text, "event")
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         raise InvalidRequestError("an event is a JSON object with a `type`", code="bad_event")
     return event
-
-
-def _marks(text: str | bytes) -> int:
-    """No fewer than the values that it holds."""
-    return sum(map(text.count, ",[{")) if isinstance(text, str) else sum(map(text.count, b",[{"))
 
 
 def encode_event(event: Json) -> str:

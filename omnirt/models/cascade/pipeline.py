@@ -18,6 +18,7 @@ from omnirt.runtime.messages import Append, EndInput, SamplingParams
 SpecT = TypeVar("SpecT", bound=StageSpec)
 
 _TASKS: dict[str, Task] = {"asr": "transcription", "llm": "chat", "tts": "speech"}
+_LONG_TOKEN, _PIECE = 8, 2**14  # characters
 
 
 class Cascade(Pipeline):
@@ -56,7 +57,8 @@ class Cascade(Pipeline):
         voice = None if chat.voice is None else {"voice": self.find_voice(chat.voice)}
         constraint = llm.constraint(chat)
         draft = llm.draft(chat)
-        written = llm.tokenize("".join(draft.pieces), draft.media)
+        self._check_length(text := "".join(draft.pieces))
+        written = llm.tokenize(text, draft.media)
         answer = Hop(stage, sampling[stage], emits=True, least_rows=len(written.token_ids))
         if constraint:
             for name in ("ignore_eos", "min_tokens"):
@@ -90,6 +92,15 @@ class Cascade(Pipeline):
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._llm.token_bytes(token_id)
+
+    def _check_length(self, text: str) -> None:
+        """Tokenising takes hundreds of bytes a token, so a text that looks too long is first counted in pieces."""
+        context, tokenizer, tokens = self._llm.max_context, self._llm.checkpoint.tokenizer.backend_tokenizer, 0
+        for at in range(0, len(text) if len(text) > _LONG_TOKEN * context else 0, _PIECE):
+            tokens += len(tokenizer.encode_batch([text[at : at + _PIECE]], add_special_tokens=False)[0])
+            if tokens > 2 * context:  # Well clear of what the cuts add.
+                cause = f"over {tokens} tokens do not fit in the model's context of {context}; shorten the conversation"
+                raise InvalidRequestError(cause, "messages", "context_length_exceeded")
 
     @property
     def _llm(self) -> ChatSpec:

@@ -26,13 +26,14 @@ _NO_END = re.compile(
     r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|Gen|Rev|Capt|Lt|Sgt|Fig|vs|approx|e\.g|i\.e|[A-HJ-Z])|^\W*\d{1,2})\.$"
 )
 _THOUGHT = re.compile(r"\s*<think>.*?(</think>|$)", re.DOTALL)
+# None of these may search the same stretch from each of its characters: a speech stream runs them on long texts.
 _MARKUP = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
-        (r"^\s*(```|~~~)[\w+-]*\s*$", ""),
-        (r"^\s*(#{1,6}\s|>+\s?|[-*+•]\s)+", ""),
-        (r"\]\([^\s)]*\)|!?\[|\]|`+|~~", ""),
-        (r"</?(?:a|b|br|code|div|em|h\d|i|li|ol|p|span|strong|u|ul)(?:\s+[\w-]+=[^<>]*)?\s*/?>|\||[-=_]{3,}", " "),
+        (r"^[^\S\n]*(```|~~~)[\w+-]*\s*$", ""),
+        (r"^[^\S\n]*(#{1,6}\s|>+\s?|[-*+•]\s)+", ""),
+        (r"\]\((?:(?!\]\()[^\s)])*\)|!?\[|\]|`+|~~", ""),
+        (r"</?(?:a|b|br|code|div|em|h\d|i|li|ol|p|span|strong|u|ul)(?:\s+[\w-]+=[^<>]*+)?\s*/?>|\||[-=_]{3,}", " "),
         (r"(?<=\d)\*\*(?=\d)", " ^ "),
         (r"(?<=\d)\*(?=\d)|(?<=\S) \* (?=\S)", " × "),
         (r"\*+|(?<!\w)_+|_+(?!\w)", ""),

@@ -40,7 +40,8 @@ class Vocabulary:
 
     def language_token(self, language: str) -> int:
         """From a code such as `de` or `pt-BR`, or an English name."""
-        name = language.strip().lower()
+        language = language.strip()[:100]
+        name = language.lower()
         code = self._code_of.get(name) or name.replace("_", "-").partition("-")[0]
         if code not in self._token_of:
             known = "an ISO 639-1 code such as en or de" if self.multilingual else "en"

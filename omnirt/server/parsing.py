@@ -1,0 +1,69 @@
+"""JSON from a client, within bounds on what parsing and checking it may cost."""
+
+import codecs
+from typing import Any
+
+import msgspec
+
+from omnirt.config.nesting import DEEPEST, too_deep
+from omnirt.errors import InvalidRequestError
+
+MOST_VALUES = 100_000  # Parsed, a value takes up to a hundred times its bytes, and the parser holds the GIL.
+_LONGEST_STRING = 2**23  # Validators and templates copy a string many times. This is over a million tokens.
+_MEDIA_FIELDS = ("data", "url", "audio_url", "image_url", "video_url", "ref_audio")
+
+
+def decode_json(text: str | bytes, what: str) -> Any:
+    try:
+        data = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequestError(f"the {what} is not valid JSON: {error}", code="invalid_json") from None
+    if too_deep(data):
+        raise InvalidRequestError(f"the {what} may nest its JSON {DEEPEST} deep", code="invalid_json")
+    return data
+
+
+def decode_body(body: bytes) -> dict[str, Any]:
+    body = _utf8(body)
+    if marks(body) > MOST_VALUES and _values(body) > MOST_VALUES:
+        raise InvalidRequestError(f"the body may hold {MOST_VALUES} values", code="too_large")
+    if not isinstance(data := decode_json(body, "body"), dict):
+        raise InvalidRequestError("the body must be a JSON object", code="invalid_json")
+    if len(body) > _LONGEST_STRING:
+        _check_strings(data, "")
+    return data
+
+
+def marks(text: str | bytes) -> int:
+    """Its commas and opening brackets, those in strings included: no fewer than the values that it holds."""
+    return sum(map(text.count, ",[{")) if isinstance(text, str) else sum(map(text.count, b",[{"))
+
+
+def _values(body: bytes) -> int:
+    """The marks outside strings. A value has at most four quotes, with its key's."""
+    most_quotes = 4 * MOST_VALUES
+    pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes + 1)
+    return len(pieces) if len(pieces) > most_quotes + 1 else marks(b"".join(pieces[::2]))
+
+
+def _check_strings(data: object, path: str) -> None:
+    if isinstance(data, str) and len(data) > _LONGEST_STRING:
+        cause = f"a string that is not media may have {_LONGEST_STRING} characters"
+        raise InvalidRequestError(cause, path.lstrip(".")[:200] or None, "too_large")
+    if isinstance(data, list):
+        for index, value in enumerate(data):
+            _check_strings(value, f"{path}[{index}]")
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            _check_strings(key, path)
+            if not (key in _MEDIA_FIELDS and isinstance(value, str)):
+                _check_strings(value, f"{path}.{key[:64]}")
+
+
+def _utf8(body: bytes) -> bytes:
+    if not body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return body.removeprefix(codecs.BOM_UTF8)
+    try:
+        return body.decode("utf-16").encode()
+    except UnicodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
