@@ -19,6 +19,7 @@ from omnirt.server.errors import error_response
 from omnirt.server.gate import Gate
 from omnirt.server.health import health_routes
 from omnirt.server.lifecycle import Lifecycle
+from omnirt.server.openapi import openapi_route
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.route import Realtime
@@ -66,6 +67,7 @@ def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> 
         Route("/metrics", metrics),
         *playground_routes(),
     ]
+    routes.append(openapi_route(routes))
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
     return Gate(routed, engine, options, lifecycle)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BaseModel, BeforeValidator
 
 from omnirt.engine.core import Done
 from omnirt.engine.results import to_speech
@@ -15,7 +15,14 @@ from omnirt.runtime.messages import Audio, Item
 PCM_RATE = 24000
 _PIECE_BYTES = 24000  # Half a second of PCM, since some clients limit the length of a line.
 
-VoiceName = Annotated[str, BeforeValidator(lambda given: given.get("id") if isinstance(given, dict) else given)]
+
+class _Voice(BaseModel):
+    id: str
+
+
+VoiceName = Annotated[
+    str, BeforeValidator(lambda given: given.get("id") if isinstance(given, dict) else given, str | _Voice)
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import msgspec
+from pydantic import BaseModel
 from starlette.responses import Response
 
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
@@ -17,6 +18,17 @@ _STATUS_OF_CODE = {
     "not_found": 404,
     "method_not_allowed": 405,
 }
+
+
+class _Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: _Error
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -36,7 +48,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         logger.error("a request failed", exc_info=error)
         status, kind, code, message = 500, "server_error", "internal_error", "an internal error; see the server's log"
     message = message.encode(errors="replace").decode()
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return status, ErrorBody(error=_Error(message=message, type=kind, param=param, code=code)).model_dump()
 
 
 def error_response(error: Exception) -> Response:

@@ -54,14 +54,14 @@ class SpeechFields(BaseModel):
         return output
 
 
-class _SpeechRequest(SpeechFields):
+class SpeechRequest(SpeechFields):
     input: str
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
 
 
 async def speech(engine: Engine, options: ServerOptions, request: Request) -> Response:
-    body = await read_json(request, _SpeechRequest)
+    body = await read_json(request, SpeechRequest)
     voice, output = body.voice_name(), body.output(options.speech_format)
     form = body.stream_format or ("sse" if body.stream else None if output.format in _SIZED else "audio")
     events = engine.speak(body.input, voice, body.seed, output.speed if form else None)

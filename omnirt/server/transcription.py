@@ -23,9 +23,10 @@ from omnirt.server.bodies import EventStream, event, ignored, json_response
 _GRANULARITIES = "timestamp_granularities"
 
 
-class _Fields(BaseModel):
+class TranscriptionForm(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    file: bytes = Field(repr=False, json_schema_extra={"format": "binary"})
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
@@ -36,7 +37,7 @@ class _Fields(BaseModel):
 
 
 async def transcription(engine: Engine, translate: bool, request: Request) -> Response:
-    data, fields = await _read_form(request)
+    fields = await _read_form(request)
     form, words = fields.response_format, "word" in fields.timestamp_granularities
     if words and form != "verbose_json":
         raise InvalidRequestError("word times need response_format verbose_json", _GRANULARITIES)
@@ -44,9 +45,8 @@ async def transcription(engine: Engine, translate: bool, request: Request) -> Re
         raise InvalidRequestError(f"{form} cannot be streamed; use json or text", "response_format")
     timestamps: Any = "word" if words else "none" if form in ("json", "text") else "segment"
     listening = Listening(fields.language, fields.prompt, translate, timestamps)
-    events = engine.transcribe(
-        data, listening, fields.model_dump(include={"temperature"}, exclude_none=True), fields.stream
-    )
+    sampling = fields.model_dump(include={"temperature"}, exclude_none=True)
+    events = engine.transcribe(fields.file, listening, sampling, live=fields.stream)
     headers = ignored(fields.model_extra or {})
     if fields.stream:
         return EventStream(_stream(events), headers)
@@ -60,7 +60,7 @@ async def transcription(engine: Engine, translate: bool, request: Request) -> Re
     return json_response(content | {"usage": {"type": "duration", "seconds": math.ceil(transcript.duration)}}, headers)
 
 
-async def _read_form(request: Request) -> tuple[bytes, _Fields]:
+async def _read_form(request: Request) -> TranscriptionForm:
     try:
         async with request.form(max_files=1, max_fields=100) as form:
             file = form.get("file")
@@ -73,7 +73,7 @@ async def _read_form(request: Request) -> tuple[bytes, _Fields]:
     listed = (_GRANULARITIES, f"{_GRANULARITIES}[]")
     given: dict[str, object] = {name: value for name, value in form.items() if value and name not in ("file", *listed)}
     given[_GRANULARITIES] = [value for name in listed for value in form.getlist(name)]
-    return data, validate(_Fields, given)
+    return validate(TranscriptionForm, given | {"file": data})
 
 
 async def _stream(events: Events) -> AsyncGenerator[bytes, None]:
