@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-soak test-vllm lint
+.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
@@ -13,13 +13,17 @@ test: .venv/.test
 # Two lanes at a time on a core each, the longest first: little in a test uses a second core well.
 test-all: .venv/.test
 	$(BIN)/python -m compileall -q omnirt
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync test test-cuda test-vllm test-npu $(ALSO) test-oldest test-pipecat
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync \
+		test test-cuda test-vllm test-npu test-soak test-oldest test-ray $(ALSO) test-pipecat
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
 
 test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
+
+test-ray: .venv/.test
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 test-soak: .venv/.test
 	$(BIN)/python -m benchmarks.soak --seconds 60 --aborts 100 $(ARGS)

@@ -145,6 +145,9 @@ CASES = {
     "a string of 60 million characters": Case(
         CHAT, lambda: b'{"response_format": {"type": "%b"}}' % (b"a" * 60_000_000), "too_large", "response_format.type"
     ),
+    "the same with an emoji": Case(
+        CHAT, lambda: b'{"user": "\\ud83d\\ude00%b"}' % (b"a" * 60_000_000), "too_large", "8388608 bytes"
+    ),
     "8 million characters to speak": Case(SPEECH, lambda: _json(input="a " * 4_000_000), _OVER, "limit of 4096"),
     "a language of a million characters": Case(
         CHAT, lambda: _showing("audio", slow_wav(1), language="a" * 10**6), "invalid_value", "ISO 639-1"

@@ -25,6 +25,7 @@ def configure(source: str) -> None:
     handler.setFormatter(_Json(source) if as_json else _Text(source))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("omnirt").setLevel(logging.INFO)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # What it finds wrong goes to the caller.
     if as_json and handler in logging.root.handlers:
         _capture_the_rest(handler)
 

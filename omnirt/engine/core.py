@@ -198,6 +198,9 @@ class Engine:
         async def route() -> tuple[list[Hop], float]:
             resolved = self._sampling(self._stage_for("transcription", "model"), sampling)
             with about("file"):
+                if isinstance(data, bytes) and any(self._admitted.values()):  # Decoding an hour takes seconds.
+                    most_s = self.deployment.limits.max_audio_seconds
+                    self._check_audio_room(await self.media.decoder.least_seconds(data, max_seconds=most_s))
                 sound = data if isinstance(data, Sound) else await self.media.sound(data)
             hops = await asyncio.to_thread(self.pipeline.transcribe, sound, options, resolved)
             return hops, len(sound.samples) / self.pipeline.input_rate
@@ -212,7 +215,6 @@ class Engine:
         """Unless it is `live`, a request's output is held until its end, so that it can begin again unseen."""
         self.check_room()
         trace, seen = Trace(task, playback_speed), False
-        self._admitted[trace] = 0
         try:
             while True:
                 held: list[Item] = []
@@ -246,8 +248,10 @@ class Engine:
 
     async def _attempt(self, route: _Route, trace: Trace, stages: list[int]) -> AsyncGenerator[Item, None]:
         """It adds the route's stages to `stages` once it has begun in the workers."""
+        self._admitted[trace] = 0
         hops, heard_s = await route()  # Made again for a retry: an hour of audio need not stay here too.
-        self._admit_audio(trace, heard_s)
+        self._check_audio_room(heard_s)
+        self._admitted[trace] = heard_s
         with closing(self.fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey:
             del hops
             stages += journey.replicas
@@ -268,12 +272,10 @@ class Engine:
         self.metrics.retried(trace)
         return True
 
-    def _admit_audio(self, trace: Trace, seconds: float) -> None:
-        self._admitted[trace] = 0
+    def _check_audio_room(self, seconds: float) -> None:
         held, limit = sum(self._admitted.values()), self.deployment.limits.max_queued_audio_seconds
         if held and seconds and held + seconds > limit:
             raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
-        self._admitted[trace] = seconds
 
     def checked(self, stage: int, finish: Finish) -> Finish:
         if finish.reason == "invalid":

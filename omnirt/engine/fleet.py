@@ -83,13 +83,15 @@ class Fleet:
             journey.legs.append(leg := Leg(str(serials[-1]), supervisor.lines[process], list(replicas), journey))
             self._legs[leg.name] = leg
             self._load.update(leg.replicas)
-        for serial, before, leg, after in zip(
-            serials, [None, *journey.legs], journey.legs, [*journey.legs[1:], None], strict=False
-        ):
-            route = [hop for hop in hops if journey.replicas[hop.stage] in leg.replicas]
-            leg.line.send(
-                Start(leg.name, route, playback_speed, serial, _peer(before, -1), _peer(after, 0), request_id)
-            )
+        legs = journey.legs
+        try:
+            for serial, before, leg, after in zip(serials, [None, *legs], legs, [*legs[1:], None], strict=False):
+                route = [hop for hop in hops if journey.replicas[hop.stage] in leg.replicas]
+                source, sink = _peer(before, -1), _peer(after, 0)
+                leg.line.send(Start(leg.name, route, playback_speed, serial, source, sink, request_id))
+        except BaseException:
+            journey.close()
+            raise
         return journey
 
     async def recovered(self, stages: Sequence[int], patience_s: float) -> bool:

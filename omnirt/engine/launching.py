@@ -1,5 +1,7 @@
 """What each process of each worker is started with."""
 
+from pathlib import Path
+
 from omnirt.config.schema import Deployment
 from omnirt.engine.layout import Worker
 from omnirt.engine.plan import Plan
@@ -29,6 +31,7 @@ def jobs_of(
             Launch(sources, platform, stages, count, deployment.edge_timeout_s, secret, index),
             worker.visible(process),
             environments[process],
+            Path.cwd(),
         )
         for index, process in enumerate(worker.processes)
     ]

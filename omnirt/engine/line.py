@@ -1,6 +1,7 @@
 """The sockets between the engine and one process of a worker."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -40,11 +41,13 @@ class Line:
         self._context.destroy(0)
 
     async def _read(self, hear: Callable[[Notice], None]) -> None:
-        unpack = sockets.Unpacker[Notice](Notice)
+        unpack = sockets.Unpacker[tuple[int, Notice]](tuple[int, Notice])
         assert isinstance(self._notices, zmq.asyncio.Socket)
         try:
-            while True:
-                notice, self.silent_ticks = unpack(await self._notices.recv_multipart(copy=False)), 0
+            for expected in itertools.count():
+                (number, notice), self.silent_ticks = unpack(await self._notices.recv_multipart(copy=False)), 0
+                if number != expected:  # The connection was reset and made again.
+                    return
                 if isinstance(notice, Ready):
                     self._connect(notice.address)
                 hear(notice)

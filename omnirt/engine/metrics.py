@@ -106,8 +106,7 @@ class Metrics:
             self._resident.pop(process, None)
 
     def retried(self, trace: Trace) -> None:
-        trace.retries += 1
-        trace.visits.clear()
+        trace.retry()
         self._counters["requests_retried"].inc()
 
     @_harmless

@@ -11,6 +11,7 @@ import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ class Job:
     launch: Launch
     devices: list[int]  # that it sees
     environment: dict[str, str]
+    directory: Path  # the server's, which a model's folder may be relative to
 
 
 async def run_worker(jobs: Sequence[Job], confinements: Sequence[Confinement], host: Host) -> str:
@@ -62,7 +64,9 @@ async def _folders(host: Host) -> AsyncIterator[Host]:
 async def _worker_process(job: Job, confinement: Confinement, host: Host) -> AsyncIterator["_Child"]:
     loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
     own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": host.folder}
-    child = _Child("omnirt.worker", [str(job.name), host.folder], own | confinement.environment | job.environment)
+    child = _Child(
+        "omnirt.worker", [str(job.name), host.folder], own | confinement.environment | job.environment, job.directory
+    )
     try:
         assert child.stdin is not None
         with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # Its status will say why.
@@ -79,10 +83,13 @@ async def _worker_process(job: Job, confinement: Confinement, host: Host) -> Asy
 class _Child(subprocess.Popen[bytes]):
     """It leads a session of its own, since Ctrl-C must leave it running while the server drains."""
 
-    def __init__(self, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, module: str, arguments: Sequence[str], environment: Mapping[str, str], directory: Path = Path()
+    ) -> None:
         variables = {**_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **environment}
         command = [sys.executable, "-P", "-m", module, *arguments]
-        super().__init__(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+        here = directory if directory.is_dir() else None
+        super().__init__(command, stdin=subprocess.PIPE, cwd=here, env=variables, start_new_session=True)
         status: Future[int] = Future()
         self.ended = asyncio.wrap_future(status)
         threading.Thread(target=lambda: status.set_result(self.wait()), daemon=True).start()

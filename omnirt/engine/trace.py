@@ -79,6 +79,12 @@ class Trace:
         self._dry_at = max(self._dry_at, now) + seconds / (self.playback_speed or 1)
         self.audio_s += seconds
 
+    def retry(self) -> None:
+        """Nothing so far has reached the caller."""
+        self.retries += 1
+        self.first_audio_s, self.visits = None, []
+        self.audio_s = self.underrun_s = 0.0
+
     def visited(self, stage: int, name: str, replica: int, finish: Finish) -> None:
         self.visits.append(Visit(stage, name, replica, finish, time.monotonic()))
 

@@ -1,6 +1,7 @@
 """A trunk that is split over ranks. Rank 0 has the runner, and so all request state; the others only compute."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -14,9 +15,11 @@ from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
 from omnirt.parallel.group import Group, RankLost
 from omnirt.platforms.base import KvShape, Platform
 from omnirt.runtime.model import Trunk
+from omnirt.runtime.scheduler import Capacity
 
 logger = logging.getLogger(__name__)
 
+_AXES = 3  # of M-RoPE
 _ORDERS = msgspec.msgpack.Decoder(tuple[BatchLayout, list[int]])
 
 
@@ -41,9 +44,12 @@ class Leader:
 
 
 class Follower:
-    def __init__(self, shard: Shard, platform: Platform, dtype: torch.dtype, kv_blocks: int) -> None:
-        self._shard, self._platform, self._dtype = shard, platform, dtype
-        self._cache = platform.allocate_kv(shard.kv_shape, kv_blocks, dtype)
+    def __init__(self, shard: Shard, platform: Platform, dtype: torch.dtype, capacity: Capacity) -> None:
+        self._shard, self._platform, rows = shard, platform, capacity.max_num_batched_tokens
+        self._cache = platform.allocate_kv(shard.kv_shape, capacity.kv_blocks, dtype)
+        # Held for good: a rank with no room for a pass's input could not go through the pass.
+        self._hidden = torch.empty(rows, shard.width, dtype=dtype, device=platform.device)
+        self._positions = torch.empty(_AXES * rows, dtype=torch.int64, device=platform.device)
 
     def serve(self, device: AbstractContextManager[object]) -> None:
         """Take part in each of the leader's passes, holding `device` meanwhile."""
@@ -58,8 +64,8 @@ class Follower:
 
     def _follow(self, layout: BatchLayout, positions_shape: list[int]) -> None:
         shard, platform = self._shard, self._platform
-        hidden = torch.empty(len(layout.slots), shard.width, dtype=self._dtype, device=platform.device)
-        positions = torch.empty(positions_shape, dtype=torch.int64, device=platform.device)
+        hidden = self._hidden[: len(layout.slots)]
+        positions = self._positions[: math.prod(positions_shape)].view(positions_shape)
         _together(
             shard, hidden, positions, lambda: shard(hidden, positions, self._cache, layout.to_device(platform.upload))
         )

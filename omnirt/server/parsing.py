@@ -1,6 +1,7 @@
 """JSON from a client, within bounds on what parsing and checking it may cost."""
 
 import codecs
+import re
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from omnirt.config.nesting import DEEPEST, too_deep
 from omnirt.errors import InvalidRequestError
 
 MOST_VALUES = 100_000  # Parsed, a value takes up to a hundred times its bytes, and the parser holds the GIL.
+_MOST_QUOTES = 4 * MOST_VALUES  # with their keys'
 _LONGEST_STRING = 2**23  # Validators and templates copy a string many times. This is over a million tokens.
 _MEDIA_FIELDS = ("data", "url", "audio_url", "image_url", "video_url", "ref_audio")
 
@@ -27,6 +29,13 @@ def decode_body(body: bytes) -> dict[str, Any]:
     body = _utf8(body)
     if marks(body) > MOST_VALUES and _values(body) > MOST_VALUES:
         raise InvalidRequestError(f"the body may hold {MOST_VALUES} values", code="too_large")
+    # One wide character makes a parsed string take up to four times its bytes, and media has none.
+    if (
+        len(body) > _LONGEST_STRING
+        and _wide(body)
+        and any(len(s) > _LONGEST_STRING and _wide(s) for s in _pieces(body))
+    ):
+        raise InvalidRequestError(f"a string that is not media may have {_LONGEST_STRING} bytes", code="too_large")
     if not isinstance(data := decode_json(body, "body"), dict):
         raise InvalidRequestError("the body must be a JSON object", code="invalid_json")
     if len(body) > _LONGEST_STRING:
@@ -40,10 +49,18 @@ def marks(text: str | bytes) -> int:
 
 
 def _values(body: bytes) -> int:
-    """The marks outside strings. A value has at most four quotes, with its key's."""
-    most_quotes = 4 * MOST_VALUES
-    pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes + 1)
-    return len(pieces) if len(pieces) > most_quotes + 1 else marks(b"".join(pieces[::2]))
+    """The marks outside strings."""
+    pieces = _pieces(body)
+    return len(pieces) if len(pieces) > _MOST_QUOTES + 1 else marks(b"".join(pieces[::2]))
+
+
+def _pieces(body: bytes) -> list[bytes]:
+    """Every second one is a string."""
+    return body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', _MOST_QUOTES + 1)
+
+
+def _wide(text: bytes) -> bool:
+    return not text.isascii() or re.search(rb"\\u(?!00)", text) is not None
 
 
 def _check_strings(data: object, path: str) -> None:

@@ -21,8 +21,6 @@ from omnirt.testing.probes import Actor
 from omnirt.testing.ranks import ranks
 from omnirt.testing.rig import Rig, tiny_decoder
 
-_BLOCKS = 16
-
 
 class _Cramped(Decoder):
     """It runs out of memory part of the way through any pass that has more than `most_rows` rows."""
@@ -39,7 +37,7 @@ class _Cramped(Decoder):
 @contextlib.contextmanager
 def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) -> Iterator[Driver]:
     checkpoint = tiny_decoder(family)
-    config = copy.copy(checkpoint.config)
+    config, capacity = copy.copy(checkpoint.config), Capacity(4, 512, 4 * rig.block, 16, graphs=False)
     if family == "qwen3_moe" and rig.dtype is not torch.float32:
         config.num_experts_per_tok = config.num_experts  # Else rounding decides between two that are nearly tied.
 
@@ -50,10 +48,9 @@ def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) ->
         return decoder
 
     def follow(group: Group) -> None:
-        Follower(shard(group), rig.platform, rig.dtype, _BLOCKS).serve(contextlib.nullcontext())
+        Follower(shard(group), rig.platform, rig.dtype, capacity).serve(contextlib.nullcontext())
 
     with ranks(size, follow) as group:
-        capacity = Capacity(4, 512, 4 * rig.block, _BLOCKS, graphs=False)
         yield Driver(Actor(rig.platform, shard(group)), rig.platform, capacity, rig.dtype)
 
 

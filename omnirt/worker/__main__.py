@@ -1,5 +1,6 @@
 """`python -m omnirt.worker DEVICE FOLDER`: one process of a worker. Its launch comes on stdin, whose end ends it."""
 
+import itertools
 import logging
 import os
 import shutil
@@ -51,9 +52,10 @@ def _serve(encoded_launch: bytes) -> None:
     notices = sockets.connect(context, launch.notices, launch.secret)
     inbox, endpoint = sockets.listen(context, launch.host, f"inbox-{launch.process}", launch.secret)
     unpack = sockets.Unpacker[Command](Command, launch.host.shared_folder)
+    numbers = itertools.count()
 
     def send(notice: Notice) -> None:
-        notices.send_multipart(sockets.pack(notice), copy=False)
+        notices.send_multipart(sockets.pack((next(numbers), notice)), copy=False)
 
     def listen() -> None:
         while True:

@@ -23,7 +23,7 @@ def size_of(output: StageOutput) -> int:
 class Outlet:
     def __init__(self, sink: Peer, serial: int, pace: Pace) -> None:
         self.sink, self._serial, self._pace = sink, serial, pace
-        self._sent = self._received = self._untaken_bytes = 0
+        self._sent = self._received = self._untaken_bytes = self._backlog = 0
         self._untaken: deque[int] = deque()  # their sizes
         self._moved_at = 0.0
         self._epoch = self._epoch_began = 0  # the latter counts outputs
@@ -45,13 +45,16 @@ class Outlet:
 
     def note(self, receipt: Receipt) -> None:
         now = time.monotonic()
-        if receipt.received > self._received:
-            self._received, self._moved_at = receipt.received, now
+        if receipt.received > self._received or receipt.backlog < self._backlog:
+            self._moved_at = now
+        self._received, self._backlog = receipt.received, receipt.backlog
         while self._sent - len(self._untaken) < receipt.taken:
             self._untaken_bytes -= self._untaken.popleft()
         self._pace.paused = self._untaken_bytes > WINDOW_BYTES
         if receipt.buffered_s is not None and receipt.received >= self._epoch_began:
             self._pace.told(receipt.buffered_s, now)
+            if receipt.backlog and self._pace.running_dry(now):  # More input would not help the listener.
+                self._pace.interrupted(now)
 
     def check(self, timeout_s: float) -> None:
         if (self._pace.paused or not self.delivered) and time.monotonic() - self._moved_at > timeout_s:
@@ -73,11 +76,11 @@ class Inlet:
             self._epoch = carry.output.epoch
             self._pace.interrupted(time.monotonic())
 
-    def receipt(self, caught_up: bool) -> Receipt | None:
+    def receipt(self, backlog: int) -> Receipt | None:
         """If there is news."""
-        self._taken, dry_at = self._received if caught_up else self._taken, self._pace.dry_at
-        if (news := (self._received, self._taken, dry_at)) == self._told:
+        self._taken, dry_at = self._taken if backlog else self._received, self._pace.dry_at
+        if (news := (self._received, backlog, dry_at)) == self._told:
             return None
-        buffered_s = None if dry_at is None or dry_at == self._told[2] else dry_at - time.monotonic()
+        buffered_s = None if dry_at is None or news[1:] == self._told[1:] else dry_at - time.monotonic()
         self._told = news
-        return Receipt(self.source.leg, self._received, self._taken, buffered_s)
+        return Receipt(self.source.leg, self._received, self._taken, backlog, buffered_s)

@@ -42,7 +42,7 @@ def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callab
         spec = specs[index].split(group) if group.size > 1 else specs[index]
         began, setup = time.monotonic(), StageSetup(platform, dtype, capacity, wake, settings.stall_timeout_s)
         if group.rank:  # The leader's cache is as planned, or smaller.
-            followers.append(Follower(spec.load_shard(platform, dtype), platform, dtype, capacity.kv_blocks))
+            followers.append(Follower(spec.load_shard(platform, dtype), platform, dtype, capacity))
             reserved += spec.working_bytes(dtype, capacity.max_num_seqs, capacity.max_num_batched_tokens)
         else:
             led[index] = settings

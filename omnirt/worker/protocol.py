@@ -97,6 +97,7 @@ class Receipt(Struct, frozen=True, tag=True, array_like=True):
     leg: str
     received: int  # outputs so far
     taken: int  # those of them that no longer wait for the stage
+    backlog: int  # the updates that do
     buffered_s: float | None  # the sound that the listener has left
 
 
@@ -142,4 +143,4 @@ class Report(Struct, frozen=True, tag=True):
 
 
 Command = Start | Feed | Conclude | Abort | Parcel
-Notice = Loaded | Ready | Broken | Pulse | Report
+Notice = Loaded | Ready | Broken | Pulse | Report  # Each is sent with its number, from 0.

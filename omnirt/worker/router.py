@@ -163,8 +163,8 @@ class Router:
         for name, leg in self._fed.items():
             assert leg.inlet is not None
             # A leg that is itself held up takes nothing more, so that the wait reaches the first stage.
-            waiting = leg.held or leg.pace.paused or any(self.stages[h.stage].backlog(name) for h in leg.start.route)
-            if receipt := leg.inlet.receipt(not waiting):
+            backlog = sum(self.stages[hop.stage].backlog(name) for hop in leg.start.route)
+            if receipt := leg.inlet.receipt(backlog + len(leg.held or ()) + leg.pace.paused):
                 self._parcels[leg.inlet.source.address].append(receipt)
         seconds = {}
         while self._parcels:

@@ -1,7 +1,6 @@
 """ZeroMQ as the engine and its workers use it. Large tensors travel beside their message, not in it."""
 
 import contextlib
-import mmap
 import uuid
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import torch
 import zmq
 
 from omnirt.runtime import wire
@@ -87,9 +87,10 @@ class Unpacker(Generic[T]):
         large = [frame.buffer for frame in frames[2:]]
         if len(frames) == 2 and self._shared_folder:
             name, sizes = _FILES.decode(frames[1].buffer)
-            with (path := Path(self._shared_folder, Path(name).name)).open("r+b") as file:
-                path.unlink()  # The memory goes with the last tensor in it.
-                whole = memoryview(mmap.mmap(file.fileno(), 0))
+            path = Path(self._shared_folder, Path(name).name)
+            # Unlike Python's mmap, this keeps no descriptor open. The memory goes with the last tensor in it.
+            whole = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8).numpy().data
+            path.unlink()
             large = [whole[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
         return self._decoder.decode(frames[0].buffer, large)
 

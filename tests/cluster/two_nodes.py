@@ -72,7 +72,8 @@ def is_far(process):
 def main(expected, folder):
     far = start_cluster(folder)
     layout = ["--stage-overrides", '{"1": {"devices": "1"}}']
-    with Server("--llm", expected["model"], "--tts", PIPER, "--executor", "ray", *layout) as server:
+    os.chdir(Path(expected["model"]).parent)  # Ray's processes have another.
+    with Server("--llm", f"./{Path(expected['model']).name}", "--tts", PIPER, "--executor", "ray", *layout) as server:
         try:
             workers = [worker_below(1, device) for device in (0, 1)]
             assert sorted(map(is_far, workers)) == [False, True]

@@ -1,6 +1,7 @@
 """An edge between two processes, whose messages the test carries by hand."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from omnirt.models.base import Hop
 from omnirt.runtime import wire
 from omnirt.runtime.edge import Link
 from omnirt.runtime.messages import Append, EndInput, ReplacePrompt, SamplingParams
+from omnirt.runtime.pace import Pace
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
@@ -140,3 +142,25 @@ def test_writer_learns_how_much_the_listener_has_left_until_it_is_interrupted(ri
     pair.deliver()  # with a receipt from before the interruption
     assert pair.writer.stages[0].deadline() < time.monotonic() + 500
     assert sounds(pair.finish()) == spoken(rig, rig.prompt(6, seed=1))
+
+
+def test_speaker_that_works_through_a_long_backlog_is_not_taken_for_stuck(rig, monkeypatch):
+    monkeypatch.setattr(flow, "WINDOW_BYTES", 5000)
+    monkeypatch.setattr(flow, "time", SimpleNamespace(monotonic=lambda: now))
+    now, pair = 0, Pair(rig, EndInput()).start_speaker()
+    run(pair.writer)
+    for now in range(5):  # noqa: B007
+        pair.deliver()
+        run(pair.speaker, steps=1)
+        pair.writer.check_edges(1.5)
+        assert len(pair.writer) == 1 and not pair.writer.by_urgency()
+
+
+def test_listener_gives_the_writer_a_head_start_only_while_the_speaker_waits_for_it(rig):
+    pair = Pair(rig, speed=100).start_speaker()
+    run(pair.writer, steps=5)
+    for steps, ahead in ((1, False), (100, True)):
+        pair.deliver()
+        run(pair.speaker, steps)
+        pair.deliver()
+        assert (pair.writer.stages[0].deadline() < Pace().due(time.monotonic()) - 1000) == ahead

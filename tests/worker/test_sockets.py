@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import zmq
@@ -33,6 +35,7 @@ def test_tensors_arrive_whole_and_leave_nothing_behind(context, way):
         in_shared_memory = way == "shared memory"
         assert (sum(map(len, frames)) < 1000, any(shared.iterdir())) == (in_shared_memory, in_shared_memory)
         parcel = sockets.Unpacker(Parcel, host.shared_folder)(frames)
+        assert not [fd for fd in Path("/proc/self/fd").iterdir() if fd.resolve().parent == shared]
         assert not any(shared.iterdir())
     for carry, tensor in zip(parcel.messages, TENSORS, strict=True):
         torch.testing.assert_close(carry.output.items[0].states, tensor, atol=0, rtol=0)
