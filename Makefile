@@ -14,7 +14,7 @@ test: .venv/.test
 test-all: .venv/.test
 	$(BIN)/python -m compileall -q omnirt
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync \
-		test test-cuda test-vllm test-npu test-soak test-oldest test-ray $(ALSO) test-pipecat
+		test test-cuda test-vllm test-npu test-soak test-ray $(ALSO) test-oldest test-pipecat
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
@@ -26,7 +26,7 @@ test-ray: .venv/.test
 	$(BIN)/pytest tests/cluster $(ARGS)
 
 test-soak: .venv/.test
-	$(BIN)/python -m benchmarks.soak --seconds 60 --aborts 100 $(ARGS)
+	$(BIN)/python -m benchmarks.soak --seconds 60 --aborts 100
 
 lint: .venv/.test
 	$(BIN)/ruff check .

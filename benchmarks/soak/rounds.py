@@ -18,6 +18,7 @@ from benchmarks.soak.probe import Probe
 from benchmarks.soak.requests import Requests
 from benchmarks.soak.session import TURN, hold_session
 from omnirt.cli.bench.wire import Endpoint
+from omnirt.worker.loop import IDLE_S
 
 KV_TOKENS = 2048
 _CALLERS = 4
@@ -183,7 +184,7 @@ class Soak:
             await self._callers(fill)
         await self._roll_call()
         workers, files, before = self._probe.workers(), self._probe.files(), await self._probe.ended()
-        warm = self.memory["warm"] = self._probe.resident()
+        warm = self.memory["warm"] = await self._resident()
         while (so_far := self.aborts) < aborts:
             async with self._round("aborts"):
                 await self._callers(abort)
@@ -191,13 +192,17 @@ class Soak:
             if self.aborts == so_far and self.ledger.faults[Check.COUNTED]:
                 break
         await self._roll_call()
-        after = self.memory[f"after {self.aborts} aborts"] = self._probe.resident()
+        after = self.memory[f"after {self.aborts} aborts"] = await self._resident()
         if self._probe.workers() != workers:
             self.ledger.fault(Check.MEMORY, "a worker was replaced during the aborts")
         if (more := self._probe.files() - files) > _SPARE_FILES:
             self.ledger.fault(Check.RELEASED, f"{more} more files are open after the aborts")
         if (growth := after.total() / warm.total() - 1) > _GROWTH:
             self.ledger.fault(Check.MEMORY, f"it grew by {growth:.1%}")
+
+    async def _resident(self) -> Counter[str]:
+        await asyncio.sleep(IDLE_S + 1)
+        return self._probe.resident()
 
 
 def _leaving(random: Random, after_first_byte: bool, longest_s: float) -> Manner:

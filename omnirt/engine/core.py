@@ -132,7 +132,7 @@ class Engine:
 
     def check_room(self) -> None:
         limit = self.deployment.limits.max_queued_requests
-        if self.fleet.all_down:
+        if len(self.fleet.down()) == len(self.plan.stages):
             self.metrics.failed("error")
             raise UnavailableError(self.problem)
         if len(self._admitted) >= limit:
@@ -247,15 +247,16 @@ class Engine:
         yield Done(ended, answer.usage, finishes, heard_s)
 
     async def _attempt(self, route: _Route, trace: Trace, stages: list[int]) -> AsyncGenerator[Item, None]:
-        """It adds the route's stages to `stages` once it has begun in the workers."""
-        self._admitted[trace] = 0
+        """It lists the route's stages in `stages`, unless one of them was down already when the request came."""
+        self._admitted[trace], down = 0, self.fleet.down()
         hops, heard_s = await route()  # Made again for a retry: an hour of audio need not stay here too.
         self._check_audio_room(heard_s)
         self._admitted[trace] = heard_s
+        if not any(hop.stage in down for hop in hops):
+            stages += (hop.stage for hop in hops)
         with closing(self.fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey:
             del hops
-            stages += journey.replicas
-            while len(trace.visits) < len(stages):
+            while len(trace.visits) < len(journey.replicas):
                 stage, output = await journey.next()
                 for item in output.items:
                     if isinstance(item, Audio):

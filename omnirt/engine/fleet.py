@@ -50,11 +50,11 @@ class Fleet:
     @property
     def problem(self) -> str | None:
         """Why some stage has no replica."""
-        return self._lacking(range(len(self._replicas)))
+        return self._lacking(self.down())
 
-    @property
-    def all_down(self) -> bool:
-        return all(supervisor.problem for supervisor in self._supervisors)
+    def down(self) -> list[int]:
+        """The stages that have no replica."""
+        return [stage for stage in range(len(self._replicas)) if not self._up(stage)]
 
     def health(self) -> list[dict[str, Any]]:
         found = []

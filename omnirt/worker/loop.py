@@ -12,6 +12,7 @@ from omnirt.worker.loading import return_free_memory
 from omnirt.worker.protocol import PULSE_S, Abort, Broken, Command, Conclude, Feed, Notice, Parcel, Pulse, Start
 from omnirt.worker.router import Router
 
+IDLE_S = 3.0  # without a request; then the memory that steps have freed goes back to the system
 _PREPARERS = 2
 
 
@@ -72,10 +73,12 @@ class StepLoop:
 
     def watch(self, stall_timeouts_s: Mapping[int, float], edge_timeout_s: float) -> None:
         """Hold every wait to its deadline. Where this thread is stuck too, the engine misses its pulse."""
-        process = psutil.Process()
+        process, carried, idle_pulses = psutil.Process(), 0, 0
         while True:
             time.sleep(PULSE_S)
             with self._changed:
+                idle_pulses = 0 if len(self._router) or carried != self._router.carried else idle_pulses + 1
+                carried = self._router.carried
                 now, step = time.monotonic(), self._stepping
                 late = {leg: at for leg, (at, since) in self._preparing.items() if now - since > stall_timeouts_s[at]}
                 for leg, stage in late.items():
@@ -89,6 +92,8 @@ class StepLoop:
                 self._report()
                 self._send(Pulse(process.memory_info().rss))
                 self._changed.notify()
+            if idle_pulses * PULSE_S == IDLE_S:
+                return_free_memory()
 
     def _next_step(self) -> tuple[int, object]:
         while True:

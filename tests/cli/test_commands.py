@@ -23,7 +23,8 @@ def test_plan_resolves_a_sample_for_a_device_that_is_not_here():
     overlay = plan("--deploy-config", samples / "minicpmo_4_5_3gpu_stage1_replicas.yaml", "--device", "cuda", "--json")
     assert (overlay["duplex_session"]["max_sessions"], overlay["stages"][1]["devices"]) == (4, "1,2")
     assert overlay["stages"][1]["kv_cache_memory_bytes"] is None and "memory_plan" not in overlay
-    assert any("num_replicas" in line for line in overlay["unhonoured"])
+    assert overlay["stages"][1]["num_replicas"] == 2
+    assert overlay["unhonoured"] and not any("num_replicas" in line for line in overlay["unhonoured"])
     assert (
         plan("--deploy-config", samples / "qwen3_omni_moe.yaml", "--device", "npu", "--json")["stages"][0]["devices"]
         == "0,1"

@@ -17,12 +17,14 @@ from tests.serving import PIPER, Server, gone, wait_until, worker_below
 
 HEAD, FAR = "10.77.0.1", "10.77.0.2"
 RAY = str(Path(sys.executable).with_name("ray"))
-# With this variable at 0 Ray does not look for its own address, but lets no node join either. So it is 1 only for the
-# command that joins, which is given its address.
-JOIN = (
-    "import os; name = 'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER'; os.environ[name] = '1'; "
-    "from ray.scripts.scripts import main; os.environ[name] = '0'; main()"
-)
+# RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 keeps Ray from finding its own address through a public one, but also has
+# `ray start` refuse to join a cluster. So the command line alone is told otherwise.
+JOIN = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 # The tiny model's tokens are bytes. These are a few letters and the space, so that there is something to say.
 SAYABLE = {"logit_bias": dict.fromkeys(["67", "71", "78", "80", "81", "223"], 100), "extra_body": {"ignore_eos": True}}

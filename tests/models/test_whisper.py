@@ -56,6 +56,7 @@ def features(processor, clips):
     return processor(clips, sampling_rate=16000, return_tensors="pt").input_features
 
 
+@pytest.mark.slow
 def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(cascade, reference):
     if not (SHARED / "speech").is_dir():
         pytest.skip("../shared/speech is absent")

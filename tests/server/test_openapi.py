@@ -14,6 +14,7 @@ from starlette.routing import Route, Router
 
 from omnirt.config.schema import Deployment
 from omnirt.server import app
+from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
 from tests.fuzzing import SCALE, SEED, names_a_host
 from tests.serving import wav
@@ -33,7 +34,7 @@ def document(cascade):
 
 def test_document_is_valid_and_has_every_http_route(document, monkeypatch):
     monkeypatch.setattr(app, "Router", router := MagicMock(wraps=Router))
-    app.create_app(MagicMock(deployment=Deployment()), ServerOptions())
+    app.create_app(MagicMock(deployment=Deployment()), ServerOptions(), Lifecycle())
     routes = [route for route in router.call_args.args[0] if isinstance(route, Route)]
     served = {(route.path_format, method.lower()) for route in routes for method in route.methods - {"HEAD"}}
     assert served == {(path, method) for path, methods in document["paths"].items() for method in methods}

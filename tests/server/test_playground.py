@@ -311,22 +311,32 @@ def test_plain_http_from_another_host_has_no_microphone_but_plays_replies(cascad
     expect(tab.replies).to_contain_text(re.compile(r"played [\d.]+ s"))
 
 
-def test_key_is_asked_for_and_a_dropped_picture_is_seen(visit):
-    Image.new("RGB", (4000, 3000), "red").save(buffer := io.BytesIO(), "PNG")
-    drop = """([bytes, name]) => {
-      const dataTransfer = new DataTransfer();
-      dataTransfer.items.add(new File([Uint8Array.from(atob(bytes), (byte) => byte.charCodeAt())], name));
-      document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
-    }"""
-    with Server(SMOLVLM, key=KEY) as server:
+def test_key_is_asked_for_and_missing_stages_are_named(visit, tiny_model):
+    with Server(tiny_model, "--drain-timeout", 0, key=KEY) as server:
         tab = visit(server.url)
         for key in ("wrong", KEY):
             expect(tab.page.get_by_text("refused that key")).to_be_visible(visible=key == KEY)
             tab.page.get_by_label("API key").fill(key)
             tab.button("Continue").click()
         expect(tab.page.locator("#limits")).to_contain_text("--tts")
+        tab.type("Hi")  # Only a session tells what the model takes.
+        expect(tab.page.locator("#limits")).to_contain_text("--asr")
+        expect(tab.button("Talk")).to_be_disabled()
         tab.errors = [error for error in tab.errors if "401" not in error]
+        assert not any(urlsplit(url).query for url in tab.requests)
 
+
+@pytest.mark.slow
+def test_dropped_picture_is_seen(visit):
+    Image.new("RGB", (4000, 3000), "red").save(buffer := io.BytesIO(), "PNG")
+    drop = """([bytes, name]) => {
+      const dataTransfer = new DataTransfer();
+      dataTransfer.items.add(new File([Uint8Array.from(atob(bytes), (byte) => byte.charCodeAt())], name));
+      document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
+    }"""
+    with Server(SMOLVLM, "--drain-timeout", 0) as server:
+        tab = visit(server.url)
+        expect(tab.page.locator("#limits")).to_contain_text("--tts")
         tab.page.evaluate(drop, ["AAAA", "notes.txt"])
         expect(tab.notice).to_contain_text("cannot read notes.txt")
         tab.page.evaluate(drop, [base64.b64encode(buffer.getvalue()).decode(), "red.png"])
@@ -334,9 +344,6 @@ def test_key_is_asked_for_and_a_dropped_picture_is_seen(visit):
         tab.type("What colour is this?")
         assert "red" in tab.reply().lower()
         assert tab.page.get_by_alt_text("Your picture").evaluate("picture => picture.naturalWidth") == 1536
-        expect(tab.button("Talk")).to_be_disabled()
-        expect(tab.page.locator("#limits")).to_contain_text("--asr")
-        assert not any(urlsplit(url).query for url in tab.requests)
 
 
 def test_microphone_at_any_rate_keeps_its_pitch_and_does_not_alias(cascade, visit):

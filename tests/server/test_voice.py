@@ -55,6 +55,7 @@ def test_reply_cut_by_its_limit_is_spoken_to_its_last_word_and_says_so(cascade):
     assert words(cascade.hear(wav(base64.b64decode(choice.message.audio.data))).text) == words("The capital of France")
 
 
+@pytest.mark.slow
 def test_sixteen_callers_in_two_voices_each_get_their_own(cascade):
     countries = "France Germany Italy Spain Japan China Russia Egypt Canada Greece Ireland England Portugal".split()  # noqa: SIM905
     callers = [(country, (JOHN, LINDA)[n % 2]) for n, country in enumerate([*countries, "Poland", "Norway", "Austria"])]

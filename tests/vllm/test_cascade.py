@@ -109,6 +109,7 @@ def test_vllm_reports_to_nobody_and_stays_on_loopback(server):
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_dead_engine_fails_its_stream_shows_in_health_and_is_replaced(server):
     stream, children = started(server.chat("Hi", **ENDLESS)), server.worker().children(recursive=True)
     engine_of(server.worker()).kill()

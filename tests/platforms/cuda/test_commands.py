@@ -6,6 +6,7 @@ from tests.platforms.device_models import check_command
 from tests.serving import PIPER, WHISPER_TINY, Server, audio_part
 
 
+@pytest.mark.slow
 def test_cascade_hears_answers_and_speaks(platform, tiny_model):
     limits = ["--max-num-seqs", 1, "--max-model-len", 128, "--max-num-batched-tokens", 64]
     with Server("--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", PIPER, *limits, device="cuda") as server:
@@ -21,6 +22,6 @@ def test_cascade_hears_answers_and_speaks(platform, tiny_model):
         assert "Triton kernels" in server.log and "Traceback" not in server.log
 
 
-def test_check_runs_on_the_stand_in_and_says_so():
-    (row,) = check_command("cuda", "swiglu")
-    assert row.split()[:4] == ["op:", "swiglu", "ok", "1/1"]
+def test_check_serves_a_model_on_the_stand_in_and_says_so():
+    (row,) = check_command("cuda", "end to end")
+    assert row.split()[:7] == ["tiny", "model", "end", "to", "end", "ok", "1/1"]

@@ -7,6 +7,7 @@ op that read one on the host would fail here. Run it without TRITON_INTERPRET.
 import ast
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -123,7 +124,7 @@ def main():
             }
 
     with patch.object(triton.JITFunction, "run", compile_only):
-        for capability in (80, 90):
+        for capability in map(int, sys.argv[1:]):
             triton.runtime.driver.set_active(Driver(capability))
             largest_tiles()
             for step in FIRST_STEPS:

@@ -11,17 +11,21 @@ import omnirt
 MULTIPLYING = {"_paged_attention", "_dense_attention", "_project"}
 
 
+@pytest.fixture(scope="module", params=[80, pytest.param(90, marks=pytest.mark.slow)])
+def capability(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def report():
+def report(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(Path(omnirt.__file__).parents[1])
     script = Path(__file__).with_name("offline_compile.py")
-    result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(report, capability):
     compiled = {kernel["name"] for kernel in report["kernels"] if kernel["capability"] == capability}
     assert sorted(compiled) == sorted(report["declared"])
