@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -65,11 +65,11 @@ def speak(client: httpx.Client, characters: int, **fields: object) -> bytes:
     return client.post(SPEECH, json={"input": text, "seed": 1, **fields}).raise_for_status().content
 
 
-def mp3(client: httpx.Client, seconds: int) -> bytes:
+def mp3(client: httpx.Client, seconds: int, seed: int = 0) -> bytes:
     """Speech over and over, under faint noise so that no cache knows a window."""
     spoken = np.frombuffer(speak(client, len(TEXT), response_format="pcm", sample_rate=RATE), "<i2")
     samples = np.resize(spoken.astype(np.float32) / 2**15, seconds * RATE)
-    samples += 1e-3 * np.random.default_rng(seconds).standard_normal(len(samples), np.float32)
+    samples += 1e-3 * np.random.default_rng([seconds, seed]).standard_normal(len(samples), np.float32)
     return encode_audio(samples, "mp3", input_rate=RATE, output_rate=RATE)
 
 
@@ -77,8 +77,8 @@ def hear(client: httpx.Client, recording: bytes) -> str:
     return client.post(TRANSCRIPTION, files={"file": recording}).raise_for_status().json()["text"]
 
 
-def growth(server: Server, name: str, unit: str, *calls: Callable[[], bytes | str]) -> list[dict[str, float]]:
-    """Both rises are from the same start, since memory that one call frees may stay with the process."""
+def growth(server: Server, name: str, unit: str, *sides: Sequence[Callable[[], bytes | str]]) -> list[dict[str, float]]:
+    """The mean of each side's calls. All rises are from one start, since freed memory may stay with the process."""
     root, figures = psutil.Process(server.pid), []
     tree = [root, *root.children(recursive=True)]
     start = sum(process.memory_info().rss for process in tree)
@@ -86,16 +86,16 @@ def growth(server: Server, name: str, unit: str, *calls: Callable[[], bytes | st
     def cpu_s() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in tree)
 
-    for call in calls:
+    for calls in sides:
         with server.peak_memory() as peak:
             spent, began = cpu_s(), time.perf_counter()
-            size = len(call())
-            seconds = time.perf_counter() - began
+            size = sum(len(call()) for call in calls) // len(calls)
+            seconds = (time.perf_counter() - began) / len(calls)
         figures.append(
             {
                 f"{name}, {unit}": size,
                 f"{name}, s": seconds,
-                f"{name}, processor s": cpu_s() - spent,
+                f"{name}, processor s": (cpu_s() - spent) / len(calls),
                 f"{name}, peak RSS of all processes, MB": peak.rss / 1e6,
                 f"{name}, its rise, MB": (peak.rss - start) / 1e6,
             }
@@ -115,10 +115,12 @@ def main() -> None:
             httpx.Client(base_url=server.endpoint.url, timeout=1800, trust_env=False) as client,
         ):
             hear(client, mp3(client, 30))
-            texts = [partial(speak, client, size) for size in (options.characters // 10, options.characters)]
-            speech = growth(server, "Speech", "bytes of MP3", *texts)
-            recordings = [partial(hear, client, mp3(client, size)) for size in (options.seconds // 10, options.seconds)]
-            heard = growth(server, "Transcription", "characters", *recordings)
+            # Ten of the usual size, so that both sides take as long and meet the same changes in the machine's speed.
+            usual, large = (partial(speak, client, size) for size in (options.characters // 10, options.characters))
+            speech = growth(server, "Speech", "bytes of MP3", [usual] * 10, [large])
+            clips = [partial(hear, client, mp3(client, options.seconds // 10, seed)) for seed in range(10)]
+            whole = partial(hear, client, mp3(client, options.seconds))
+            heard = growth(server, "Transcription", "characters", clips, [whole])
             print_table({"ten times": speech[1] | heard[1], "usual": speech[0] | heard[0]})
             refusals = {name: refusal_s(server, case) for name, case in (CASES | VISION_CASES).items()}
             refusals |= full_queues(server, client, mp3(client, 290))
