@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from omnirt.platforms.cpu.host import usable_cores
 from omnirt.testing.tiny import write_decoder
 from tests.serving import Server, gone, wait_until
 
@@ -39,6 +40,11 @@ def test_two_ranks_give_transformers_result_and_listen_on_loopback_only(server, 
     torch.testing.assert_close(logprobs(server), torch.stack(expected), atol=1e-4, rtol=0)
     ports = [c.laddr.ip for n in (0, 1) for c in server.worker(n).net_connections() if c.status == psutil.CONN_LISTEN]
     assert ports and set(ports) <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="the ranks share one core")
+def test_each_rank_has_cores_of_its_own(server):
+    assert not set(server.worker(0).cpu_affinity()) & set(server.worker(1).cpu_affinity())
 
 
 def test_loss_of_one_rank_restarts_both(server):

@@ -228,6 +228,19 @@ def test_what_vllm_cannot_start_with_is_named(drivers, mistral, monkeypatch, arg
         spec.build(StageSetup(CPU, torch.float32, CAPACITY, lambda: None))
 
 
+def test_engine_that_owes_an_answer_and_is_silent_is_given_up(stages, monkeypatch):
+    vllm, _ = stages
+    monkeypatch.setattr(vllm.runner, "_stall_timeout_s", 0)
+    vllm.runner.poll()  # An idle one is not.
+    (engine := engine_of(psutil.Process())).suspend()
+    vllm.submit("a", Append(FIRST), EndInput())
+    with pytest.raises(EngineError, match="made no progress"):
+        for _ in range(100):
+            vllm.runner.poll()
+    vllm.runner.abort("a")
+    engine.resume()
+
+
 def test_engine_that_dies_while_idle_wakes_the_loop(stages):
     vllm, _ = stages
     engine_of(psutil.Process()).kill()

@@ -15,7 +15,7 @@ from omnirt.kernels.cpu import abi, library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.operands import BatchLayout, KvLayer
 from omnirt.platforms.base import KvShape
-from omnirt.platforms.cpu.host import usable_cores, usable_memory
+from omnirt.platforms.cpu.host import share_cores, usable_cores, usable_memory
 from omnirt.platforms.cpu.platform import CpuPlatform
 
 MIB = 1 << 20
@@ -160,6 +160,23 @@ def test_cores_are_physical_and_within_affinity_and_quota(monkeypatch, tmp_path,
     write_files(tmp_path / "sys/devices/system/cpu", siblings)
     write_files(tmp_path / "sys/fs/cgroup", files)
     assert usable_cores(write_files(tmp_path, {"proc/self/cgroup": groups})) == cores
+
+
+@pytest.mark.parametrize(
+    ("shares", "count", "expected"),
+    [
+        ([0], 1, (None, 4)),
+        ([0], 2, ({0, 8, 1, 9}, 2)),
+        ([1], 2, ({2, 3}, 2)),
+        ([1, 2], 4, ({1, 9, 2}, 2)),
+        ([4], 5, (None, 1)),
+    ],
+)
+def test_a_device_is_a_share_of_whole_cores_unless_they_are_too_few(monkeypatch, tmp_path, shares, count, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9}, raising=False)
+    siblings = {f"cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+    write_files(tmp_path / "sys/devices/system/cpu", siblings)
+    assert share_cores(shares, count, tmp_path) == expected
 
 
 @pytest.mark.parametrize(
