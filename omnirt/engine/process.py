@@ -37,7 +37,10 @@ class Job:
 
 async def run_worker(jobs: Sequence[Job], confinements: Sequence[Confinement], host: Host) -> str:
     """Run until one of the processes ends, and say how it did. Then, or when cancelled, end the rest."""
-    async with _folders(host) as host, contextlib.AsyncExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
+        with contextlib.suppress(OSError):
+            host = replace(host, shared_folder=str(stack.enter_context(Scratch(SHARED_MEMORY))))
+        host = replace(host, folder=str(stack.enter_context(Scratch())))
         processes = [
             await stack.enter_async_context(_worker_process(job, confinement, host))
             for job, confinement in zip(jobs, confinements, strict=True)
@@ -49,15 +52,6 @@ async def run_worker(jobs: Sequence[Job], confinements: Sequence[Confinement], h
         # Ranks exit by themselves when another is killed.
         code = min(code for process in processes if (code := process.poll()) is not None)
         return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-
-
-@contextlib.asynccontextmanager
-async def _folders(host: Host) -> AsyncIterator[Host]:
-    with contextlib.ExitStack() as stack:
-        shared = None
-        with contextlib.suppress(OSError):
-            shared = str(stack.enter_context(Scratch(SHARED_MEMORY)))
-        yield replace(host, folder=str(stack.enter_context(Scratch())), shared_folder=shared)
 
 
 @contextlib.asynccontextmanager

@@ -79,21 +79,26 @@ class StepLoop:
             with self._changed:
                 idle_pulses = 0 if len(self._router) or carried != self._router.carried else idle_pulses + 1
                 carried = self._router.carried
-                now, step = time.monotonic(), self._stepping
-                late = {leg: at for leg, (at, since) in self._preparing.items() if now - since > stall_timeouts_s[at]}
-                for leg, stage in late.items():
-                    self._router.fail(
-                        leg, stage, EngineError(f"it was not ready for the request in {stall_timeouts_s[stage]:g} s")
-                    )
-                stuck = step[0] if step and now - step[1] > stall_timeouts_s[step[0]] else None
-                if (stuck := max(late.values()) if len(late) == _PREPARERS else stuck) is not None:
-                    self._send(Broken(f"stage {stuck} made no progress for {stall_timeouts_s[stuck]:g} s"))
+                self._check_stalls(stall_timeouts_s)
                 self._router.check_edges(edge_timeout_s)
                 self._report()
                 self._send(Pulse(process.memory_info().rss))
                 self._changed.notify()
             if idle_pulses * PULSE_S == IDLE_S:
                 return_free_memory()
+
+    def _check_stalls(self, timeouts_s: Mapping[int, float]) -> None:
+        now, step = time.monotonic(), self._stepping
+        late = {leg: stage for leg, (stage, since) in self._preparing.items() if now - since > timeouts_s[stage]}
+        for leg, stage in late.items():
+            self._router.fail(leg, stage, EngineError(f"it was not ready for the request in {timeouts_s[stage]:g} s"))
+        if len(late) == _PREPARERS:  # None is left for other requests.
+            stuck = max(late.values())
+        elif step and now - step[1] > timeouts_s[step[0]]:
+            stuck = step[0]
+        else:
+            return
+        self._send(Broken(f"stage {stuck} made no progress for {timeouts_s[stuck]:g} s"))
 
     def _next_step(self) -> tuple[int, object]:
         while True:
