@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test test-all test-cuda test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
+.PHONY: serve test test-all test-cuda test-diffusion test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
@@ -14,13 +14,16 @@ test: .venv/.test
 test-all: .venv/.test
 	$(BIN)/python -m compileall -q omnirt
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync \
-		test test-cuda test-vllm test-npu test-soak test-ray $(ALSO) test-oldest test-pipecat
+		test test-diffusion test-cuda test-vllm test-npu test-soak test-ray $(ALSO) test-oldest test-pipecat
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
 
 test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
+
+test-diffusion: .venv/.test
+	$(BIN)/pytest tests/diffusion $(ARGS)
 
 test-ray: .venv/.test
 	$(BIN)/pytest tests/cluster $(ARGS)
@@ -42,5 +45,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install -c constraints.txt -e '.[voice,otel,ray,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[voice,diffusion,otel,ray,dev]'
 	touch $@ .venv/.serve

@@ -11,7 +11,8 @@ from omnirt.errors import ConfigError
 
 def tiny(
     family: Annotated[
-        Literal["qwen3-omni", "minicpm-o", "cosyvoice3"], Argument(help="qwen3-omni, minicpm-o or cosyvoice3.")
+        Literal["qwen3-omni", "minicpm-o", "cosyvoice3", "minimax-h3", "qwen-image", "flux", "wan"],
+        Argument(help="qwen3-omni, minicpm-o, cosyvoice3, minimax-h3, qwen-image, flux or wan."),
     ],
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the weights.")] = 0,

@@ -157,6 +157,13 @@ class Frames(Struct, frozen=True, tag=True):
     data: Tensor  # [frames, ...]
 
 
+class Soundtrack(Struct, frozen=True, tag=True):
+    """All the sound of a video."""
+
+    samples: Tensor  # [channels, samples] float32
+    sample_rate: int
+
+
 class Progress(Struct, frozen=True, tag=True):
     done: int
     total: int
@@ -168,7 +175,7 @@ class Cue(Struct, frozen=True, tag=True):
     payload: Payload
 
 
-Item = Text | ToolCall | Segment | Audio | Hidden | Frames | Progress | Cue
+Item = Text | ToolCall | Segment | Audio | Hidden | Frames | Soundtrack | Progress | Cue
 EndReason = Literal["stop", "length"]
 FinishReason = Literal["stop", "length", "context_full", "invalid", "error"]
 
