@@ -1,0 +1,104 @@
+"""The sizes and lengths that H3 works at."""
+
+import re
+
+from msgspec import Struct
+
+from omnirt.errors import InvalidRequestError
+from omnirt.models.diffusion.base import Brief
+from omnirt.models.minimax_h3.order import FPS
+
+Size = tuple[int, int]  # width, height
+
+_MULTIPLE = 32
+_WIDEST = 4
+_SECONDS = (4, 15)
+_FRAMES = (107, 362)
+_USUAL_FRAMES = 124
+_RATIO = re.compile(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)")
+# Callers send a size together with the nearest of the usual ratios, and those are 30% apart.
+_RATIO_SLACK = 1.15
+
+
+class Canvas(Struct, frozen=True):
+    """A checkpoint's sizes, under diffusers' names. The defaults are those of the released one."""
+
+    canvas_short_edge: int = 768
+    canvas_max_pixels: int = 768 * 1344
+    reference_image_short_edge: int = 2048
+
+    def video_size(self, width: float, height: float) -> Size:
+        """Of the output, or of a reference video, that has this shape."""
+        edge, ratio = self.canvas_short_edge, width / height
+        width, height = (edge * ratio, edge) if ratio >= 1 else (edge, edge / ratio)
+        scale = min(1.0, (self.canvas_max_pixels / (width * height)) ** 0.5)
+        return _snapped(width * scale), _snapped(height * scale)
+
+    def image_size(self, width: float, height: float) -> Size:
+        scale = self.reference_image_short_edge / min(width, height)
+        return _snapped(width * scale), _snapped(height * scale)
+
+
+def output_size(brief: Brief, canvas: Canvas, usual: Size = (16, 9)) -> Size:
+    """`usual` gives the shape when the caller does not."""
+    if brief.short_edge not in (None, canvas.canvas_short_edge):
+        raise InvalidRequestError(f"it must be {canvas.canvas_short_edge}; `size` gives a smaller video", "short_edge")
+    shape = _shape(brief.aspect_ratio)
+    if brief.width is None and brief.height is None:
+        return canvas.video_size(*(shape or usual))
+    if brief.width is None or brief.height is None:
+        raise InvalidRequestError("give both width and height, or neither", "height" if brief.width else "width")
+    asked = f"{brief.width}x{brief.height}"
+    if min(brief.width, brief.height) < _MULTIPLE:
+        raise InvalidRequestError(f"each side must be at least {_MULTIPLE}, and {asked} was asked for", "size")
+    _check_shape(brief.width, brief.height, asked, "size")
+    ratio = brief.width / brief.height
+    if shape and not 1 / _RATIO_SLACK < ratio * shape[1] / shape[0] < _RATIO_SLACK:
+        raise InvalidRequestError(f"{brief.aspect_ratio} is not the shape of {asked}; give only one", "aspect_ratio")
+    width, height = brief.width // _MULTIPLE * _MULTIPLE, brief.height // _MULTIPLE * _MULTIPLE
+    if min(width, height) > canvas.canvas_short_edge or width * height > canvas.canvas_max_pixels:
+        return canvas.video_size(ratio, 1)
+    return width, height
+
+
+def output_frames(brief: Brief) -> int:
+    if brief.fps not in (None, FPS):
+        raise InvalidRequestError(f"MiniMax-H3 makes {FPS} frames a second, and no other rate", "fps")
+    frames = None if brief.num_frames is None else _whole_clips(brief.num_frames)
+    if frames is not None and not _FRAMES[0] <= frames <= _FRAMES[1]:
+        cause = f"rounded up to 17n+5 it must be from {_FRAMES[0]} to {_FRAMES[1]}, and it is {frames}"
+        raise InvalidRequestError(cause, "num_frames")
+    if brief.seconds is None:
+        return frames or _USUAL_FRAMES
+    if not _SECONDS[0] <= brief.seconds <= _SECONDS[1]:
+        cause = f"MiniMax-H3 makes from {_SECONDS[0]} to {_SECONDS[1]} s, and {brief.seconds:g} s were asked for"
+        raise InvalidRequestError(cause, "seconds")
+    timed = _whole_clips(round(brief.seconds * FPS))
+    if frames not in (None, timed):
+        cause = f"{brief.seconds:g} s are {timed} frames, not {brief.num_frames}; give only one of the two"
+        raise InvalidRequestError(cause, "num_frames")
+    return timed
+
+
+def _whole_clips(frames: int) -> int:
+    return frames + (5 - frames) % 17
+
+
+def _snapped(side: float) -> int:
+    return max(1, round(side / _MULTIPLE)) * _MULTIPLE
+
+
+def _shape(aspect_ratio: str | None) -> tuple[float, float] | None:
+    if aspect_ratio in (None, "auto", "adaptive"):
+        return None
+    found = _RATIO.fullmatch(str(aspect_ratio).replace(" ", ""))
+    if not found:
+        raise InvalidRequestError("it must be width:height, such as 16:9", "aspect_ratio")
+    width, height = map(float, found.groups())
+    _check_shape(width, height, found[0], "aspect_ratio")
+    return width, height
+
+
+def _check_shape(width: float, height: float, asked: str, param: str) -> None:
+    if not 0 < max(width, height) <= _WIDEST * min(width, height):
+        raise InvalidRequestError(f"the shape must be from 1:{_WIDEST} to {_WIDEST}:1, and {asked} is not", param)
