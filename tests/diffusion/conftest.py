@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_h3(tmp_path_factory):
+    from omnirt.testing.tiny.minimax_h3 import write_minimax_h3
+
+    return write_minimax_h3(tmp_path_factory.mktemp("minimax-h3"))
