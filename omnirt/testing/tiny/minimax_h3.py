@@ -22,8 +22,8 @@ _CLASSES = {
     "scheduler": ("diffusers", "MiniMaxH3Scheduler"),
     "audio_scheduler": ("diffusers", "MiniMaxH3Scheduler"),
 }
-# A request gets 64x32 unless it asks for more. The VAE's tiles are 256 pixels a side, so 288x288 has four.
-_CANVAS = {"canvas_short_edge": 32, "canvas_max_pixels": 320 * 320, "reference_image_short_edge": 64}
+# At 16:9 that is 160x96. The VAE's tiles are 256 pixels a side, so a video of 288x96 to 384x96 has two.
+_CANVAS = {"canvas_short_edge": 96, "canvas_max_pixels": 96 * 384, "reference_image_short_edge": 64}
 
 
 def tiny_configs() -> dict[str, dict[str, Any]]:
@@ -86,7 +86,9 @@ def build(name: str, arguments: dict[str, Any]) -> nn.Module:
 def _drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     """As the libraries initialise them, the VAE's layers are switched off and a prompt hardly shows in the result."""
     noise = torch.randn(shape, generator=generator)
-    if name.endswith(("weight_g", "scale1", "scale2")):
+    if name.endswith("weight_g"):
+        return 0.05 * noise + (1.5 if ".ups." in name else 0.6)
+    if name.endswith(("scale1", "scale2")):
         return 0.05 * noise + 0.5
     if len(shape) == 1 or name.endswith("alpha"):
         return 0.1 * noise + (1 if name.endswith(("weight", "alpha")) else 0)
