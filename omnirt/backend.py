@@ -1,7 +1,8 @@
 """The public names for the author of a platform. docs/platforms.md is the guide."""
 
 from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, PagedBatch, Rotary
-from omnirt.platforms.base import Confinement, KvShape, Platform
+from omnirt.platforms.base import Confinement, KvShape, Platform, VaeTile
+from omnirt.platforms.collectives import TorchCollectives
 from omnirt.runtime.runner import ModelRunner
 
 __all__ = [
@@ -14,4 +15,6 @@ __all__ = [
     "PagedBatch",
     "Platform",
     "Rotary",
+    "TorchCollectives",
+    "VaeTile",
 ]

@@ -1,18 +1,22 @@
-"""The ranks that share one tensor-parallel layer."""
+"""The ranks that share one piece of work."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
+import msgspec
 import torch
 import torch.distributed
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from omnirt.errors import ConfigError, first_line
+from omnirt.platforms.base import Platform
+from omnirt.platforms.collectives import Collectives, TorchCollectives
 
-_IDLE = timedelta(days=3650)  # A rank may wait this long for work. The server notices one that is stuck or gone.
+_IDLE = timedelta(days=3650)  # A rank may wait this long for another. The server notices one that is stuck or gone.
 _NOTE_BYTES = 256
 
 
@@ -20,23 +24,16 @@ class RankLost(BaseException):
     """A collective failed. No request is at fault and none can be served, so nothing that guards a step catches it."""
 
 
-class Collectives(Protocol):
-    """In place, and from rank 0."""
-
-    def all_reduce(self, tensor: Tensor) -> None: ...
-
-    def broadcast(self, tensor: Tensor) -> None: ...
-
-
 @dataclass(slots=True)
 class Group:
-    """Without collectives it can only tell sizes and shards."""
+    """Without collectives it can only tell sizes and shards. A group of one needs none."""
 
     rank: int = 0
     size: int = 1
     device: Collectives | None = None
     host: Collectives | None = None  # for messages, which must not wait for the device's queue
     reductions: int = 0  # so far
+    collectives: int = 0  # begun so far, of every kind
 
     def share(self, count: int, what: str) -> int:
         if count % self.size:
@@ -52,65 +49,128 @@ class Group:
         return self if self.size % count else Group(self.rank * count // self.size, count)
 
     def all_reduce(self, partial: Tensor) -> Tensor:
+        """In place, if it is contiguous."""
         if self.size > 1:
-            with _reached(self.device) as ranks:
-                ranks.all_reduce(partial)
+            partial = partial.contiguous()
+            if partial.numel():
+                with self._begin(self.device) as ranks:
+                    ranks.all_reduce(partial)
             self.reductions += 1
         return partial
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        with _reached(self.device) as ranks:
-            ranks.broadcast(tensor)
+        """In place, if it is contiguous."""
+        if self.size > 1 and tensor.numel():
+            tensor = tensor.contiguous()
+            with self._begin(self.device) as ranks:
+                ranks.broadcast(tensor)
         return tensor
 
+    def all_gather(self, own: Tensor) -> Tensor:
+        """[ranks, ...] from a tensor that has one shape on every rank."""
+        if self.size == 1:
+            return own[None]
+        own, gathered = own.contiguous(), own.new_empty(self.size, *own.shape)
+        if own.numel():
+            with self._begin(self.device) as ranks:
+                ranks.all_gather(gathered.view(-1), own.view(-1))
+        return gathered
+
+    def all_to_all(self, sent: Tensor, sent_rows: Sequence[int], received_rows: Sequence[int]) -> Tensor:
+        """Give each rank its run of `sent`'s rows, and return the runs that they gave to this one."""
+        if self.size == 1:
+            return sent
+        sent, received = sent.contiguous(), sent.new_empty(sum(received_rows), *sent.shape[1:])
+        sizes = [[count * sent.shape[1:].numel() for count in rows] for rows in (received_rows, sent_rows)]
+        with self._begin(self.device) as ranks:
+            ranks.all_to_all(received.view(-1), sent.view(-1), *sizes)
+        return received
+
+    @contextmanager
+    def shifting(self, sent: Tensor, received: Tensor) -> Iterator[None]:
+        """While the body runs, and only reads `sent`, that goes to the next rank and `received` is filled."""
+        with self._begin(self.device) as ranks:
+            wait = ranks.shift(received, sent)
+        yield
+        with _reaching():
+            wait()
+
     def announce(self, message: bytes = b"") -> bytes:
-        """Rank 0's message, on every rank."""
-        with _reached(self.host) as ranks:
+        """Rank 0's message, on every rank. What is large should go through `announce_buffers`."""
+        if self.size == 1:
+            return message
+        with self._begin(self.host) as ranks:
             ranks.broadcast(length := torch.tensor([len(message)]))
-            ranks.broadcast(torch.frombuffer(data := bytearray(message.ljust(int(length))), dtype=torch.uint8))
-        return bytes(data)
+            data = bytearray(int(length)) if self.rank else bytearray(message)
+            if data:
+                ranks.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        return bytes(data) if self.rank else message
+
+    def announce_buffers(self, buffers: Sequence[memoryview] = ()) -> list[memoryview]:
+        """Rank 0's buffers, on every rank. Each is sent from where it lies, to where it stays."""
+        sizes = msgspec.msgpack.decode(self.announce(msgspec.msgpack.encode([each.nbytes for each in buffers])))
+        if self.rank:
+            buffers = [torch.empty(size, dtype=torch.uint8).numpy().data for size in sizes]
+        for buffer in buffers:
+            if self.size > 1 and buffer.nbytes:
+                data = torch.frombuffer(bytearray(buffer) if buffer.readonly else buffer, dtype=torch.uint8)
+                with self._begin(self.host) as ranks:
+                    ranks.broadcast(data)
+        return list(buffers)
 
     def gather(self, note: str) -> list[str]:
         """Each rank's short note, on every rank."""
         notes = bytearray(self.size * _NOTE_BYTES)
         own = note.encode(errors="replace")[:_NOTE_BYTES]
         notes[self.rank * _NOTE_BYTES : self.rank * _NOTE_BYTES + len(own)] = own
-        with _reached(self.host) as ranks:
-            ranks.all_reduce(torch.frombuffer(notes, dtype=torch.uint8))
+        self.host_sum(torch.frombuffer(notes, dtype=torch.uint8))
         starts = range(0, len(notes), _NOTE_BYTES)
         return [notes[at : at + _NOTE_BYTES].rstrip(b"\0").decode(errors="ignore") for at in starts]
 
+    def host_sum(self, terms: Tensor) -> Tensor:
+        """`all_reduce` of a tensor on the host."""
+        if self.size > 1:
+            with self._begin(self.host) as ranks:
+                ranks.all_reduce(terms)
+        return terms
+
+    @contextmanager
+    def _begin(self, ranks: Collectives | None) -> Iterator[Collectives]:
+        assert ranks is not None
+        self.collectives += 1
+        with _reaching():
+            yield ranks
+
 
 @contextmanager
-def _reached(ranks: Collectives | None) -> Iterator[Collectives]:
-    assert ranks is not None
+def _reaching() -> Iterator[None]:
     try:
-        yield ranks
+        yield
     except RuntimeError as error:
         raise RankLost(first_line(error)) from error
 
 
-@dataclass(frozen=True, slots=True)
-class _Processes:
-    group: Any
-    first: int
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        torch.distributed.all_reduce(tensor, group=self.group)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        torch.distributed.broadcast(tensor, self.first, group=self.group)
+class GroupOf(Protocol):
+    def __call__(self, members: Sequence[int], messages: bool = True) -> Group | None:
+        """A new group, or None in a process that is not one of it. Without `messages` it has no `host`."""
 
 
-def join(store: str, process: int, count: int, backend: str) -> Callable[[Sequence[int]], Group | None]:
+def join(store: str, process: int, count: int, platform: Platform) -> GroupOf:
     """Meet the other processes through a file. Each must then ask for the same groups, in the same order."""
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=process, world_size=count)
+    torch.distributed.init_process_group("gloo", f"file://{store}", _IDLE, rank=process, world_size=count)
 
-    def group(members: Sequence[int]) -> Group | None:
-        device = torch.distributed.new_group(members, backend=backend)
-        host = torch.distributed.new_group(members, _IDLE, backend="gloo")
-        if process not in members:
-            return None
-        return Group(members.index(process), len(members), _Processes(device, members[0]), _Processes(host, members[0]))
+    def connect(
+        members: Sequence[int], backend: str, device_type: str, over: Callable[[DeviceMesh], Collectives]
+    ) -> Collectives | None:
+        # A mesh that made its own groups would give them the backend's deadline.
+        group = torch.distributed.new_group(members, _IDLE, backend=backend)
+        return over(DeviceMesh.from_group(group, device_type)) if process in members else None
 
-    return group
+    def group_of(members: Sequence[int], messages: bool = True) -> Group | None:
+        device = host = None
+        if len(members) > 1:
+            device = connect(members, platform.collective_backend, platform.device.type, platform.collectives)
+            host = connect(members, "gloo", "cpu", TorchCollectives) if messages else None
+        return Group(members.index(process), len(members), device, host) if process in members else None
+
+    return group_of

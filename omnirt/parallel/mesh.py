@@ -1,10 +1,12 @@
 """The ranks of one denoising stage, and the groups that each kind of parallelism makes of them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 
+import torch
 from msgspec import Struct
 
-from omnirt.parallel.group import Group
+from omnirt.parallel.group import Group, GroupOf
 
 
 class Degrees(Struct, frozen=True):
@@ -23,7 +25,10 @@ class Degrees(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
-    """As one rank sees it. The ranks are laid out [ring, ulysses, tensor], so that those that talk most are nearest."""
+    """As one rank sees it. The ranks are laid out [ring, ulysses, tensor], so that those that talk most are nearest.
+
+    Only `whole` and `vae` carry messages.
+    """
 
     whole: Group = field(default_factory=Group)
     tensor: Group = field(default_factory=Group)  # they share the denoiser's weights
@@ -32,3 +37,31 @@ class Mesh:
     sequence: Group = field(default_factory=Group)  # ring x ulysses: they share the denoiser's rows
     text: Group = field(default_factory=Group)  # they share the text encoder's weights
     vae: Group = field(default_factory=Group)  # they share the VAE's tiles
+
+    @property
+    def collectives(self) -> tuple[int, ...]:
+        """How many this rank has begun in each of its groups."""
+        return tuple(getattr(self, kind.name).collectives for kind in fields(self))
+
+
+def make_mesh(degrees: Degrees, members: Sequence[int], group_of: GroupOf) -> Mesh | None:
+    """Every process calls it, and those outside `members` get None. Kinds with the same ranks are one group."""
+    grid = torch.tensor(members).view(degrees.ring, degrees.ulysses, degrees.tensor)
+    rows_of = {
+        "whole": grid.view(1, -1),
+        "vae": grid.view(-1, degrees.vae),
+        "text": grid.view(-1, degrees.text),
+        "tensor": grid.flatten(0, 1),
+        "ulysses": grid.transpose(1, 2).flatten(0, 1),
+        "ring": grid.flatten(1).T,
+        "sequence": grid.flatten(0, 1).T,
+    }
+    made: dict[tuple[int, ...], Group | None] = {}
+    own = {}
+    for kind, rows in rows_of.items():
+        for row in map(tuple, rows.tolist()):
+            if row not in made:
+                made[row] = group_of(row, messages=kind in ("whole", "vae"))
+            if group := made[row]:
+                own[kind] = group
+    return Mesh(**own) if own else None

@@ -11,8 +11,11 @@ from torch import Tensor
 
 from omnirt.kernels import reference
 from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch, Rotary
+from omnirt.platforms.collectives import Collectives, TorchCollectives
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
     from omnirt.runtime.runner import ModelRunner
 
 Linear = Callable[[Tensor], Tensor]
@@ -33,6 +36,12 @@ class KvShape:
 class Confinement:
     environment: dict[str, str]
     cpus: frozenset[int] | None = None  # its affinity
+
+
+@dataclass(frozen=True, slots=True)
+class VaeTile:
+    size: int  # of a side, in pixels
+    overlap: int  # with each neighbour
 
 
 class LayerStack(Protocol):
@@ -59,6 +68,7 @@ class Platform(ABC):
     dedicated_memory: ClassVar[bool] = False  # the device's memory is not the host's
     vllm_plugin: ClassVar[str | None] = None  # the module that vLLM needs for this device
     ray_resource: ClassVar[str] = "CPU"  # what a Ray cluster counts its devices as
+    vae_tile: ClassVar[VaeTile | None] = None  # None leaves it to the model
 
     @property
     @abstractmethod
@@ -106,6 +116,10 @@ class Platform(ABC):
     def worker_environment(self) -> dict[str, str]:
         """Variables that a worker needs before it imports torch."""
         return {}
+
+    def collectives(self, mesh: "DeviceMesh") -> Collectives:
+        """For one group of ranks. `mesh` has one dimension, and its process group is on `collective_backend`."""
+        return TorchCollectives(mesh)
 
     def host_threads(self) -> int:
         """How many cores host-side model work, such as an ONNX session, may use."""

@@ -67,7 +67,7 @@ def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callab
 def _own_stages(launch: Launch, platform: Platform) -> list[tuple[StageLaunch, Group]]:
     own = [(settings, Group()) for settings in launch.stages if settings.processes == [launch.process]]
     if split := [settings for settings in launch.stages if len(settings.processes) > 1]:
-        group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform.collective_backend)
+        group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform)
         own += [(settings, group) for settings in split if (group := group_of(settings.processes))]
     return sorted(own, key=lambda pair: pair[0].stage)
 
