@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from omnirt.errors import ConfigError
+
 if TYPE_CHECKING:
     from omnirt.config.schema import Deployment
     from omnirt.models.registry import Sources
@@ -18,6 +20,11 @@ def _flag(text: str, *names: str, panel: str = "Deployment") -> Any:
     return Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
+def _diffusion(text: str, *names: str) -> Any:
+    return _flag(text, *names, panel="Pictures and video")
+
+
+_DIFFUSION = ("text_encoder_tp_size", "vae_patch_parallel_size", "adaln_precompute", "cache_backend", "task_type")
 _EVERY_STAGE = ("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization")
 _NO_EFFECT = "Accepted, and named at start-up when not honoured"
 
@@ -41,8 +48,22 @@ class DeploymentFlags:
     enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV of prompts seen before.")] = None
     async_chunk: Annotated[bool | None, _flag("Stream between stages.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
-    tensor_parallel_size: Annotated[int | None, _flag("Devices that the chat model is split over.")] = None
+    tensor_parallel_size: Annotated[int | None, _flag("Devices that a chat model or DiT is split over.")] = None
     executor: Annotated[str | None, _flag("Where workers run: local (the default), or ray for a cluster.")] = None
+    usp: Annotated[int | None, _diffusion("Ranks that share the rows, by heads.", "--usp", "--ulysses-degree")] = None
+    ring: Annotated[int | None, _diffusion("Ranks that share the rows, in a ring.", "--ring", "--ring-degree")] = None
+    text_encoder_tp_size: Annotated[int | None, _diffusion("Ranks that the text encoder is split over.")] = None
+    vae_patch_parallel_size: Annotated[int | None, _diffusion("Ranks that share the VAE's tiles.")] = None
+    num_gpus: Annotated[int | None, _diffusion("Checked against the ranks that the degrees make.")] = None
+    vae_use_tiling: Annotated[bool, _diffusion("Decode in tiles on one rank too.", "--vae-use-tiling")] = False
+    enable_layerwise_offload: Annotated[bool | None, _diffusion("Keep layers on the host. By default, if need be.")] = (
+        None
+    )
+    enable_cpu_offload: Annotated[bool, Option("--enable-cpu-offload", hidden=True)] = False  # vLLM-Omni's other kind
+    adaln_precompute: Annotated[bool | None, _diffusion("Keep H3's AdaLN on the host. By default, if need be.")] = None
+    cache_backend: Annotated[str | None, _diffusion("none (the default), or first_block to skip like steps.")] = None
+    task_type: Annotated[str | None, _diffusion("Load only what this task needs: t2va, fl2va or ref2va.")] = None
+    cfg_parallel_size: Annotated[int | None, _flag("Guidance branches run in turn.", panel=_NO_EFFECT)] = None
     trust_remote_code: Annotated[
         bool, _flag("A checkpoint's Python is never run.", "--trust-remote-code", panel=_NO_EFFECT)
     ] = False
@@ -60,7 +81,13 @@ class DeploymentFlags:
         }
         every_stage = {name: getattr(self, name) for name in (*_EVERY_STAGE, "tensor_parallel_size")}
         every_stage["enforce_eager"] = self.enforce_eager or None
-        return resolve(
+        diffusion = {name: getattr(self, name) for name in (*_DIFFUSION, "cfg_parallel_size")} | {
+            "ulysses_degree": self.usp,
+            "ring_degree": self.ring,
+            "vae_use_tiling": self.vae_use_tiling or None,
+            "enable_layerwise_offload": self.enable_cpu_offload or self.enable_layerwise_offload,
+        }
+        deployment, sources = resolve(
             self.model,
             self.deploy_config,
             device,
@@ -69,7 +96,15 @@ class DeploymentFlags:
             self.stage_overrides,
             starter,
             self.llm_engine,
+            {name: value for name, value in diffusion.items() if value is not None},
         )
+        used = {device for stage in deployment.stages or [deployment.stage(0)] for device in stage.devices.split(",")}
+        if self.num_gpus not in (None, len(used)):
+            raise ConfigError(
+                f"--num-gpus is {self.num_gpus}, and the deployment uses {len(used)}: --usp x --ring x "
+                "--tensor-parallel-size for each replica; set those, and leave --num-gpus out"
+            )
+        return deployment, sources
 
 
 def with_deployment_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -70,6 +70,9 @@ def describe(memory: "Plan") -> list[str]:
         groups = ["+".join(map(str, replica.devices)) for replica in memory.layout.replicas(stage.stage_id)]
         line += "" if stage.on_device else ", on the host"
         lines.append(f"{line}; on device {' and '.join(groups)}" if spread else line)
+    if memory.turned_on:
+        last, settings = memory.stages[-1], " and ".join(memory.turned_on)
+        lines.append(f"stage {last.stage_id} ({last.name}) does not fit as it is, so the plan turns on {settings}")
     if sessions := memory.sessions:
         line = f"duplex sessions: {sessions.count}, each with a context of {sessions.context}"
         lines.append(line + "; while all are open, other requests for speech are refused" * sessions.fill_last_stage)
@@ -88,4 +91,5 @@ def _as_dict(memory: "Plan") -> dict[str, Any]:
         stage |= {name: capacity[name] for name in ("kv_blocks", "max_model_len", "max_num_seqs")}
         stage["replicas"] = [replica.devices for replica in memory.layout.replicas(stage["stage_id"])]
     plan = {"total_bytes": memory.total_bytes, "budgets": list(map(asdict, memory.budgets)), "stages": stages}
+    plan |= {"turned_on": memory.turned_on} if memory.turned_on else {}
     return plan | ({"sessions": asdict(memory.sessions)} if memory.sessions else {})

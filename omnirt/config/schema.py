@@ -26,8 +26,15 @@ from omnirt.errors import ConfigError
 MIB = 2**20
 INIT_TIMEOUT_S = 600.0
 STALL_TIMEOUT_S = 120.0
+# A diffusion stage gains nothing from more requests at once, and one of its steps can take minutes.
+DIFFUSION_DEFAULTS = {"max_num_seqs": 1, "stall_timeout_s": 1800.0}
+DIFFUSION_ONLY = (
+    *("ulysses_degree", "ring_degree", "vae_patch_parallel_size", "text_encoder_tp_size", "vae_use_tiling"),
+    *("enable_layerwise_offload", "adaln_precompute", "cache_backend", "task_type"),
+)
 _ENGINES_OWN = ("quantization", "tensor_parallel_size")
-_Degree = Annotated[Positive, Field(le=256)]
+_MOST_RANKS = 256
+_Degree = Annotated[Positive, Field(le=_MOST_RANKS)]
 
 
 class _Section(BaseModel):
@@ -145,10 +152,16 @@ class StageSettings(PipelineWide):
     devices: Devices = "0"  # left out: as many as the stage needs, from 0
     num_replicas: _Degree = 1
     tensor_parallel_size: _Degree = 1
-    ulysses_degree: Positive = 1
-    ring_degree: Positive = 1
+    ulysses_degree: _Degree = 1
+    ring_degree: _Degree = 1
     cfg_parallel_size: Positive = 1
-    vae_patch_parallel_size: Positive = 1
+    vae_patch_parallel_size: _Degree = 1
+    text_encoder_tp_size: _Degree = 1
+    vae_use_tiling: bool = False
+    enable_layerwise_offload: bool | None = None  # None: if the stage does not fit without
+    adaln_precompute: bool | None = None  # likewise
+    cache_backend: Literal["none", "first_block", "cache_dit", "tea_cache"] = "none"  # the last three are one
+    task_type: Name | None = None
     max_num_seqs: Positive = 32
     max_num_batched_tokens: Positive = 512
     max_model_len: Positive | None = None
@@ -164,8 +177,10 @@ class StageSettings(PipelineWide):
 
     @model_validator(mode="after")
     def _replicas_divide_devices(self) -> Self:
+        if (ranks := self.tensor_parallel_size * self.ulysses_degree * self.ring_degree) > _MOST_RANKS:
+            raise ValueError(f"tensor_parallel_size x ulysses_degree x ring_degree is {ranks}, above {_MOST_RANKS}")
         if "devices" not in self.model_fields_set:
-            vars(self)["devices"] = ",".join(map(str, range(self.num_replicas * self.tensor_parallel_size)))
+            vars(self)["devices"] = ",".join(map(str, range(self.num_replicas * ranks)))
         if len(self.devices.split(",")) % self.num_replicas:
             raise ValueError(
                 f'num_replicas {self.num_replicas} does not divide devices "{self.devices}"; '

@@ -17,10 +17,7 @@ NO_EFFECT = {
     "input_connectors": _TRANSPORT,
     "output_connectors": _TRANSPORT,
     "distributed_executor_backend": "a stage's ranks are processes on one host; `executor: ray` spreads the stages",
-    "ulysses_degree": "only chat models are split, by tensor_parallel_size",
-    "ring_degree": "only chat models are split, by tensor_parallel_size",
-    "cfg_parallel_size": "only chat models are split, by tensor_parallel_size",
-    "vae_patch_parallel_size": "only chat models are split, by tensor_parallel_size",
+    "cfg_parallel_size": "guidance branches run in turn; ulysses_degree spreads each over ranks",
     "quantization": "weights are not quantized",
     "trust_remote_code": "a checkpoint's Python is never run",
 }

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from omnirt.engine.conversation import Conversation
-from omnirt.engine.core import ChatOptions, Engine, Events, SpeechOptions
+from omnirt.engine.core import ChatOptions, Engine, SpeechOptions
 from omnirt.engine.results import Reply, Speech, Transcript, to_reply, to_speech, to_transcript
 from omnirt.engine.sampling import Sampling
 from omnirt.engine.setup import resolve, sources_required
+from omnirt.engine.traffic import Events
 from omnirt.engine.validation import validate
 from omnirt.engine.voices.library import Sample
 from omnirt.errors import EngineError, InvalidRequestError

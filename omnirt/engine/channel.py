@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from omnirt import logs
-from omnirt.engine.core import Done, Engine, Events
+from omnirt.engine.core import Engine
 from omnirt.engine.fleet import Home
 from omnirt.engine.journey import Journey
 from omnirt.engine.metrics import Metrics
 from omnirt.engine.trace import Trace
+from omnirt.engine.traffic import Done, Events
 from omnirt.errors import OmnirtError, UnavailableError
 from omnirt.models.base import Hop
 from omnirt.runtime.messages import Append, Audio, EndReason, EndTurn, Finish, ReplacePrompt, Update
@@ -56,7 +57,7 @@ class Channel:
                             return
                 except UnavailableError:
                     stages = [hop.stage for hop in route]
-                    if seen or not (self._metrics and await self._engine.may_retry(trace, stages)):
+                    if seen or not (self._metrics and await self._engine.traffic.may_retry(trace, stages)):
                         raise
         except OmnirtError as error:
             self._end("error", error)
@@ -72,7 +73,7 @@ class Channel:
         self._drop()
         self._journey = self._engine.fleet.open(route, playback_speed, logs.request_id.get(), self._home)
         self._route, self._epoch = route, 0
-        self._engine.standing.update(hop.stage for hop in route)
+        self._engine.traffic.standing.update(hop.stage for hop in route)
 
     def feed(self, *updates: Update) -> None:
         for update in updates:
@@ -92,7 +93,7 @@ class Channel:
             while len(ends) < len(journey.replicas):
                 stage, output = await journey.next(past=ends)
                 if output.finish and (output.finish.failed or output.epoch >= self._epoch):
-                    self._engine.checked(stage, output.finish)
+                    self._engine.traffic.checked(stage, output.finish)
                 if output.epoch < self._epoch:
                     if output.finish:
                         self._drop()
@@ -135,5 +136,5 @@ class Channel:
     def _drop(self) -> None:
         if self._journey is not None:
             self._journey.close()
-            self._engine.standing.subtract(self._journey.replicas.keys())
+            self._engine.traffic.standing.subtract(self._journey.replicas.keys())
         self._journey, self._route = None, []

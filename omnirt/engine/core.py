@@ -1,10 +1,8 @@
-"""The life of a request, from admission to its last output. The server and the Python API both stand on this."""
+"""From what callers ask for to routes through the workers. The server and the Python API both stand on this."""
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,41 +17,26 @@ from omnirt.engine.fleet import Fleet
 from omnirt.engine.launching import jobs_of
 from omnirt.engine.layout import Replica
 from omnirt.engine.metrics import Metrics
+from omnirt.engine.painting import Easel
 from omnirt.engine.plan import make_plan
 from omnirt.engine.sampling import resolve_sampling
-from omnirt.engine.sessions import slots
-from omnirt.engine.trace import Trace
+from omnirt.engine.traffic import Events, Traffic, too_long
 from omnirt.engine.voices.library import DEFAULT, Sample, VoiceLibrary
 from omnirt.engine.voices.recordings import Recordings
-from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
+from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.base import Chat, Duplex, Hop, Listening, Opening, Reference, Sound, Task, Tools, Turn, Utterance
 from omnirt.models.cascade.pipeline import Cascade
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Audio, EndReason, Finish, Item, SamplingParams, Segment, Usage
+from omnirt.runtime.messages import SamplingParams, Segment
 from omnirt.worker.protocol import Loaded
 from omnirt.worker.sockets import new_secret
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_TOKEN = 128  # characters; it bounds the text that is worth tokenising
-_FAILURES: dict[type, str] = {InvalidRequestError: "invalid", OverloadedError: "overloaded"}
 _FLAGS: dict[Task, str] = {"chat": "--llm", "speech": "--tts", "transcription": "--asr"}
-
-
-@dataclass(frozen=True, slots=True)
-class Done:
-    reason: EndReason
-    usage: Usage  # of the stage that answers
-    stages: Mapping[int, Finish]
-    heard_s: float  # the length of the request's audio
-
-
-Events = AsyncGenerator[Item | Done, None]
-"""A request starts at the first `anext`, ends with `Done` or an exception, and is aborted by `aclose`."""
-
-_Route = Callable[[], Awaitable[tuple[list[Hop], float]]]  # with the seconds of audio in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,12 +94,11 @@ class Engine:
         self.metrics = Metrics(self.name, plan.layout.workers)
         self._progress = progress
         self._settings = [deployment.stage(stage.stage_id) for stage in plan.stages]
-        self._admitted: dict[Trace, float] = {}  # the seconds of audio that each request holds
-        self.standing = Counter[int]()  # by stage: sessions' open routes
-        self._passing = Counter[int]()  # and other requests
         secret = new_secret() if executor.ip else None
         jobs = [jobs_of(worker, plan, deployment, sources, platform.name, secret) for worker in plan.layout.workers]
         self.fleet = Fleet(plan.layout, executor, jobs, init_timeout_s, self.metrics, self._loaded)
+        self.traffic = Traffic(deployment, plan, self.pipeline.tasks, self.fleet, self.metrics)
+        self.easel = Easel(self.name, plan, deployment, self.traffic)
 
     @property
     def problem(self) -> str | None:
@@ -125,7 +107,7 @@ class Engine:
 
     def download(self) -> None:
         try:
-            for spec in self.pipeline.stages:
+            for spec in self.plan.layout.specs:
                 spec.download()
         except BaseException:
             self._executor.close()
@@ -150,15 +132,6 @@ class Engine:
         self._executor.close()
         await self.media.decoder.aclose()
 
-    def check_room(self) -> None:
-        limit = self.deployment.limits.max_queued_requests
-        if len(self.fleet.down()) == len(self.plan.stages):
-            self.metrics.failed("error")
-            raise UnavailableError(self.problem)
-        if len(self._admitted) >= limit:
-            self.metrics.failed("overloaded")
-            raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
-
     def voices(self) -> list[str]:
         """The model's own and the stored ones, the default first. It reads the disk."""
         return self.library.names(self.library.stored())
@@ -181,7 +154,9 @@ class Engine:
             samples = sum(len(part.samples) for turn in turns for part in turn.parts if isinstance(part, Sound))
             return hops, samples / self.pipeline.input_rate
 
-        return self._run("chat", route, options.live, 1.0 if options.live and options.voice is not None else None)
+        return self.traffic.run(
+            "chat", route, options.live, 1.0 if options.live and options.voice is not None else None
+        )
 
     def check_chat(self, options: ChatOptions) -> int:
         """Refuse what cannot be answered, before any media or voice is read. It returns the stage that answers."""
@@ -229,7 +204,7 @@ class Engine:
             sampling = self._sampling(stage, {name: value for name, value in given.items() if value is not None})
             return await asyncio.to_thread(self.pipeline.speak, await self._utterance(text, options), sampling), 0
 
-        return self._run("speech", route, playback_speed is not None, playback_speed)
+        return self.traffic.run("speech", route, playback_speed is not None, playback_speed)
 
     async def check_speech(self, options: SpeechOptions) -> SpeechOptions:
         """For many texts. A recording that they bring is read now, and a name is looked up again for each."""
@@ -261,14 +236,14 @@ class Engine:
         async def route() -> tuple[list[Hop], float]:
             resolved = self._sampling(self._stage_for("transcription", "model"), sampling)
             with about("file"):
-                if isinstance(data, bytes) and any(self._admitted.values()):  # Decoding an hour takes seconds.
+                if isinstance(data, bytes) and self.traffic.holds_audio:  # Decoding an hour takes seconds.
                     most_s = self.deployment.limits.max_audio_seconds
-                    self._check_audio_room(await self.media.decoder.least_seconds(data, max_seconds=most_s))
+                    self.traffic.check_audio_room(await self.media.decoder.least_seconds(data, max_seconds=most_s))
                 sound = data if isinstance(data, Sound) else await self.media.sound(data)
             hops = await asyncio.to_thread(self.pipeline.transcribe, sound, options, resolved)
             return hops, len(sound.samples) / self.pipeline.input_rate
 
-        return self._run("transcription", route, live, None, admitted)
+        return self.traffic.run("transcription", route, live, None, admitted)
 
     async def _hear(self, recording: bytes) -> str:
         events = self.transcribe(recording, Listening(), {"seed": 0}, admitted=True)
@@ -277,102 +252,6 @@ class Engine:
     def check_listening(self, options: Listening) -> None:
         sampling = self._sampling(self._stage_for("transcription", "model"), {})
         self.pipeline.transcribe(Sound(np.zeros(1, np.float32)), options, sampling)
-
-    async def _run(
-        self, task: Task, route: _Route, live: bool, playback_speed: float | None, admitted: bool = False
-    ) -> Events:
-        """Unless it is `live`, a request's output is held until its end, so that it can begin again unseen."""
-        if not admitted:
-            self.check_room()
-        trace, seen = Trace(task, playback_speed), False
-        try:
-            while True:
-                held: list[Item] = []
-                stages: list[int] = []
-                try:
-                    async with aclosing(self._attempt(route, trace, stages)) as items:
-                        async for item in items:
-                            seen = live
-                            if live:
-                                yield item
-                            else:
-                                held.append(item)
-                    break
-                except UnavailableError:
-                    if seen or not await self.may_retry(trace, stages):
-                        raise
-        except BaseException as error:
-            reason = _FAILURES.get(type(error), "error")
-            self.metrics.failed(reason if isinstance(error, Exception) else "aborted", trace, error)
-            raise
-        finally:
-            heard_s = self._admitted.pop(trace)
-        finishes = dict(sorted((visit.stage, visit.finish) for visit in trace.visits))
-        ended: EndReason = "stop" if all(finish.reason == "stop" for finish in finishes.values()) else "length"
-        answer = finishes[self.pipeline.tasks[task]]
-        self.metrics.succeeded(trace, ended, list(finishes.values()), answer)
-        held.reverse()
-        while held:
-            yield held.pop()
-        yield Done(ended, answer.usage, finishes, heard_s)
-
-    async def _attempt(self, route: _Route, trace: Trace, stages: list[int]) -> AsyncGenerator[Item, None]:
-        """It lists the route's stages in `stages`, unless one of them was down already when the request came."""
-        self._admitted[trace], down = 0, self.fleet.down()
-        hops, heard_s = await route()  # Made again for a retry: an hour of audio need not stay here too.
-        self._check_audio_room(heard_s)
-        self._admitted[trace] = heard_s
-        if not any(hop.stage in down for hop in hops):
-            stages += (hop.stage for hop in hops)
-        with (
-            self._beside_calls([hop.stage for hop in hops]),
-            closing(self.fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey,
-        ):
-            del hops
-            while len(trace.visits) < len(journey.replicas):
-                stage, output = await journey.next()
-                for item in output.items:
-                    if isinstance(item, Audio):
-                        trace.audio(len(item.samples) / item.sample_rate)
-                    yield item
-                if output.finish:
-                    trace.visited(stage, self.plan.stages[stage].name, journey.replicas[stage].index, output.finish)
-                    self.checked(stage, output.finish)
-
-    async def may_retry(self, trace: Trace, stages: Sequence[int]) -> bool:
-        """Wait for replicas in place of those that a request has lost. Once only: it may be what killed them."""
-        if trace.retries or not stages or not await self.fleet.recovered(stages, self.deployment.restart_wait_s):
-            return False
-        self.metrics.retried(trace)
-        return True
-
-    def _check_audio_room(self, seconds: float) -> None:
-        held, limit = sum(self._admitted.values()), self.deployment.limits.max_queued_audio_seconds
-        if held and seconds and held + seconds > limit:
-            raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
-
-    @contextmanager
-    def _beside_calls(self, stages: Sequence[int]) -> Iterator[None]:
-        """A call cannot wait for a slot, nor afford to lose one. While any is open, others get only the spare ones."""
-        for stage in stages if self.plan.sessions else ():
-            held, room = self.standing[stage], slots(self.deployment, stage)
-            if held and held + self._passing[stage] >= room:
-                name = self.plan.stages[stage].name
-                raise OverloadedError(f"sessions hold {held} of the {room} slots of stage {stage} ({name}); try later")
-        self._passing.update(stages)
-        try:
-            yield
-        finally:
-            self._passing.subtract(stages)
-
-    def checked(self, stage: int, finish: Finish) -> Finish:
-        if finish.reason == "invalid":
-            raise InvalidRequestError(finish.message, finish.param)
-        if finish.reason == "error":
-            raise EngineError(f"stage {stage} ({self.plan.stages[stage].name}) failed: {finish.message}")
-        if finish.reason == "context_full" and not finish.usage.generated_tokens:
-            raise too_long(finish.message)
-        return finish
 
     def _stage_for(self, task: Task, param: str) -> int:
         if task in self.pipeline.tasks:
@@ -422,7 +301,3 @@ def _open_executor(
 def _check_length(text: str, limit: int, param: str) -> None:
     if len(text) > limit:
         raise InvalidRequestError(f"{len(text)} characters exceed the limit of {limit}", param, "limit_exceeded")
-
-
-def too_long(cause: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{cause}; shorten the conversation", "messages", "context_length_exceeded")

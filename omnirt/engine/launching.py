@@ -6,6 +6,7 @@ from omnirt.config.schema import Deployment
 from omnirt.engine.layout import Worker
 from omnirt.engine.plan import Plan
 from omnirt.engine.process import Job
+from omnirt.models.diffusion.base import PainterSpec
 from omnirt.models.registry import Sources
 from omnirt.worker.protocol import Launch, StageLaunch
 
@@ -19,11 +20,13 @@ def jobs_of(
         before = deployment.stage(replica.stage - 1) if replica.stage else deployment
         processes = [worker.processes.index(process) for process in replica.processes]
         streams = settings.async_chunk and before.async_chunk
+        spec, timeout_s = plan.layout.specs[replica.stage], settings.stall_timeout_s
+        arranged = spec.arrangement if isinstance(spec, PainterSpec) else None
         stages.append(
-            StageLaunch(replica.stage, processes, planned.dtype, planned.capacity, streams, settings.stall_timeout_s)
+            StageLaunch(replica.stage, processes, planned.dtype, planned.capacity, streams, timeout_s, arranged)
         )
         for process in replica.processes:
-            environments.setdefault(process, {}).update(plan.layout.specs[replica.stage].environment() | settings.env)
+            environments.setdefault(process, {}).update(spec.environment() | settings.env)
     count = len(worker.processes)
     return [
         Job(

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omnirt.config.schema import Deployment
+from omnirt.engine.arranging import arrangement_of, unhonoured_settings
 from omnirt.errors import ConfigError
 from omnirt.models.base import StageSpec
+from omnirt.models.diffusion.base import PainterSpec
 from omnirt.parallel.group import Group
 
 
@@ -57,14 +59,21 @@ def make_layout(stages: Sequence[StageSpec], deployment: Deployment) -> Layout:
     specs, replicas, unhonoured = [], [], []
     for stage, whole in enumerate(stages):
         settings, label = deployment.stage(stage), f"stage {stage} ({whole.name})"
-        ranks, groups = settings.tensor_parallel_size, settings.device_groups
+        ranks, groups, degrees = settings.tensor_parallel_size, settings.device_groups, "tensor_parallel_size"
         try:
-            specs.append(spec := whole.split(Group(0, ranks)) if ranks > 1 else whole)
+            if isinstance(whole, PainterSpec):
+                spec: StageSpec = whole.arranged(arrangement_of(settings))
+                degrees += " x ulysses_degree x ring_degree"
+            else:
+                spec = whole.split(Group(0, ranks)) if ranks > 1 else whole
         except ConfigError as error:
-            raise ConfigError(f"{label}: {error}; change its tensor_parallel_size") from None
+            cure = "" if isinstance(whole, PainterSpec) else "; change its tensor_parallel_size"
+            raise ConfigError(f"{label}: {error}{cure}") from None
+        specs.append(spec)
+        unhonoured += (f"stages[{stage}].{line}" for line in unhonoured_settings(spec, settings))
         if len(groups[0]) < spec.ranks:
             raise ConfigError(
-                f'{label} has devices "{settings.devices}", and tensor_parallel_size {spec.ranks} with num_replicas '
+                f'{label} has devices "{settings.devices}", and {degrees} {spec.ranks} with num_replicas '
                 f"{len(groups)} needs {spec.ranks * len(groups)}; list that many, or leave devices out"
             )
         if spec.ranks < ranks:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from omnirt.config.schema import Deployment, StageSettings
+from omnirt.engine.arranging import leaner
 from omnirt.engine.executor import Executor, Room
 from omnirt.engine.layout import Layout, make_layout
 from omnirt.engine.sessions import Sessions, plan_sessions, unhonoured_policies
@@ -55,6 +56,7 @@ class Plan:
     layout: Layout
     budgets: list[Budget]
     sessions: Sessions | None = None  # of a natively duplex model
+    turned_on: Sequence[str] = ()  # settings of the diffusion stage, without which it would not fit
 
     @property
     def total_bytes(self) -> int:
@@ -73,6 +75,28 @@ def make_plan(
         place = Executor(platform).place
     devices = [device for worker in layout.workers for device in worker.devices]
     rooms = place(layout) if place else {device: Room(f"device {device}") for device in devices}
+    turned_on: list[str] = []
+    while True:
+        try:
+            stages, budgets = _fitted(layout, deployment, platform, rooms)
+            break
+        except _NoRoom:
+            last = len(layout.specs) - 1  # A diffusion stage comes last.
+            if (found := leaner(layout.specs[last], deployment.stage(last))) is None:
+                raise
+            layout.specs[last] = found[0]
+            turned_on.append(found[1])
+    layout.unhonoured.extend(unhonoured_policies(pipeline, deployment))
+    if not pipeline.natively_duplex:
+        return Plan(stages, layout, budgets, turned_on=turned_on)
+    names, first = [stage.name for stage in stages], stages[0]
+    sessions = plan_sessions(deployment, names, first.capacity, (platform or Platform).block_size)
+    return Plan(stages, layout, budgets, sessions)
+
+
+def _fitted(
+    layout: Layout, deployment: Deployment, platform: Platform | None, rooms: Mapping[int, Room]
+) -> tuple[list[StagePlan], list[Budget]]:
     drafts = []
     for stage, spec in enumerate(layout.specs):
         totals = (rooms[device].total_bytes for replica in layout.replicas(stage) for device in replica.devices)
@@ -86,13 +110,11 @@ def make_plan(
     # Replicas are alike, so the tightest of a stage's devices sizes them all.
     blocks = [min(counts) for counts in zip(*(pool.blocks() for pool in pools.values()), strict=True)]
     stages = [draft.with_blocks(count) for draft, count in zip(drafts, blocks, strict=True)]
-    budgets = [Budget(name, pool.needs(blocks), pool.free) for name, pool in sorted(pools.items())]
-    layout.unhonoured.extend(unhonoured_policies(pipeline, deployment))
-    if not pipeline.natively_duplex:
-        return Plan(stages, layout, budgets)
-    names, first = [stage.name for stage in stages], stages[0]
-    sessions = plan_sessions(deployment, names, first.capacity, (platform or Platform).block_size)
-    return Plan(stages, layout, budgets, sessions)
+    return stages, [Budget(name, pool.needs(blocks), pool.free) for name, pool in sorted(pools.items())]
+
+
+class _NoRoom(ConfigError):
+    pass
 
 
 class _Pool:
@@ -117,7 +139,7 @@ class _Pool:
             return wanted
         if (smallest := self.needs(least)) > self.free:
             needs = ", ".join(f"stage {s.stage_id} ({s.name}) {size(needed)}" for s, needed in self._stages(least))
-            raise ConfigError(
+            raise _NoRoom(
                 f"on {self._name} the pipeline needs at least {size(smallest)} ({needs}) and {size(self.free)} is "
                 "free; use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or "
                 "kv_cache_memory_bytes"
@@ -185,7 +207,7 @@ class _Draft:
         if memory and settings.gpu_memory_utilization and self._plan.on_device:
             cap, needed = int(memory * settings.gpu_memory_utilization), self.with_blocks(self.least_blocks).total_bytes
             if needed > cap:
-                raise ConfigError(
+                raise _NoRoom(
                     f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
                 )
             most = (cap - self._plan.total_bytes) // (self._block_bytes or 1)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from omnirt.engine.core import Done
+from omnirt.engine.traffic import Done
 from omnirt.runtime.messages import Audio, Item, Logprob, Segment, Text, Usage
 
 

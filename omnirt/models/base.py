@@ -23,7 +23,7 @@ from omnirt.runtime.split import Shard
 from omnirt.runtime.stage import Stage
 
 Modality = Literal["text", "audio", "image", "video"]
-Task = Literal["chat", "speech", "transcription"]
+Task = Literal["chat", "speech", "transcription", "image", "video"]
 # OpenAI's own voices, which stock clients ask for.
 STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 

@@ -1,6 +1,7 @@
 """Which family serves a checkpoint."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from omnirt.models.cascade.speaker import Speaker
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.cosyvoice3.speaker import CosyVoice3
 from omnirt.models.decoder.spec import TextSpec
+from omnirt.models.diffusion.base import PainterSpec
 from omnirt.models.minicpm_o.pipeline import MiniCpmO
 from omnirt.models.piper.speaker import PiperSpeaker
 from omnirt.models.qwen3_omni.pipeline import Qwen3Omni
@@ -22,6 +24,8 @@ from omnirt.models.whisper.spec import WhisperSpec
 _QWEN3_OMNI, _MINICPM_O = "qwen3_omni_moe", "minicpmo"
 _WHOLE: dict[str | None, Callable[[Checkpoint, str | None], Pipeline]] = {_QWEN3_OMNI: Qwen3Omni, _MINICPM_O: MiniCpmO}
 _SMALL = 10**10  # parameters
+_PIPELINE_INDEXES = ("modular_model_index.json", "model_index.json")
+_PAINTERS = "diffusers' MiniMax-H3, Qwen-Image, Flux and Wan"
 _ROLES = ("asr", "llm", "tts")
 _FAMILIES: dict[str, type[StageSpec]] = {
     "llama": TextSpec,
@@ -63,7 +67,8 @@ def open_pipeline(sources: Sources) -> Pipeline:
             speaker = family(checkpoint)
         else:
             writers.append(_open_stage(checkpoint))
-    cascade = Cascade(writers, speaker, sources.voice)
+    painter = _painter(Checkpoint(sources.model)) if sources.model else None
+    cascade = Cascade(writers, speaker, sources.voice, painter)
     for stage_id, stage in enumerate(cascade.stages):
         if stage_id in sources.vllm and not isinstance(stage, VllmSpec):
             raise ConfigError(
@@ -76,7 +81,7 @@ def open_pipeline(sources: Sources) -> Pipeline:
 def own_deployment(sources: Sources) -> OwnDeployment | None:
     """The bundled deploy file of a family that is served alone."""
     named = [source for flag in ("model", *_ROLES) if (source := getattr(sources, flag))]
-    if len(named) != 1:
+    if len(named) != 1 or is_diffusion(Checkpoint(named[0])):
         return None
     if (model_type := _model_type(checkpoint := Checkpoint(named[0]))) == _QWEN3_OMNI:
         return OwnDeployment(_QWEN3_OMNI, checkpoint.parameter_counts().total() > _SMALL)
@@ -91,7 +96,10 @@ def cascade_parts(sources: Sources) -> dict[str, Checkpoint]:
     for flag in (*_ROLES, "model"):
         if (source := getattr(sources, flag)) is None:
             continue
-        checkpoint = Checkpoint(source)
+        if is_diffusion(checkpoint := Checkpoint(source)):
+            if flag == "model":
+                continue
+            raise ConfigError(f"--{flag} {source}: this model makes pictures or video; name it without a flag")
         # What no family of ours knows may still be a chat model that vLLM serves.
         role = _role(checkpoint) or ("llm" if flag == "model" else flag)
         if flag not in (role, "model"):
@@ -100,6 +108,40 @@ def cascade_parts(sources: Sources) -> dict[str, Checkpoint]:
             raise ConfigError(f"{source} and --{role} both give the {role} model; leave one out")
         parts[role] = checkpoint
     return {role: parts[role] for role in _ROLES if role in parts}
+
+
+def cascade_length(sources: Sources) -> int:
+    """How many stages come before the one that makes pictures or video."""
+    parts = cascade_parts(sources).values()
+    return sum(len(family(part).stages) if (family := _speaker(part)) else 1 for part in parts)
+
+
+def is_diffusion(checkpoint: Checkpoint) -> bool:
+    return _pipeline_index(checkpoint) is not None
+
+
+def _pipeline_index(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    for download in (False, True):
+        if download and (_model_type(checkpoint) or _speaker(checkpoint)):
+            break
+        for name in _PIPELINE_INDEXES:
+            if checkpoint.find(name, download):
+                return checkpoint.json(name)
+    return None
+
+
+def _painter(checkpoint: Checkpoint) -> PainterSpec | None:
+    if (index := _pipeline_index(checkpoint)) is None:
+        return None
+    if find_spec("diffusers") is None:
+        raise ConfigError(f"{checkpoint.source} needs diffusers; run: pip install 'omnirt[diffusion]'")
+    if str(index.get("_class_name")).startswith("MiniMaxH3"):
+        from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
+
+        return MiniMaxH3Spec(checkpoint)
+    from omnirt.models.diffusion.adapter.spec import AdapterSpec
+
+    return AdapterSpec(checkpoint)
 
 
 def _role(checkpoint: Checkpoint) -> str | None:
@@ -123,7 +165,7 @@ def _speaker(checkpoint: Checkpoint) -> type[Speaker] | None:
 def _open_stage(checkpoint: Checkpoint) -> StageSpec:
     config, elsewhere = checkpoint.json("config.json"), "a chat model may run with --llm-engine vllm"
     if (family := _FAMILIES.get(config.get("model_type", ""))) is None:
-        served = f"{', '.join(_FAMILIES)}, Qwen3-Omni, MiniCPM-o 4.5, CosyVoice3 and Piper voices"
+        served = f"{', '.join(_FAMILIES)}, Qwen3-Omni, MiniCPM-o 4.5, CosyVoice3, Piper voices and {_PAINTERS}"
         raise ConfigError(
             f"{checkpoint.source} is a model of type {config.get('model_type')!r}; omnirt serves {served}; {elsewhere}"
         )
@@ -136,6 +178,8 @@ def _native(sources: Sources) -> Pipeline | None:
     """A model that is a whole pipeline."""
     named = {flag: Checkpoint(source) for flag in ("model", *_ROLES) if (source := getattr(sources, flag))}
     for flag, checkpoint in named.items():
+        if is_diffusion(checkpoint):
+            continue
         if (family := _WHOLE.get(_model_type(checkpoint))) is None or (flag != "model" and sources.vllm):
             continue
         if list(named) != ["model"] or sources.vllm:

@@ -103,6 +103,9 @@ class _Model(ABC, Generic[PayloadT, StateT]):
     def open(self, sampling: SamplingParams) -> StateT:
         """The state of a new request, or of one whose prompt was replaced."""
 
+    def close(self, state: StateT) -> None:
+        """Let go of what the state holds elsewhere. A step with it may be under way, and must not be waited for."""
+
     def prepare(self, payload: Payload) -> object:
         """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop, and its
         result is kept alive until the request ends."""

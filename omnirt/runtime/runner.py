@@ -106,7 +106,8 @@ class ModelRunner:
             request.epoch += 1
             request.usage_before_turn = copy(request.usage)
             request.inbox.clear()
-            request.state, request.input, request.ended = None, None, "stop"
+            self._close(request)
+            request.input, request.ended = None, "stop"
             request.stepping = request.closed = False
             # An empty output tells the next edge of the new epoch now, not at its first token.
             self._outbox.append(StageOutput(request.id, request.epoch))
@@ -122,6 +123,7 @@ class ModelRunner:
         if (request := self._requests.pop(request_id, None)) is None:
             return None
         self._scheduler.release(request)
+        self._close(request)
         self._drop_unsent(request)
         return request.usage
 
@@ -278,6 +280,12 @@ class ModelRunner:
         request.replayed = False
 
     @final
+    def _close(self, request: Request) -> None:
+        state, request.state = request.state, None
+        if state is not None:
+            self.model.close(state)
+
+    @final
     def _drop_unsent(self, request: Request) -> None:
         self._outbox = [output for output in self._outbox if output.request_id != request.id]
 
@@ -285,6 +293,7 @@ class ModelRunner:
     def _finish(self, request: Request, finish: Finish) -> None:
         del self._requests[request.id]
         self._scheduler.release(request)
+        self._close(request)
         now = time.monotonic()
         began = request.admitted_at or now
         finish = replace(finish, usage=request.usage, queue_s=began - request.arrived_at, busy_s=now - began)

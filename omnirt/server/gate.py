@@ -42,7 +42,7 @@ class Gate:
         if scope["type"] == "websocket":
             return await self._app(scope, exchange.receive, exchange.send)
         if scope["method"] == "POST":
-            self._engine.check_room()
+            self._engine.traffic.check_room()
         if (body := await self._read_body(exchange)) is not None:
             await self._until_disconnect(scope, body, exchange.receive, exchange.send)
 

@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from omnirt.config.values import Integer, Positive, Real
 from omnirt.engine.conversation import about
-from omnirt.engine.core import Done, Engine, Events, SpeechOptions
+from omnirt.engine.core import Engine, SpeechOptions
+from omnirt.engine.traffic import Done, Events
 from omnirt.engine.voices.library import DEFAULT, Sample
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.encode import CONTENT_TYPES, AudioFormat, check_sample_rate

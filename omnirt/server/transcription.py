@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from omnirt.engine.core import Engine, Events
+from omnirt.engine.core import Engine
 from omnirt.engine.results import Transcript, to_transcript
+from omnirt.engine.traffic import Events
 from omnirt.engine.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Listening

@@ -63,7 +63,7 @@ def _serve(encoded_launch: bytes) -> None:
 
     woken = threading.Event()
     try:
-        hosted = load_stages(launch, send, woken.set)
+        hosted = load_stages(launch, send, woken.set, lambda cause: loop.give_up(cause))
     except Exception as error:
         if not isinstance(error, OmnirtError):
             logger.exception("loading failed")

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 import torch
 
 from omnirt.models.base import StageSetup, StageSpec
+from omnirt.models.diffusion.base import PainterSpec, Studio
 from omnirt.models.registry import open_pipeline
-from omnirt.parallel.group import Group, join
+from omnirt.parallel.group import join
+from omnirt.parallel.mesh import Mesh, make_mesh
 from omnirt.platforms.base import Platform
 from omnirt.platforms.discovery import load_platform
+from omnirt.runtime.denoising import Denoising, Rank
 from omnirt.runtime.edge import Link
 from omnirt.runtime.messages import Payload, SamplingParams
 from omnirt.runtime.split import Follower
@@ -27,26 +30,35 @@ _WARM_STEPS = 3
 @dataclass(frozen=True, slots=True)
 class Hosted:
     stages: dict[int, Stage]  # in the pipeline's order
-    followers: list[Follower]  # its ranks of stages that another process leads
+    followers: list[Follower | Rank]  # its ranks of stages that another process leads
     link_to: Callable[[int, Payload], Link]
 
 
-def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None]) -> Hosted:
+def load_stages(
+    launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None], give_up: Callable[[str], None]
+) -> Hosted:
     platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
     led: dict[int, StageLaunch] = {}
     stages: dict[int, Stage] = {}
     measured: dict[int, Measured] = {}
-    followers, reserved = [], 0
-    for settings, group in _own_stages(launch, platform):
-        index, dtype, capacity = settings.stage, getattr(torch, settings.dtype), settings.capacity
-        spec = specs[index].split(group) if group.size > 1 else specs[index]
+    followers: list[Follower | Rank] = []
+    reserved = 0  # for the steps of stages that are not measured
+    for settings, mesh in _own_stages(launch, platform):
+        index, dtype, capacity, group = settings.stage, getattr(torch, settings.dtype), settings.capacity, mesh.whole
+        spec, rank = specs[index].split(group) if group.size > 1 else specs[index], None
         began, setup = time.monotonic(), StageSetup(platform, dtype, capacity, wake, settings.stall_timeout_s)
-        if group.rank:  # The leader's cache is as planned, or smaller.
-            followers.append(Follower(spec.load_shard(platform, dtype), platform, dtype, capacity))
+        if isinstance(spec, PainterSpec) and settings.arrangement:
+            spec = painter = spec.arranged(settings.arrangement)
+            rank = Rank(painter.painter(Studio(platform, dtype, settings.arrangement, mesh)), mesh, platform, give_up)
+        if rank or group.rank:
             reserved += spec.working_bytes(dtype, capacity.max_num_seqs, capacity.max_num_batched_tokens)
+        if group.rank:  # The leader's cache is as planned, or smaller.
+            followers.append(rank or Follower(spec.load_shard(platform, dtype), platform, dtype, capacity))
         else:
             led[index] = settings
-            if platform.dedicated_memory and (inputs := spec.heaviest(capacity)):
+            if rank:
+                stages[index] = setup.runner(Denoising(rank))
+            elif platform.dedicated_memory and (inputs := spec.heaviest(capacity)):
                 measured[index] = measure(spec, setup, inputs)
             else:
                 stages[index] = _warm(spec, spec.build(setup))
@@ -64,11 +76,16 @@ def load_stages(launch: Launch, announce: Callable[[Loaded], None], wake: Callab
     )
 
 
-def _own_stages(launch: Launch, platform: Platform) -> list[tuple[StageLaunch, Group]]:
-    own = [(settings, Group()) for settings in launch.stages if settings.processes == [launch.process]]
+def _own_stages(launch: Launch, platform: Platform) -> list[tuple[StageLaunch, Mesh]]:
+    own = [(settings, Mesh()) for settings in launch.stages if settings.processes == [launch.process]]
     if split := [settings for settings in launch.stages if len(settings.processes) > 1]:
         group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform)
-        own += [(settings, group) for settings in split if (group := group_of(settings.processes))]
+        for settings in split:
+            if settings.arrangement:
+                mesh = make_mesh(settings.arrangement.degrees, settings.processes, group_of)
+            else:
+                mesh = Mesh(group) if (group := group_of(settings.processes)) else None
+            own += [(settings, mesh)] if mesh else []
     return sorted(own, key=lambda pair: pair[0].stage)
 
 

@@ -87,6 +87,10 @@ class StepLoop:
             if idle_pulses * PULSE_S == IDLE_S:
                 return_free_memory()
 
+    def give_up(self, cause: str) -> None:
+        with self._changed:
+            self._send(Broken(cause))
+
     def _check_stalls(self, timeouts_s: Mapping[int, float]) -> None:
         now, step = time.monotonic(), self._stepping
         late = {leg: stage for leg, (stage, since) in self._preparing.items() if now - since > timeouts_s[stage]}

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from omnirt.models.base import Hop
+from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.registry import Sources
 from omnirt.runtime.messages import StageLoad, StageOutput, Update
 from omnirt.runtime.scheduler import Capacity
@@ -33,6 +34,7 @@ class StageLaunch(Struct, frozen=True):
     capacity: Capacity
     streams_input: bool  # its edge passes output on as it comes, not at the end of an answer
     stall_timeout_s: float
+    arrangement: Arrangement | None = None  # of a diffusion stage
 
 
 class Launch(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The routes through a cascade, any of whose three parts may be absent."""
+"""The routes through a cascade, any of whose three parts may be absent. A diffusion stage may stand beside it."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -22,6 +22,7 @@ from omnirt.models.base import (
 )
 from omnirt.models.cascade.speaker import Speaker
 from omnirt.models.decoder.chat import ChatSpec
+from omnirt.models.diffusion.base import PainterSpec
 from omnirt.models.whisper.network import SAMPLE_RATE
 from omnirt.models.whisper.spec import WhisperSpec
 from omnirt.runtime.messages import Append, EndInput, SamplingParams
@@ -34,13 +35,21 @@ _TASKS: dict[str, Task] = {"asr": "transcription", "llm": "chat"}
 class Cascade(Pipeline):
     input_rate = SAMPLE_RATE
 
-    def __init__(self, writers: Sequence[StageSpec], speaker: Speaker | None, voice: str | None) -> None:
+    def __init__(
+        self,
+        writers: Sequence[StageSpec],
+        speaker: Speaker | None,
+        voice: str | None,
+        painter: PainterSpec | None = None,
+    ) -> None:
         """`writers` are the stages that give text, in their order."""
         tasks = {_TASKS[stage.name]: index for index, stage in enumerate(writers)}
         self.stages, self.tasks, self._speaker = [*writers, *(speaker.stages if speaker else ())], tasks, speaker
         if speaker:
             tasks["speech"] = len(writers)
             self.reference_rate, self.takes_instructions = speaker.reference_rate, speaker.takes_instructions
+        if painter:
+            tasks[painter.medium], self.stages = len(self.stages), [*self.stages, painter]
         self.name = self.stages[self.tasks.get("chat", 0)].checkpoint.source
         self.image_edge = self._llm.image_edge if "chat" in self.tasks else 0
         inputs: dict[Modality, object] = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import aclosing, closing
 
 from omnirt.engine.channel import Channel
-from omnirt.engine.core import Done
+from omnirt.engine.traffic import Done
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.models.base import Task
 from omnirt.runtime.messages import Audio

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from omnirt.engine.core import Done, Engine
+from omnirt.engine.core import Engine
+from omnirt.engine.traffic import Done
 from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Duplex, Picture, Sound
 from omnirt.runtime.messages import Audio, EndTurn, Finish, Text

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from omnirt.engine.core import ChatOptions, Engine, too_long
+from omnirt.engine.core import ChatOptions, Engine
+from omnirt.engine.traffic import too_long
 from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Hop, Turn
 from omnirt.server.realtime.items import History, Item, turns_of

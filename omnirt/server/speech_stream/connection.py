@@ -7,7 +7,8 @@ from contextlib import aclosing, suppress
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omnirt.engine.core import Done, Engine
+from omnirt.engine.core import Engine
+from omnirt.engine.traffic import Done
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.runtime.messages import Audio
 from omnirt.server.audio import AudioStream

@@ -9,7 +9,8 @@ import pytest
 
 from omnirt.config.loader import load_deployment
 from omnirt.engine.channel import Channel
-from omnirt.engine.core import Done, Engine
+from omnirt.engine.core import Engine
+from omnirt.engine.traffic import Done
 from omnirt.media.fetch import UrlPolicy
 from omnirt.media.vad import FRAME, Vad, VadModel
 from omnirt.models.registry import Sources

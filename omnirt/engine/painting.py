@@ -1,0 +1,36 @@
+"""Requests for pictures and video."""
+
+from omnirt.config.schema import Deployment
+from omnirt.engine.plan import Plan
+from omnirt.engine.traffic import Events, Traffic
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Hop
+from omnirt.models.diffusion.base import Brief, Commission, Medium, PainterSpec
+from omnirt.runtime.messages import Append, EndInput, SamplingParams, Update
+
+_MODELS = {"image": "Qwen-Image or Flux", "video": "MiniMax-H3 or Wan"}
+_ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos"}
+
+
+class Easel:
+    def __init__(self, name: str, plan: Plan, deployment: Deployment, traffic: Traffic) -> None:
+        self._name, self._limits, self._traffic = name, deployment.limits, traffic
+        self._stage, last = len(plan.stages) - 1, plan.layout.specs[-1]
+        self._spec, settings = last if isinstance(last, PainterSpec) else None, deployment.stage(self._stage)
+        self.medium = self._spec.medium if self._spec else None
+        self.slots = settings.num_replicas * settings.max_num_seqs if self._spec else 0  # requests at once
+        self.default_seed = settings.default_sampling_params.seed
+
+    async def commission(self, medium: Medium, brief: Brief) -> Commission:
+        if self._spec is None or self._spec.medium != medium:
+            cure = f"use {_ROUTES[self.medium]}" if self.medium else f"serve {_MODELS[medium]} for that"
+            raise InvalidRequestError(f"{self._name} makes no {medium}s; {cure}", "model", "unsupported")
+        return await self._spec.review(brief, self._limits)
+
+    def paint(self, commission: Commission, seed: int) -> Events:
+        async def route() -> tuple[list[Hop], float]:
+            updates: list[Update] = [Append(payload=await commission.order()), EndInput()]
+            return [Hop(self._stage, SamplingParams(seed=seed % 2**64), updates, emits=True)], 0
+
+        assert self.medium is not None
+        return self._traffic.run(self.medium, route, live=True, playback_speed=None)
