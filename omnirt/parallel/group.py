@@ -34,6 +34,7 @@ class Group:
     host: Collectives | None = None  # for messages, which must not wait for the device's queue
     reductions: int = 0  # so far
     collectives: int = 0  # begun so far, of every kind
+    in_shift: bool = False  # It stays so if the body of `shifting` raises.
 
     def share(self, count: int, what: str) -> int:
         if count % self.size:
@@ -91,7 +92,9 @@ class Group:
         """While the body runs, and only reads `sent`, that goes to the next rank and `received` is filled."""
         with self._begin(self.device) as ranks:
             wait = ranks.shift(received, sent)
+        self.in_shift = True
         yield
+        self.in_shift = False
         with _reaching():
             wait()
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -65,25 +66,28 @@ class Rank:
         self._open: dict[int, Strokes] = {}
 
     def lead(self, direction: _Step | _Drop) -> list[Item] | None:
-        if self._mesh.whole.size > 1:
-            self._mesh.whole.announce(wire.encode(direction))
+        if (group := self._mesh.whole).size > 1:
+            large: list[memoryview] = []
+            group.announce_buffers([memoryview(wire.encode(direction, large)), *large])
         return self._step(direction) if isinstance(direction, _Step) else self._drop(direction)
 
     def serve(self, device: AbstractContextManager[object]) -> None:
         """Follow rank 0, holding `device` for each step."""
         directions = wire.Decoder[_Step | _Drop](_Step | _Drop)
         while True:
-            direction = directions.decode(self._mesh.whole.announce())
-            if isinstance(direction, _Drop):
-                self._drop(direction)
-                continue
-            with device, torch.inference_mode():
-                try:
-                    self._step(direction)
-                except Exception:  # Rank 0 fails the request, and will have it dropped.
-                    if fault := self._platform.fault():
-                        raise RankLost(f"the {self._platform.name} device failed: {fault}") from None
-            del direction
+            self._follow(directions, device)
+
+    def _follow(self, directions: wire.Decoder[_Step | _Drop], device: AbstractContextManager[object]) -> None:
+        message, *large = self._mesh.whole.announce_buffers()
+        if isinstance(direction := directions.decode(message, large), _Drop):
+            self._drop(direction)
+            return
+        with device, torch.inference_mode():
+            try:
+                self._step(direction)
+            except Exception:  # Rank 0 fails the request, and will have it dropped.
+                if fault := self._platform.fault():
+                    raise RankLost(f"the {self._platform.name} device failed: {fault}") from None
 
     def _drop(self, drop: _Drop) -> list[Item]:
         if strokes := self._open.pop(drop.key, None):
@@ -113,7 +117,10 @@ class Rank:
         group, cause = self._mesh.whole, f"{type(error).__name__}: {first_line(error)}"
         if not isinstance(error, OmnirtError):
             logger.exception("rank %d failed in a step", group.rank)
-        alarm = threading.Timer(_GRACE_S, self._give_up, [f"rank {group.rank}: {cause}"])
+        give_up = partial(self._give_up, f"rank {group.rank}: {cause}")
+        if self._mesh.ring.in_shift:  # A transfer that nobody waits for would be taken for the next.
+            give_up()
+        alarm = threading.Timer(_GRACE_S, give_up)
         alarm.daemon = True
         alarm.start()
         self._settle()
