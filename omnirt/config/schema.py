@@ -78,6 +78,14 @@ class Limits(_Section):
     max_voices: Positive = 1000
     max_queued_requests: Positive = 128  # running or waiting
     max_queued_audio_seconds: PositiveReal = 14400.0
+    max_prompt_characters: Positive = 32_000  # of a picture or a video
+    max_reference_bytes: Positive = 64 * MIB
+    max_video_request_bytes: Positive = 512 * MIB  # MiniMax-H3's twelve references may come to 420 MiB
+    max_queued_videos: Positive = 32
+    max_queued_reference_bytes: Positive = 4096 * MIB
+    max_stored_videos: Positive = 4096
+    max_stored_video_bytes: Positive = 16384 * MIB
+    stored_video_ttl_s: PositiveReal = 86400.0
     media_timeout_s: PositiveReal = 60.0
     fetch_timeout_s: PositiveReal = 20.0
     client_timeout_s: PositiveReal = 60.0

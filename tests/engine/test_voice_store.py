@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from omnirt.engine.voices import store as store_module
+from omnirt.engine import shelf
+from omnirt.engine.shelf import default_data_dir
 from omnirt.engine.voices.recordings import ByContent
-from omnirt.engine.voices.store import StoredVoice, VoiceStore, default_data_dir
+from omnirt.engine.voices.store import StoredVoice, VoiceStore
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 
 VERSION_1 = Path(__file__).parents[1] / "data/voices-v1"
@@ -199,7 +200,7 @@ for n in range(15):
 
 def test_writer_that_hangs_holds_up_no_reader_and_no_writer_for_ever(store, monkeypatch):
     put(store, "a")
-    monkeypatch.setattr(store_module, "_LOCK_WAIT_S", 0.1)
+    monkeypatch.setattr(shelf, "_LOCK_WAIT_S", 0.1)
     with writer(store, "os.fsync = lambda _: (print(flush=True), input())\nput('a', 'new')") as process:
         process.stdout.readline()
         assert text_of(store, "a") == "old"

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from omnirt.config.schema import Limits
 from omnirt.engine.conversation import about
+from omnirt.engine.shelf import default_data_dir
 from omnirt.engine.voices.recordings import Recordings
-from omnirt.engine.voices.store import VERSION, StoredVoice, VoiceStore, default_data_dir, folded
+from omnirt.engine.voices.store import VERSION, StoredVoice, VoiceStore, folded
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.media.fetch import UrlPolicy, fetch
 from omnirt.models.base import STOCK_VOICES, Pipeline, Reference, Utterance

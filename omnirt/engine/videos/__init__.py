@@ -1,0 +1,1 @@
+"""Video jobs: their queue, their references, and their records and results on disk."""
