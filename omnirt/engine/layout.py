@@ -56,7 +56,7 @@ class Layout:
 
 def make_layout(stages: Sequence[StageSpec], deployment: Deployment) -> Layout:
     deployment.check_stages(len(stages))
-    specs, replicas, unhonoured = [], [], []
+    specs, replicas, unhonoured = [], [], list[str]()
     for stage, whole in enumerate(stages):
         settings, label = deployment.stage(stage), f"stage {stage} ({whole.name})"
         ranks, groups, degrees = settings.tensor_parallel_size, settings.device_groups, "tensor_parallel_size"

@@ -144,7 +144,7 @@ class _Canvas:
 class Denoising(Stepwise[Payload, _Canvas]):
     """All the ranks, as rank 0's runner sees them."""
 
-    payload_type = dict
+    payload_type = Payload
 
     def __init__(self, first: Rank) -> None:
         self._first = first

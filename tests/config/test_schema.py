@@ -84,9 +84,9 @@ def test_values_that_ask_for_nothing_are_not_named(load):
 
 def test_each_key_without_effect_is_named_once_where_it_is_set(load):
     text = "trust_remote_code: true\nstages: [{stage_id: 0}, {stage_id: 4, enforce_eager: false, quantization: fp8}]"
-    assert load(text, every_stage={"ring_degree": 2}).unhonoured == [
+    assert load(text, every_stage={"cfg_parallel_size": 2}).unhonoured == [
         "trust_remote_code: a checkpoint's Python is never run",
-        "stage_defaults.ring_degree: only chat models are split, by tensor_parallel_size",
+        "stage_defaults.cfg_parallel_size: guidance branches run in turn; ulysses_degree spreads each over ranks",
         "stages[4].quantization: weights are not quantized",
     ]
 
