@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from safetensors import safe_open
 
-from omnirt.models.weights import Weights
+from omnirt.models.weights import StoredWeights
 from omnirt.platforms.base import Platform
 from omnirt.runtime.runner import ModelRunner
 
@@ -76,11 +76,11 @@ class _Header:
 @contextmanager
 def weights_read():
     """The names of the weights that are read meanwhile."""
-    names, stored = set(), Weights.stored
+    names, stored = set(), StoredWeights.stored
 
     def noting(self, name, *shape):
         names.add(name)
         return stored(self, name, *shape)
 
-    with mock.patch.object(Weights, "stored", noting), mock.patch("omnirt.models.weights.safe_open", _Header):
+    with mock.patch.object(StoredWeights, "stored", noting), mock.patch("omnirt.models.weights.safe_open", _Header):
         yield names

@@ -122,8 +122,9 @@ class Checkpoint:
             )
         return tokenizer
 
-    def weight_files(self) -> list[Path]:
-        return [self.file(name) for name in self._weight_names()]
+    def weight_files(self, stem: str = "model") -> list[Path]:
+        """`stem` may begin with a subfolder."""
+        return [self.file(name) for name in self._weight_names(stem)]
 
     def parameter_counts(self, prefix: str | tuple[str, ...] = "") -> Counter[str]:
         """By stored type, from the files' headers alone, which the hub serves without the weights."""
@@ -148,11 +149,14 @@ class Checkpoint:
             files = hub.get_safetensors_metadata(self.source, revision=self._revision).files_metadata
         return {name: tensor for file in files.values() for name, tensor in file.tensors.items()}
 
-    def _weight_names(self) -> list[str]:
-        if self.find("model.safetensors", download=False):
-            return ["model.safetensors"]
-        index = self.json("model.safetensors.index.json", required=False)
-        return sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    def _weight_names(self, stem: str = "model") -> list[str]:
+        single = f"{stem}.safetensors"
+        if self.find(single, download=False) or not (index := self.json(f"{single}.index.json", required=False)):
+            return [single]
+        files = index.get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise ConfigError(f"{single}.index.json of {self.source} has no weight_map that names files")
+        return sorted({stem[: stem.rfind("/") + 1] + name for name in files.values()})
 
     def _read(self, what: str, read: Callable[[], Any]) -> Any:
         try:

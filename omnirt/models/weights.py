@@ -1,13 +1,13 @@
 """Reads a checkpoint's tensors onto a platform, one at a time."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from omnirt.errors import ConfigError, first_line
@@ -23,15 +23,13 @@ class _PlatformLinear(nn.Module):
         self.forward = linear
 
 
-class Weights:
-    def __init__(self, checkpoint: Checkpoint, platform: Platform, dtype: torch.dtype, file: str | None = None) -> None:
-        """From the checkpoint's safetensors, or from one `file` that holds a state dict."""
-        self.platform = platform
-        self.dtype = dtype
-        self._source = checkpoint.source
+class StoredWeights:
+    def __init__(self, checkpoint: Checkpoint, file: str | None = None, stem: str = "model") -> None:
+        """From the checkpoint's safetensors that begin with `stem`, or from one `file` that holds a state dict."""
+        self._source = f"{checkpoint.source}/{stem}".rpartition("/")[0]
         self._readers: dict[str, Callable[[], Tensor]]
         if file is None:
-            files = [safe_open(path, "pt") for path in checkpoint.weight_files()]
+            files = [_open(path) for path in checkpoint.weight_files(stem)]
             self._readers = {name: partial(each.get_tensor, name) for each in files for name in each.keys()}  # noqa: SIM118
         else:
             tensors = read_state_dict(checkpoint.file(file))
@@ -40,8 +38,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self.tensor(name)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """On the host and in the file's dtype; a view of the file. It must have `shape`, if that is given."""
@@ -51,6 +49,16 @@ class Weights:
         if shape and tensor.shape != shape:
             raise ConfigError(f"{name} of {self._source} is {list(tensor.shape)}, and its config implies {list(shape)}")
         return tensor
+
+
+class Weights(StoredWeights):
+    def __init__(self, checkpoint: Checkpoint, platform: Platform, dtype: torch.dtype, file: str | None = None) -> None:
+        super().__init__(checkpoint, file)
+        self.platform = platform
+        self.dtype = dtype
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensor(name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         # A view would keep the whole file mapped, and resident, for as long as one small tensor lives.
@@ -80,6 +88,13 @@ class Weights:
         state = {name: self.tensor(prefix + name, *blank.shape) for name, blank in module.state_dict().items()}
         module.load_state_dict(state, assign=True)
         return module.eval().requires_grad_(False)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -83,6 +84,31 @@ class Accelerator(Platform):
             return copies
 
         return wait
+
+    def prefetch(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        # Allocated for the stream that will use them, and so written only once its work so far has let go of them.
+        copies = [torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device) for tensor in tensors]
+        vacated, side, device = self.mark(), self._side_stream, self._api.current_device()
+
+        @torch.inference_mode()
+        def copy() -> Sequence[Tensor]:
+            self._api.set_device(device)  # Each thread has its own.
+            staged = [self._pinned(tensor) for tensor in tensors]
+            vacated()
+            with self._api.stream(side):
+                for target, source in zip(copies, staged, strict=True):
+                    target.copy_(source, non_blocking=True)
+                self.mark()()
+            return copies
+
+        return self._copier.submit(copy).result
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return self._api.Stream()
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous().pin_memory()
 
     def mark(self) -> Callable[[], None]:
         """Calling the result waits for the work that is queued now."""

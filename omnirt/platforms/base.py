@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
@@ -133,6 +134,18 @@ class Platform(ABC):
         """Start copying to the host. Calling the result waits for these copies, and for no work queued since."""
         copies = [tensor.cpu() for tensor in tensors]
         return lambda: copies
+
+    def prefetch(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        """Start copying from the host, beside the work that follows. Calling the result gives contiguous copies.
+
+        `tensors` may be strided views of mapped files. The result is always called before it is dropped.
+        """
+        copy = partial(Tensor.to, device=self.device, copy=True, memory_format=torch.contiguous_format)
+        return self._copier.submit(lambda: [copy(tensor) for tensor in tensors]).result
+
+    @cached_property
+    def _copier(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "prefetch")
 
     def peak_memory(self, work: Callable[[], None]) -> int | None:
         """Run `work` and return how many more bytes it needed at its peak. None, without running it, if unknown."""

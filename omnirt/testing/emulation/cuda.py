@@ -6,7 +6,7 @@ It runs `CudaPlatform` and `CudaRunner` as they are. It cannot show speed, races
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -43,7 +43,13 @@ class _Graph:
 class _Cuda:
     """What `CudaPlatform` uses of `torch.cuda`. Work is done as it is queued, so nothing is ever waited for."""
 
-    Event, CUDAGraph = _Event, _Graph
+    Event, CUDAGraph, Stream, stream = _Event, _Graph, object, nullcontext
+
+    def current_device(self) -> int:
+        return 0
+
+    def set_device(self, device: int) -> None:
+        pass
 
     def device_count(self) -> int:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -97,5 +103,8 @@ def open_emulated() -> Platform:
         @property
         def device(self) -> torch.device:
             return torch.device("cpu")
+
+        def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor
 
     return EmulatedCuda(_Cuda())

@@ -1,5 +1,6 @@
 """The module `torch.npu`. Nothing is cached here, so reserved memory is allocated memory."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +17,7 @@ from omnirt.testing.emulation.npu.stream import stream as _stream
 from omnirt.testing.emulation.tape import active_tape
 
 conv = SimpleNamespace(allow_hf32=True)
+Stream, stream = object, nullcontext  # Ops run at once, so a side stream is the same one.
 
 
 def is_available() -> bool:
