@@ -27,7 +27,7 @@ class Offload:
         for path in self.parts:
             around(root.get_submodule(path), partial(self._run_layer, path))
         # A family may call any of them, rather than the root.
-        for path in {ancestor for path in self.parts for ancestor in ancestors(path)}:
+        for path in {ancestor for layer in self.parts for ancestor in ancestors(layer)}:
             around(root.get_submodule(path), self._run_ancestor)
 
     @contextmanager
