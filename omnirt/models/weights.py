@@ -93,8 +93,10 @@ class Weights(StoredWeights):
 def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
+    except (OSError, RuntimeError) as error:  # Linux maps no file that is larger than its memory.
+        raise ConfigError(f"{path} cannot be mapped into memory: {first_line(error)}") from error
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:

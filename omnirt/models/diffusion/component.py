@@ -222,7 +222,10 @@ class Component:
         known, stored = declared.stored_names(root, weights), {}
         for slot in slots:
             name = next((known[name] for name in slot.names if name in known), slot.names[0])
-            stored |= dict.fromkeys(slot.names, weights.stored(name, *slot.blank.shape))
+            tensor = weights.stored(name, *slot.blank.shape)
+            if slot.blank.is_floating_point() and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+                raise ConfigError(f"{name} of {self.checkpoint.source}/{self.subfolder} is quantized; use the original")
+            stored |= dict.fromkeys(slot.names, tensor)
         return stored
 
 
