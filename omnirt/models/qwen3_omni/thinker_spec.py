@@ -14,7 +14,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Chat, Picture, Sound
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.spec import TextSpec
-from omnirt.models.qwen3_omni.encoders import AudioEncoder, VisionEncoder
+from omnirt.models.qwen3_omni.encoders import AudioEncoder, vision_encoder
 from omnirt.models.qwen3_omni.features import HOP, SAMPLE_RATE, Features
 from omnirt.models.qwen3_omni.prompt import Block, Blocks, lay_out
 from omnirt.models.qwen3_omni.taps import KEPT_ROWS
@@ -118,7 +118,7 @@ class ThinkerSpec(TextSpec):
 
     def _load_encoder(self, weights: Weights) -> Callable[[Media], Tensor]:
         hear = AudioEncoder(self._thinker.audio_config, weights)
-        see = VisionEncoder(self._thinker.vision_config, weights, self._preprocessing)
+        see = vision_encoder(self._thinker.vision_config, weights, self._preprocessing)
 
         def encode(media: Media) -> Tensor:
             if media.data.dtype is torch.uint8:
