@@ -107,7 +107,8 @@ class Checkpoint:
         import transformers
 
         load = getattr(transformers, kind).from_pretrained
-        config = self.file(f"{subfolder}config.json")
+        # A pipeline keeps its tokenizers in folders of their own.
+        config = [self.file(f"{subfolder}config.json")] if kind == "AutoTokenizer" else []
         older = () if self.find(f"{subfolder}tokenizer.json") else _OLDER_TOKENIZER_FILES
         names = ("tokenizer.json", *_TOKENIZER_EXTRAS, *older)
         files = [path for name in names if (path := self.find(subfolder + name))]
@@ -115,7 +116,7 @@ class Checkpoint:
             raise ConfigError(f"{self.source} has no {subfolder}tokenizer.json")
         # Read from copies, because transformers refuses the byte order mark that some editors add.
         with Scratch() as folder:
-            for path in (config, *files):
+            for path in (*config, *files):
                 (folder / path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
             tokenizer: PreTrainedTokenizerFast = self._read(
                 "the tokenizer", lambda: load(str(folder), trust_remote_code=False)

@@ -12,6 +12,7 @@ from torch import Tensor
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.minimax_h3.order import FPS, Order
 
+MOST_TOKENS = 8192  # of the prompt itself
 _LOOKS_A_SECOND = 2
 
 

@@ -1,0 +1,72 @@
+"""MiniMax-H3: video with stereo sound from text, from first and last frames, or from references."""
+
+import asyncio
+from typing import Any
+
+import torch
+
+from omnirt.config.schema import Limits
+from omnirt.errors import InvalidRequestError
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.diffusion.base import Brief, Commission, PainterSpec, Studio
+from omnirt.models.diffusion.denoiser import Denoiser
+from omnirt.models.minimax_h3.dit import ADALN
+from omnirt.models.minimax_h3.memory import working_bytes
+from omnirt.models.minimax_h3.parts import Parts
+from omnirt.models.minimax_h3.prompt import MOST_TOKENS
+from omnirt.models.minimax_h3.request import review
+from omnirt.runtime.denoising import Painter
+
+_LONGEST_TOKEN = 128  # characters
+
+
+class MiniMaxH3Spec(PainterSpec):
+    medium = "video"
+    precomputes = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._all = Parts(checkpoint)
+
+    @property
+    def _parts(self) -> Parts:
+        return self._all.for_task(self.arrangement.task)
+
+    def check_arrangement(self) -> None:
+        for dit in self._parts.dits.values():
+            Denoiser.check(dit, self.arrangement.degrees)
+        self._parts.language.check_split(self.arrangement.degrees.text)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        parts, degrees, offload = self._parts, self.arrangement.degrees, self.arrangement.offload
+        left_out = [ADALN] if self.arrangement.precompute else []
+        dits = sum(dit.weight_bytes(dtype, degrees.tensor, offload, left_out) for dit in parts.dits.values())
+        language = parts.language.weight_bytes(dtype, degrees.text, offload)
+        return dits + language + sum(part.weight_bytes(dtype) for part in parts.replicated)
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        return working_bytes(self._parts, self.arrangement.degrees, dtype, requests)
+
+    def download(self) -> None:
+        parts = self._parts
+        self._count("")  # for the tokenizer's files
+        for part in (*parts.replicated, parts.language, *parts.dits.values()):
+            part.download()
+
+    async def review(self, brief: Brief, limits: Limits) -> Commission:
+        endless = len(brief.prompt) > MOST_TOKENS * _LONGEST_TOKEN
+        if endless or await asyncio.to_thread(self._count, brief.prompt) > MOST_TOKENS:
+            raise InvalidRequestError(f"it is longer than the {MOST_TOKENS} tokens that MiniMax-H3 is given", "prompt")
+        return await review(brief, limits, self._all.canvas, self._parts.task)
+
+    def painter(self, studio: Studio) -> Painter[Any]:
+        from omnirt.models.minimax_h3.painter import H3Painter
+
+        return H3Painter(self._parts, studio)
+
+    def _count(self, prompt: str) -> int:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError("it holds half of a surrogate pair, which is no character", "prompt") from error
+        return len(self._all.tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"])
