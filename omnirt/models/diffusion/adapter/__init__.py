@@ -1,0 +1,1 @@
+"""Serves diffusers' Qwen-Image, Flux and Wan from their published layouts."""
