@@ -24,7 +24,13 @@ from omnirt.models.whisper.spec import WhisperSpec
 _QWEN3_OMNI, _MINICPM_O = "qwen3_omni_moe", "minicpmo"
 _WHOLE: dict[str | None, Callable[[Checkpoint, str | None], Pipeline]] = {_QWEN3_OMNI: Qwen3Omni, _MINICPM_O: MiniCpmO}
 _SMALL = 10**10  # parameters
-_PIPELINE_INDEXES = ("modular_model_index.json", "model_index.json")
+# The last two are of MiniMax-H3 in its native layout, so that its spec can say which to use.
+_PIPELINE_INDEXES = (
+    "modular_model_index.json",
+    "model_index.json",
+    "FL2VA/model_index.json",
+    "Ref2VA/model_index.json",
+)
 _PAINTERS = "diffusers' MiniMax-H3, Qwen-Image, Flux and Wan"
 _ROLES = ("asr", "llm", "tts")
 _FAMILIES: dict[str, type[StageSpec]] = {

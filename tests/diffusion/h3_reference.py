@@ -23,6 +23,7 @@ from omnirt.models.diffusion.base import Arrangement, Studio
 from omnirt.models.minimax_h3.order import Keyframe, Order, Reference
 from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.parallel.mesh import Mesh
+from omnirt.platforms.base import VaeTile
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.runtime.messages import Frames, Soundtrack
 
@@ -34,6 +35,10 @@ class Made(NamedTuple):
     audio: torch.Tensor
     frames: torch.Tensor | None  # [frames, height, width, 3], from 0 to 255
     sound: torch.Tensor | None
+
+
+class SmallTiles(CpuPlatform):
+    vae_tile = VaeTile(64, 16)
 
 
 def pictures(count, width, height, seed=0):
@@ -61,7 +66,7 @@ def reference_order(seed=0, prompt="as <Picture 1> does", frames=107):
         Reference("image", pictures(1, 96, 64, 2)),
         Reference("audio", sound=noise(8_000, 3)),
     ]
-    return Order("ref2va", prompt, 64, 32, frames, 2, references=references)
+    return Order("ref2va", prompt, 96, 96, frames, 2, references=references)
 
 
 class _Pipeline(MiniMaxH3ModularPipeline):

@@ -1,20 +1,26 @@
 """Our painter against diffusers' own pipeline."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
+import torch
+from msgspec.structs import replace
 
+from omnirt.models.diffusion.base import Arrangement
+from omnirt.parallel.mesh import Degrees
 from tests.diffusion import h3_reference as h3
+from tests.ranked import on_processes
 
-# A frame of 64x32 is two rows. The packed lengths of the first two are 437 and 438.
+# What the parity of ranks depends on does not need the 107 frames that a request has at least, so most orders have 22.
 ORDERS = {
-    "odd": h3.text_order("a robot dancing!!"),
-    "even": h3.text_order("a robot is dancing", flow_shift=5.0, audio_flow_shift=1.5),
-    "keyframes": h3.keyframe_order(),
-    "references": h3.reference_order(),
-    "last frame": h3.keyframe_order(["last"]),
+    "odd": h3.text_order("a robot dancing", frames=22),  # 15 + 74 + 14 rows
+    "even": h3.text_order("a robot is dancing", frames=22, flow_shift=5.0, audio_flow_shift=1.5),
+    "keyframes": h3.keyframe_order(frames=22),
+    "last frame": h3.keyframe_order(["last"], frames=22),
+    "two tiles": h3.keyframe_order(["first"], width=288, height=96, frames=39),
+    "references": h3.reference_order(frames=56),
+    "4 s": h3.text_order(frames=107, steps=1),
     "15 s": h3.text_order(width=32, frames=362, steps=1),
-    "two tiles": h3.keyframe_order(["first"], width=288, height=96, frames=22),
 }
 
 
@@ -34,3 +40,68 @@ def test_one_rank_makes_what_diffusers_does(painter, expected, name):
     h3.assert_same(made, expected(name))
     assert made.frames.shape == (order.frames, order.height, order.width, 3)
     assert made.sound.shape == (2, round(order.frames / 24 * 40) * 800)
+
+
+def _with_reference(index, **changes):
+    references = list(ORDERS["references"].references)
+    references[index] = replace(references[index], **changes)
+    return replace(ORDERS["references"], references=references)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("odd", replace(ORDERS["odd"], prompt="a cat is asleep")),
+        ("keyframes", h3.keyframe_order(frames=22, seed=1)),
+        ("references", _with_reference(1, frames=h3.pictures(1, 96, 64, 9))),
+        ("references", _with_reference(2, sound=h3.noise(8_000, 9))),
+    ],
+    ids=["prompt", "keyframes", "image", "sound"],
+)
+def test_other_input_is_far_outside_the_tolerance(painter, expected, name, other):
+    _, latents = h3.finish(painter.denoise(other, h3.SEED))
+    assert (latents.video - expected(name).video).abs().max() > 1e-3
+    assert (latents.audio - expected(name).audio).abs().max() > 1e-3
+
+
+def _check_ranks(folder, arrangement, names, expected, **more):
+    work = partial(h3.on_rank, folder, arrangement, [ORDERS[name] for name in names], **more)
+    first, *others = on_processes(arrangement.degrees, work, ["omnirt.models.minimax_h3.painter"])
+    for name, made, *theirs in zip(names, first, *others, strict=True):
+        h3.assert_same(made, expected(name))
+        for other in theirs:
+            assert torch.equal(other.video, made.video) and torch.equal(other.audio, made.audio)
+            assert other.frames is None and other.sound is None
+
+
+MESHES = {
+    "ulysses": (Degrees(ulysses=2, text=2, vae=2), "references"),
+    "ring": (Degrees(ring=2), "keyframes"),
+    "tensor": (Degrees(tensor=2, text=2, vae=2), "two tiles"),
+    "ulysses x ring": (Degrees(ulysses=2, ring=2, text=4, vae=4), "two tiles"),  # fewer tiles than ranks
+    "tensor x ulysses": (Degrees(tensor=2, ulysses=2, text=2, vae=2), "keyframes"),
+}
+MORE_MESHES = [Degrees(ulysses=4, text=4, vae=4), Degrees(ring=4, vae=2), Degrees(ulysses=8, text=8, vae=8)]
+
+
+@pytest.mark.parametrize(("degrees", "with_media"), MESHES.values(), ids=MESHES)
+def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, degrees, with_media):
+    _check_ranks(tiny_h3, Arrangement(degrees), ["odd", "even", with_media], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("degrees", [degrees for degrees, _ in MESHES.values()] + MORE_MESHES, ids=repr)
+def test_processes_make_every_order_as_diffusers_does(tiny_h3, expected, degrees):
+    _check_ranks(tiny_h3, Arrangement(degrees), list(ORDERS), expected)
+
+
+def test_precompute_and_offload_compose_with_ranks(tiny_h3, expected):
+    arrangement = Arrangement(Degrees(tensor=2, ring=2, text=2), offload=True, precompute=True, task="fl2va")
+    _check_ranks(tiny_h3, arrangement, ["keyframes"], expected)
+
+
+def test_platforms_own_tiles_are_spread_over_processes(tiny_h3, expected):
+    tiled = cache(lambda name: h3.theirs(tiny_h3, ORDERS[name], tile=(64, 16)))
+    arrangement = Arrangement(Degrees(ulysses=2, vae=2), task="ref2va")
+    _check_ranks(tiny_h3, arrangement, ["references"], tiled, platform=h3.SmallTiles)
+    assert (tiled("references").video - expected("references").video).abs().max() > 1e-3

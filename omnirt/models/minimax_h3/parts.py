@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
-import msgspec
-
 from omnirt.errors import ConfigError
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.diffusion.component import Component
 from omnirt.models.minimax_h3.order import Task
 from omnirt.models.minimax_h3.prompt import Presenter
 from omnirt.models.minimax_h3.request import SERVED, Canvas
+from omnirt.models.minimax_h3.settings import settings
 from omnirt.models.minimax_h3.text_encoder import language_model, vision_tower
 
 DITS: Mapping[Task, str] = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transformer_ref"}
@@ -29,11 +28,7 @@ class Parts:
                 f"{checkpoint.source} holds MiniMax-H3 in its native layout (FL2VA, Ref2VA), which omnirt does not "
                 "load; serve MiniMaxAI/MiniMax-H3, or a copy of all that lies beside those two folders in it"
             )
-        index = checkpoint.json(name := next(filter(checkpoint.find, _INDEXES), _INDEXES[0]))
-        try:
-            self.canvas = msgspec.convert(index, Canvas)
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"{name} of {checkpoint.source} is not valid: {error}") from error
+        self.canvas = settings(checkpoint, next(filter(checkpoint.find, _INDEXES), _INDEXES[0]), Canvas)
         present = [name for name in dict.fromkeys(DITS.values()) if checkpoint.find(f"{name}/config.json")]
         if not present:
             raise ConfigError(

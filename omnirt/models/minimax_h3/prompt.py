@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
+from msgspec.structs import astuple
 from PIL import Image
 from torch import Tensor
 
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.minimax_h3.order import FPS, Order
+from omnirt.models.minimax_h3.settings import settings
 
 MOST_TOKENS = 8192  # of the prompt itself
 _LOOKS_A_SECOND = 2
+_FILES = ("processor/preprocessor_config.json", "processor/video_preprocessor_config.json")
 
 
 class Sight(NamedTuple):
@@ -31,13 +35,25 @@ class Sight(NamedTuple):
         return torch.from_numpy(np.stack(resized))
 
 
+class _Pixels(Struct):
+    shortest_edge: int  # in all, despite the names
+    longest_edge: int
+
+
+class _Preprocessing(Struct):
+    size: _Pixels
+    patch_size: int = 16
+    merge_size: int = 2
+    temporal_patch_size: int = 2
+
+
 class Presenter:
     """Stands for Qwen3-VL's processor, which cannot be built without torchvision."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.preprocessing = checkpoint.json("processor/preprocessor_config.json")
-        self._of_videos = checkpoint.json("processor/video_preprocessor_config.json")
-        self.cell: int = self.preprocessing["patch_size"] * self.preprocessing["merge_size"]  # pixels a side of a row
+        self.preprocessing = checkpoint.json(_FILES[0])
+        self._of_pictures, self._of_videos = (settings(checkpoint, name, _Preprocessing) for name in _FILES)
+        self.cell = self._of_pictures.patch_size * self._of_pictures.merge_size  # pixels a side that make one row
 
     def parts(self, order: Order) -> Iterator[str | Sight]:
         """Each string is tokenized alone."""
@@ -61,20 +77,14 @@ class Presenter:
     def _picture(self, frames: Tensor) -> Sight:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        return Sight(frames, *smart_resize(*frames.shape[1:3], self.cell, *_pixel_range(self.preprocessing)))
+        return Sight(frames, *smart_resize(*frames.shape[1:3], self.cell, *astuple(self._of_pictures.size)))
 
     def _video(self, frames: Tensor) -> Iterator[str | Sight]:
         from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
-        looks, together = frames[:: FPS // _LOOKS_A_SECOND], self._of_videos["temporal_patch_size"]
-        size = smart_resize(*looks.shape[:3], together, self.cell, *_pixel_range(self._of_videos))
+        looks, together = frames[:: FPS // _LOOKS_A_SECOND], self._of_videos.temporal_patch_size
+        size = smart_resize(*looks.shape[:3], together, self.cell, *astuple(self._of_videos.size))
         for first in range(0, len(looks), together):
             group = looks[first : first + together]
             yield f"<{(first + (len(group) - 1) / 2) / _LOOKS_A_SECOND:.1f} seconds>"
             yield Sight(group, *size)
-
-
-def _pixel_range(preprocessing: dict[str, Any]) -> tuple[int, int]:
-    size = preprocessing.get("size") or {}
-    least = preprocessing.get("min_pixels") or size["shortest_edge"]
-    return least, preprocessing.get("max_pixels") or size["longest_edge"]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from omnirt.config.schema import Limits
-from omnirt.errors import InvalidRequestError
+from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.diffusion.base import Brief, Commission, PainterSpec, Studio
 from omnirt.models.diffusion.denoiser import Denoiser
 from omnirt.models.minimax_h3.dit import ADALN
 from omnirt.models.minimax_h3.memory import working_bytes
-from omnirt.models.minimax_h3.parts import Parts
+from omnirt.models.minimax_h3.parts import DITS, Parts
 from omnirt.models.minimax_h3.prompt import MOST_TOKENS
 from omnirt.models.minimax_h3.request import review
 from omnirt.runtime.denoising import Painter
@@ -50,8 +50,16 @@ class MiniMaxH3Spec(PainterSpec):
     def download(self) -> None:
         parts = self._parts
         self._count("")  # for the tokenizer's files
-        for part in (*parts.replicated, parts.language, *parts.dits.values()):
+        for part in (*parts.replicated, parts.language):
             part.download()
+        for name, dit in parts.dits.items():
+            try:
+                dit.download()
+            except ConfigError as error:
+                if len(parts.dits) == 1:
+                    raise
+                other = "ref2va" if name == DITS["fl2va"] else "fl2va"
+                raise ConfigError(f"{error}; with --task-type {other} it is not needed") from error
 
     async def review(self, brief: Brief, limits: Limits) -> Commission:
         endless = len(brief.prompt) > MOST_TOKENS * _LONGEST_TOKEN
