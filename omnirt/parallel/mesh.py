@@ -61,7 +61,7 @@ def make_mesh(degrees: Degrees, members: Sequence[int], group_of: GroupOf) -> Me
     for kind, rows in rows_of.items():
         for row in map(tuple, rows.tolist()):
             if row not in made:
-                made[row] = group_of(row, messages=kind in ("whole", "vae"))
+                made[row] = group_of(row, messages=kind in ("whole", "vae", "text"))
             if group := made[row]:
                 own[kind] = group
     return Mesh(**own) if own else None
