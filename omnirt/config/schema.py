@@ -87,6 +87,7 @@ class Limits(_Section):
     max_stored_video_bytes: Positive = 16384 * MIB
     stored_video_ttl_s: PositiveReal = 86400.0
     media_timeout_s: PositiveReal = 60.0
+    reference_timeout_s: PositiveReal = 120.0
     fetch_timeout_s: PositiveReal = 20.0
     client_timeout_s: PositiveReal = 60.0
 
