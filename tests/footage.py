@@ -1,6 +1,8 @@
-"""Picture and video files of one colour."""
+"""Picture, video and sound files."""
 
 import io
+from dataclasses import dataclass
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -24,3 +26,73 @@ def video(colour, seconds, pcm=None):
             file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (160, 120), colour))))
         file.mux(stream.encode())
     return buffer.getvalue()
+
+
+def pattern(index, size=(320, 256)):
+    """Red at the top left, and two greys that tell the frame's number."""
+    width, height = size
+    pixels = np.empty((height, width, 3), np.uint8)
+    pixels[:, : width // 2], pixels[:, width // 2 :] = 20 + 7 * (index // 32), 20 + 7 * (index % 32)
+    pixels[: height // 3, : width // 2] = (200, 40, 40)
+    return pixels
+
+
+def numbers(frames):
+    """Of each `pattern`."""
+    _, height, width, _ = frames.shape
+    greys = np.asarray(frames)[:, height * 3 // 4, [width // 4, width * 3 // 4], 1]
+    return (np.round((greys - 20.0) / 7).astype(int) @ [32, 1]).tolist()
+
+
+def tones(seconds, rate=32_000, pitches=(440, 660)):
+    """A pitch for each channel; 0 is silence."""
+    return (0.4 * np.sin(2 * np.pi * np.outer(pitches, np.arange(round(seconds * rate)) / rate))).astype(np.float32)
+
+
+@dataclass
+class Sound:
+    samples: np.ndarray  # [channels, samples]
+    rate: int = 32_000
+    codec: str = "pcm_f32le"
+    start_s: float = 0
+    gap: tuple[float, float] = (0, 0)  # the seconds between which no packets are written
+    damage: bool = False
+
+    def add_to(self, file):
+        layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(self.samples)]
+        stream = file.add_stream(self.codec, self.rate, layout=layout)
+        packets = []
+        for at in range(0, self.samples.shape[1], 1000):
+            frame = av.AudioFrame.from_ndarray(self.samples[:, at : at + 1000].copy(), "fltp", layout)
+            frame.sample_rate, frame.time_base = self.rate, Fraction(1, self.rate)
+            frame.pts = at + round(self.start_s * self.rate)
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        for packet in packets[4:] if self.damage else ():
+            packet.update(b"\xff" * packet.size)
+        return [packet for packet in packets if not self.gap[0] <= packet.pts * packet.time_base < self.gap[1]]
+
+    def save(self, path):
+        with av.open(path, "w") as file:
+            file.mux(self.add_to(file))
+        return path
+
+
+def clip(path, ticks=range(48), rate=24, *, draw=pattern, sound=None, codec="libx264", turn=None, **settings):
+    """A frame at each of `ticks`, which are 1 / `rate` apart. The suffix of `path` gives the container."""
+    with av.open(path, "w") as file:
+        height, width, _ = draw(0).shape
+        options = {"preset": "ultrafast", "crf": "10", "bf": "2"} if codec == "libx264" else {}
+        stream = file.add_stream(codec, rate, options, width=width, height=height)
+        for name, value in ({"gop_size": 20, "bit_rate": 2_000_000} | settings).items():
+            setattr(stream.codec_context, name, value)
+        if turn:
+            stream.set_display_rotation(*turn)
+        packets = sound.add_to(file) if sound else []
+        for index, tick in enumerate(ticks):
+            pixels = np.ascontiguousarray(draw(index))
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.shape[2] == 3 else "rgba")
+            frame.pts, frame.time_base = tick, 1 / Fraction(rate)
+            packets += stream.encode(frame)
+        file.mux(sorted([*packets, *stream.encode()], key=lambda packet: packet.dts * packet.time_base))
+    return path

@@ -1,6 +1,7 @@
 """Any audio file, or the sound track of a video, to mono samples."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import accumulate, chain, groupby, repeat
 
 import av
@@ -48,9 +49,13 @@ class _Downmix:
         return int((energy >= energy.max() / 100).sum())
 
 
+def open_sound(data: bytes) -> AbstractContextManager[Track]:
+    return open_track(data, "audio", **_OPTIONS)
+
+
 def least_seconds(data: bytes, max_seconds: float) -> float:
     """From the packets, without decoding them. It refuses more than `max_seconds`."""
-    with open_track(data, "audio", **_OPTIONS) as track:
+    with open_sound(data) as track:
         tick = float(track.stream.time_base)
         ticks = accumulate(packet.duration or 0 for packet in track.packets() if not packet.is_discard)
         return length_within("audio", (tick * count for count in ticks), max_seconds, _slack(track)) - _slack(track)
@@ -72,16 +77,14 @@ def _decode(
 ) -> tuple[Samples, list[_Downmix]]:
     pieces = [np.empty(0, np.float32)]
     mixes = []
-    with open_track(data, "audio", **_OPTIONS) as track:
+    with open_sound(data) as track:
         frames = _frames_within(track, job.max_seconds)
         # Files that were joined end to end change format on the way.
         for (rate, layout, _), run in groupby(frames, lambda frame: (frame.rate, frame.layout, frame.format.name)):
-            if rate not in _RATES:
-                message = f"the audio's sample rate of {rate} Hz is outside {_RATES[0]} to {_RATES[-1]} Hz"
-                raise InvalidRequestError(message, code="invalid_media")
             mix = _Downmix(layout)
             mix.weights *= np.where(next(flips), -1, 1)
-            stretch = list(_resampled(map(mix.add, _blocks(run)), rate, job.sample_rate))
+            mixed = (mix.add(block.clip(-1, 1)) for block in float_blocks(run))
+            stretch = list(resampled(mixed, rate, job.sample_rate))
             sounding = mix.sounding()
             pieces += [np.divide(piece, sounding, out=piece) for piece in stretch]
             mixes.append(mix)
@@ -105,20 +108,25 @@ def _frames_within(track: Track, max_seconds: float) -> Iterator[av.AudioFrame]:
         yield frame
 
 
-def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
-    to_float = av.AudioResampler("flt", frame_size=16_384)
+def float_blocks(frames: Iterable[av.AudioFrame], layout: str | None = None) -> Iterator[Samples]:
+    """Each is [samples, channels]."""
+    to_float = av.AudioResampler("flt", layout, frame_size=16_384)
     for frame in chain(frames, [None]):
         for converted in to_float.resample(frame):
             block = np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1)
             if not np.isfinite(block).all():
                 raise InvalidRequestError("the audio holds samples that are NaN or infinite", code="invalid_media")
-            yield block.clip(-1, 1)
+            yield block
 
 
-def _resampled(blocks: Iterable[Samples], input_rate: int, output_rate: int) -> Iterator[Samples]:
+def resampled(blocks: Iterable[Samples], input_rate: int, output_rate: int, channels: int = 1) -> Iterator[Samples]:
+    """Blocks of one channel are flat."""
+    if input_rate not in _RATES:
+        message = f"the audio's sample rate of {input_rate} Hz is outside {_RATES[0]} to {_RATES[-1]} Hz"
+        raise InvalidRequestError(message, code="invalid_media")
     if input_rate == output_rate:
         yield from blocks
         return
-    resampler = soxr.ResampleStream(input_rate, output_rate, 1)
+    resampler = soxr.ResampleStream(input_rate, output_rate, channels)
     yield from map(resampler.resample_chunk, blocks)
-    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+    yield resampler.resample_chunk(np.empty(0 if channels == 1 else (0, channels), np.float32), last=True)

@@ -16,15 +16,48 @@ from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.audio import decode_audio, least_seconds
-from omnirt.media.image import decode_image
-from omnirt.media.protocol import LENGTHS, AudioJob, Decoded, ImageJob, Job, LengthJob, Refused, Reply, pack_header
+from omnirt.media.footage import decode_footage
+from omnirt.media.image import decode_image, decode_still
+from omnirt.media.probe import probe
+from omnirt.media.protocol import (
+    LENGTHS,
+    AudioJob,
+    Decoded,
+    FileJob,
+    FootageJob,
+    ImageJob,
+    Job,
+    LengthJob,
+    Piece,
+    ProbeJob,
+    Refused,
+    Reply,
+    StereoJob,
+    StillJob,
+    pack_header,
+)
+from omnirt.media.stereo import decode_stereo
 from omnirt.media.video import decode_video
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 
 
-def _run(job: Job, data: bytes) -> tuple[Reply, list[NDArray[np.generic]]]:
+def _run(channel: socket.socket, job: Job, data: bytes) -> tuple[Reply, list[NDArray[np.generic]]]:
     try:
+        if isinstance(job, FileJob):
+            data = Path(os.fsdecode(job.path)).read_bytes()
+        if isinstance(job, ProbeJob):
+            return probe(data, job), []
+        if isinstance(job, StillJob):
+            pixels = decode_still(data, job)
+            return Decoded(pixels.shape), [pixels]
+        if isinstance(job, FootageJob):
+            for frame in decode_footage(data, job):
+                _send(channel, Piece(), [frame])
+            return Decoded((0,)), []
+        if isinstance(job, StereoJob):
+            samples = decode_stereo(data, job)
+            return Decoded(samples.shape), [samples] if samples.size else []
         if isinstance(job, AudioJob):
             samples = decode_audio(data, job)
             return Decoded(samples.shape), [samples]
@@ -42,8 +75,7 @@ def _run(job: Job, data: bytes) -> tuple[Reply, list[NDArray[np.generic]]]:
         return Refused(f"the file ({len(data)} bytes) could not be decoded: {cause}", "invalid_media"), []
 
 
-def _answer(channel: socket.socket, job: Job, data: bytes) -> None:
-    reply, arrays = _run(job, data)
+def _send(channel: socket.socket, reply: Reply | Piece, arrays: list[NDArray[np.generic]]) -> None:
     channel.sendall(pack_header(reply, sum(array.nbytes for array in arrays)))
     for array in arrays:
         channel.sendall(np.ascontiguousarray(array).data)
@@ -66,7 +98,7 @@ def main() -> None:
         channel.sendall(b"\0")
         while lengths := reader.read(LENGTHS.size):
             header_size, body_size = LENGTHS.unpack(lengths)
-            _answer(channel, _JOBS.decode(reader.read(header_size)), reader.read(body_size))
+            _send(channel, *_run(channel, _JOBS.decode(reader.read(header_size)), reader.read(body_size)))
 
 
 if __name__ == "__main__":

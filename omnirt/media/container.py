@@ -21,7 +21,7 @@ class Track:
     """The main audio or video stream of an open file. It can be read once."""
 
     def __init__(self, container: InputContainer, file: io.BytesIO, kind: Literal["audio", "video"]) -> None:
-        streams = [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
+        streams = _streams(container, kind)
         if not streams:
             raise InvalidRequestError(f"the file has no {kind} track", code=f"no_{kind}_track")
         readable = [stream for stream in streams if stream.codec_context is not None]
@@ -55,6 +55,10 @@ class Track:
         codec.flush_buffers()
 
 
+def _streams(container: InputContainer, kind: str) -> list[Any]:
+    return [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
+
+
 def length_within(kind: str, lengths: Iterator[float], limit: float, slack: float) -> float:
     """The last of `lengths`, the track's seconds after each packet. Headers omit the length, or misstate it."""
     seconds, allowed = 0.0, limit + slack
@@ -70,14 +74,22 @@ def length_within(kind: str, lengths: Iterator[float], limit: float, slack: floa
 def open_track(data: bytes, kind: Literal["audio", "video"], **options: str) -> Iterator[Track]:
     """`options` go to the demuxer, and to the decoders that it tries while it identifies the streams."""
     file = io.BytesIO(data)
+    with _open(file, kind, options) as container:
+        yield Track(container, file, kind)
+
+
+def kinds_of_track(data: bytes, expected: str) -> list[str]:
+    with _open(io.BytesIO(data), expected, {"codec_whitelist": "none"}) as container:
+        return [kind for kind in ("video", "audio") if _streams(container, kind)]
+
+
+def _open(file: io.BytesIO, expected: str, options: dict[str, str]) -> InputContainer:
     options |= {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
     try:
-        container = av.open(file, "r", options=options, metadata_errors="ignore")
+        return av.open(file, "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError):
         message = (
-            f"the file ({len(data)} bytes) is not {kind} in a supported format, or its header is damaged; "
-            "playlists and files that refer to other files are not accepted"
+            f"the file ({len(file.getvalue())} bytes) is not {expected} in a supported format, or its header is "
+            "damaged; playlists and files that refer to other files are not accepted"
         )
         raise InvalidRequestError(message, code="invalid_media") from None
-    with container:
-        yield Track(container, file, kind)

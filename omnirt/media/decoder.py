@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,17 +18,27 @@ from omnirt.media.protocol import (
     LENGTHS,
     AudioJob,
     Decoded,
+    FileJob,
+    FootageJob,
     ImageJob,
     Job,
     LengthJob,
+    Piece,
+    Probed,
+    ProbeJob,
     Refused,
     Reply,
+    StereoJob,
+    StillJob,
     VideoJob,
     pack_header,
 )
 from omnirt.media.video import VideoFrames
 
-_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+ReplyT = TypeVar("ReplyT", Decoded, Probed)
+
+_REPLIES: msgspec.msgpack.Decoder[Reply | Piece] = msgspec.msgpack.Decoder(Reply | Piece)
+_NOWHERE = memoryview(b"")
 _START_TIMEOUT_S = 60.0
 
 
@@ -55,11 +66,19 @@ class _Child:
         except OSError as error:
             raise EngineError("a media decoder process did not start; its error is in the server's log") from error
 
-    async def ask(self, job: Job, data: bytes) -> tuple[Reply, NDArray[np.uint8]]:
+    async def ask(self, job: Job, data: bytes, pieces: memoryview) -> tuple[Reply, NDArray[np.uint8]]:
         await self._loop.sock_sendall(self._socket, pack_header(job, len(data)))
         await self._loop.sock_sendall(self._socket, data)
-        header_size, body_size = LENGTHS.unpack((await self._receive(LENGTHS.size)).data)
-        return _REPLIES.decode((await self._receive(header_size)).data), await self._receive(body_size)
+        while True:
+            header_size, body_size = LENGTHS.unpack((await self._receive(LENGTHS.size)).data)
+            reply = _REPLIES.decode((await self._receive(header_size)).data)
+            if not isinstance(reply, Piece):
+                if pieces and not isinstance(reply, Refused):  # What was not filled holds other callers' memory.
+                    raise ConnectionResetError
+                return reply, await self._receive(body_size)
+            await self._fill(pieces[:body_size])
+            pieces = pieces[body_size:]
+            await asyncio.sleep(0)  # A socket that always has more would never let the loop run.
 
     def kill(self) -> asyncio.Future[int]:
         self.process.kill()
@@ -68,13 +87,15 @@ class _Child:
 
     async def _receive(self, size: int) -> NDArray[np.uint8]:
         buffer = np.empty(size, np.uint8)
-        rest = buffer.data
+        await self._fill(buffer.data)
+        return buffer
+
+    async def _fill(self, rest: memoryview) -> None:
         while rest:
             count = await self._loop.sock_recv_into(self._socket, rest)
             if not count:
                 raise ConnectionResetError
             rest = rest[count:]
-        return buffer
 
 
 class MediaDecoder:
@@ -91,6 +112,20 @@ class MediaDecoder:
         self._dying: set[asyncio.Future[int]] = set()
         self._closed = False
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """However often the caller is cancelled, it goes on only when no child is left."""
+        closing, cancelled = asyncio.create_task(self.aclose()), None
+        while not closing.done():
+            try:
+                await asyncio.shield(closing)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled
+
     async def start(self) -> None:
         """Start one child, so that the first request does not wait for its imports."""
         async with self._borrow():
@@ -98,25 +133,46 @@ class MediaDecoder:
 
     async def audio(self, data: bytes, *, sample_rate: int, max_seconds: float) -> NDArray[np.float32]:
         """Mono samples in [-1, 1] at `sample_rate`."""
-        _, body = await self._decode(AudioJob(sample_rate, max_seconds), data)
+        _, body = await self._decode(Decoded, AudioJob(sample_rate, max_seconds), data)
         return body.view(np.float32)
 
     async def least_seconds(self, data: bytes, *, max_seconds: float) -> float:
         """A lower bound on the length of `audio`, at a small part of its cost."""
-        reply, _ = await self._decode(LengthJob(max_seconds), data)
+        reply, _ = await self._decode(Decoded, LengthJob(max_seconds), data)
         return reply.duration
 
     async def image(self, data: bytes, *, max_pixels: int, longest_edge: int) -> NDArray[np.uint8]:
         """Upright sRGB pixels, [height, width, 3], scaled down to `longest_edge` if they exceed it."""
-        reply, body = await self._decode(ImageJob(max_pixels, longest_edge), data)
+        reply, body = await self._decode(Decoded, ImageJob(max_pixels, longest_edge), data)
         return body.reshape(reply.shape)
 
     async def video(
         self, data: bytes, *, max_seconds: float, max_pixels: int, fps: float, max_frames: int, longest_edge: int
     ) -> VideoFrames:
         """Frames at `fps`, or `max_frames` of them spread from the first to the last if that gives fewer."""
-        reply, body = await self._decode(VideoJob(max_seconds, max_pixels, fps, max_frames, longest_edge), data)
+        job = VideoJob(max_seconds, max_pixels, fps, max_frames, longest_edge)
+        reply, body = await self._decode(Decoded, job, data)
         return VideoFrames(list(body.reshape(reply.shape)), reply.times, reply.duration)
+
+    async def probe(self, job: ProbeJob) -> Probed:
+        reply, _ = await self._decode(Probed, job)
+        return reply
+
+    async def still(self, job: StillJob) -> NDArray[np.uint8]:
+        """Upright sRGB pixels of exactly the job's size, [height, width, 3]."""
+        reply, body = await self._decode(Decoded, job)
+        return body.reshape(reply.shape)
+
+    async def footage(self, job: FootageJob) -> NDArray[np.uint8]:
+        """[frames, height, width, 3]. Each frame goes to its place as it is decoded."""
+        frames = np.empty((job.frames, job.size[1], job.size[0], 3), np.uint8)
+        await self._decode(Decoded, job, pieces=frames.reshape(-1).data)
+        return frames
+
+    async def stereo(self, job: StereoJob) -> NDArray[np.float32]:
+        """[2, samples] in [-1, 1]. A track that ends early gives fewer samples, or none."""
+        reply, body = await self._decode(Decoded, job)
+        return body.view(np.float32).reshape(reply.shape)
 
     async def aclose(self) -> None:
         """End every child. Calls in progress, and later ones, raise `EngineError`."""
@@ -127,21 +183,25 @@ class MediaDecoder:
             child.process.kill()  # Its borrower sees the socket end, and discards it.
         await asyncio.gather(*self._dying, *(asyncio.to_thread(child.process.wait) for child in self._busy))
 
-    async def _decode(self, job: Job, data: bytes) -> tuple[Decoded, NDArray[np.uint8]]:
-        if not data:
+    async def _decode(
+        self, expected: type[ReplyT], job: Job, data: bytes = b"", pieces: memoryview = _NOWHERE
+    ) -> tuple[ReplyT, NDArray[np.uint8]]:
+        if not data and not isinstance(job, FileJob):
             raise InvalidRequestError("the file is empty (0 bytes)", code="invalid_media")
         try:
             async with self._borrow() as child, asyncio.timeout(self._timeout_s):
-                reply, body = await child.ask(job, data)
+                reply, body = await child.ask(job, data, pieces)
         except TimeoutError:
             message = f"decoding took longer than the limit of {self._timeout_s:g} s; send a shorter or smaller file"
             raise InvalidRequestError(message, code="limit_exceeded") from None
         except ConnectionError:
             self._check_open()
-            message = f"the decoder crashed on this file ({len(data)} bytes); it may be damaged"
+            size = f" ({len(data)} bytes)" if data else ""
+            message = f"the decoder crashed on this file{size}; it may be damaged"
             raise InvalidRequestError(message, code="invalid_media") from None
         if isinstance(reply, Refused):
             raise InvalidRequestError(reply.message, code=reply.code)
+        assert isinstance(reply, expected)
         return reply, body
 
     @asynccontextmanager

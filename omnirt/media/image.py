@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.geometry import check_pixels, fit
-from omnirt.media.protocol import ImageJob
+from omnirt.media.protocol import ImageJob, Size, StillJob
 
 # Pillow knows many more, among them EPS, for which it runs Ghostscript. JPEG includes MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -23,37 +24,79 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = tuple(_UPRIGHT[orientation] for orientation in range(5, 9))
 
 
 def decode_image(data: bytes, job: ImageJob) -> NDArray[np.uint8]:
-    source, size = _load(data, job)
+    with _opened(data, job.max_pixels) as source:
+        size = fit(*source.size, job.longest_edge)
+        if source.format in ("JPEG", "MPO"):
+            source.draft(None, (2 * size[0], 2 * size[1]))  # Skips detail that the scaling would remove.
+        source.load()
+    return np.asarray(_shown(source, size))
+
+
+def decode_still(data: bytes, job: StillJob) -> NDArray[np.uint8]:
+    """It is scaled last, and cropped after that, which gives diffusers' pixels."""
+    with _opened(data, job.max_pixels) as source:
+        source.load()
+    image = _shown(source, source.size)
+    width, height = covering = job.size
+    if job.crop:
+        scale = max(width / image.width, height / image.height)
+        covering = max(width, round(image.width * scale)), max(height, round(image.height * scale))
+    left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
+    return np.asarray(image.resize(covering, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height)))
+
+
+def shown_size(data: bytes, max_pixels: int) -> Size:
+    with _opened(data, max_pixels) as image:
+        width, height = image.size
+        # Pillow turns a TIFF by itself, and states its size as turned.
+        return (height, width) if image.format != "TIFF" and _turn(image) in SIDEWAYS else (width, height)
+
+
+def is_image(data: bytes) -> bool:
+    try:
+        Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Exception as error:
+        return not isinstance(error, UnidentifiedImageError)  # Any other fault is one of an image.
+    return True
+
+
+def over_white(rgb: Image.Image, alpha: Image.Image) -> Image.Image:
+    return Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
+
+
+def _shown(source: Image.Image, size: Size) -> Image.Image:
     image = _to_8_bit(source).resize(size, Image.Resampling.LANCZOS)
     rgb = _to_srgb(image, source.info.get("icc_profile"))
     if image.has_transparency_data:
-        rgb = Image.composite(rgb, Image.new("RGB", size, "white"), image.getchannel("A"))
+        rgb = over_white(rgb, image.getchannel("A"))
+    turn = _turn(source)
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # Without a readable orientation, the picture stands as it is stored.
-        rgb = rgb.transpose(_UPRIGHT[source.getexif()[ExifTags.Base.Orientation]])
-    return np.asarray(rgb)
+        return _UPRIGHT[image.getexif()[ExifTags.Base.Orientation]]
+    return None
 
 
-def _load(data: bytes, job: ImageJob) -> tuple[Image.Image, tuple[int, int]]:
-    """The decoded picture and the size to give it."""
-    Image.MAX_IMAGE_PIXELS = job.max_pixels  # Guards what Pillow allocates before it reports a size.
+@contextlib.contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    Image.MAX_IMAGE_PIXELS = max_pixels  # Guards what Pillow allocates before it reports a size.
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        check_pixels("the image", *image.size, job.max_pixels)
-        size = fit(*image.size, job.longest_edge)
-        if image.format in ("JPEG", "MPO"):
-            image.draft(None, (2 * size[0], 2 * size[1]))  # Skips detail that the scaling would remove.
-        image.load()
+        check_pixels("the image", *image.size, max_pixels)
+        yield image
     except UnidentifiedImageError:
         message = f"the file ({len(data)} bytes) is not an image in a supported format: {', '.join(_FORMATS)}"
         raise InvalidRequestError(message, code="invalid_media") from None
     except Image.DecompressionBombError as error:
         found = re.search(r"\d+", str(error))
-        message = f"the image has {found[0] if found else 'too many'} pixels and the limit is {job.max_pixels}"
+        message = f"the image has {found[0] if found else 'too many'} pixels and the limit is {max_pixels}"
         raise InvalidRequestError(message, code="limit_exceeded") from None
-    return image, size
 
 
 def _to_8_bit(image: Image.Image) -> Image.Image:

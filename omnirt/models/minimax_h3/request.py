@@ -1,13 +1,17 @@
 """Holds a request to what H3 can do, before any work on a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
+from omnirt.media.decoder import MediaDecoder
 from omnirt.models.diffusion.base import Brief, Commission, Outline
-from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE, Order, Task
+from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE, Anchor, Order, Task
+from omnirt.models.minimax_h3.references import Preparation
+from omnirt.models.minimax_h3.references_limits import Source, inspect
 from omnirt.models.minimax_h3.request_sizes import Canvas, output_frames, output_size
 from omnirt.runtime.messages import Payload
 
@@ -20,6 +24,7 @@ SERVED: dict[str | None, tuple[Task, ...]] = {
     "fl2va": ("t2va", "fl2va"),
     "ref2va": ("ref2va",),
 }
+_ANCHORS: dict[tuple[int, ...], tuple[Anchor, ...]] = {(0,): ("first",), (-1,): ("last",), (0, -1): ("first", "last")}
 _USUAL_STEPS = 50
 _MOST_STEPS = 200
 _SHIFTS = (0.01, 100.0)  # Further out, neighbouring noise levels are the same float32.
@@ -28,23 +33,86 @@ _SHIFTS = (0.01, 100.0)  # Further out, neighbouring noise levels are the same f
 @dataclass
 class _Accepted(Commission):
     outline: Outline
-    bare: Order
+    bare: Order  # without its media
+    sources: list[Source]
+    anchors: tuple[Anchor, ...]
+    limits: Limits
+    canvas: Canvas
 
     async def order(self) -> Payload:
-        return asdict(self.bare)
+        order = self.bare
+        async with _decoder(self.limits) as decoder:
+            preparation = Preparation(decoder, self.limits, self.canvas, order.frames)
+            if order.task == "fl2va":
+                anchored = list(zip(self.anchors, self.sources, strict=True))
+                order = replace(order, keyframes=await preparation.keyframes(anchored, (order.width, order.height)))
+            elif order.task == "ref2va":
+                order = replace(order, references=await preparation.references(self.sources))
+        return asdict(order)
 
 
 async def review(brief: Brief, limits: Limits, canvas: Canvas, task: str | None) -> Commission:
     """`task` is the one whose weights were loaded, if not all were."""
     _check_sampling(brief)
-    frames, steps = output_frames(brief), brief.num_inference_steps or _USUAL_STEPS
-    width, height = output_size(brief, canvas)
-    if brief.attachments or brief.task not in (None, "t2va") or "t2va" not in SERVED[task]:
-        raise InvalidRequestError("only t2va is served", "task")
-    sound = brief.generate_sound is not False
+    frames, size = output_frames(brief), output_size(brief, canvas)
+    if brief.task is not None:
+        _check_served(brief.task, SERVED[task])
+    async with _decoder(limits) as decoder:
+        sources = await inspect(decoder, brief.attachments, limits)
+    chosen = _task(brief, sources, SERVED[task])
+    anchors = _anchors(brief.frame_indices, chosen, sources)
+    if chosen == "fl2va":
+        size = output_size(brief, canvas, (sources[0].found.width, sources[0].found.height))
+    steps, sound = brief.num_inference_steps or _USUAL_STEPS, brief.generate_sound is not False
     shifts = brief.flow_shift, brief.audio_flow_shift
-    bare = Order("t2va", brief.prompt, width, height, frames, steps, *shifts, brief.step_cache, sound)
-    return _Accepted(Outline(width, height, steps, frames, FPS, SAMPLE_RATE if sound else 0), bare)
+    bare = Order(chosen, brief.prompt, *size, frames, steps, *shifts, brief.step_cache, sound)
+    outline = Outline(*size, steps, frames, FPS, SAMPLE_RATE if sound else 0)
+    return _Accepted(outline, bare, sources, anchors, limits, canvas)
+
+
+def _decoder(limits: Limits) -> MediaDecoder:
+    """Its children start in a fraction of a second and a video takes minutes, so none is kept between calls."""
+    return MediaDecoder(max_children=2, timeout_s=limits.reference_timeout_s)
+
+
+def _task(brief: Brief, sources: Sequence[Source], served: Sequence[Task]) -> Task:
+    kinds = {source.found.kind for source in sources}
+    keyframes = kinds == {"image"} and ("fl2va" in served or "ref2va" not in served or bool(brief.frame_indices))
+    task = _check_served(brief.task or ("fl2va" if keyframes else "ref2va" if kinds else "t2va"), served)
+    if task == "t2va" and sources:
+        raise InvalidRequestError("the task t2va takes no media; leave out `task`", sources[0].attachment.param)
+    if task != "t2va" and not sources:
+        needs = "a first or last frame" if task == "fl2va" else "an image or a video"
+        raise InvalidRequestError(f"{task} needs {needs} as `input_reference`", "task")
+    if task == "ref2va" and kinds == {"audio"}:
+        raise InvalidRequestError("audio cannot stand alone; add an image or a video", sources[0].attachment.param)
+    for index, source in enumerate(sources):
+        if task == "fl2va" and (index > 1 or source.found.kind != "image"):
+            cause = "fl2va takes one or two images, the first and the last frame; for references, set `task` to ref2va"
+            raise InvalidRequestError(cause, source.attachment.param)
+    return task
+
+
+def _check_served(name: str, served: Sequence[Task]) -> Task:
+    for task in served:
+        if task == name:
+            return task
+    if name not in SERVED[None]:
+        raise InvalidRequestError(f"it must be one of {', '.join(SERVED[None])}", "task")
+    cause = f"this request is {name}, and the server has loaded only {' and '.join(served)}"
+    raise InvalidRequestError(cause, "task", "unsupported")
+
+
+def _anchors(indices: tuple[int, ...] | None, task: Task, sources: Sequence[Source]) -> tuple[Anchor, ...]:
+    if task != "fl2va":
+        if indices:
+            raise InvalidRequestError(f"it places the images of fl2va, and this request is {task}", "frame_indices")
+        return ()
+    anchors = _ANCHORS.get(tuple(indices or (0, -1)[: len(sources)]), ())
+    if len(anchors) != len(sources):
+        allowed = "[0] or [-1] for one image" if len(sources) == 1 else "[0, -1] for two images"
+        raise InvalidRequestError(f"it must be {allowed}", "frame_indices")
+    return anchors
 
 
 def _check_sampling(brief: Brief) -> None:

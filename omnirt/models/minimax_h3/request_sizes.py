@@ -5,10 +5,9 @@ import re
 from msgspec import Struct
 
 from omnirt.errors import InvalidRequestError
+from omnirt.media.protocol import Size
 from omnirt.models.diffusion.base import Brief
 from omnirt.models.minimax_h3.order import FPS
-
-Size = tuple[int, int]  # width, height
 
 _MULTIPLE = 32
 _WIDEST = 4
@@ -39,7 +38,7 @@ class Canvas(Struct, frozen=True):
         return _snapped(width * scale), _snapped(height * scale)
 
 
-def output_size(brief: Brief, canvas: Canvas, usual: Size = (16, 9)) -> Size:
+def output_size(brief: Brief, canvas: Canvas, usual: tuple[float, float] = (16, 9)) -> Size:
     """`usual` gives the shape when the caller does not."""
     if brief.short_edge not in (None, canvas.canvas_short_edge):
         raise InvalidRequestError(f"it must be {canvas.canvas_short_edge}; `size` gives a smaller video", "short_edge")
