@@ -1,5 +1,8 @@
 """Requests for pictures and video."""
 
+import asyncio
+import contextlib
+
 from omnirt.config.schema import Deployment
 from omnirt.engine.plan import Plan
 from omnirt.engine.traffic import Events, Traffic
@@ -10,6 +13,7 @@ from omnirt.runtime.messages import Append, EndInput, SamplingParams, Update
 
 _MODELS = {"image": "Qwen-Image or Flux", "video": "MiniMax-H3 or Wan"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos"}
+_PROBES = 4  # requests whose files are looked at, each by a process, at once
 
 
 class Easel:
@@ -19,13 +23,15 @@ class Easel:
         self._spec, settings = last if isinstance(last, PainterSpec) else None, deployment.stage(self._stage)
         self.medium = self._spec.medium if self._spec else None
         self.slots = settings.num_replicas * settings.max_num_seqs if self._spec else 0  # requests at once
+        self._probes = asyncio.Semaphore(_PROBES)
         self.default_seed = settings.default_sampling_params.seed
 
     async def commission(self, medium: Medium, brief: Brief) -> Commission:
         if self._spec is None or self._spec.medium != medium:
             cure = f"use {_ROUTES[self.medium]}" if self.medium else f"serve {_MODELS[medium]} for that"
             raise InvalidRequestError(f"{self._name} makes no {medium}s; {cure}", "model", "unsupported")
-        return await self._spec.review(brief, self._limits)
+        async with self._probes if brief.attachments else contextlib.nullcontext():
+            return await self._spec.review(brief, self._limits)
 
     def paint(self, commission: Commission, seed: int) -> Events:
         async def route() -> tuple[list[Hop], float]:
