@@ -60,6 +60,15 @@ class OpParity:
             trial.compare(layer(trial.put(x)), reference.linear(x, weight, bias))
             trial.compare(layer(trial.put(x[0]).float()), reference.linear(x[0], weight, bias), torch.float32)
 
+    def test_prefetch(self, platform: Platform, trials: list[Trial]) -> None:
+        for trial in trials:
+            weights = trial.random(3, 45, 72).to(trial.dtype)
+            views = weights[0], weights[1, :, 8:40], weights[2, 5]
+            arrivals = [platform.prefetch(*views[:2]), platform.prefetch(views[2])]
+            for copy, view in zip((copy for arrival in arrivals for copy in arrival()), views, strict=True):
+                assert copy.is_contiguous() and copy.device.type == platform.device.type
+                trial.compare(copy, view.float())
+
     def test_rms_norm(self, platform: Platform, trials: list[Trial]) -> None:
         for trial in trials:
             x, weight = trial.random(13, 5, 80), trial.random(80)

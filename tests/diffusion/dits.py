@@ -9,6 +9,7 @@ from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.diffusion.base import Arrangement, Studio
 from omnirt.models.diffusion.component import Component
 from omnirt.models.diffusion.denoiser import Denoiser
+from omnirt.models.diffusion.step_cache import StepCache
 from omnirt.parallel.mesh import Mesh
 from omnirt.platforms.cpu.platform import CpuPlatform
 
@@ -61,6 +62,18 @@ class Dit:
         given |= dict(zip(["text_indices", "audio_indices", "video_indices"], rows.split([text, 3, 15]), strict=True))
         given |= {"audio_hidden_states": drawn(batch, 3, 8), "position_ids": drawn(len(rows), 3), "token_tags": tags}
         return given | {"timestep": torch.tensor([time, time / 2]), "timestep_indices": tags // 2}
+
+
+def twice_with_cache(dit, inputs, mesh):
+    denoiser, cache = dit.denoiser(mesh, offload=True), StepCache(warm_up=1)
+    for _ in range(2):
+        with denoiser.step(cache):
+            output = denoiser(**inputs)
+    return output, cache.skips
+
+
+def uploaded(inputs, platform):
+    return {name: platform.upload(value) if torch.is_tensor(value) else value for name, value in inputs.items()}
 
 
 def write_dit(name, folder):

@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from omnirt.models.diffusion.denoiser import Denoiser
 from omnirt.parallel.mesh import Degrees
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.testing.ranks import on_mesh
-from tests.diffusion.dits import CLASSES, assert_close
+from tests.diffusion.dits import CLASSES, assert_close, twice_with_cache
+from tests.ranked import on_processes
 
 each_class = pytest.mark.parametrize("name", CLASSES)
 DEGREES = {
@@ -35,7 +37,7 @@ def test_every_rank_gets_what_diffusers_computes(dits, name, degrees):
     assert_close(on_mesh(degrees, work), [[dit.original(**inputs) for inputs in cases]] * degrees.ranks)
 
 
-@pytest.mark.parametrize("degrees", [Degrees(), Degrees(ulysses=2, ring=2)])
+@pytest.mark.parametrize("degrees", [Degrees(), Degrees(tensor=2, ulysses=2, ring=2)])
 def test_padding_of_the_text_is_not_attended_to(dits, degrees):
     dit = dits["qwen"]
     masks = [[[1, 1, 1, 1, 1], [1, 0, 0, 0, 0]], [[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]], [[1] * 5] * 2]
@@ -46,6 +48,16 @@ def test_padding_of_the_text_is_not_attended_to(dits, degrees):
         return [denoiser(**inputs) for inputs in cases]
 
     assert_close(on_mesh(degrees, work)[-1], [dit.original(**inputs) for inputs in cases])
+
+
+@pytest.mark.slow
+@each_class
+def test_processes_that_split_offload_and_cache_get_what_diffusers_computes(dits, name):
+    dit, inputs = dits[name], dits[name].inputs(text=3)
+    inputs |= {"encoder_hidden_states_mask": torch.tensor([[1, 0, 0]])} if name == "qwen" else {}
+    for output, skips in on_processes(Degrees(tensor=2, ulysses=2), partial(twice_with_cache, dit, inputs)):
+        assert skips == [[False, True]]
+        assert_close(output, dit.original(**inputs))
 
 
 def test_a_timestep_for_each_row_is_shared_out_with_the_rows(dits):

@@ -1,7 +1,6 @@
 import copy
 
 import pytest
-import torch
 
 from omnirt.models.diffusion.step_cache import StepCache
 from omnirt.parallel.mesh import Degrees

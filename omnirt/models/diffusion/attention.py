@@ -80,7 +80,7 @@ class Attention:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         q, k, v = (part.transpose(1, 2) for part in (query, key, value))
         lengths = self._rows.attending() if shared else [k.shape[1]]
-        samples = [] if attn_mask is None else self._read_mask(attn_mask, shared)
+        samples = [] if attn_mask is None else self._read_mask(attn_mask.flatten(1).expand(len(k), -1), shared)
         if any(sample.lengths != lengths for sample in samples):
             parts = zip(samples, q.split(1), k.split(1), v.split(1), strict=True)
             output = torch.cat([self._without_padding(shared, *part, scale) for part in parts])
@@ -101,9 +101,12 @@ class Attention:
     def _read_mask(self, mask: Tensor, shared: bool) -> list[_Unmasked]:
         """Once a pass, since it waits for the device, and every block masks the same padding."""
         if (key := (shared, mask.shape)) not in self._unmasked:
-            self._unmasked[key] = []
-            for sample in self._platform.download(mask)()[0]:
-                rows = sample.flatten().nonzero().flatten()
-                counts = self._mesh.sequence.gather(str(len(rows))) if shared else [len(rows)]
-                self._unmasked[key].append(_Unmasked(self._platform.upload(rows), [int(count) for count in counts]))
+            counts = mask.sum(1, dtype=torch.int32)
+            mask, *by_rank = self._platform.download(
+                mask, *(self._mesh.sequence.all_gather(counts) if shared else [counts])
+            )()
+            self._unmasked[key] = [
+                _Unmasked(self._platform.upload(sample.nonzero().flatten()), lengths)
+                for sample, lengths in zip(mask, torch.stack(by_rank, 1).tolist(), strict=True)
+            ]
         return self._unmasked[key]

@@ -1,5 +1,6 @@
 """A module of diffusers or transformers in a checkpoint's subfolder: its sizes without its weights, and its loading."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -188,7 +189,8 @@ class Component:
         else:
             build = partial(kind, self.checkpoint.config_in(f"{self.subfolder}/"))
         try:
-            with _Hollow():
+            with _Hollow(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # They are meant for the library's authors.
                 root = build()
         except Exception as error:
             raise ConfigError(f"{where} does not describe a {name}: {first_line(error)}") from error

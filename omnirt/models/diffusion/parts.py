@@ -24,7 +24,7 @@ class Projection(nn.Module):
         self._product: Linear | None = None
 
     def hand_over(self, platform: Platform) -> None:
-        # In float32 a platform's kernels save memory traffic for a few rows; for thousands, torch's are the faster.
+        # What a platform does for float32 is to save memory traffic, which does not limit thousands of rows.
         if self.weight.dtype is not torch.float32:
             self._product = platform.linear(self.weight.detach(), self._own_bias())
             self.weight = nn.Parameter(self.weight.new_empty(0), requires_grad=False)

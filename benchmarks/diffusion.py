@@ -1,0 +1,192 @@
+"""Times a mid-sized random MiniMax-H3 on the CPU: one rank against plain diffusers, and two ranks against one.
+
+python -m benchmarks.diffusion [--dtype bfloat16] [--rounds 5] [--toy]
+
+Each rank is a process with one thread, pinned to a core. The sides take turns in every round, and a figure is the
+median over the rounds after the first. The aims are at most 1.03 against diffusers, and at least 1.6 for two ranks.
+"""
+
+import argparse
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import diffusers
+import psutil
+import torch
+import transformers
+from diffusers.modular_pipelines.minimax_h3.decoders import MiniMaxH3VideoDecodeStep
+from diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3 import MiniMaxH3CoreDenoiseStep
+from safetensors.torch import load_file
+
+from benchmarks.table import print_table
+from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.diffusion.base import Arrangement, Studio
+from omnirt.models.diffusion.declared import kept_in_float32
+from omnirt.models.minimax_h3.order import Order
+from omnirt.models.minimax_h3.painter import Latents
+from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
+from omnirt.models.minimax_h3.text_encoder import LAYERS
+from omnirt.parallel.group import join
+from omnirt.parallel.mesh import Degrees, Mesh, make_mesh
+from omnirt.platforms.cpu.platform import CpuPlatform
+from omnirt.testing.tiny.minimax_h3 import build, tiny_configs, write_minimax_h3
+
+SEED = 7
+DIT = {"hidden_size": 512, "num_attention_heads": 8, "attention_head_dim": 64, "ffn_dim": 1408, "num_layers": 6}
+VAE = {"decoder_num_layers": 2, "decoder_num_attention_heads": 8, "decoder_attention_head_dim": 64}
+SPLITS = {"Ulysses": Degrees(ulysses=2, vae=2), "ring": Degrees(ring=2), "tensor parallel": Degrees(tensor=2)}
+DENOISING, DECODING = "denoising", "VAE decode"
+THEIRS, ONE, TWO = "diffusers", "one rank", "two ranks"
+
+
+class Diffusers:
+    """Its own blocks, around modules that omnirt has not touched."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
+        self._text = transformers.Qwen3VLModel.from_pretrained(folder / "text_encoder", dtype=dtype)
+        parts = {name: self._module(folder, name, dtype) for name in ("transformer", "vae", "audio_vae")}
+        for name in ("scheduler", "audio_scheduler"):
+            parts[name] = diffusers.MiniMaxH3Scheduler.from_pretrained(folder / name)
+
+        class Pipeline(diffusers.MiniMaxH3ModularPipeline):
+            min_duration = 0.5
+
+        self._denoise, self._decode = Pipeline(MiniMaxH3CoreDenoiseStep()), Pipeline(MiniMaxH3VideoDecodeStep())
+        for pipeline in (self._denoise, self._decode):
+            vars(pipeline).update(parts)
+            pipeline.set_progress_bar_config(disable=True)
+
+    def denoise(self, order: Order) -> Latents:
+        tokens = self._tokenizer(order.prompt, add_special_tokens=False, return_tensors="pt").input_ids
+        state = self._denoise(
+            prompt_embeds=self._text(tokens, output_hidden_states=True, use_cache=False).hidden_states[LAYERS],
+            text_token_tags=torch.full_like(tokens[0], self._denoise.text_tag),
+            width=order.width,
+            height=order.height,
+            num_frames=order.frames,
+            num_inference_steps=order.steps + 1,
+            generator=torch.Generator().manual_seed(SEED),
+        )
+        return Latents(state.latents, state.audio_latents)
+
+    def decode(self, order: Order, latents: Latents) -> torch.Tensor:
+        video = self._decode(latents=latents.video, output_type="pt").videos[0]
+        return video.mul_(255).round_().byte().permute(0, 2, 3, 1).contiguous()
+
+    @staticmethod
+    def _module(folder: Path, name: str, dtype: torch.dtype) -> torch.nn.Module:
+        """As `from_pretrained` does, which needs accelerate for these classes."""
+        module = build(name, Checkpoint(str(folder)).json(f"{name}/config.json"))
+        wide, stored = kept_in_float32(module, dtype), load_file(folder / name / "diffusion_pytorch_model.safetensors")
+        types = {key: dtype if wide.isdisjoint(key.split(".")) else torch.float32 for key in stored}
+        module.load_state_dict({key: stored[key].to(types[key], copy=True) for key in stored}, assign=True)
+        return module.eval()
+
+
+class Omnirt:
+    def __init__(self, folder: Path, dtype: torch.dtype, degrees: Degrees, mesh: Mesh) -> None:
+        spec = MiniMaxH3Spec(Checkpoint(str(folder))).arranged(Arrangement(degrees, task="t2va"))
+        self._painter: Any = spec.painter(Studio(CpuPlatform(), dtype, spec.arrangement, mesh))
+
+    def denoise(self, order: Order) -> Latents:
+        return _returned(self._painter.denoise(order, SEED))
+
+    def decode(self, order: Order, latents: Latents) -> torch.Tensor | None:
+        clips = [item.data for items in self._painter.develop(order, latents) for item in items]
+        return torch.cat(clips) if clips else None
+
+
+def _returned(steps: Generator[Any, None, Latents]) -> Latents:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
+def _cores() -> list[int]:
+    """Two that are not threads of one core, if there are such."""
+    first, *others = psutil.Process().cpu_affinity()
+
+    def siblings(core: int) -> str:
+        path = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
+        return path.read_text() if path.exists() else str(core)
+
+    if not others:
+        raise SystemExit("error: two ranks need two cores")
+    if not (apart := [core for core in others if siblings(core) != siblings(first)]):
+        print("The two cores are threads of one, which keeps two ranks from being twice as fast.\n")
+    return [first, (apart or others)[0]]
+
+
+@torch.inference_mode()
+def run_rank(rank: int, cores: list[int], folder: Path, order: Order, options: argparse.Namespace) -> None:
+    os.sched_setaffinity(0, {cores[rank]})
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    dtype, group_of = getattr(torch, options.dtype), join(str(folder / "store"), rank, 2, CpuPlatform())
+    meshes = {name: make_mesh(degrees, [0, 1], group_of) for name, degrees in SPLITS.items()}
+    split = {name: Omnirt(folder, dtype, SPLITS[name], mesh) for name, mesh in meshes.items()}
+    alone = {} if rank else {THEIRS: Diffusers(folder, dtype), ONE: Omnirt(folder, dtype, Degrees(), Mesh())}
+    latents = split["Ulysses"].denoise(order)
+    work: dict[tuple[str, str], Callable[[], Any]] = {}
+    for task in (DENOISING, DECODING):
+        for side in (THEIRS, ONE, *(SPLITS if task == DENOISING else ["Ulysses"])):
+            if not (painter := (alone | split).get(side)):
+                work[task, side] = lambda: None  # The second rank sleeps meanwhile.
+            elif task == DENOISING:
+                work[task, side] = partial(painter.denoise, order)
+            else:
+                work[task, side] = partial(painter.decode, order, latents)
+    seconds, made = defaultdict(list), {}
+    for turn in range(options.rounds + 1):
+        for key in list(work)[:: -1 if turn % 2 else 1]:
+            torch.distributed.barrier()
+            start = time.perf_counter()
+            made[key] = work[key]()
+            torch.distributed.barrier()
+            seconds[key].append(time.perf_counter() - start)
+    if not rank:
+        report({key: median(times[1:]) for key, times in seconds.items()}, made)
+
+
+def report(seconds: dict[tuple[str, str], float], made: dict[tuple[str, str], Any]) -> None:
+    print_table({side: {task: seconds[task, side] for task in (DENOISING, DECODING)} for side in (ONE, THEIRS)})
+    print()
+    rows = {f"{task}, {side}" if task == DENOISING else task: (task, side) for task, side in seconds if side in SPLITS}
+    one = {row: seconds[task, ONE] for row, (task, _) in rows.items()}
+    print_table({ONE: one, TWO: {row: seconds[key] for row, key in rows.items()}})
+    latents = max((made[DENOISING, side].video - made[DENOISING, THEIRS].video).abs().max() for side in (ONE, *SPLITS))
+    pixels = max((made[DECODING, side].int() - made[DECODING, THEIRS]).abs().max() for side in (ONE, "Ulysses"))
+    print(f"\nThe largest difference from diffusers: {latents:.1e} in latents, {pixels} of 255 in pixels.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--toy", action="store_true", help="the tiny model, to see that it runs")
+    options, configs, cores = parser.parse_args(), tiny_configs(), _cores()
+    del configs["transformer_ref"]
+    order = Order("t2va", "a robot dancing in the rain", 288, 32, 22, steps=2, sound=False)
+    if not options.toy:
+        configs["transformer"] |= DIT
+        configs["vae"] |= VAE
+        order = Order("t2va", order.prompt, 448, 256, 56, steps=2, sound=False)  # 2,117 rows; 3 clips of 2 tiles
+    print(f"{order.width}x{order.height}, {order.frames} frames, {order.steps} steps; {options.dtype}; seconds\n")
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with TemporaryDirectory() as name:
+        folder = write_minimax_h3(Path(name), configs=configs)
+        torch.multiprocessing.spawn(run_rank, (cores, folder, order, options), nprocs=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from tests.diffusion.dits import assert_close, uploaded, write_dit
+
+
+@pytest.mark.slow
+@torch.inference_mode()
+def test_an_offloaded_dit_computes_what_diffusers_does_and_no_bit_differs_from_a_resident_ones(platform, tmp_path):
+    dit = write_dit("h3", tmp_path)
+    inputs = uploaded(dit.inputs(), platform)
+    resident, offloaded = (dit.denoiser(offload=offload, platform=platform)(**inputs) for offload in (False, True))
+    assert_close(offloaded, resident, tolerance=0)
+    assert_close(tuple(part.cpu() for part in resident), dit.original(**dit.inputs()), 1e-4)
