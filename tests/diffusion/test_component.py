@@ -62,8 +62,11 @@ def test_a_text_encoder_gives_what_transformers_does_resident_or_offloaded(kind,
     assert torch.equal(offloaded, resident)
 
 
-def test_tied_weights_are_held_and_counted_once(tmp_path):
-    original, component = write_encoder("T5EncoderModel", tmp_path)
+@pytest.mark.parametrize("kind", ["T5EncoderModel", "UMT5EncoderModel"])
+def test_tied_weights_are_held_and_counted_once(kind, tmp_path):
+    original, component = write_encoder(kind, tmp_path)
+    _configure(tmp_path / "text_encoder", tie_word_embeddings=False)  # as in real ones, where it speaks of the decoder
+    assert "encoder.embed_tokens.weight" not in load_file(tmp_path / "text_encoder/model.safetensors")
     module = component.load(STUDIO).module
     assert module.shared.weight is module.encoder.embed_tokens.weight
     assert component.weight_bytes(torch.float32) == 4 * original.num_parameters()

@@ -182,7 +182,7 @@ class Component:
             name = self._kind or next(iter(settings.get("architectures") or ()), None)
             library, base = transformers, transformers.PreTrainedModel
         kind: Any = getattr(library, str(name), None)
-        if not (isinstance(kind, type) and issubclass(kind, base)):
+        if base not in getattr(kind, "__mro__", ()):
             raise ConfigError(f"{where} names {name}, which is no model of {library.__name__} {library.__version__}")
         if "_class_name" in settings:
             build = partial(kind.from_config, settings)
@@ -221,7 +221,7 @@ class Component:
         """Views of the files, by every name that the module has for them."""
         stem = "diffusion_pytorch_model" if declared.is_diffusers(root) else "model"
         weights = StoredWeights(self.checkpoint, stem=f"{self.subfolder}/{stem}")
-        known, stored = declared.stored_names(root, weights), {}
+        known, stored = declared.stored_names(root, weights), dict[str, Tensor]()
         for slot in slots:
             name = next((known[name] for name in slot.names if name in known), slot.names[0])
             tensor = weights.stored(name, *slot.blank.shape)
