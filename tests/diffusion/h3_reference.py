@@ -59,14 +59,14 @@ def keyframe_order(anchors=("first", "last"), width=64, height=32, seed=0, promp
     return Order("fl2va", prompt, width, height, frames, 2, keyframes=list(map(Keyframe, anchors, stills)))
 
 
-def reference_order(seed=0, prompt="as <Picture 1> does", frames=107):
+def reference_order(width=96, height=96, frames=39):
     """Its clip has an odd number of looks, is shrunk for the text encoder, and is cut to 17n + 5 frames."""
     references = [
-        Reference("video", pictures(50, 96, 96, seed), noise(20_001, 1)),
+        Reference("video", pictures(30, 96, 96), noise(20_001, 1)),
         Reference("image", pictures(1, 96, 64, 2)),
         Reference("audio", sound=noise(8_000, 3)),
     ]
-    return Order("ref2va", prompt, 96, 96, frames, 2, references=references)
+    return Order("ref2va", "as <Picture 1> does", width, height, frames, 2, references=references)
 
 
 class _Pipeline(MiniMaxH3ModularPipeline):

@@ -1,10 +1,12 @@
 """MiniMax-H3 at its real size, without weights."""
 
 import json
+from functools import cache
 
 import torch
 
 from omnirt.testing.tiny.minimax_h3 import build, write_description
+from tests.layouts import write_hollow_safetensors
 
 # Qwen3-VL-32B. The defaults of diffusers' classes are the other components' real shapes.
 TEXT_ENCODER = {
@@ -24,7 +26,10 @@ AUDIO_VAE = {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32}
 CONFIGS = {"transformer": {}, "transformer_ref": {}, "vae": {}, "audio_vae": AUDIO_VAE, "text_encoder": TEXT_ENCODER}
 
 
+@cache
 def blank(name):
+    if name == "transformer_ref":
+        return blank("transformer")
     with torch.device("meta"):
         return build(name, CONFIGS[name])
 
@@ -40,4 +45,19 @@ def write_real_h3(folder):
         (folder / name).mkdir(parents=True)
         (folder / name / "config.json").write_text(json.dumps(config))
     write_description(folder, {}, image_pixels=(2**16, 2**24), video_pixels=(2**12, 3 * 2**23))
+    return folder
+
+
+def shapes(name):
+    return {key: list(weight.shape) for key, weight in blank(name).state_dict().items()}
+
+
+def write_hollow_weights(folder):
+    """In many files, since one of 66 GB could not be mapped."""
+    for name in CONFIGS:
+        stem, own = "model" if name == "text_encoder" else "diffusion_pytorch_model", shapes(name)
+        files = {key: f"{stem}-{index // 40}.safetensors" for index, key in enumerate(own)}
+        for file in set(files.values()):
+            write_hollow_safetensors(folder / name / file, {key: own[key] for key in own if files[key] == file})
+        (folder / name / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder

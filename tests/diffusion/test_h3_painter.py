@@ -131,7 +131,7 @@ def test_step_cache_skips_alike_with_precompute_and_on_every_rank(tiny_h3, plain
 
 
 def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
-    order, half = h3.reference_order(frames=22), torch.bfloat16
+    order, half = h3.reference_order(64, 32, 22), torch.bfloat16
     wide = h3.ours(h3.painter(tiny_h3, Arrangement(task="ref2va")), order)
     made = h3.ours(h3.painter(tiny_h3, Arrangement(task="ref2va"), dtype=half), order)
     assert 1e-4 < (made.video - wide.video).abs().mean() < 0.02

@@ -18,7 +18,7 @@ ORDERS = {
     "keyframes": h3.keyframe_order(frames=22),
     "last frame": h3.keyframe_order(["last"], frames=22),
     "two tiles": h3.keyframe_order(["first"], width=288, height=96, frames=39),
-    "references": h3.reference_order(frames=56),
+    "references": h3.reference_order(),
     "4 s": h3.text_order(frames=107, steps=1),
     "15 s": h3.text_order(width=32, frames=362, steps=1),
 }

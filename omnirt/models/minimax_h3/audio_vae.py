@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from omnirt.platforms.base import Platform
 
@@ -11,6 +11,9 @@ from omnirt.platforms.base import Platform
 class AudioVae:
     def __init__(self, vae: Any, platform: Platform) -> None:
         self._vae, self._platform = vae, platform
+        for module in vae.modules():
+            if hasattr(module, "weight_g"):
+                _fold_weight_norm(module, platform)
         self._mean, self._std = (
             torch.tensor(one)[:, None] for one in (vae.config.latents_mean, vae.config.latents_std)
         )
@@ -25,3 +28,11 @@ class AudioVae:
         """[2, channels, latents] to [2, samples]."""
         sound = self._vae.decode(self._platform.upload(latents * self._std + self._mean), return_dict=False)[0]
         return self._platform.download(sound[:, 0].float())()[0]
+
+
+def _fold_weight_norm(module: Any, platform: Platform) -> None:
+    """Once and on the host: not every device has the op, and each call would leave a second copy of the weight."""
+    on_host = platform.download(module.weight_g.detach(), module.weight_v.detach())()
+    module.weight_g, module.weight_v = (nn.Parameter(part, requires_grad=False) for part in on_host)
+    nn.utils.remove_weight_norm(module)
+    module.weight = nn.Parameter(platform.upload(module.weight.detach()), requires_grad=False)

@@ -55,8 +55,8 @@ def working_bytes(parts: Parts, degrees: Degrees, dtype: torch.dtype, requests: 
     steps = (
         denoising_bytes(dit, rows, degrees, size),
         reading_bytes(parts.language.config, rows, degrees.text, size),
-        _video_vae_bytes(parts, degrees.vae, size),
-        _audio_vae_bytes(parts.audio_vae.config),
+        video_vae_bytes(parts, degrees.vae, size),
+        audio_vae_bytes(parts.audio_vae.config),
     )
     return max(steps) + requests * 2 * own * int(dit.hidden_size) * size
 
@@ -85,7 +85,7 @@ def reading_bytes(config: Any, rows: Largest, ranks: int, size: int) -> int:
     return int(max(seeing + (ranks + 2) * rows.picture * features, layer + rows.pictured * features))
 
 
-def _video_vae_bytes(parts: Parts, ranks: int, size: int) -> int:
+def video_vae_bytes(parts: Parts, ranks: int, size: int) -> int:
     vae = parts.vae.blank
     config, tile = vae.config, vae.tile_sample_min_height * vae.tile_sample_min_width
     counts = {len(Tiling(vae, height, width)) for width, height in _sizes(parts)}
@@ -98,6 +98,6 @@ def _video_vae_bytes(parts: Parts, ranks: int, size: int) -> int:
     return int(max(decoding, encoding if parts.vision else 0))
 
 
-def _audio_vae_bytes(config: Any) -> int:
+def audio_vae_bytes(config: Any) -> int:
     """Its widest layer is the encoder's first."""
     return int(6 * 2 * (_FRAMES * SAMPLE_RATE // FPS) * config.encoder_dim * _FLOAT)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from omnirt.models.diffusion.base import Arrangement
+from omnirt.parallel.mesh import Degrees
+from omnirt.testing.ranks import on_mesh
+from omnirt.testing.tiny.minimax_h3 import write_minimax_h3
+
+pytest.importorskip("diffusers")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
+def test_ranks_make_of_references_what_diffusers_does_on_the_cpu(platform, tmp_path, dtype):
+    from tests.diffusion import h3_reference as h3
+
+    folder, order = write_minimax_h3(tmp_path), h3.reference_order(width=64, height=32)
+    arrangement = Arrangement(Degrees(ulysses=2, text=2, vae=2), offload=True, precompute=True, task="ref2va")
+
+    def work(mesh):
+        return h3.ours(h3.painter(folder, arrangement, mesh, platform, dtype), order)
+
+    made, other = on_mesh(arrangement.degrees, work)
+    expected, within = h3.theirs(folder, order), {torch.bfloat16: 0.01, torch.float32: 1e-4}[dtype]
+    assert torch.equal(made.video, other.video)
+    for name in ("video", "audio", "sound"):
+        assert (getattr(made, name) - getattr(expected, name)).abs().mean() < within, name
+    assert (made.frames - expected.frames).abs().mean() < 0.3 + 100 * within
