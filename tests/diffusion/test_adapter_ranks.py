@@ -67,6 +67,6 @@ def test_tiles_over_ranks_give_diffusers_tiled_decode_and_one_row_needs_none(tin
     requests = {}
     for name in THREE:
         brief = {"num_inference_steps": 2} | ({"num_frames": 5} if name == "wan" else {})
-        sizes = [(272, 48), (16, 16), *[(400, 208)] * (degrees.vae == 2)]
+        sizes = [(272, 80), (16, 16), *[(400, 208)] * (degrees.vae == 2)]
         requests[tiny_pipeline(name)] = [asking(name, width=width, height=height, **brief) for width, height in sizes]
     _hold_to_diffusers(degrees, requests)

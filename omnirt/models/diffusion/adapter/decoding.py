@@ -1,6 +1,5 @@
 """Latents to pixels, for the VAEs of all the families: whole, or in tiles that are spread over ranks."""
 
-from collections import deque
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -70,18 +69,20 @@ class Decoder:
             still = latents[:, :, 0]
             yield vae.decoder(vae.post_quant_conv(still) if vae.post_quant_conv else still).transpose(0, 1)
             return
-        past = [None] * sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
+        convolutions = sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
+        past = [None] * convolutions if latents.shape[2] > 1 else None  # It would be two thirds of a still's memory.
         for index, frame in enumerate(latents.split(1, 2)):
             first = {"first_chunk": not index} if "is_residual" in vae.config else {}
             yield vae.decoder(vae.post_quant_conv(frame), feat_cache=past, feat_idx=[0], **first)[0]
 
     def _tiled(self, latents: Tensor, tile: VaeTile) -> Strokes:
-        """A tile on each rank a step. Of those that are done, the device keeps a row, for the next to blend with."""
+        """A tile on each rank a step. Of those that are done, the device keeps only edges for others to blend with."""
         group, (height, width) = self._mesh.vae, latents.shape[-2:]
         size, stride = tile.size // self._scale, (tile.size - tile.overlap) // self._scale
         overlap, kept = tile.overlap // self._patch, (tile.size - tile.overlap) // self._patch
         corners = list(product(range(0, height, stride), range(0, width, stride)))
-        recent, pixels = deque[Tensor](maxlen=len(range(0, width, stride))), None
+        above: dict[int, Tensor] = {}
+        beside = pixels = None
         for start in range(0, len(corners), group.size):
             some = corners[start : start + group.size]
 
@@ -91,10 +92,10 @@ class Decoder:
 
             for (top, left), made in zip(some, spread(decode, len(some), group, everywhere=False), strict=False):
                 if top:
-                    _blend(recent[0], made, -2, overlap)
-                if left:
-                    _blend(recent[-1], made, -1, overlap)
-                recent.append(made)
+                    _blend(above[left], made, -2)
+                if left and beside is not None:
+                    _blend(beside, made, -1)
+                above[left], beside = _end(made, -2, overlap), _end(made, -1, overlap)
                 done = self._pixels(made[..., :kept, :kept])
                 if pixels is None:
                     pixels = done.new_empty(len(done), height * self._scale, width * self._scale, done.shape[-1])
@@ -111,9 +112,14 @@ class Decoder:
         return self._platform.download(levels.permute(0, 2, 3, 1).contiguous())()[0]
 
 
-def _blend(before: Tensor, tile: Tensor, dim: int, overlap: int) -> None:
+def _end(tile: Tensor, dim: int, overlap: int) -> Tensor:
+    extent = min(tile.shape[dim], overlap)
+    return tile.narrow(dim, tile.shape[dim] - extent, extent).clone()
+
+
+def _blend(before: Tensor, tile: Tensor, dim: int) -> None:
     """Fade from the end of `before` into the beginning of `tile`."""
-    if extent := min(before.shape[dim], tile.shape[dim], overlap):
+    if extent := min(before.shape[dim], tile.shape[dim]):
         weight = (torch.arange(extent, device=tile.device) / extent).view(-1, *[1] * (-1 - dim))
         edge = tile.narrow(dim, 0, extent)
         edge.copy_(before.narrow(dim, before.shape[dim] - extent, extent) * (1 - weight) + edge * weight)

@@ -1,13 +1,17 @@
 """What the largest request that `review` accepts needs of one rank's device, beside the weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from omnirt.models.diffusion.adapter.decoding import own_tile
-from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, Layout
+from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, WIDEST, Layout
 from omnirt.models.diffusion.base import Arrangement
+
+# A decoder's peak, and what it holds between frames, in its last activations: counted on the meta device, rounded up.
+_STILL, _VIDEO, _PATCHED_VIDEO = (10, 0), (56, 26), (90, 30)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,18 +21,31 @@ class Need:
 
 
 def denoising(layout: Layout, arrangement: Arrangement, config: Any, dtype: torch.dtype) -> Need:
-    family, degrees = layout.family, arrangement.degrees
-    latent_frames = round(family.most_seconds * family.fps) // FRAMES_A_LATENT + 1
-    rows = min(family.most_rows, family.most_pixels // (layout.scale * PATCH) ** 2 * latent_frames)
+    family, ranks = layout.family, arrangement.degrees.ulysses * arrangement.degrees.ring
+    rows = min(family.most_rows, family.most_pixels // (layout.scale * PATCH) ** 2 * _latent_frames(layout))
     rows += max(reader.tokens for reader in family.readers)
     width = config.num_attention_heads * config.attention_head_dim
-    whole, own = rows * width, rows * width // (degrees.ulysses * degrees.ring)
-    held = 6 * own * dtype.itemsize  # Any request may ask for the step cache.
-    return Need(held + 3 * whole * dtype.itemsize + own * (12 + 12 * dtype.itemsize), held)
+    inner = config.get("ffn_dim", 4 * width) // arrangement.degrees.tensor
+    own = math.ceil(rows / ranks)
+    block = own * ((6 * width + 2 * inner) * dtype.itemsize + 8 * width)  # Norms and rotations are float32.
+    stream = own * width * dtype.itemsize
+    shared = stream * (2 * ranks + 6) if ranks > 1 else 0  # the rows before they are shared out, and those in transit
+    cache = stream * 2 * 2 * len(layout.denoisers)  # Any request may ask for it: two streams a guidance branch.
+    return Need(block + shared + cache + 2 * stream, cache)
 
 
 def decoding(layout: Layout, arrangement: Arrangement, vae: Any, dtype: torch.dtype) -> Need:
-    family, tile = layout.family, own_tile(vae)
-    pixels = tile.size**2 if arrangement.tiling or arrangement.degrees.vae > 1 else family.most_pixels
-    channels = vae.decoder.conv_out.in_channels * dtype.itemsize
-    return Need(pixels * channels * 8, 0)
+    family, patch = layout.family, vae.config.get("patch_size") or 1
+    plane = vae.decoder.conv_out.in_channels * dtype.itemsize // patch**2  # of the last activation, for each pixel
+    peak, held = _STILL if family.medium == "image" else _VIDEO if patch == 1 else _PATCHED_VIDEO
+    if not arrangement.tiling and arrangement.degrees.vae == 1:
+        return Need(family.most_pixels * plane * peak, family.most_pixels * plane * held)
+    tile = own_tile(vae)
+    line = tile.size * 3 * dtype.itemsize * _latent_frames(layout) * FRAMES_A_LATENT  # of a decoded tile
+    columns = math.ceil(math.sqrt(family.most_pixels * WIDEST) / (tile.size - tile.overlap))
+    edges = (columns + 1) * tile.overlap * line
+    return Need(tile.size**2 * plane * peak + (arrangement.degrees.vae + 3) * tile.size * line + edges, edges)
+
+
+def _latent_frames(layout: Layout) -> int:
+    return round(layout.family.most_seconds * layout.family.fps) // FRAMES_A_LATENT + 1

@@ -8,14 +8,13 @@ from msgspec.structs import asdict
 
 from omnirt.errors import InvalidRequestError
 from omnirt.models.diffusion.adapter.families import Family
-from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, Layout
+from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, WIDEST, Layout
 from omnirt.models.diffusion.adapter.order import Order
 from omnirt.models.diffusion.adapter.prompts import Prompter
 from omnirt.models.diffusion.base import Brief, Commission, Outline
 from omnirt.runtime.messages import Payload
 
 _MULTIPLE = 16
-_WIDEST = 8
 _RATIO = re.compile(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)")
 _RATIO_SLACK = 1.15  # Callers send a size together with the nearest of the usual ratios.
 _RANGES = {
@@ -113,8 +112,8 @@ def _ratio(aspect_ratio: str | None) -> float | None:
 
 
 def _check_shape(width: float, height: float, asked: str, param: str) -> None:
-    if not 0 < max(width, height) <= _WIDEST * min(width, height):
-        raise InvalidRequestError(f"the shape must be from 1:{_WIDEST} to {_WIDEST}:1, and {asked} is not", param)
+    if not 0 < max(width, height) <= WIDEST * min(width, height):
+        raise InvalidRequestError(f"the shape must be from 1:{WIDEST} to {WIDEST}:1, and {asked} is not", param)
 
 
 def _frames(brief: Brief, fps: float, most: int, layout: Layout, size: str) -> int:

@@ -24,7 +24,7 @@ class AdapterSpec(PainterSpec):
         self.layout = read_layout(checkpoint)
         self.medium = self.layout.family.medium
         self.components = Components(checkpoint, self.layout)
-        self._denoisers = self.components.denoisers()
+        self.denoisers = self.components.denoisers()
 
     @cached_property
     def _prompter(self) -> Prompter:
@@ -34,7 +34,7 @@ class AdapterSpec(PainterSpec):
         degrees = self.arrangement.degrees
         if task := self.arrangement.task:
             raise ConfigError(f"{self.layout.family.name} is served from text alone; leave out the task type {task}")
-        for denoiser in self._denoisers:
+        for denoiser in self.denoisers:
             Denoiser.check(denoiser, degrees)
         for encoder in self.components.encoders:
             encoder.check_split(degrees.text if encoder.plan else 1)
@@ -42,20 +42,20 @@ class AdapterSpec(PainterSpec):
     def weight_bytes(self, dtype: torch.dtype) -> int:
         degrees, offload, parts = self.arrangement.degrees, self.arrangement.offload, self.components
         text = sum(part.weight_bytes(dtype, degrees.text if part.plan else 1, offload) for part in parts.encoders)
-        denoisers = sum(part.weight_bytes(dtype, degrees.tensor, offload) for part in self._denoisers)
+        denoisers = sum(part.weight_bytes(dtype, degrees.tensor, offload) for part in self.denoisers)
         return text + denoisers + parts.vae.weight_bytes(parts.vae_dtype(dtype))
 
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         vae = self.components.vae.blank, self.components.vae_dtype(dtype)
         phases = (
-            memory.denoising(self.layout, self.arrangement, self._denoisers[0].config, dtype),
+            memory.denoising(self.layout, self.arrangement, self.denoisers[0].config, dtype),
             memory.decoding(self.layout, self.arrangement, *vae),
         )
         return max(phase.peak for phase in phases) + (requests - 1) * max(phase.held for phase in phases)
 
     def download(self) -> None:
         self._prompter.tokens("", "prompt")  # so that a tokenizer that cannot be read stops the start
-        for component in (*self.components.encoders, *self._denoisers, self.components.vae):
+        for component in (*self.components.encoders, *self.denoisers, self.components.vae):
             component.download()
 
     async def review(self, brief: Brief, limits: Limits) -> Commission:
