@@ -144,6 +144,12 @@ def test_a_prompt_may_fill_the_encoder_and_one_token_more_is_refused(tiny_pipeli
         commission(folder, {"prompt": "a" * (letters + 1)})
 
 
+def test_wan_reads_wide_punctuation_as_it_was_trained_to(tiny_pipeline):
+    pytest.importorskip("ftfy")
+    wide, plain = (order_of(tiny_pipeline("wan"), {"prompt": f"fox{comma}rain"}).prompt for comma in "\uff0c,")
+    assert wide == plain
+
+
 def test_requests_reviewed_at_once_get_their_own_tokens(tiny_pipeline):
     folder, prompts = tiny_pipeline("flux"), ["fox " * count for count in range(1, 30)]
 

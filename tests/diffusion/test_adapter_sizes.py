@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import pytest
 import torch
@@ -141,6 +142,5 @@ def test_working_bytes_cover_the_largest_request_and_not_twice_over(real, name):
     latents = torch.zeros(1, layout.channels, *short.latent_shape(family.most_pixels // 1024, 1024, min(frames, 9)))
     for arrangement in (Arrangement(), Arrangement(tiling=True)):
         with _Flash(), _Peak() as peak:
-            for _ in zip(range(8), Decoder(vae, layout.scale, Studio(_Meta(), dtype, arrangement)).strokes(latents)):
-                pass
+            list(islice(Decoder(vae, layout.scale, Studio(_Meta(), dtype, arrangement)).strokes(latents), 8))
         assert peak.bytes < memory.decoding(short, arrangement, vae, vae.dtype).peak < 2 * peak.bytes

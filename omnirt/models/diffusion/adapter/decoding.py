@@ -5,7 +5,6 @@ from itertools import product
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.errors import ConfigError
@@ -105,11 +104,10 @@ class Decoder:
             yield from ([Frames(frames.clone())] for frames in pixels.split(_FRAMES_AN_ITEM))
 
     def _pixels(self, decoded: Tensor) -> Tensor:
-        frames = decoded.transpose(0, 1)
-        if self._patch > 1:  # Within a patch, Wan's channels run down first.
-            frames = F.pixel_shuffle(frames.transpose(-1, -2), self._patch).transpose(-1, -2)
-        levels = (frames * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
-        return self._platform.download(levels.permute(0, 2, 3, 1).contiguous())()[0]
+        """[frames, height, width, 3] on the host. Wan 2.2's channels hold a patch of pixels, column by column."""
+        levels = (decoded * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
+        patches = self._platform.download(levels)()[0].unflatten(0, (-1, self._patch, self._patch))
+        return patches.permute(3, 4, 2, 5, 1, 0).flatten(3, 4).flatten(1, 2).contiguous()
 
 
 def _end(tile: Tensor, dim: int, overlap: int) -> Tensor:

@@ -24,6 +24,7 @@ class Reader:
     template: str = "{}"
     dropped: int = 0  # rows of the template, which the denoiser does not see
     cleans: bool = False  # of entities, runs of spaces and damaged Unicode
+    causal: bool = False
     trunk: str = ""  # the submodule that reads text
     unused: tuple[str, ...] = ()  # submodules that are not loaded
     # Only the feed-forward layers are split. They are most of the weights, and allow more ranks than the heads do.
@@ -97,6 +98,7 @@ _QWEN = Reader(
     1024,
     template=_QWEN_TEMPLATE,
     dropped=34,
+    causal=True,
     trunk="model.language_model",
     unused=("model.visual", "lm_head"),
     plan=_plan("model.language_model.layers.*.mlp", colwise="gate_proj up_proj", rowwise="down_proj"),

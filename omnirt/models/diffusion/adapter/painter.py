@@ -76,7 +76,10 @@ class AdapterPainter(Painter[Order]):
     def _condition(self, tokens: Tokens, order: Order, down: int, across: int) -> _Condition:
         made: _Condition = {}
         for reader, encoder, ids in zip(self._family.readers, self._encoders, tokens, strict=True):
-            output = encoder.get_submodule(reader.trunk)(self._platform.upload(torch.tensor([ids])))
+            given = {"input_ids": torch.tensor([ids])}
+            if reader.causal:  # Without a mask transformers asks for `enable_gqa`, which not every device has.
+                given["attention_mask"] = torch.ones(1, 1, len(ids), len(ids), dtype=torch.bool).tril()
+            output = encoder.get_submodule(reader.trunk)(**self._uploaded(given))
             if reader.pooled:
                 made["pooled_projections"] = output.pooler_output
                 continue
@@ -86,7 +89,10 @@ class AdapterPainter(Painter[Order]):
         more = self._family.positions(down, across, made["encoder_hidden_states"].shape[1])
         if order.distilled_scale is not None:
             more["guidance"] = torch.tensor([order.distilled_scale], dtype=torch.float32)
-        return made | {name: self._platform.upload(x) if isinstance(x, Tensor) else x for name, x in more.items()}
+        return made | self._uploaded(more)
+
+    def _uploaded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._platform.upload(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
 
     def _velocity(
         self, denoiser: Denoiser, latents: Tensor, level: Tensor, conditions: list[_Condition], scale: float

@@ -40,16 +40,13 @@ class _JointAttention:
         attention_mask: None = None,
         encoder_hidden_states_mask: None = None,
     ) -> tuple[Tensor, Tensor]:
-        def heads(text: Forward, picture: Forward) -> list[Tensor]:
-            both = text(encoder_hidden_states), picture(hidden_states)
-            return [part.unflatten(-1, (attn.heads, -1)) for part in both]
+        def joined(text: Forward, picture: Forward, norms: tuple[Forward, Forward] | None = None) -> Tensor:
+            parts = [x.unflatten(-1, (attn.heads, -1)) for x in (text(encoder_hidden_states), picture(hidden_states))]
+            return torch.cat([norm(x) for norm, x in zip(norms, parts, strict=True)] if norms else parts, 1)
 
-        turns, joined = torch.cat(image_rotary_emb[::-1]), []
-        for (text, picture), text_norm, norm in (
-            (heads(attn.add_q_proj, attn.to_q), attn.norm_added_q, attn.norm_q),
-            (heads(attn.add_k_proj, attn.to_k), attn.norm_added_k, attn.norm_k),
-        ):
-            joined.append(_turned(torch.cat([text_norm(text), norm(picture)], 1), turns))
-        q, k, v = (part.transpose(1, 2) for part in (*joined, torch.cat(heads(attn.add_v_proj, attn.to_v), 1)))
-        output, length = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), text.shape[1]
-        return attn.to_out[0](output[:, length:]), attn.to_add_out(output[:, :length])
+        turns, text_rows = torch.cat(image_rotary_emb[::-1]), encoder_hidden_states.shape[1]
+        q = _turned(joined(attn.add_q_proj, attn.to_q, (attn.norm_added_q, attn.norm_q)), turns)
+        k = _turned(joined(attn.add_k_proj, attn.to_k, (attn.norm_added_k, attn.norm_k)), turns)
+        v = joined(attn.add_v_proj, attn.to_v)
+        output = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
+        return attn.to_out[0](output[:, text_rows:]), attn.to_add_out(output[:, :text_rows])
