@@ -7,10 +7,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from omnirt.errors import ConfigError
 from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.diffusion.step_cache import StepCache
-from omnirt.models.minimax_h3.video_vae import clips_a_step
+from omnirt.models.minimax_h3.video_vae import VideoVae, clips_a_step
+from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Degrees
+from omnirt.platforms.base import VaeTile
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.runtime.messages import Frames, Progress, Soundtrack
 from omnirt.testing.ranks import on_mesh
@@ -157,3 +160,10 @@ def test_ranks_of_the_first_vae_group_take_clips_in_turn_and_the_others_rest(tin
 def test_step_of_the_vae_keeps_all_ranks_busy_with_few_tiles():
     assert [clips_a_step(tiles, 8) for tiles in (1, 2, 3, 15, 16, 28)] == [8, 4, 3, 2, 1, 2]
     assert clips_a_step(28, 1) == 1
+
+
+@pytest.mark.parametrize("tile", [VaeTile(100, 16), VaeTile(64, 8), VaeTile(64, 64), VaeTile(64, 0)])
+def test_platforms_tile_that_the_vae_cannot_take_is_refused(plain, tile):
+    platform = type("Odd", (CpuPlatform,), {"vae_tile": tile})()
+    with pytest.raises(ConfigError, match="multiples of 16"):
+        VideoVae(plain._vaes["vae"], platform, Group())

@@ -8,13 +8,16 @@ import torch
 from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE
 from omnirt.models.minimax_h3.parts import Parts
 from omnirt.models.minimax_h3.prompt import MOST_TOKENS
+from omnirt.models.minimax_h3.references_limits import MOST, RATIOS
 from omnirt.models.minimax_h3.request import SERVED
+from omnirt.models.minimax_h3.request_sizes import FRAMES
 from omnirt.models.minimax_h3.video_vae import Tiling, clips_a_step
 from omnirt.parallel.mesh import Degrees
 
-_FRAMES, _LATENT_FRAMES, _SOUND_ROWS = 362, 107, 2 * 603  # of 15 s
-_IMAGES, _WIDEST_IMAGE = 9, 2.5
-_SIGHTS = 18  # pairs of frames, of 15 s in three clips
+_FRAMES = FRAMES[1]
+_LATENT_FRAMES = _FRAMES // 17 * 5 + 2
+_SOUND_ROWS = 2 * math.ceil(_FRAMES / FPS * 40)
+_SIGHTS = _FRAMES // FPS + MOST["video"]  # a pair of frames a second, and what is left of each clip
 _LABELS = 1024  # tokens, even if each is a byte
 _FLOAT = 4
 
@@ -39,9 +42,9 @@ def largest(parts: Parts) -> Largest:
     frame = max(map(math.prod, _sizes(parts))) // cell
     video, audio, pictured, picture = _LATENT_FRAMES * frame, _SOUND_ROWS, 0, 0
     if "ref2va" in tasks:  # 15 s each of clips, of their soundtracks and of sound
-        image = math.prod(parts.canvas.image_size(_WIDEST_IMAGE, 1)) // cell
-        video, audio = 2 * video + _IMAGES * image, 3 * audio
-        pictured, picture = _IMAGES * image + _SIGHTS * frame, max(image, frame)
+        image = math.prod(parts.canvas.image_size(RATIOS[1], 1)) // cell
+        video, audio = 2 * video + MOST["image"] * image, 3 * audio
+        pictured, picture = MOST["image"] * image + _SIGHTS * frame, max(image, frame)
     elif "fl2va" in tasks:
         video, pictured, picture = video + 2 * frame, 2 * frame, frame
     return Largest(MOST_TOKENS + _LABELS + pictured, video, audio, pictured, picture)
@@ -88,8 +91,8 @@ def reading_bytes(config: Any, rows: Largest, ranks: int, size: int) -> int:
 def video_vae_bytes(parts: Parts, ranks: int, size: int) -> int:
     vae = parts.vae.blank
     config, tile = vae.config, vae.tile_sample_min_height * vae.tile_sample_min_width
-    counts = {len(Tiling(vae, height, width)) for width, height in _sizes(parts)}
-    tiles = max(count * clips_a_step(count, ranks) for count in range(1, max(counts) + 1))
+    most = max(len(Tiling(vae, height, width)) for width, height in _sizes(parts))
+    tiles = max(count * clips_a_step(count, ranks) for count in range(1, most + 1))
     frames = (vae.tokens_chunk_size + vae.token_overlap) * vae.temporal_compression_ratio
     width = config.decoder_num_attention_heads * config.decoder_attention_head_dim
     rows = frames * tile // (vae.temporal_compression_ratio * vae.spatial_compression_ratio**2)

@@ -29,7 +29,7 @@ class Sight(NamedTuple):
 
     def pixels(self) -> Tensor:
         if self.frames.shape[1:3] == (self.height, self.width):
-            return self.frames
+            return self.frames.contiguous()
         size, bicubic = (self.width, self.height), Image.Resampling.BICUBIC
         resized = [Image.fromarray(frame.numpy()).resize(size, bicubic) for frame in self.frames]
         return torch.from_numpy(np.stack(resized))

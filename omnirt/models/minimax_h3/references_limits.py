@@ -19,11 +19,11 @@ SECONDS = (2, 15)
 SLACK_S = 0.15
 
 _SHORTFALL_S = 0.05  # Two seconds at 29.97 frames a second may be 59 frames.
-_RATIOS = (0.4, 2.5)
+RATIOS = (0.4, 2.5)
 _RATES = (23.976, 60)
 _RATE_SLACK = 1.02  # A camera's clock drifts, and containers round it.
 _MOST_FILES = 12
-_MOST: dict[Kind, int] = {"image": 9, "video": 3, "audio": 3}
+MOST: dict[Kind, int] = {"image": 9, "video": 3, "audio": 3}
 _MOST_MIB: dict[Kind, int] = {"image": 30, "video": 50, "audio": 15}
 
 
@@ -111,15 +111,15 @@ def _check_sides(found: Probed) -> None:
     size = f"the {found.kind} is {width}x{height}"
     if min(width, height) < SIDES[0] or max(width, height) > SIDES[1]:
         raise _beyond(f"{size}, and each side must be from {SIDES[0]} to {SIDES[1]} pixels")
-    if not _RATIOS[0] <= width / height <= _RATIOS[1]:
-        raise _beyond(f"{size}, and its width must be from {_RATIOS[0]} to {_RATIOS[1]} times its height")
+    if not RATIOS[0] <= width / height <= RATIOS[1]:
+        raise _beyond(f"{size}, and its width must be from {RATIOS[0]} to {RATIOS[1]} times its height")
 
 
 def _check_together(found: Sequence[Probed]) -> None:
     kind = found[-1].kind
     alike = [each.seconds for each in found if each.kind == kind]
-    if len(alike) > _MOST[kind]:
-        raise _beyond(f"it is {kind} reference number {len(alike)}, and the limit is {_MOST[kind]}")
+    if len(alike) > MOST[kind]:
+        raise _beyond(f"it is {kind} reference number {len(alike)}, and the limit is {MOST[kind]}")
     if kind != "image":
         check_length(kind, alike)
 

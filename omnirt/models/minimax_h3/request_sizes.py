@@ -12,7 +12,7 @@ from omnirt.models.minimax_h3.order import FPS
 _MULTIPLE = 32
 _WIDEST = 4
 _SECONDS = (4, 15)
-_FRAMES = (107, 362)
+FRAMES = (107, 362)
 _USUAL_FRAMES = 124
 _RATIO = re.compile(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)")
 # Callers send a size together with the nearest of the usual ratios, and those are 30% apart.
@@ -64,8 +64,8 @@ def output_frames(brief: Brief) -> int:
     if brief.fps not in (None, FPS):
         raise InvalidRequestError(f"MiniMax-H3 makes {FPS} frames a second, and no other rate", "fps")
     frames = None if brief.num_frames is None else _whole_clips(brief.num_frames)
-    if frames is not None and not _FRAMES[0] <= frames <= _FRAMES[1]:
-        cause = f"rounded up to 17n+5 it must be from {_FRAMES[0]} to {_FRAMES[1]}, and it is {frames}"
+    if frames is not None and not FRAMES[0] <= frames <= FRAMES[1]:
+        cause = f"rounded up to 17n+5 it must be from {FRAMES[0]} to {FRAMES[1]}, and it is {frames}"
         raise InvalidRequestError(cause, "num_frames")
     if brief.seconds is None:
         return frames or _USUAL_FRAMES

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.errors import ConfigError
 from omnirt.parallel.group import Group
 from omnirt.parallel.tiles import spread
 from omnirt.platforms.base import Platform
@@ -53,14 +54,22 @@ class Tiling:
 class VideoVae:
     def __init__(self, vae: Any, platform: Platform, group: Group) -> None:
         self._vae, self._platform, self._group = vae, platform, group
-        if tile := platform.vae_tile:
-            vae.enable_tiling(tile.size, tile.size, tile.overlap, tile.overlap)
         self._scale: int = vae.spatial_compression_ratio
+        if tile := platform.vae_tile:
+            if tile.size % self._scale or tile.overlap % self._scale or not 0 < tile.overlap < tile.size:
+                raise ConfigError(
+                    f"MiniMax-H3 cannot use the {platform.name} platform's {tile}: both must be multiples of "
+                    f"{self._scale}, and the overlap above 0 and below the size"
+                )
+            vae.enable_tiling(tile.size, tile.size, tile.overlap, tile.overlap)
         self._latent_mean, self._latent_std = _channels(vae.config.latents_mean), _channels(vae.config.latents_std)
         self._pixel_mean, self._pixel_std = (platform.upload(_channels(one)) for one in (_PIXEL_MEAN, _PIXEL_STD))
 
     def encode(self, frames: Tensor) -> Generator[list[Item], None, Tensor]:
-        """[frames, height, width, 3] uint8 to [1, channels, latent frames, height, width], both on the host."""
+        """[frames, height, width, 3] uint8 to [1, channels, latent frames, height, width], both on the host.
+
+        A video is cut to 17n + 5 frames, and its last clip filled with its last frame.
+        """
         from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
         vae, tiling = self._vae, Tiling(self._vae, *frames.shape[1:3])
@@ -83,7 +92,7 @@ class VideoVae:
         if length > 1:
             moments = moments[:, :, : moments.shape[2] - vae.config.token_drop]
         latents: Tensor = DiagonalGaussianDistribution(moments).sample(torch.Generator().manual_seed(_POSTERIOR_SEED))
-        return (latents.half().float() - self._latent_mean) / self._latent_std  # The model was trained on halves.
+        return (latents.half().float() - self._latent_mean) / self._latent_std  # rounded as its makers do
 
     def decode(self, latents: Tensor) -> Iterator[list[Tensor]]:
         """For each step, the frames that it finished: uint8 on the host, and none but on the group's first rank."""

@@ -1,6 +1,7 @@
 """A tiny MiniMax-H3, in diffusers' layout. Its tokens are single bytes, and all its heads divide by 8 ranks."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,8 @@ def build(name: str, arguments: dict[str, Any]) -> nn.Module:
 
     if name == "text_encoder":
         return Qwen3VLForConditionalGeneration(Qwen3VLConfig(**json.loads(json.dumps(arguments))))
-    module: nn.Module = getattr(diffusers, _CLASSES[name][1])(**arguments)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the audio VAE's weight_norm
+        module: nn.Module = getattr(diffusers, _CLASSES[name][1])(**arguments)
     return module
 
 
