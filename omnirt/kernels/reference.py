@@ -6,6 +6,8 @@ from torch import Tensor
 
 from omnirt.kernels.operands import Experts, KvLayer, PagedBatch, Rotary
 
+_MOST_SCORES = 2**24  # at a time. A video's would take terabytes at once.
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply in the weight's dtype and answer in the input's."""
@@ -113,8 +115,12 @@ def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scal
     """
     group = queries.shape[2] // keys.shape[2]
     keys, values = (part.float().repeat_interleave(group, 2) for part in (keys, values))
-    scores = torch.einsum("bqhd,bkhd->bqhk", queries.float(), keys) * scale
-    return torch.einsum("bqhk,bkhd->bqhd", scores.softmax(3), values).to(queries.dtype), scores.logsumexp(3)
+    outputs, sums = [], []
+    for rows in queries.split(max(_MOST_SCORES // max(keys.shape[:3].numel(), 1), 1), 1):
+        scores = torch.einsum("bqhd,bkhd->bqhk", rows.float(), keys) * scale
+        outputs.append(torch.einsum("bqhk,bkhd->bqhd", scores.softmax(3), values).to(queries.dtype))
+        sums.append(scores.logsumexp(3))
+    return torch.cat(outputs, 1), torch.cat(sums, 1)
 
 
 def least_kept(

@@ -81,10 +81,22 @@ class Group:
         """Give each rank its run of `sent`'s rows, and return the runs that they gave to this one."""
         if self.size == 1:
             return sent
-        sent, received = sent.contiguous(), sent.new_empty(sum(received_rows), *sent.shape[1:])
-        sizes = [[count * sent.shape[1:].numel() for count in rows] for rows in (received_rows, sent_rows)]
+        row = sent.shape[1:]
+        sent_sizes, received_sizes = ([count * row.numel() for count in rows] for rows in (sent_rows, received_rows))
+        if sum(sent_sizes) and sum(received_sizes):
+            received = self._exchange(sent.contiguous().view(-1), sent_sizes, received_sizes)
+        else:  # Some releases of HCCL refuse an empty tensor, so this rank also sends itself one number.
+            at, own = sum(sent_sizes[: self.rank]), sum(received_sizes[: self.rank])
+            sent_sizes[self.rank] = received_sizes[self.rank] = 1
+            flat = torch.cat([sent.flatten()[:at], sent.new_zeros(1), sent.flatten()[at:]])
+            received = self._exchange(flat, sent_sizes, received_sizes)
+            received = torch.cat([received[:own], received[own + 1 :]])
+        return received.view(sum(received_rows), *row)
+
+    def _exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        received = sent.new_empty(sum(received_sizes))
         with self._begin(self.device) as ranks:
-            ranks.all_to_all(received.view(-1), sent.view(-1), *sizes)
+            ranks.all_to_all(received, sent, received_sizes, sent_sizes)
         return received
 
     @contextmanager
@@ -155,7 +167,7 @@ def _reaching() -> Iterator[None]:
 
 class GroupOf(Protocol):
     def __call__(self, members: Sequence[int], messages: bool = True) -> Group | None:
-        """A new group, or None in a process that is not one of it. Without `messages` it has no `host`."""
+        """A new group of these processes, which ascend; None in any other. Without `messages` it has no `host`."""
 
 
 def join(store: str, process: int, count: int, platform: Platform) -> GroupOf:

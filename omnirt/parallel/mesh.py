@@ -27,7 +27,7 @@ class Degrees(Struct, frozen=True):
 class Mesh:
     """As one rank sees it. The ranks are laid out [ring, ulysses, tensor], so that those that talk most are nearest.
 
-    Only `whole` and `vae` carry messages.
+    Only `whole`, `text` and `vae` carry messages.
     """
 
     whole: Group = field(default_factory=Group)

@@ -44,17 +44,15 @@ def _to_heads(parts: Sequence[Tensor], lengths: Sequence[int], group: Group) -> 
     by_rank = (padded(part, 2, each * group.size).unflatten(2, (group.size, each)).transpose(0, 2) for part in parts)
     # [ranks x rows, batch, parts, heads, head_dim]: with the rows outermost, what arrives needs no rearranging.
     packed = torch.stack(list(by_rank), 3).flatten(0, 1)
-    if any(lengths):
-        packed = group.all_to_all(packed, [lengths[group.rank]] * group.size, lengths)
+    packed = group.all_to_all(packed, [lengths[group.rank]] * group.size, lengths)
     return packed.transpose(0, 1).unbind(2)
 
 
 def _to_rows(attended: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
     if group.size == 1:
         return attended
-    packed, rows = attended.transpose(0, 1), lengths[group.rank]
-    if any(lengths):
-        packed = group.all_to_all(packed, lengths, [rows] * group.size)
+    rows = lengths[group.rank]
+    packed = group.all_to_all(attended.transpose(0, 1), lengths, [rows] * group.size)
     return packed.unflatten(0, (group.size, rows)).transpose(0, 2).flatten(2, 3)
 
 
@@ -82,6 +80,4 @@ def _ring_attention(
 
 def _merge(total: Tensor, total_lse: Tensor, part: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over two contexts together, in `total`, which is float32."""
-    gap = (lse - total_lse)[..., None]
-    total.mul_((-gap).sigmoid()).addcmul_(part, gap.sigmoid())
-    return total, torch.maximum(total_lse, lse) + (-gap[..., 0].abs()).exp().log1p()
+    return total.lerp_(part.float(), (lse - total_lse).sigmoid()[..., None]), torch.logaddexp(total_lse, lse)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Collectives(Protocol):
-    """Tensors are contiguous and on the device. Where a peer is lost, a method raises `RuntimeError`."""
+    """Tensors are contiguous, on the device and never empty. Where a peer is lost, a method raises `RuntimeError`."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Sum in place."""
@@ -23,7 +23,7 @@ class Collectives(Protocol):
         """Both are flat, and `gathered` takes each rank's `own` in turn."""
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> None:
-        """Both are flat, with a run of each size for each rank. A run may be empty, and so may a tensor."""
+        """Both are flat, with a run of each size for each rank. A run may be empty."""
 
     def shift(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
         """Start to send to the next rank and to receive from the one before. Calling the result waits for both."""

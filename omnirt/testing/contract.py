@@ -15,13 +15,14 @@ from omnirt.platforms.base import Platform
 from omnirt.runtime.runner import ModelRunner, rules
 from omnirt.testing.batch_rules import BatchRules
 from omnirt.testing.input_rules import InputRules
+from omnirt.testing.mesh_rules import MeshRules
 from omnirt.testing.op_parity import OpParity
 from omnirt.testing.resource_rules import ResourceRules
 from omnirt.testing.rig import Rig
 from omnirt.testing.split_rules import SplitRules
 
 
-class Contract(InputRules, ResourceRules, BatchRules, SplitRules, OpParity):
+class Contract(InputRules, ResourceRules, BatchRules, SplitRules, MeshRules, OpParity):
     dtype: torch.dtype | None = None  # of the rules that compare tokens; by default float32, if the platform has it
 
     @pytest.fixture

@@ -22,6 +22,10 @@ def check(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, npu, or a platform that a package adds.")] = "auto",
     emulate: Annotated[bool, typer.Option("--emulate", help="Use a stand-in for cuda or npu, on the CPU.")] = False,
     only: Annotated[str, typer.Option(help="Run only the checks whose row or name contains this.")] = "",
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=2, help="Also check tensor parallel, USP and tiles on this many processes."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Test a device: the runner's contract, each op against the reference, and a tiny model end to end."""
@@ -31,14 +35,16 @@ def check(
 
     if emulate and device not in STAND_INS:
         raise ConfigError(f"--emulate needs --device {' or '.join(STAND_INS)}")
-    with registered(device, STAND_INS[device]) if emulate else nullcontext():
+    with registered(device, STAND_INS[device], cards=ranks) if emulate else nullcontext():
         platform = load_platform(device)
+        if ranks and platform.dedicated_memory and ranks > (count := platform.device_count()):
+            raise ConfigError(f"--ranks {ranks} needs as many {platform.name} devices, and {count} can be seen")
         versions = {"python": python_version(), **{name: version(name) for name in ("omnirt", "torch", "transformers")}}
         versions |= platform.versions()
         if not as_json:
             print(_EMULATED.format(device) if emulate else platform.describe(platform.dtypes()[0]))
             print(", ".join(f"{name} {value}" for name, value in versions.items()), flush=True)
-        rows = run_checks(platform, only)
+        rows = run_checks(platform, only, ranks)
     passed = not any(row.failures for row in rows)
     if as_json:
         summary = {"device": platform.name, "emulated": emulate, "passed": passed, "versions": versions}

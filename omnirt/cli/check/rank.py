@@ -1,4 +1,4 @@
-"""`python -m omnirt.cli.check.rank PLATFORM STORE SIZE RANK`: one side of the check of collectives."""
+"""`python -m omnirt.cli.check.rank PLATFORM FOLDER SIZE RANK`: one side of the check of collectives."""
 
 import sys
 
@@ -8,12 +8,13 @@ import torch.distributed
 from omnirt.platforms.discovery import load_platform
 
 
-def main(name: str, store: str, size: int, rank: int) -> None:
+def main(name: str, folder: str, size: int, rank: int) -> None:
     platform = load_platform(name)
     if platform.device_count() != 1:
         sys.exit(f"a process that was given one device sees {platform.device_count()}")
     total = platform.upload(torch.full([8], rank + 1.0))
-    torch.distributed.init_process_group(platform.collective_backend, f"file://{store}", world_size=size, rank=rank)
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group(platform.collective_backend, store, world_size=size, rank=rank)
     torch.distributed.all_reduce(total)
     found = total.tolist()
     torch.distributed.destroy_process_group()

@@ -21,6 +21,7 @@ _ROWS = {
     "ResourceRules": "contract: resources",
     "BatchRules": "contract: batches",
     "SplitRules": "contract: ranks",
+    "MeshRules": "contract: meshes",
 }
 
 
@@ -34,15 +35,26 @@ class Row:
 
 
 class _Plugin:
-    def __init__(self, platform: Platform, only: str) -> None:
+    def __init__(self, platform: Platform, only: str, ranks: int | None) -> None:
         self.rows: dict[str, Row] = {}
         self._row_of: dict[str, Row] = {}
         self._platform, self._only = platform, only.lower().replace("_", " ")
+        self._ranks = ranks
         self._progress = os.fdopen(os.dup(2), "w", buffering=1) if sys.stderr.isatty() else None
 
-    @pytest.fixture
+    @pytest.fixture(scope="session")
     def platform(self) -> Platform:
         return self._platform
+
+    @pytest.fixture(scope="session")
+    def ranks(self) -> int | None:
+        return self._ranks
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        from omnirt.cli.check.mesh import cases  # Not before pytest can rewrite the assertions that it imports.
+
+        if "mesh_run" in metafunc.fixturenames:
+            metafunc.parametrize("case", cases(self._ranks or 2))
 
     def pytest_configure(self) -> None:
         explain_assertions()
@@ -50,10 +62,13 @@ class _Plugin:
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
         one_card = self._platform.dedicated_memory and self._platform.device_count() < 2
         for item in items:
-            if one_card and item.name.endswith("two_devices"):
+            over_ranks = "mesh_run" in item.fixturenames
+            if (one_card and item.name.endswith("two_devices")) or (over_ranks and not self._ranks):
                 continue
             owner, name = item.function.__qualname__.partition(".")[0], _words(item.originalname)
             title = _ROWS.get(owner) or (f"op: {name}" if owner == "OpParity" else name)
+            if over_ranks:
+                title = f"{self._ranks} ranks: {item.callspec.id}"
             if self._only in f"{title} {_words(item.name)}".lower():
                 self._row_of[item.nodeid] = self.rows.setdefault(title, Row(title))
         items[:] = [item for item in items if item.nodeid in self._row_of]
@@ -82,8 +97,8 @@ def _words(test_name: str) -> str:
     return test_name.removeprefix("test_").replace("_", " ")
 
 
-def run_checks(platform: Platform, only: str) -> list[Row]:
-    plugin, log = _Plugin(platform, only), io.StringIO()
+def run_checks(platform: Platform, only: str, ranks: int | None = None) -> list[Row]:
+    plugin, log = _Plugin(platform, only, ranks), io.StringIO()
     arguments = [str(_SUITE), "-c", os.devnull, "--rootdir", str(_SUITE.parent), "--noconftest", "--tb=short", "-q"]
     apart = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     with patch.dict(os.environ, apart), contextlib.redirect_stdout(log):

@@ -1,10 +1,6 @@
 """What `omnirt check` runs: the contract, and the checks that need processes of their own."""
 
 import asyncio
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -12,12 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnirt import AsyncOmni, Reply, Sampling
+from omnirt.cli.check import mesh
+from omnirt.cli.check.processes import run_ranks
 from omnirt.platforms.base import Platform
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.contract import Contract
 from omnirt.testing.tiny.decoder import write_decoder
 
-_RANK_TIMEOUT_S = 180
 _QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
 
 
@@ -27,30 +24,26 @@ class TestContract(Contract):
 
 def test_collectives(platform: Platform, tmp_path: Path) -> None:
     """An all-reduce between two devices, or on the only one, each seen by one process."""
-    size = min(2, platform.device_count())
-    loopback = {f"{backend}_SOCKET_IFNAME": "lo" for backend in ("GLOO", "NCCL")} if sys.platform == "linux" else {}
-    command = [sys.executable, "-m", "omnirt.cli.check.rank", platform.name, str(tmp_path / "store"), str(size)]
-    logs = [tmp_path / f"{rank}.log" for rank in range(size)]
-    ranks = []
-    try:
-        for rank, path in enumerate(logs):
-            with path.open("w") as log:
-                environment = loopback | os.environ | platform.visibility([rank])
-                ranks.append(subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log))
-        # Watched together, since a rank that fails leaves the other waiting for it.
-        deadline = time.monotonic() + _RANK_TIMEOUT_S
-        while None in (statuses := [process.poll() for process in ranks]) and not any(statuses):
-            if time.monotonic() > deadline:
-                pytest.fail(f"{platform.collective_backend} did not finish an all-reduce in {_RANK_TIMEOUT_S} s")
-            time.sleep(0.05)
-        for rank, (status, path) in enumerate(zip(statuses, logs, strict=True)):
-            if status:
-                cause = path.read_text().strip().rpartition("\n")[2] or f"it ended with status {status}"
-                pytest.fail(f"rank {rank}: {cause}")
-    finally:
-        for process in ranks:
-            process.kill()
-            process.wait()
+    if cause := run_ranks("omnirt.cli.check.rank", platform, min(2, platform.device_count()), tmp_path):
+        pytest.fail(cause)
+
+
+@pytest.fixture(scope="module")
+def mesh_run(platform: Platform, ranks: int, tmp_path_factory: pytest.TempPathFactory) -> tuple[Path, str | None]:
+    folder = tmp_path_factory.mktemp("mesh")
+    return folder, run_ranks(mesh.__name__, platform, ranks, folder)
+
+
+def test_ranks(mesh_run: tuple[Path, str | None], ranks: int, case: str, request: pytest.FixtureRequest) -> None:
+    """Once for each of `mesh.cases`, which all ran in one set of processes."""
+    folder, cause = mesh_run
+    outcomes = [mesh.outcome(folder, case, rank) for rank in range(ranks)]
+    for rank, outcome in enumerate(outcomes):
+        if isinstance(outcome, str):
+            pytest.fail(f"rank {rank}: {outcome}")
+    if None in outcomes:
+        pytest.fail(f"not finished; {cause}")
+    request.node.user_properties += [("largest_error", outcome) for outcome in outcomes]
 
 
 def test_tiny_model_end_to_end(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest) -> None:

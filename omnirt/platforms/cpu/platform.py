@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omnirt.errors import ConfigError
-from omnirt.kernels.cpu import abi, attention, decoder, norm, sampling
+from omnirt.kernels.cpu import abi, attention, decoder, flash, norm, sampling
 from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
@@ -45,6 +45,8 @@ class CpuPlatform(Platform):
     name = "cpu"
     block_size = abi.BLOCK
     cached_share = 0.5  # A block that was never written takes no memory.
+
+    dense_attention_with_lse = staticmethod(flash.dense_attention_with_lse)
 
     def __init__(self) -> None:
         self._library, self._why_torch = _choose_library()

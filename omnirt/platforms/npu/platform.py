@@ -53,6 +53,12 @@ class NpuPlatform(Accelerator):
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
         return super().visibility(sorted(devices))  # The driver finds no device in a list that descends.
 
+    def worker_environment(self) -> dict[str, str]:
+        # HCCL has deadlines of its own, whatever a process group's is: 120 s to connect, which it does in a first
+        # collective, and half an hour for each. The server notices a rank that is stuck.
+        longest = {"HCCL_CONNECT_TIMEOUT": "7200", "HCCL_EXEC_TIMEOUT": "0"}
+        return {variable: os.environ.get(variable, value) for variable, value in longest.items()}
+
     def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise ConfigError("graphs cannot be captured with TASK_QUEUE_ENABLE=2; set it to 1, or use --enforce-eager")

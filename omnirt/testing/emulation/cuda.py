@@ -16,9 +16,8 @@ import torch
 
 from omnirt.errors import ConfigError, first_line
 from omnirt.platforms.base import Platform
+from omnirt.testing.emulation.registration import card_count
 from omnirt.testing.emulation.tape import Tape
-
-_CARDS = 2
 
 
 class _Event:
@@ -53,7 +52,7 @@ class _Cuda:
 
     def device_count(self) -> int:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return _CARDS if visible is None else len([name for name in visible.split(",") if name])
+        return card_count() if visible is None else len([name for name in visible.split(",") if name])
 
     def get_device_name(self) -> str:
         return "emulated by Triton's interpreter"

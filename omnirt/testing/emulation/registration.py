@@ -12,17 +12,23 @@ STAND_INS = {
     "cuda": "omnirt.testing.emulation.cuda:open_emulated",
     "npu": "omnirt.testing.emulation.registration:_open_npu",
 }
+_CARDS = "OMNIRT_EMULATED_CARDS"
+
+
+def card_count() -> int:
+    return int(os.environ.get(_CARDS, 2))
 
 
 @contextmanager
-def registered(name: str, target: str) -> Iterator[None]:
-    """As if a package were installed whose platform `name` is `target`."""
+def registered(name: str, target: str, cards: int | None = None) -> Iterator[None]:
+    """As if a package were installed whose platform `name` is `target`. A stand-in has two cards, or `cards`."""
     with TemporaryDirectory(prefix="omnirt-platform-") as folder:
         (info := Path(folder, f"platform_{name}-0.dist-info")).mkdir()
         (info / "METADATA").write_text(f"Name: platform_{name}\nVersion: 0\n")
         (info / "entry_points.txt").write_text(f"[omnirt.platforms]\n{name} = {target}\n")
         inherited = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        with patch.dict(os.environ, PYTHONPATH=inherited), patch.object(sys, "path", [folder, *sys.path]):
+        variables = {"PYTHONPATH": inherited, _CARDS: str(cards or card_count())}
+        with patch.dict(os.environ, variables), patch.object(sys, "path", [folder, *sys.path]):
             yield
 
 

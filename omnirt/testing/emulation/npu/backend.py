@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from omnirt.testing.emulation.npu import aten, tensor
+from omnirt.testing.emulation.npu import aten, hccl, tensor
 from omnirt.testing.emulation.tape import Op
 
 _library = torch.library.Library("aten", "IMPL")  # Its kernels last as long as it does.
@@ -25,7 +25,7 @@ def register(module: ModuleType, vendor_kernels: frozenset[str]) -> None:
     for op in (*aten.KERNELS, arange.default, arange.start, arange.start_step):
         _library.impl(op, partial(_run, op), "PrivateUse1")
     _library.impl("_copy_from", _copy_from, "PrivateUse1")  # `torch.tensor` copies with subclasses switched off.
-    torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["cpu", "npu"])
+    hccl.register()
     _library.impl("_pin_memory", _pin, "CPU")
     _library.impl("is_pinned", lambda host, device=None: host.untyped_storage() in _pinned, "CPU")
 

@@ -12,8 +12,7 @@ from itertools import takewhile
 import torch
 
 from omnirt.testing.emulation.npu.limits import require
-
-_CARDS = 2
+from omnirt.testing.emulation.registration import card_count
 
 
 @dataclass(slots=True)
@@ -63,9 +62,9 @@ Device = torch.device | str | int | None
 def device_count() -> int:
     """The list of visible cards ends at its first stray character or unknown card, and is void unless it ascends."""
     if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
-        return _CARDS
+        return card_count()
     listed = map(int, takewhile(bool, re.split(r"[^0-9,]", visible)[0].split(",")))
-    ids = list(takewhile(lambda number: number < _CARDS, listed))
+    ids = list(takewhile(lambda number: number < card_count(), listed))
     return len(ids) if ids == sorted(set(ids)) else 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.testing.emulation.npu import hccl
 from omnirt.testing.emulation.npu.hardware import index_of, memories
 from omnirt.testing.emulation.npu.limits import LimitError, require
 from omnirt.testing.emulation.npu.stream import stream
@@ -63,8 +64,9 @@ class NpuTensor(Tensor):
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op.namespace == "c10d":  # Collectives run in place, over gloo.
-        return op(*_unwrap(args, []), **kwargs)
+    if op.namespace == "c10d":
+        require(all(isinstance(each, NpuTensor) for each in tensors_in(args)), "a collective's tensors are on the NPU")
+        return hccl.run(op, _unwrap(args, []), kwargs)
     about, kernel = _plan(op)
     if about.composite:  # Inference mode hands these over whole.
         return about.composite(*args, **kwargs)
