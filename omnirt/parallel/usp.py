@@ -72,12 +72,15 @@ def _ring_attention(
         rows = lengths[(ring.rank - turn) % ring.size]
         with ring.shifting(block, coming) if turn < ring.size - 1 else nullcontext():
             if rows and queries.shape[1]:  # Kernels disagree on the log-sum-exp of nothing.
-                part, lse = platform.dense_attention_with_lse(queries, block[0, :, :rows], block[1, :, :rows], scale)
-                merged = _merge(*merged, part, lse) if merged else (part.float(), lse)
+                keys, values = block[:, :, :rows]
+                merged = _merge(merged, *platform.dense_attention_with_lse(queries, keys, values, scale))
         block, coming = coming, block
     return merged[0].to(queries.dtype) if merged else queries
 
 
-def _merge(total: Tensor, total_lse: Tensor, part: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two contexts together, in `total`, which is float32."""
+def _merge(so_far: tuple[Tensor, Tensor] | None, part: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over one more block, and its log-sum-exp, in float32."""
+    if so_far is None:
+        return part.float(), lse
+    total, total_lse = so_far
     return total.lerp_(part.float(), (lse - total_lse).sigmoid()[..., None]), torch.logaddexp(total_lse, lse)

@@ -17,8 +17,9 @@ _WIDTH, _HEAD_DIM = 24, 16
 
 def try_collectives(mesh: Mesh, platform: Platform, trial: Trial) -> None:
     group, size, rank = mesh.whole, mesh.whole.size, mesh.whole.rank
-    given = trial.random(size, size * size, 3)  # by rank
-    runs = [[(sender + 2 * to) % size for to in range(size)] for sender in range(size)]  # uneven, and some empty
+    given = trial.random(size, 2 * size * size, 3)  # by rank
+    # Uneven, and rank 0 sends the last rank nothing.
+    runs = [[(1 + sender + to) if sender or to < size - 1 else 0 for to in range(size)] for sender in range(size)]
     sent = [rows[: sum(counts)].split(counts) for rows, counts in zip(given, runs, strict=True)]
     exchanged = group.all_to_all(trial.put(torch.cat(sent[rank])), runs[rank], [counts[rank] for counts in runs])
     with group.shifting(trial.put(given[rank]), shifted := trial.put(torch.zeros_like(given[0]))):

@@ -37,10 +37,10 @@ def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) * logit_bound(dtype))
 
 
-def check_command(device, only):
+def check_command(device, only, *flags):
     """The rows of `omnirt check --emulate`, from a process that has no stand-in of its own."""
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
-    command = [*OMNIRT, "check", "--device", device, "--emulate", "--only", only]
+    command = [*OMNIRT, "check", "--device", device, "--emulate", "--only", only, *flags]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     lines = done.stdout.splitlines()
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,12 +1,13 @@
 """Backends that the contract must fail."""
 
+import math
 import os
 
 import torch
 import torch.nn.functional as F
 
 from omnirt import ConfigError
-from omnirt.backend import ModelRunner
+from omnirt.backend import ModelRunner, TorchCollectives
 from omnirt.testing.reference import ReferencePlatform
 
 
@@ -72,3 +73,20 @@ class LosesItsSecondCard(KeepsTheMask):
 
     def visibility(self, devices):
         return {"FAULTY_CARD": str(devices[0])}
+
+
+class LogsInBaseTwo(Faulty):
+    def dense_attention_with_lse(self, queries, keys, values, scale):
+        output, lse = super().dense_attention_with_lse(queries, keys, values, scale)
+        return output, lse / math.log(2)
+
+
+class _Reversing(TorchCollectives):
+    def all_to_all(self, received, sent, received_sizes, sent_sizes):
+        super().all_to_all(received, sent, received_sizes, sent_sizes)
+        received.copy_(torch.cat(received.split(received_sizes)[::-1]))
+
+
+class ReversesAnExchangeToo(LogsInBaseTwo):
+    def collectives(self, mesh):
+        return _Reversing(mesh)

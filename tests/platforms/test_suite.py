@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from omnirt.parallel.mesh import Degrees
 from omnirt.testing.contract import Contract
 from omnirt.testing.emulation.registration import registered
 from omnirt.testing.rig import Rig
 from tests.platforms.faulty_backends import (
     InvertsAMask,
     KeepsTheMask,
+    LogsInBaseTwo,
     OverridesARule,
     ReplacesARuleLater,
     SkipsAKvRelease,
@@ -55,6 +57,39 @@ def test_check_of_a_faulty_backend_names_the_failure_and_exits_non_zero():
     assert (done.returncode, lines[-1]) == (1, "faulty: FAILED") and "EMULATED" not in done.stdout
     assert lines[-2].startswith("FAILED kv write and paged attention[2-1-40]: AssertionError: off by")
     assert ["op:", "swiglu", "ok"] in [line.split()[:3] for line in lines]
+
+
+def test_backend_with_a_wrong_log_sum_exp_fails_where_there_is_a_ring():
+    rule, rig = Contract().test_split_attention_gives_one_ranks_result, Rig(LogsInBaseTwo())
+    with pytest.raises(AssertionError, match="off by"):
+        rule(rig, Degrees(ulysses=2, ring=2))
+    rule(rig, Degrees(ulysses=2))
+
+
+def test_check_over_ranks_fails_what_a_backends_own_wrong_collective_or_log_sum_exp_spoils():
+    with registered("faulty", "tests.platforms.faulty_backends:ReversesAnExchangeToo"):
+        done = run("--device", "faulty", "--ranks", "2", "--only", "2 ranks", "--json", cwd=ROOT)
+    rows = {row["name"].removeprefix("2 ranks: "): row for row in json.loads(done.stdout)["checks"]}
+    causes = {name: cause for name, row in rows.items() for cause in row["failures"].values()}
+    assert done.returncode == 1 and rows["tensor 2"]["passed"] == 1
+    assert causes.keys() == {"each collective", "ulysses 2", "ring 2", "tiles"}
+    assert all("off by" in cause for cause in causes.values()) and "all_to_all" in causes["each collective"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "meshes"), [(3, 3), (4, 5), (8, 5)])
+def test_check_over_ranks_passes_on_the_cpu(ranks, meshes):
+    done = run("--device", "cpu", "--ranks", str(ranks), "--only", f"{ranks} ranks", "--json")
+    assert done.returncode == 0 and [row["passed"] for row in json.loads(done.stdout)["checks"]] == [1] * (meshes + 2)
+
+
+@pytest.mark.slow
+def test_check_over_ranks_names_the_rank_that_cannot_start():
+    with registered("faulty", "tests.platforms.faulty_backends:LosesItsSecondCard"):
+        done = run("--device", "faulty", "--ranks", "2", "--only", "2 ranks", cwd=ROOT)
+    failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    assert done.returncode == 1 and len(failures) == 5
+    assert all("not finished; rank 1:" in line and "card 1 is off" in line for line in failures)
 
 
 @pytest.mark.slow

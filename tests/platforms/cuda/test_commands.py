@@ -26,3 +26,9 @@ def test_cascade_hears_answers_and_speaks(platform, tiny_model):
 def test_check_serves_a_model_on_the_stand_in_and_says_so():
     (row,) = check_command("cuda", "end to end")
     assert row.split()[:7] == ["tiny", "model", "end", "to", "end", "ok", "1/1"]
+
+
+@pytest.mark.slow
+def test_check_holds_two_stand_ins_to_ones_result():
+    lines = check_command("cuda", "2 ranks", "--ranks", "2")
+    assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * 5

@@ -31,3 +31,9 @@ def test_qwen3_omni_speaks_and_stops(platform, tiny_qwen3_omni):
 def test_check_runs_collectives_over_two_emulated_cards():
     (row,) = check_command("npu", "collectives")
     assert row.split()[:3] == ["collectives", "ok", "1/1"]
+
+
+@pytest.mark.parametrize(("ranks", "rows"), [(2, 5), pytest.param(4, 7, marks=pytest.mark.slow)])
+def test_check_holds_emulated_cards_to_one_cards_result(ranks, rows):
+    lines = check_command("npu", f"{ranks} ranks", "--ranks", str(ranks))
+    assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * rows

@@ -1,0 +1,114 @@
+"""Groups and meshes of real processes, over gloo."""
+
+import os
+import resource
+import time
+from datetime import timedelta
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from omnirt.parallel.group import RankLost
+from omnirt.parallel.mesh import Degrees, make_mesh
+from omnirt.runtime import wire
+from omnirt.testing.ranks import on_mesh
+from tests.ranked import in_processes, on_processes
+
+
+def shift(group):
+    with group.shifting(torch.ones(3), torch.ones(3)):
+        pass
+
+
+COLLECTIVES = {
+    "all_reduce": lambda group: group.all_reduce(torch.ones(3)),
+    "all_gather": lambda group: group.all_gather(torch.ones(3)),
+    "all_to_all": lambda group: group.all_to_all(torch.ones(2), [1, 1], [1, 1]),
+    "shift": shift,
+    "announce": lambda group: group.announce(),
+    "gather": lambda group: group.gather("here"),
+}
+
+
+def neighbours(mesh, own=None):
+    own = torch.tensor(mesh.whole.rank if own is None else own)
+    kinds = ("whole", "tensor", "ulysses", "ring", "sequence", "text", "vae")
+    return {kind: getattr(mesh, kind).all_gather(own).tolist() for kind in kinds}
+
+
+def test_ranks_that_talk_most_are_nearest():
+    found = on_mesh(Degrees(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
+    assert (found["tensor"], found["ulysses"], found["ring"]) == ([4, 5], [5, 7], [1, 5])
+    assert (found["sequence"], found["text"], found["vae"]) == ([1, 3, 5, 7], [4, 5, 6, 7], list(range(8)))
+
+
+def replicas(process, group_of):
+    with patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as made:
+        meshes = [make_mesh(Degrees(ring=2, text=2, vae=2), members, group_of) for members in ([1, 3], [2, 4])]
+    for mesh in filter(None, meshes):
+        with mesh.ring.shifting(torch.tensor([process]), before := torch.tensor([0])):
+            first = mesh.whole.announce(bytes([process]))[0]
+        return neighbours(mesh, process)["vae"], first, int(before), made.call_count
+
+
+def test_replicas_on_some_of_the_processes_keep_apart_with_one_communicator_each_for_devices_and_messages():
+    assert in_processes(5, replicas) == [
+        None,
+        ([1, 3], 1, 3, 4),
+        ([2, 4], 2, 4, 4),
+        ([1, 3], 1, 1, 4),
+        ([2, 4], 2, 2, 4),
+    ]
+
+
+def outlive(process, group_of):
+    groups = {name: group_of([0, 1]) for name in COLLECTIVES}
+    torch.distributed.barrier()
+    if process == 0:
+        time.sleep(0.2)
+        os._exit(0)
+    for name, group in groups.items():
+        with pytest.raises(RankLost):
+            COLLECTIVES[name](group)
+    return "noticed"
+
+
+def test_peer_that_dies_raises_rank_lost_in_every_collective():
+    assert in_processes(2, outlive) == [None, "noticed"]
+
+
+def dawdle(process, group_of):
+    with patch("torch.distributed.distributed_c10d.default_pg_timeout", timedelta(seconds=0.1)):
+        group = group_of([0, 1])
+    for name in ("all_reduce", "shift", "gather"):
+        time.sleep(0.3 * process)
+        COLLECTIVES[name](group)
+    return group.collectives
+
+
+def test_slow_peer_is_waited_for_beyond_the_backends_default_deadline():
+    assert in_processes(2, dawdle) == [3, 3]
+
+
+def hear(size, mesh):
+    large = []
+    if not mesh.whole.rank:
+        message = wire.encode({"frames": torch.ones(size, dtype=torch.uint8), "none": torch.ones(0)}, large)
+        large = [memoryview(message), *large, memoryview(b"")]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    message, *large = mesh.whole.announce_buffers(large)
+    frames = wire.Decoder(dict).decode(message, large)["frames"]
+    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return len(frames), int(frames.min()), round(grown / size)
+
+
+@pytest.mark.parametrize("size", [2**26, pytest.param(2**31 + 5, marks=pytest.mark.slow)])
+def test_large_message_is_not_copied_by_its_sender_and_lies_once_in_a_receiver(size):
+    assert on_processes(Degrees(ulysses=2), partial(hear, size)) == [(size, 1, 0), (size, 1, 1)]
+
+
+def test_threads_in_different_collectives_raise_and_do_not_hang():
+    with pytest.raises(RankLost, match="another collective"):
+        on_mesh(Degrees(ulysses=2), lambda mesh: COLLECTIVES["shift" if mesh.whole.rank else "all_reduce"](mesh.whole))

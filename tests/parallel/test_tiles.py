@@ -1,0 +1,37 @@
+from functools import partial
+
+import pytest
+import torch
+
+from omnirt.parallel.mesh import Degrees
+from omnirt.parallel.tiles import spread
+from tests.ranked import on_processes
+
+COUNTS = (0, 1, 2, 3, 8)
+
+
+def tile(index):
+    """Of another shape each, strided, and the second is empty."""
+    shape = [2] * (index % 3) + [abs(index - 1), 3]
+    return (index + torch.arange(torch.Size(shape).numel())).view(shape).bfloat16().mT
+
+
+def deal(everywhere, mesh):
+    def work(index):
+        computed[-1].append(index)
+        return tile(index)
+
+    computed = []
+    for count in COUNTS:
+        computed.append([])
+        expected = [tile(index) for index in range(count) if everywhere or not mesh.vae.rank]
+        torch.testing.assert_close(spread(work, count, mesh.vae, everywhere), expected, atol=0, rtol=0)
+    return computed
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_each_tile_is_computed_once_and_arrives_in_order_even_with_fewer_tiles_than_ranks(everywhere):
+    by_rank = on_processes(Degrees(ulysses=3, vae=3), partial(deal, everywhere))
+    for count, shares in zip(COUNTS, zip(*by_rank, strict=True), strict=True):
+        assert sorted(index for share in shares for index in share) == list(range(count))
+        assert max(map(len, shares)) - min(map(len, shares)) <= 1

@@ -1,0 +1,122 @@
+"""Ulysses and the ring, on real processes where they can be."""
+
+import itertools
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from omnirt.parallel.mesh import Degrees
+from omnirt.parallel.sequence import share, shares, whole
+from omnirt.parallel.usp import usp_attention
+from omnirt.platforms.cpu.platform import CpuPlatform
+from omnirt.testing.ranks import on_mesh
+from tests.ranked import on_processes
+
+MESHES = [Degrees(ulysses=4), Degrees(ring=4), Degrees(ulysses=2, ring=2)]
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def exact(qkv, scale):
+    return F.scaled_dot_product_attention(*qkv.double().transpose(2, 3), scale=scale).transpose(1, 2)
+
+
+class InfiniteOverNothing(CpuPlatform):
+    """As FlashAttention is."""
+
+    def dense_attention_with_lse(self, queries, keys, values, scale):
+        output, lse = super().dense_attention_with_lse(queries, keys, values, scale)
+        return output, lse if keys.numel() else -lse
+
+
+def match_every_shape(mesh):
+    group, platform = mesh.sequence, InfiniteOverNothing()
+    uneven = [[0, 0, 5, 2], [3, 0, 0, 0], [1, 9, 0, 4]]
+    for lengths, heads in itertools.product([*(shares(rows, group) for rows in (1, 3, 8, 37)), *uneven], (1, 4, 7)):
+        qkv = noise(3, 2, sum(lengths), heads, 8)
+        actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
+        torch.testing.assert_close(actual, exact(qkv, 0.5).split(lengths, 1)[group.rank].float(), atol=1e-5, rtol=0)
+    return mesh.collectives
+
+
+@pytest.mark.parametrize("degrees", MESHES, ids=str)
+def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(degrees):
+    assert len(set(on_processes(degrees, match_every_shape))) == 1
+
+
+def attend(qkv, scale, mesh):
+    group, length = mesh.sequence, qkv.shape[2]
+    own = usp_attention(*share(qkv, 2, group), scale, shares(length, group), mesh, CpuPlatform())
+    return whole(own, 1, length, group)
+
+
+def test_ring_merges_scores_that_would_overflow():
+    qkv = noise(3, 1, 19, 2, 8)
+    actual = on_mesh(Degrees(ring=3), partial(attend, qkv, 100.0))[0]
+    torch.testing.assert_close(actual, exact(qkv, 100.0).float(), atol=1e-4, rtol=0)
+
+
+def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
+    qkv = noise(3, 1, 96, 2, 16).bfloat16()
+    qkv[2] += 4
+    one, many = (on_mesh(Degrees(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
+    errors = [(each - exact(qkv, 0.25)).square().mean().sqrt() for each in (one, many)]
+    assert many.dtype is torch.bfloat16 and errors[1] < 1.3 * errors[0]
+
+
+class Watch(TorchDispatchMode):
+    """Notes each collective, and what is alive of the memory taken under it at each attention."""
+
+    def __init__(self, given):
+        super().__init__()
+        self.events, self.held, self._given, self._storages = [], [], given.untyped_storage(), weakref.WeakSet()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            self.events.append(op.overloadpacket.__name__.strip("_"))
+        elif "attention" in str(op):
+            self.events.append("attend")
+            self.held.append(sum(each.nbytes() for each in self._storages if each is not self._given))
+        result = op(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, torch.Tensor):
+                self._storages.add(each.untyped_storage())
+        return result
+
+
+def watch(mesh):
+    qkv, ring = noise(3, 1, 16, 4, 64), mesh.ring.device
+    with Watch(qkv) as seen:
+        if ring:
+            start = ring.shift
+
+            def shift(received, sent):
+                wait = start(received, sent)
+                return lambda: (seen.events.append("wait"), wait())
+
+            ring.shift = shift
+        usp_attention(*qkv, 1.0, [16] * 4, mesh, CpuPlatform())
+    return seen.events, max(seen.held) / qkv[0].nbytes
+
+
+TURN = ["send", "recv", "attend", "wait"]
+
+
+@pytest.mark.parametrize(
+    ("degrees", "events", "most_held"),
+    [
+        (MESHES[0], ["alltoall_base", "attend", "alltoall_base"], 3),
+        # Two blocks of keys and values, and the result so far; after Ulysses, the queries too.
+        (MESHES[1], [*TURN * 3, "attend"], 5.1),
+        (MESHES[2], ["alltoall_base", *TURN, "attend", "alltoall_base"], 6.1),
+    ],
+)
+def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(degrees, events, most_held):
+    for seen, held in on_processes(degrees, watch):
+        assert seen == events and most_held - 1 < held <= most_held
