@@ -53,7 +53,7 @@ def _to_rows(attended: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
         return attended
     rows = lengths[group.rank]
     packed = group.all_to_all(attended.transpose(0, 1), lengths, [rows] * group.size)
-    return packed.unflatten(0, (group.size, rows)).transpose(0, 2).flatten(2, 3)
+    return packed.view(group.size, rows, *packed.shape[1:]).transpose(0, 2).flatten(2, 3)
 
 
 def _block(keys: Tensor, values: Tensor, rows: int) -> Tensor:

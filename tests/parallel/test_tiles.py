@@ -25,7 +25,8 @@ def deal(everywhere, mesh):
     for count in COUNTS:
         computed.append([])
         expected = [tile(index) for index in range(count) if everywhere or not mesh.vae.rank]
-        torch.testing.assert_close(spread(work, count, mesh.vae, everywhere), expected, atol=0, rtol=0)
+        for actual, exact in zip(spread(work, count, mesh.vae, everywhere), expected, strict=True):
+            assert actual.dtype is exact.dtype and actual.equal(exact)
     return computed
 
 

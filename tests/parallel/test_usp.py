@@ -41,7 +41,8 @@ def match_every_shape(mesh):
     for lengths, heads in itertools.product([*(shares(rows, group) for rows in (1, 3, 8, 37)), *uneven], (1, 4, 7)):
         qkv = noise(3, 2, sum(lengths), heads, 8)
         actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
-        torch.testing.assert_close(actual, exact(qkv, 0.5).split(lengths, 1)[group.rank].float(), atol=1e-5, rtol=0)
+        expected = exact(qkv, 0.5).split(lengths, 1)[group.rank]
+        assert actual.shape == expected.shape and ((actual - expected).abs() < 1e-5).all(), (lengths, heads)
     return mesh.collectives
 
 
@@ -118,5 +119,5 @@ TURN = ["send", "recv", "attend", "wait"]
     ],
 )
 def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(degrees, events, most_held):
-    for seen, held in on_processes(degrees, watch):
+    for seen, held in on_processes(degrees, watch, ["torch._dynamo"]):
         assert seen == events and most_held - 1 < held <= most_held

@@ -37,3 +37,10 @@ def test_check_runs_collectives_over_two_emulated_cards():
 def test_check_holds_emulated_cards_to_one_cards_result(ranks, rows):
     lines = check_command("npu", f"{ranks} ranks", "--ranks", str(ranks))
     assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * rows
+
+
+@pytest.mark.slow
+def test_check_over_more_ranks_than_cards_is_refused(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,1")
+    with pytest.raises(AssertionError, match="--ranks 3 needs as many npu devices, and 2 can be seen"):
+        check_command("npu", "3 ranks", "--ranks", "3")
