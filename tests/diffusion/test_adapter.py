@@ -1,6 +1,6 @@
 import json
 import shutil
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from unittest.mock import patch
 
@@ -29,6 +29,7 @@ from tests.diffusion.adapting import (
 )
 
 loaded = cache(load)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 class SmallTiles(CpuPlatform):
@@ -52,7 +53,7 @@ def test_schnell_reads_256_tokens_in_4_steps(tiny_pipeline):
     assert_same(painted(loaded(folder), order_of(folder, size)), reference)
 
 
-@pytest.mark.parametrize("name", THREE)
+@pytest.mark.parametrize("name", [slow("qwen-image"), "flux", "wan"])
 def test_what_a_request_leaves_out_is_as_in_diffusers(tiny_pipeline, name):
     folder = tiny_pipeline(name)
     asked = {"prompt": "Tom &amp; Jerry,  " + "running far " * 9, "width": 32, "height": 16}  # more than CLIP reads
@@ -127,7 +128,7 @@ def test_interleaved_requests_equal_each_alone_though_one_is_dropped(tiny_pipeli
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("name", [*THREE, "wan-5b"])
+@pytest.mark.parametrize("name", ["qwen-image", "flux", slow("wan"), "wan-5b"])
 def test_tiles_of_the_platforms_size_give_diffusers_tiled_decode(tiny_pipeline, name):
     folder = tiny_pipeline(name)
     asked = asking(name, width=160, height=96, num_inference_steps=2) | ({"num_frames": 5} if "wan" in name else {})

@@ -1,6 +1,7 @@
 """What the tiny Qwen-Image, Flux and Wan share: diffusers' layout, and tokenizers of single characters."""
 
 import json
+import math
 import string
 from collections.abc import Mapping
 from importlib import import_module
@@ -57,7 +58,7 @@ def _drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     if name.endswith(("shared.weight", "embed_tokens.weight", "token_embedding.weight")):
         return noise
     gain = 0.3 if name.endswith(("SelfAttention.q.weight", "proj_out.weight")) else 0.7
-    return noise * gain / noise[0].numel() ** 0.5
+    return noise * gain / math.sqrt(noise[0].numel())
 
 
 def t5_tokenizer() -> Any:

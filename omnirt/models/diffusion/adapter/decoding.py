@@ -100,13 +100,13 @@ class Decoder:
                     pixels = done.new_empty(len(done), height * self._scale, width * self._scale, done.shape[-1])
                 pixels[:, top * self._scale :, left * self._scale :][:, : done.shape[1], : done.shape[2]] = done
             yield []
-        if pixels is not None:
-            yield from ([Frames(frames.clone())] for frames in pixels.split(_FRAMES_AN_ITEM))
+        for frames in () if pixels is None else pixels.split(_FRAMES_AN_ITEM):
+            yield [Frames(frames.clone())]
 
     def _pixels(self, decoded: Tensor) -> Tensor:
         """[frames, height, width, 3] on the host. Wan 2.2's channels hold a patch of pixels, column by column."""
         levels = (decoded * 0.5 + 0.5).clamp(0, 1).float().mul(255).round().to(torch.uint8)
-        patches = self._platform.download(levels)()[0].unflatten(0, (-1, self._patch, self._patch))
+        patches: Tensor = self._platform.download(levels)()[0].unflatten(0, (-1, self._patch, self._patch))
         return patches.permute(3, 4, 2, 5, 1, 0).flatten(3, 4).flatten(1, 2).contiguous()
 
 

@@ -58,7 +58,7 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
     family = member(family, index, denoiser)
     usual = index.get("_usual", {})  # A tiny checkpoint's sizes. diffusers passes over names that begin so.
     return Layout(
-        replace(family, **{name: int(usual[name]) for name in ("width", "height", "frames") if name in usual}),
+        replace(family, **{name: usual[name] for name in ("width", "height", "frames") if name in usual}),
         {reader.tokenizer: _class_of(index, reader.tokenizer) or "AutoTokenizer" for reader in family.readers},
         denoisers,
         boundary,

@@ -48,5 +48,6 @@ class _JointAttention:
         q = _turned(joined(attn.add_q_proj, attn.to_q, (attn.norm_added_q, attn.norm_q)), turns)
         k = _turned(joined(attn.add_k_proj, attn.to_k, (attn.norm_added_k, attn.norm_k)), turns)
         v = joined(attn.add_v_proj, attn.to_v)
-        output = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        output = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         return attn.to_out[0](output[:, text_rows:]), attn.to_add_out(output[:, :text_rows])
