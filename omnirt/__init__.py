@@ -10,7 +10,7 @@ from omnirt.errors import ConfigError, EngineError, InvalidRequestError, OmnirtE
 
 if TYPE_CHECKING:
     from omnirt.engine.async_omni import AsyncOmni
-    from omnirt.engine.results import Reply, Speech, Transcript
+    from omnirt.engine.results import Picture, Reply, Speech, Transcript, Video
     from omnirt.engine.sampling import Sampling
     from omnirt.engine.sync_omni import Omni
 
@@ -22,20 +22,24 @@ __all__ = [
     "Omni",
     "OmnirtError",
     "OverloadedError",
+    "Picture",
     "Reply",
     "Sampling",
     "Speech",
     "Transcript",
+    "Video",
 ]
 
 # Imported on first use, so that `--help` and the media decoders do not wait for torch.
 _HOMES = {
     "AsyncOmni": "async_omni",
     "Omni": "sync_omni",
+    "Picture": "results",
     "Reply": "results",
     "Sampling": "sampling",
     "Speech": "results",
     "Transcript": "results",
+    "Video": "results",
 }
 
 if not TYPE_CHECKING:

@@ -27,7 +27,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="OMNIRT_API_KEY", help="Required of callers of /v1.")] = None,
     served_model_name: Annotated[str | None, Option(help="The name in /v1/models and in replies.")] = None,
     data_dir: Annotated[
-        Path | None, Option(file_okay=False, help="Where stored voices are kept.", show_default="$XDG_DATA_HOME/omnirt")
+        Path | None, Option(file_okay=False, help="For voices and video jobs.", show_default="$XDG_DATA_HOME/omnirt")
     ] = None,
     allowed_local_media_path: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="Allow file: URLs under this folder.")
@@ -109,6 +109,11 @@ def _failure_logged(log_format: logs.Format) -> Iterator[None]:
 
 def _example(url: str, tasks: Collection[str], has_voice: bool, keyed: bool) -> str:
     curl = 'curl -H "Authorization: Bearer $OMNIRT_API_KEY"' if keyed else "curl"
+    if "video" in tasks:
+        return f"{curl} {url}/v1/videos/sync -F 'prompt=A fox runs through snow' -o fox.mp4"
+    if "image" in tasks:
+        fields = '"prompt": "A fox in snow", "response_format": "file"'
+        return f"{curl} {url}/v1/images/generations -d '{{{fields}}}' -o fox.png"
     if "chat" in tasks:
         return f"""{curl} {url}/v1/chat/completions -d '{{"messages": [{{"role": "user", "content": "Hello"}}]}}'"""
     if "speech" in tasks and has_voice:

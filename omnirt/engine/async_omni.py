@@ -10,15 +10,27 @@ from typing import Any, Literal, Self
 
 from omnirt.engine.conversation import Conversation
 from omnirt.engine.core import ChatOptions, Engine, SpeechOptions
-from omnirt.engine.results import Reply, Speech, Transcript, to_reply, to_speech, to_transcript
+from omnirt.engine.results import (
+    Picture,
+    Reply,
+    Speech,
+    Transcript,
+    Video,
+    to_picture,
+    to_reply,
+    to_speech,
+    to_transcript,
+)
 from omnirt.engine.sampling import Sampling
 from omnirt.engine.setup import resolve, sources_required
 from omnirt.engine.traffic import Events
 from omnirt.engine.validation import validate
 from omnirt.engine.voices.library import Sample
+from omnirt.engine.wishes import PictureWishes, VideoWishes
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.base import Listening
+from omnirt.models.diffusion.base import Attachment
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import Audio, Text
 
@@ -26,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 PathLike = str | os.PathLike[str]
+References = Sequence[bytes | PathLike] | bytes | PathLike
 Timestamps = Literal["none", "segment", "word"]
 
 
@@ -132,6 +145,24 @@ class AsyncOmni:
             raise InvalidRequestError(f"{timestamps!r} is none of 'none', 'segment' and 'word'", "timestamps")
         events = self._engine.transcribe(await _content(audio), Listening(language, prompt, translate, timestamps), {})
         return to_transcript([event async for event in events])
+
+    async def generate_image(self, prompt: str, **options: Any) -> Picture:
+        """`options` are fields of /v1/images/generations, such as `size` and `seed`."""
+        wishes, easel = validate(PictureWishes, {"prompt": prompt, **options}), self._engine.easel
+        commission, seed = await easel.commission("image", wishes.brief()), easel.seed(wishes.seed)
+        return to_picture([event async for event in easel.paint(commission, seed)], seed)
+
+    async def generate_video(self, prompt: str, *, references: References = (), **options: Any) -> Video:
+        """`references` are media files' contents or paths, and `options` are fields of /v1/videos."""
+        wishes, videos = validate(VideoWishes, {"prompt": prompt, **options}), self._engine.videos
+        attachments = []
+        async with videos.place() as place:
+            for index, file in enumerate(
+                [references] if isinstance(references, bytes | str | os.PathLike) else references
+            ):
+                param = f"references[{index}]"
+                attachments.append(Attachment(await place.new_reference(param, await _content(file)), param))
+            return await videos.make(place, wishes.brief(attachments), wishes.seed)
 
     @property
     def _engine(self) -> Engine:

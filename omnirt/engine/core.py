@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from omnirt.engine.painting import Easel
 from omnirt.engine.plan import make_plan
 from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.traffic import Events, Traffic, too_long
+from omnirt.engine.videos.jobs import Videos
 from omnirt.engine.voices.library import DEFAULT, Sample, VoiceLibrary
 from omnirt.engine.voices.recordings import Recordings
 from omnirt.errors import InvalidRequestError
@@ -99,6 +101,8 @@ class Engine:
         self.fleet = Fleet(plan.layout, executor, jobs, init_timeout_s, self.metrics, self._loaded)
         self.traffic = Traffic(deployment, plan, self.pipeline.tasks, self.fleet, self.metrics)
         self.easel = Easel(self.name, plan, deployment, self.traffic)
+        worker_up = partial(self.fleet.recovered, [len(plan.stages) - 1], init_timeout_s + deployment.restart_wait_s)
+        self.videos = Videos(self.easel, worker_up, self.name, deployment.limits, policy, data_dir, self.metrics)
 
     @property
     def problem(self) -> str | None:
@@ -128,6 +132,7 @@ class Engine:
             raise
 
     async def aclose(self) -> None:
+        await self.videos.aclose()
         await self.fleet.aclose()
         self._executor.close()
         await self.media.decoder.aclose()

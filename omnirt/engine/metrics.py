@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from omnirt.engine.layout import Replica, Worker
@@ -77,6 +77,12 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, ["model_name", *labels], "omnirt", registry=registry)
 
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(name, text, ["model_name"], "omnirt", registry=registry).labels(model_name)
+
+        self.videos_waiting = gauge("videos_waiting", "Video requests that wait for their turn")
+        self.videos_running = gauge("videos_running", "Videos that are being made")
+        self._video_jobs = counter("video_jobs", "Video jobs that have ended", "outcome")
         self._histograms = {name: histogram(name, text).labels(model_name) for name, text in _HISTOGRAMS.items()}
         self._counters = {name: counter(name, text).labels(model_name) for name, text in _COUNTERS.items()}
         self._succeeded = counter("requests_success", "Requests that were answered", "finished_reason")
@@ -144,6 +150,10 @@ class Metrics:
     @_harmless
     def endpoint(self, delay_s: float) -> None:
         self._histograms["realtime_vad_endpoint_delay_s"].observe(delay_s)
+
+    @_harmless
+    def video_job(self, outcome: str) -> None:
+        self._video_jobs.labels(self._model_name, outcome).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 
 from omnirt.config.schema import Deployment
 from omnirt.engine.plan import Plan
@@ -26,17 +27,30 @@ class Easel:
         self._probes = asyncio.Semaphore(_PROBES)
         self.default_seed = settings.default_sampling_params.seed
 
-    async def commission(self, medium: Medium, brief: Brief) -> Commission:
+    def check_medium(self, medium: Medium) -> PainterSpec:
         if self._spec is None or self._spec.medium != medium:
             cure = f"use {_ROUTES[self.medium]}" if self.medium else f"serve {_MODELS[medium]} for that"
             raise InvalidRequestError(f"{self._name} makes no {medium}s; {cure}", "model", "unsupported")
-        async with self._probes if brief.attachments else contextlib.nullcontext():
-            return await self._spec.review(brief, self._limits)
+        return self._spec
 
-    def paint(self, commission: Commission, seed: int) -> Events:
+    async def commission(self, medium: Medium, brief: Brief) -> Commission:
+        spec, most = self.check_medium(medium), self._limits.max_prompt_characters
+        for param, text in (("prompt", brief.prompt), ("negative_prompt", brief.negative_prompt or "")):
+            if len(text) > most:
+                raise InvalidRequestError(f"{len(text)} characters exceed the limit of {most}", param, "limit_exceeded")
+        async with self._probes if brief.attachments else contextlib.nullcontext():
+            return await spec.review(brief, self._limits)
+
+    def seed(self, given: int | None) -> int:
+        """One that is drawn is small, so that every JSON reader keeps it exact."""
+        return next(seed for seed in (given, self.default_seed, secrets.randbits(31)) if seed is not None)
+
+    def paint(self, commission: Commission, seed: int, admitted: bool = False) -> Events:
+        """It is `admitted` if it has had its place in a queue already."""
+
         async def route() -> tuple[list[Hop], float]:
             updates: list[Update] = [Append(payload=await commission.order()), EndInput()]
             return [Hop(self._stage, SamplingParams(seed=seed % 2**64), updates, emits=True)], 0
 
         assert self.medium is not None
-        return self._traffic.run(self.medium, route, live=True, playback_speed=None)
+        return self._traffic.run(self.medium, route, live=True, playback_speed=None, admitted=admitted)

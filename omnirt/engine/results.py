@@ -1,14 +1,14 @@
 """What the Python API returns, and how a request's events add up to it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omnirt.engine.traffic import Done
-from omnirt.runtime.messages import Audio, Item, Logprob, Segment, Text, Usage
+from omnirt.runtime.messages import Audio, Frames, Item, Logprob, Segment, Text, Usage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +36,22 @@ class Transcript:
     segments: list[Segment]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Picture:
+    pixels: NDArray[np.uint8]  # [height, width, 3] in RGB
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    mp4: bytes = field(repr=False)
+    width: int
+    height: int
+    num_frames: int
+    fps: float
+    seed: int
+
+
 SILENCE = Speech(np.zeros(0, np.float32), 24000)
 
 
@@ -59,6 +75,11 @@ def to_reply(events: list[Item | Done], spoken: bool) -> Reply:
         done.reason,
         done.usage,
     )
+
+
+def to_picture(events: list[Item | Done], seed: int) -> Picture:
+    (frames,) = (event for event in events if isinstance(event, Frames))
+    return Picture(frames.data[0].numpy(), seed)
 
 
 def to_transcript(events: list[Item | Done]) -> Transcript:

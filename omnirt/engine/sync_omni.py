@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Generator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from omnirt.engine.async_omni import AsyncOmni, Messages, PathLike, Timestamps
-from omnirt.engine.results import Reply, Speech, Transcript
+from omnirt.engine.async_omni import AsyncOmni, Messages, PathLike, References, Timestamps
+from omnirt.engine.results import Picture, Reply, Speech, Transcript, Video
 from omnirt.engine.sampling import Sampling
 from omnirt.errors import EngineError
 
@@ -126,6 +126,12 @@ class Omni:
         return self._wait(
             self._omni.transcribe(audio, language=language, prompt=prompt, translate=translate, timestamps=timestamps)
         )
+
+    def generate_image(self, prompt: str, **options: Any) -> Picture:
+        return self._wait(self._omni.generate_image(prompt, **options))
+
+    def generate_video(self, prompt: str, *, references: References = (), **options: Any) -> Video:
+        return self._wait(self._omni.generate_video(prompt, references=references, **options))
 
     def _wait(self, work: Awaitable[T]) -> T:
         async def result() -> T:

@@ -18,6 +18,7 @@ from omnirt.server.chat import chat_completions
 from omnirt.server.errors import error_response
 from omnirt.server.gate import Gate
 from omnirt.server.health import health_routes
+from omnirt.server.images import images
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.openapi import openapi_route
 from omnirt.server.options import ServerOptions
@@ -26,11 +27,13 @@ from omnirt.server.realtime.route import Realtime
 from omnirt.server.speech import speech
 from omnirt.server.speech_stream import speech_stream
 from omnirt.server.transcription import transcription
+from omnirt.server.videos import video_routes
 from omnirt.server.voices import voice_routes
 
 
 def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
     card = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
+    card["tasks"] = sorted(engine.pipeline.tasks)
     realtime = Realtime(engine)
 
     async def models(request: Request) -> Response:
@@ -59,6 +62,8 @@ def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> 
         WebSocketRoute("/v1/realtime", realtime.serve),
         WebSocketRoute("/v1/duplex", realtime.serve),
         *voice_routes(engine),
+        Route("/v1/images/generations", partial(images, engine), methods=["POST"]),
+        *video_routes(engine),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         *health_routes(engine, lifecycle, realtime.registry.usage),

@@ -16,6 +16,8 @@ _STATUS_OF_CODE = {
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
     "not_found": 404,
+    "video_not_ready": 404,
+    "video_failed": 422,
     "method_not_allowed": 405,
 }
 

@@ -14,6 +14,7 @@ from omnirt.server.exchange import Exchange
 from omnirt.server.health import PROBES
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
+from omnirt.server.videos import SYNC, VIDEOS
 
 
 class Gate:
@@ -36,36 +37,41 @@ class Gate:
     async def _answer(self, exchange: Exchange) -> None:
         scope = exchange.scope
         check_access(scope, self._options)
-        watching = scope["path"] in PROBES or (scope["path"] == "/metrics" and self._lifecycle.phase == "draining")
-        if self._lifecycle.problem and not watching:
+        draining = self._lifecycle.phase == "draining"
+        # Whoever polls a job that the drain is waiting for may still see how it goes, or cancel it.
+        watching = scope["path"] == "/metrics" or (scope["path"].startswith(VIDEOS) and scope.get("method") != "POST")
+        if self._lifecycle.problem and not (scope["path"] in PROBES or (draining and watching)):
             raise UnavailableError(self._lifecycle.problem)
         if scope["type"] == "websocket":
             return await self._app(scope, exchange.receive, exchange.send)
         if scope["method"] == "POST":
             self._engine.traffic.check_room()
-        if (body := await self._read_body(exchange)) is not None:
-            await self._until_disconnect(scope, body, exchange.receive, exchange.send)
+        limits = self._engine.deployment.limits
+        if scope["method"] == "POST" and scope["path"] in (VIDEOS, SYNC):  # Too large to be held in memory.
+            upload = _Upload(exchange, limits.max_video_request_bytes)
+            return await self._until_disconnect(exchange, upload, upload.next)
+        upload, body = _Upload(exchange, limits.max_request_bytes), deque[Message]()
 
-    async def _read_body(self, exchange: Exchange) -> deque[Message] | None:
-        limit = self._engine.deployment.limits.max_request_bytes
-        declared, received = int(exchange.headers.get("content-length", 0)), 0
-        body: deque[Message] = deque()
-        while max(declared, received) <= limit:
-            if body and not body[-1].get("more_body"):
-                return body
-            body.append(await exchange.upload())
-            if body[-1]["type"] == "http.disconnect":
-                return None
-            received += len(body[-1].get("body", b""))
-        raise InvalidRequestError(f"the request body exceeds the limit of {limit} bytes", code="too_large")
-
-    async def _until_disconnect(self, scope: Scope, body: deque[Message], receive: Receive, send: Send) -> None:
         async def replay() -> Message:
             await asyncio.sleep(0)  # A large upload is parsed piece by piece, with other requests in between.
             return body.popleft() if body else await asyncio.Future()
 
-        answer = asyncio.ensure_future(self._app(scope, replay, send))
-        gone = asyncio.ensure_future(receive())
+        while not upload.ended.is_set():
+            body.append(await upload.next())
+        if body[-1]["type"] != "http.disconnect":
+            await self._until_disconnect(exchange, upload, replay)
+
+    async def _until_disconnect(self, exchange: Exchange, upload: "_Upload", receive: Receive) -> None:
+        async def body() -> Message:
+            message = await receive()
+            return message if message["type"] == "http.request" else await asyncio.Future()
+
+        async def disconnect() -> None:
+            await upload.ended.wait()
+            await exchange.receive()
+
+        answer = asyncio.ensure_future(self._app(exchange.scope, body, exchange.send))
+        gone = asyncio.ensure_future(disconnect())
         try:
             await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -74,3 +80,26 @@ class Gate:
             await asyncio.wait([answer])
         if not answer.cancelled():
             answer.result()
+
+
+class _Upload:
+    """A request's body, within a limit."""
+
+    def __init__(self, exchange: Exchange, limit: int) -> None:
+        self.ended = asyncio.Event()  # It has all come, or its client has gone.
+        self._exchange, self._limit, self._received = exchange, limit, 0
+        self._check(int(exchange.headers.get("content-length", 0)))
+
+    async def next(self) -> Message:
+        if self.ended.is_set():
+            await asyncio.Future()
+        message = await self._exchange.upload()
+        self._received += len(message.get("body", b""))
+        self._check(self._received)
+        if not message.get("more_body"):
+            self.ended.set()
+        return message
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise InvalidRequestError(f"the request body exceeds the limit of {self._limit} bytes", code="too_large")

@@ -15,8 +15,11 @@ from omnirt.media.encode import CONTENT_TYPES
 from omnirt.server.bodies import json_response
 from omnirt.server.chat_request import ChatRequest
 from omnirt.server.errors import ErrorBody
+from omnirt.server.images import ImageFormat, ImageRequest
 from omnirt.server.speech import SpeechRequest
 from omnirt.server.transcription import TranscriptionForm
+from omnirt.server.video_request import VideoForm
+from omnirt.server.videos import MP4, SYNC, VIDEOS
 from omnirt.server.voices import VoiceForm
 
 Json = dict[str, Any]
@@ -30,6 +33,9 @@ _BODIES: dict[str, tuple[type[BaseModel], str, list[str]]] = {
     "/v1/audio/voices": (VoiceForm, _FORM, [_JSON]),
     "/v1/audio/transcriptions": (TranscriptionForm, _FORM, [_JSON, "text/plain", _EVENTS]),
     "/v1/audio/translations": (TranscriptionForm, _FORM, [_JSON, "text/plain", _EVENTS]),
+    "/v1/images/generations": (ImageRequest, _JSON, [_JSON, *(f"image/{form}" for form in get_args(ImageFormat))]),
+    VIDEOS: (VideoForm, _FORM, [_JSON]),
+    SYNC: (VideoForm, _FORM, [MP4]),
 }
 
 
@@ -87,6 +93,8 @@ def _operation(route: Route, method: str) -> Json:
     if method == "POST":
         model, encoding, answers = _BODIES[route.path]
         operation["requestBody"] = {"required": True, "content": _content(model, encoding)}
+        if model is VideoForm:
+            operation["requestBody"]["content"] |= _content(model, _JSON)
         answer["content"] = {kind: {} for kind in answers}
     return operation
 

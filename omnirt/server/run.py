@@ -83,10 +83,16 @@ async def serve(engine: Engine, options: ServerOptions, listener: socket.socket,
                 loaded.push_async_callback(engine.aclose)
                 gc.freeze()  # Walking the libraries' objects would pause every stream.
                 lifecycle.phase = "serving"
+                engine.videos.start_sweeping()
                 ready()
                 await _first(stopped, serving)
                 deadline = loop.time() + options.drain_timeout_s
                 await lifecycle.drain(options.drain_timeout_s, hurried)
+                await _first(
+                    idle := asyncio.create_task(engine.videos.idle()), hurried, within_s=deadline - loop.time()
+                )
+                idle.cancel()
+                await engine.videos.aclose()
         finally:
             server.should_exit = True
             # The tail of a finished response may still be on its way to a slow reader.

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.serving import Server
+
 
 @pytest.fixture(scope="session")
 def tiny_h3(tmp_path_factory):
@@ -21,3 +23,24 @@ def tiny_pipeline(tmp_path_factory):
     from tests.diffusion.adapting import writing_once
 
     return writing_once(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def h3_data(tmp_path_factory):
+    return tmp_path_factory.mktemp("h3-data")
+
+
+@pytest.fixture(scope="session")
+def h3(tiny_h3, h3_data):
+    with Server(tiny_h3, "--dtype", "float32", "--data-dir", h3_data) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def flux(tiny_pipeline):
+    with Server(tiny_pipeline("flux"), "--dtype", "float32") as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log

@@ -139,10 +139,8 @@ class JobStore:
     def fail(self, job: Job, failure: Failure) -> bool:
         """False if it has been deleted. A disk that takes no more is no error here: `sweep` tries again."""
         try:
-            # The record may say `completed` already, if only the last sync failed.
-            with suppress(InvalidRequestError):
-                if (found := self._read(job.id)) and found.ended:
-                    return True
+            if (found := self._read(job.id)) and found.ended:  # A cancel or a sweep came too late.
+                return True
             self.video(job.id).unlink(missing_ok=True)
             _write(self._folder(job.id), self._ended(replace(job, status="failed", error=failure)))
             self._unwritten.pop(job.id, None)
@@ -150,6 +148,8 @@ class JobStore:
             return False
         except OSError:
             self._unwritten[job.id] = failure
+        except InvalidRequestError:  # It is logged, and left as it is.
+            pass
         finally:
             self._release(job.id)
         return True

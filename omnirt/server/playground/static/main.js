@@ -7,6 +7,7 @@ import { toDataUrl, watchForPictures } from "./picture.js";
 import { describeServer } from "./server.js";
 import { openSession } from "./session.js";
 import { Speaker } from "./speaker.js";
+import { addReferences, offerStudio, studioIsOpen } from "./studio.js";
 import { addDivider } from "./transcript.js";
 import { listVoices } from "./voices.js";
 
@@ -87,11 +88,12 @@ function action(task) {
 }
 
 async function describe() {
-  const { model, voices } = await describeServer();
+  const { model, tasks, voices } = await describeServer();
   byId("model").textContent = model.split("/").findLast(Boolean);
   byId("model").title = model;
   listVoices(voice, voices);
   speaks = voices.length > 0;
+  offerStudio(tasks);
 }
 
 async function connect() {
@@ -228,7 +230,7 @@ document.addEventListener("keydown", (event) => {
 });
 // A page that is kept for the Back button would otherwise keep its session too.
 addEventListener("pagehide", () => session && endSession());
-watchForPictures(action(attach));
+watchForPictures((files) => (studioIsOpen() ? addReferences(...files) : action(attach)(files[0])));
 
 render();
 action(describe)();

@@ -22,13 +22,13 @@ export async function toDataUrl(file) {
   return canvas.toDataURL("image/jpeg", 0.9);
 }
 
-export function watchForPictures(onFile) {
+export function watchForPictures(onFiles) {
   const input = byId("file");
   const highlight = (on) => document.body.classList.toggle("dropping", on);
-  const accept = (event, [file]) => {
-    if (!file) return;
+  const accept = (event, files) => {
+    if (!files.length) return;
     event.preventDefault();
-    onFile(file);
+    onFiles([...files]);
   };
 
   byId("attach").onclick = () => input.click();

@@ -22,7 +22,8 @@ function askForKey() {
   byId("key").value = "";
   dialog.showModal();
   return new Promise((resolve, reject) => {
-    dialog.oncancel = () => reject(new Error("This server needs its key. Send a message or press Talk to enter it."));
+    const cause = "This server needs its key. Send a message or press Talk to enter it.";
+    dialog.oncancel = () => reject(Object.assign(new Error(cause), { status: 401 }));
     byId("key-form").onsubmit = () => {
       key = byId("key").value.trim();
       try {
@@ -35,22 +36,30 @@ function askForKey() {
   });
 }
 
-async function get(path) {
+/** A refusal is thrown, with the server's words and its `status`. */
+export async function call(path, options = {}) {
   const headers = key ? { Authorization: `Bearer ${keyBytes()}` } : {};
-  const response = await fetch(address(path), { headers, cache: "no-store" }).catch(() => {
+  const response = await fetch(address(path), { headers, cache: "no-store", ...options }).catch(() => {
     throw new Error("The server cannot be reached. Check that it is running, then try again.");
   });
-  if (response.status === 401) return askForKey().then(() => get(path));
-  if (!response.ok) throw new Error(`The server answered ${response.status} for ${address(path).pathname}.`);
-  return response.json();
+  if (response.status === 401) return askForKey().then(() => call(path, options));
+  if (response.ok) return response;
+  const cause = (await response.json().catch(() => null))?.error?.message;
+  const answered = `The server answered ${response.status} for ${address(path).pathname}`;
+  throw Object.assign(new Error(cause ? `${answered}: ${cause}.` : `${answered}.`), { status: response.status });
 }
+
+const get = async (path) => (await call(path)).json();
 
 let describing = null;
 
 /** Asks for the key if it is missing or wrong, which a refused WebSocket would not reveal. */
 export function describeServer() {
   describing ??= get("audio/voices")
-    .then(async ({ voices }) => ({ voices, model: (await get("models")).data[0].id }))
+    .then(async ({ voices }) => {
+      const [{ id, tasks }] = (await get("models")).data;
+      return { voices, model: id, tasks };
+    })
     .finally(() => (describing = null));
   return describing;
 }

@@ -1,0 +1,75 @@
+"""POST /v1/images/generations."""
+
+import asyncio
+import base64
+import io
+import time
+from typing import Annotated, Any, Literal
+
+from PIL import Image
+from pydantic import ConfigDict, Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omnirt.config.values import Integer, Positive
+from omnirt.engine.core import Engine
+from omnirt.engine.results import Picture, to_picture
+from omnirt.engine.wishes import PictureWishes
+from omnirt.errors import InvalidRequestError
+from omnirt.server.bodies import ignored, json_response, read_json
+
+ImageFormat = Literal["png", "jpeg", "webp"]
+
+
+class ImageRequest(PictureWishes):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    n: Annotated[Positive, Field(le=10)] | None = None
+    response_format: Literal["b64_json", "url", "file"] | None = None
+    output_format: ImageFormat | None = None
+    output_compression: Annotated[Integer, Field(ge=0, le=100)] | None = None
+
+    def check(self) -> None:
+        extra = self.model_extra or {}
+        for name, wrong, cause in (
+            ("lora", extra.get("lora"), "this server loads no LoRA; merge it into the checkpoint"),
+            ("stream", extra.get("stream"), "pictures are sent whole"),
+            ("background", extra.get("background") == "transparent", "the model's pictures are opaque"),
+            ("n", self.response_format == "file" and self.n not in (None, 1), "a file is one picture"),
+        ):
+            if wrong:
+                raise InvalidRequestError(f"it is not supported: {cause}", name, "unsupported")
+
+    def without_effect(self) -> list[str]:
+        lossless = self.output_compression is not None and self.output_format in (None, "png")
+        unknown = [name for name, value in (self.model_extra or {}).items() if value is not None]
+        return ["output_compression"] * lossless + unknown
+
+
+async def images(engine: Engine, request: Request) -> Response:
+    engine.easel.check_medium("image")
+    body = await read_json(request, ImageRequest)
+    body.check()
+    commission, first = await engine.easel.commission("image", body.brief()), engine.easel.seed(body.seed)
+    form, headers, pictures = body.output_format or "png", ignored(body.without_effect()), []
+    for index in range(body.n or 1):
+        events = engine.easel.paint(commission, first + index, admitted=index > 0)
+        pictures.append(to_picture([item async for item in events], first + index))
+    files = [await asyncio.to_thread(_encode, picture, form, body.output_compression) for picture in pictures]
+    if body.response_format == "file":
+        return Response(files[0], headers=headers | {"X-Omnirt-Seed": str(first)}, media_type=f"image/{form}")
+    data: list[dict[str, Any]] = [{"seed": picture.seed} for picture in pictures]
+    for fields, file in zip(data, files, strict=True):
+        text = (await asyncio.to_thread(base64.b64encode, file)).decode()
+        fields |= {"url": f"data:image/{form};base64,{text}"} if body.response_format == "url" else {"b64_json": text}
+    size = f"{commission.outline.width}x{commission.outline.height}"
+    return json_response({"created": int(time.time()), "data": data, "output_format": form, "size": size}, headers)
+
+
+def _encode(picture: Picture, form: ImageFormat, compression: int | None) -> bytes:
+    """OpenAI's `output_compression` is a quality: 100, its default, loses least."""
+    Image.fromarray(picture.pixels).save(
+        file := io.BytesIO(), form, quality=100 if compression is None else compression
+    )
+    return file.getvalue()

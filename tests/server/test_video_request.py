@@ -1,0 +1,133 @@
+"""From the bytes that clients send to a brief."""
+
+import base64
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from starlette.requests import Request
+
+from omnirt.config.schema import Deployment, Limits
+from omnirt.engine.videos.place import Place
+from omnirt.errors import InvalidRequestError, OverloadedError
+from omnirt.media.fetch import UrlPolicy
+from omnirt.models.diffusion.base import Brief
+from omnirt.server.video_request import read_video_request
+
+LIMITS = Limits(max_reference_bytes=1000, max_video_request_bytes=2500, max_request_bytes=3000, max_media_items=5)
+
+
+def url(text):
+    return "data:;base64," + base64.b64encode(text.encode()).decode()
+
+
+def form(*pairs, prompt="fox"):
+    """Bytes are uploads."""
+    parts = [(name, ("f", value) if isinstance(value, bytes) else (None, value)) for name, value in pairs]
+    return {"files": [("prompt", (None, prompt)), *parts]}
+
+
+async def read(piece=7, cut=None, **body):
+    async def receive():
+        return {"type": "http.request", "body": pieces.pop(0), "more_body": bool(pieces)}
+
+    sent = httpx.Request("POST", "http://127.0.0.1/", **body)
+    data = sent.read()[:cut]
+    pieces = [data[at : at + piece] for at in range(0, len(data) or 1, piece)]
+    request = Request({"type": "http", "headers": [(k.lower(), v) for k, v in sent.headers.raw]}, receive)
+    async with Place(set(), LIMITS, UrlPolicy()) as place:
+        asked = await read_video_request(SimpleNamespace(deployment=Deployment(limits=LIMITS)), request, place)
+        found = [(each.param, each.kind, each.path.read_bytes().decode()) for each in asked.brief.attachments]
+    assert not any(each.path.exists() for each in asked.brief.attachments)
+    return replace(asked.brief, attachments=()), found, asked.ignored
+
+
+EXTRA = {"task": "fl2va", "duration": 4.5, "audio_flow_shift": 2, "frame_indices": [0, -1], "preencode_mp4": True}
+FIELDS = {"size": "96x64", "quality": "high", "generate_sound": "false", "num_inference_steps": "3", "user": "me"}
+BRACKETED = [(f"extra_params[{name}]", str(value)) for name, value in EXTRA.items() if name != "frame_indices"]
+BRACKETED += [("extra_params[frame_indices][]", index) for index in ("0", "-1")]
+SPELLINGS = {
+    "multipart": form(*FIELDS.items(), ("extra_params", json.dumps(EXTRA)), ("seed", ""), prompt="雪"),
+    "brackets": form(*FIELDS.items(), *BRACKETED, prompt="雪"),
+    "from a file": {"files": [("prompt", (None, "雪".encode("utf-16")))], "data": FIELDS | EXTRA},
+    "urlencoded": {"data": {"prompt": "雪", **FIELDS, "extra_params": json.dumps(EXTRA)}},
+    "json": {"json": {"prompt": "雪", **FIELDS, "extra_params": EXTRA, "lora": None}},
+    "curl's json": {
+        "content": json.dumps({"prompt": "雪", **FIELDS, **EXTRA}),
+        "headers": {"Content-Type": "application/x-www-form-urlencoded"},
+    },
+}
+
+
+@pytest.mark.parametrize("body", SPELLINGS.values(), ids=SPELLINGS)
+async def test_every_spelling_gives_one_brief(body):
+    brief, _, ignored = await read(**body)
+    extra = {"task": "fl2va", "seconds": 4.5, "audio_flow_shift": 2, "frame_indices": (0, -1)}
+    assert brief == Brief("雪", None, 96, 64, num_inference_steps=3, generate_sound=False, step_cache=True, **extra)
+    assert ignored == ["user", "preencode_mp4"]
+
+
+@pytest.mark.parametrize("piece", [1, 10**6])
+async def test_references_keep_the_requests_order_across_fields(piece):
+    body = form(
+        ("audio_reference", json.dumps({"audio_url": url("one")})),
+        ("input_references", b"two\r\n--"),
+        ("image_reference[][image_url]", url("three")),
+        ("input_references", b""),
+        ("image_reference", json.dumps([{"image_url": {"url": url("five")}}])),
+    )
+    assert (await read(piece, **body))[1] == [
+        ("audio_reference", "audio", "one"),
+        ("input_references[0]", None, "two\r\n--"),
+        ("image_reference[0]", "image", "three"),
+        ("input_references[1]", None, ""),
+        ("image_reference[1]", "image", "five"),
+    ]
+
+
+REFUSALS = [
+    ({"json": {}}, "prompt", "required"),
+    ({"json": []}, None, "JSON object"),
+    ({"json": {"prompt": "a", "input_reference": "/etc/hostname"}}, "input_reference", "must begin with data:"),
+    ({"json": {"prompt": "a", "input_reference": {"file_id": "1"}}}, "input_reference[0].file_id", "not permitted"),
+    (form(("image_reference", "http://127.0.0.1/a.png")), "image_reference", "not a public address"),
+    (form(("image_reference", json.dumps({"video_url": url("a")}))), "image_reference", "image_url"),
+    (form(("extra_params", "{")), "extra_params", "not valid JSON"),
+    (form(("extra_params", "[1]")), "extra_params", "dictionary"),
+    (form(("extra_params", '{"long_video": true}')), "long_video", "not supported"),
+    (form(("lora[path]", "a")), "lora", "not supported"),
+    (form(("source_video", b"a")), "source_video", "not supported"),
+    (form(("image", b"a")), "image", "takes no file"),
+    (form(("num_outputs_per_prompt", "2")), "num_outputs_per_prompt", "one video"),
+    (form(("size", "large")), "size", "WIDTHxHEIGHT"),
+    (form(("size", "64x64"), ("width", "32")), "width", "size says 64"),
+    (form(("seed", "1"), ("seed", "2")), "seed", "twice"),
+    (form(("seconds", "nan")), "seconds", "finite"),
+    (form(("start_time_seconds", "1")), "start_time_seconds", "1 for 0"),
+    (form(("input_reference", bytes(1001))), "input_reference", "limit of 1000 bytes"),
+    (form(*[("input_references", bytes(1000))] * 3), "input_references[2]", "limit of 2500 bytes"),
+    (form(*[("input_references", b"a")] * 6), "input_references[5]", "may have 5"),
+    (form(prompt="a" * 3001), None, "limit of 3000 bytes"),
+    (form(("input_reference", bytes(500))) | {"cut": -100}, None, "ends before"),
+    ({"content": b"a", "headers": {"Content-Type": "multipart/form-data; boundary=b"}}, None, "cannot be read"),
+]
+
+
+@pytest.mark.parametrize(("body", "param", "cause"), REFUSALS, ids=[f"{row[1]} {row[2]}" for row in REFUSALS])
+async def test_refusal_names_its_field_and_cause(body, param, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as refusal:
+        await read(300, **body)
+    assert refusal.value.param == param
+
+
+async def test_waiting_requests_together_hold_a_bounded_amount():
+    taken, limits = set(), Limits(max_queued_reference_bytes=100)
+    async with Place(taken, limits, UrlPolicy()) as first:
+        await first.new_reference("a", bytes(60))
+        with pytest.raises(OverloadedError, match="60 of the 100 bytes"):
+            async with Place(taken, limits, UrlPolicy()) as second:
+                await second.new_reference("b", bytes(41))
+        await first.new_reference("c", bytes(40))
+    assert not taken
