@@ -39,6 +39,7 @@ class DeploymentFlags:
     voice: Annotated[str | None, _flag("The default voice.")] = None
     device: Annotated[str, _flag("auto (the default), cpu, cuda, npu, or a platform that a package adds.")] = "auto"
     dtype: Annotated[str | None, _flag("auto, float32, bfloat16 or float16.")] = None
+    quantization: Annotated[str | None, _flag("int8 quantizes a chat model's weights as they are loaded.")] = None
     deploy_config: Annotated[Path | None, _flag("A deploy file. Flags win over it.")] = None
     stage_overrides: Annotated[str | None, _flag('Settings by stage id: \'{"1": {"max_num_seqs": 4}}\'.')] = None
     max_num_seqs: Annotated[int | None, _flag("Requests that each stage runs at once.")] = None
@@ -74,6 +75,7 @@ class DeploymentFlags:
         overrides = {
             "cascade": {"asr": self.asr, "llm": self.llm, "tts": self.tts, "voice": self.voice},
             "dtype": self.dtype,
+            "quantization": self.quantization,
             "executor": self.executor,
             "enable_prefix_caching": self.enable_prefix_caching,
             "async_chunk": self.async_chunk,

@@ -63,7 +63,7 @@ def describe(memory: "Plan") -> list[str]:
     for stage in memory.stages:
         engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
         line = f"stage {stage.stage_id} ({stage.name}) {stage.model}{engine}, {stage.dtype}: "
-        line += f"weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
+        line += f"{'int8 ' * stage.int8}weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
         if stage.kv_bytes:
             line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"
         line += f", {stage.capacity.max_num_seqs} requests at once"

@@ -18,10 +18,10 @@ NO_EFFECT = {
     "output_connectors": _TRANSPORT,
     "distributed_executor_backend": "a stage's ranks are processes on one host; `executor: ray` spreads the stages",
     "cfg_parallel_size": "guidance branches run in turn; ulysses_degree spreads each over ranks",
-    "quantization": "weights are not quantized",
+    "quantization": "weights are quantized only to int8",
     "trust_remote_code": "a checkpoint's Python is never run",
 }
-_ALSO_HONOURED = [("pipeline", "cascade"), ("distributed_executor_backend", "mp")]
+_ALSO_HONOURED = [("pipeline", "cascade"), ("distributed_executor_backend", "mp"), ("quantization", "int8")]
 _MODALITIES = ("image", "audio", "video")
 # Keys that the loader consumes before the schema sees them; they count only as hints for a misspelling.
 _LOADER_KEYS = {"stages": ("base_config",), "stage_id": ("engine_args", "parallel_config")}

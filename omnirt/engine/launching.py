@@ -23,7 +23,9 @@ def jobs_of(
         spec, timeout_s = plan.layout.specs[replica.stage], settings.stall_timeout_s
         arranged = spec.arrangement if isinstance(spec, PainterSpec) else None
         stages.append(
-            StageLaunch(replica.stage, processes, planned.dtype, planned.capacity, streams, timeout_s, arranged)
+            StageLaunch(
+                replica.stage, processes, planned.dtype, planned.capacity, streams, timeout_s, arranged, spec.int8
+            )
         )
         for process in replica.processes:
             environments.setdefault(process, {}).update(spec.environment() | settings.env)

@@ -69,6 +69,8 @@ def make_layout(stages: Sequence[StageSpec], deployment: Deployment) -> Layout:
         except ConfigError as error:
             cure = "" if isinstance(whole, PainterSpec) else "; change its tensor_parallel_size"
             raise ConfigError(f"{label}: {error}{cure}") from None
+        if settings.quantization == "int8" and spec.engine == "omnirt" and not (spec := spec.quantized()).int8:
+            unhonoured.append(f"stages[{stage}].quantization: only chat models are quantized")
         specs.append(spec)
         unhonoured += (f"stages[{stage}].{line}" for line in unhonoured_settings(spec, settings))
         if len(groups[0]) < spec.ranks:

@@ -37,6 +37,7 @@ class StagePlan:
     capacity: Capacity
     on_device: bool
     kv_tokens: int = 0
+    int8: bool = False
 
     @property
     def total_bytes(self) -> int:
@@ -189,6 +190,7 @@ class _Draft:
             0,
             Capacity(requests, rows, prefix_caching=settings.enable_prefix_caching, graphs=graphs),
             on_device=not (spec.on_host and dedicated),
+            int8=spec.int8,
         )
         typical = min(self._context, _TYPICAL_REQUEST)
         shortest = self._context if settings.max_model_len or spec.needs_whole_context else typical

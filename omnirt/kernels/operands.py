@@ -125,3 +125,4 @@ class DecoderLayer:
     mlp_norm: Tensor
     mlp: Mlp | Experts
     shared: SharedExpert | None = None
+    int8: bool = False  # Its matrices are to be kept as `int8_linear` keeps them. Experts may be, and no router.

@@ -7,11 +7,24 @@ from torch import Tensor
 from omnirt.kernels.operands import Experts, KvLayer, PagedBatch, Rotary
 
 _MOST_SCORES = 2**24  # at a time. A video's would take terabytes at once.
+_QUANTIZED_ROWS = 1024  # at a time, since they pass through float32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply in the weight's dtype and answer in the input's."""
     return F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest int8 levels, and the float32 scale of each output."""
+    scales = weight.abs().amax(1).float() / 127
+    divisors = scales.where(scales > 0, 1)[:, None]
+    parts = zip(weight.split(_QUANTIZED_ROWS), divisors.split(_QUANTIZED_ROWS), strict=True)
+    return torch.cat([(part / divisor).round_().to(torch.int8) for part, divisor in parts]), scales
+
+
+def int8_linear(x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return linear(x, (levels * scales[:, None]).to(dtype), bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

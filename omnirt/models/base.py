@@ -144,6 +144,7 @@ class StageSpec(ABC):
     on_host = False  # It has a runtime of its own, which uses no device.
     engine = "omnirt"
     ranks = 1  # the devices that it is split over; its sizes are those of one
+    int8 = False  # its weights are quantized as they are loaded
     spare_kv_tokens = 0  # room in the cache that no request can count on
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -151,6 +152,10 @@ class StageSpec(ABC):
 
     def split(self, group: Group) -> Self:
         """This stage as one rank of `group` holds it. One that omnirt cannot split returns itself."""
+        return self
+
+    def quantized(self) -> Self:
+        """This stage with `int8` weights. One that omnirt cannot quantize returns itself."""
         return self
 
     def default_sampling(self) -> dict[str, Any]:

@@ -168,6 +168,11 @@ class Platform(ABC):
         """Take over a weight of [outputs, inputs], which the platform may repack."""
         return partial(reference.linear, weight=weight, bias=bias)
 
+    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """As `linear`, keeping only what `reference.quantize` makes of the weight."""
+        levels, scales = reference.quantize(weight)
+        return partial(reference.int8_linear, levels=levels, scales=scales, bias=bias, dtype=weight.dtype)
+
     def moe(self, experts: Experts) -> Linear:
         """Take over a mixture of experts, as `linear` does a weight. It maps [rows, hidden] to the same."""
         return partial(reference.moe, experts=experts)

@@ -69,6 +69,12 @@ class OpParity:
                 assert copy.is_contiguous() and copy.device.type == platform.device.type
                 trial.compare(copy, view.float())
 
+    def test_int8_linear(self, platform: Platform, trials: list[Trial]) -> None:
+        for trial in trials:
+            x, weight, bias = trial.random(2, 19, 72), trial.random(45, 72), trial.random(45)
+            expected = reference.int8_linear(x, *reference.quantize(weight), bias, torch.float32)
+            trial.compare(platform.int8_linear(trial.put(weight), trial.put(bias))(trial.put(x)), expected)
+
     def test_rms_norm(self, platform: Platform, trials: list[Trial]) -> None:
         for trial in trials:
             x, weight = trial.random(13, 5, 80), trial.random(80)

@@ -46,6 +46,7 @@ def load_stages(
     for settings, mesh in _own_stages(launch, platform):
         index, dtype, capacity, group = settings.stage, getattr(torch, settings.dtype), settings.capacity, mesh.whole
         spec, rank = specs[index].split(group) if group.size > 1 else specs[index], None
+        spec = spec.quantized() if settings.int8 else spec
         began, setup = time.monotonic(), StageSetup(platform, dtype, capacity, wake, settings.stall_timeout_s)
         if isinstance(spec, PainterSpec) and settings.arrangement:
             spec = painter = spec.arranged(settings.arrangement)

@@ -35,6 +35,7 @@ class StageLaunch(Struct, frozen=True):
     streams_input: bool  # its edge passes output on as it comes, not at the end of an answer
     stall_timeout_s: float
     arrangement: Arrangement | None = None  # of a diffusion stage
+    int8: bool = False
 
 
 class Launch(Struct, frozen=True):

@@ -87,7 +87,7 @@ def test_each_key_without_effect_is_named_once_where_it_is_set(load):
     assert load(text, every_stage={"cfg_parallel_size": 2}).unhonoured == [
         "trust_remote_code: a checkpoint's Python is never run",
         "stage_defaults.cfg_parallel_size: guidance branches run in turn; ulysses_degree spreads each over ranks",
-        "stages[4].quantization: weights are not quantized",
+        "stages[4].quantization: weights are quantized only to int8",
     ]
 
 

@@ -121,6 +121,24 @@ def test_experts_match_the_reference(library, make_pages, rows, hidden, inner, e
     assert_close(actual[untied], expected[untied], atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("rows", [1, 29])
+def test_int8_layers_equal_those_whose_weights_lie_on_the_levels(library, make_pages, sparse, rows):
+    def on_levels(weight, nudge=0.0):
+        levels = (weight.float() * 256).round().clamp(-60, 60) + nudge
+        levels[..., 0] = 127
+        return (levels * 2.0 ** -(8 + torch.arange(weight.shape[-2]) % 3)[:, None]).bfloat16()
+
+    def run(int8, nudge):
+        mlp = replace(layer.mlp, **{name: on_levels(getattr(layer.mlp, name), nudge) for name in ("gate_up", "down")})
+        own = replace(layer, qkv=on_levels(layer.qkv, nudge), output=on_levels(layer.output, nudge), mlp=mlp, int8=int8)
+        return fuse_layers(library, [own])(*step, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, rows)}))
+
+    layer = sparse_layer(45, 37) if sparse else random_layer(45, 37, biased=True)
+    pages, step = make_pages([rows]), random_step(rows, 45)
+    assert torch.equal(run(True, 0.25), run(False, 0)) and not torch.equal(run(False, 0.25), run(False, 0))
+
+
 def test_a_row_that_is_no_number_spoils_no_other_through_the_experts(library, make_pages):
     stack, pages, (x, cos, sin) = fuse_layers(library, [sparse_layer(shared=8)]), make_pages([1, 1]), random_step(2)
     batch = pages.batch({0: (0, 1), 1: (0, 1)})

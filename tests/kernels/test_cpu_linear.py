@@ -15,14 +15,23 @@ def random_weight(outputs, inputs):
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (16, 16), (33, 31), (64, 50), (105, 130)])
 @pytest.mark.parametrize("biased", [False, True])
-def test_ragged_shapes_match_the_reference_in_float32(library, outputs, inputs, biased):
+@pytest.mark.parametrize("int8", [False, True])
+def test_ragged_shapes_match_the_reference_in_float32(library, outputs, inputs, biased, int8):
     weight, bias = random_weight(outputs, inputs), torch.randn(outputs).bfloat16() if biased else None
-    linear = PackedLinear(library, weight, bias)
+    linear = PackedLinear(library, weight, bias, int8)
+    if int8:
+        levels, scales = reference.quantize(weight)
+        weight = levels * scales[:, None]
     for rows in [*range(15), 25, 149, 301]:
         x = torch.randn(rows, inputs).bfloat16()
         expected = reference.linear(x.float(), weight.float(), bias.float() if biased else None)
         assert_close(linear(x.float()), expected)
         assert torch.equal(linear(x), linear(x.float()).bfloat16())
+
+
+def test_each_output_is_quantized_to_its_own_nearest_levels():
+    levels, scales = reference.quantize(torch.tensor([[0, 0, 0], [254, -2.8, 3.2], [-127 / 64, 1, 0]]))
+    assert levels.tolist() == [[0, 0, 0], [127, -1, 2], [-127, 64, 0]] and scales.tolist() == [0, 2, 1 / 64]
 
 
 def test_a_weight_larger_than_a_huge_page_matches_the_reference(library):

@@ -211,3 +211,15 @@ def test_tiles_of_several_detailed_pictures_equal_transformers(smolvlm):
 def test_picture_token_in_the_text_is_refused(smolvlm):
     with pytest.raises(InvalidRequestError, match="keeps <image> for pictures"):
         prompt_of(smolvlm[0], "What does <image> mean?")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["fused", "op by op"])
+def test_int8_weights_are_planned_smaller_and_move_the_logits_a_little(tiny_model, dtype):
+    (whole,), logits = open_pipeline(Sources(str(tiny_model))).stages, []
+    for spec in (whole, whole.quantized()):
+        stage = Driver(spec.load(CPU, dtype), CPU, Capacity(1, 64, 64, 2), dtype)
+        stage.submit("a", Append(Rows(list(range(40)))), hidden_from=0, max_tokens=1)
+        stage.drain()
+        logits.append(stage.model.logits(stage.hidden("a")))
+    assert 1e-3 < (logits[1] - logits[0]).norm() / logits[0].norm() < 0.05
+    assert 1 / dtype.itemsize < whole.quantized().weight_bytes(dtype) / whole.weight_bytes(dtype) < 0.9

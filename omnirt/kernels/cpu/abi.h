@@ -6,7 +6,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 
-enum { ABI_VERSION = 2 };
+enum { ABI_VERSION = 3 };
 
 enum {
     PANEL = 16,        // Outputs whose weights lie side by side.
@@ -19,10 +19,12 @@ typedef enum { OK, NO_MEMORY, BAD_QUERY_STARTS, BAD_CONTEXT_LENGTH, BAD_BLOCK, B
 
 typedef uint16_t bf16;
 
-// A weight as [panels][inputs / 2][PANEL][2], padded with zeros to whole strips and chunks.
+// A weight as [panels][inputs / 2][PANEL][2] of bfloat16, padded with zeros to whole strips and chunks.
+// With scales, as [panels][inputs][PANEL] of int8.
 typedef struct {
-    bf16 *panels;
-    const float *bias; // Padded to whole strips, or null.
+    void *panels;
+    const float *bias;   // Padded to whole strips, or null.
+    const float *scales; // [panels][PANEL], or null.
     int64_t outputs, inputs;
     int64_t gated; // Each strip is a panel of gates and a panel of ups, and `outputs` counts the pairs.
 } Matrix;

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 PANEL = 16
 STRIP = 32
@@ -14,6 +14,7 @@ class Matrix(Structure):
     _fields_ = (
         ("panels", c_void_p),
         ("bias", c_void_p),
+        ("scales", c_void_p),
         ("outputs", c_int64),
         ("inputs", c_int64),
         ("gated", c_int64),

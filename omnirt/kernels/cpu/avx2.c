@@ -9,6 +9,7 @@
 #define STRIP_ROWS 2 // Up to this many rows, the sums of both panels fit at once.
 #define PAIR_PARTS 2 // Multiplications that a pair of inputs takes.
 #define ZERO_EXTEND(x) _mm256_cvtepu16_epi32((__m128i)(x))
+#define SIGN_EXTEND(x) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(x)))
 
 #include "vectors.h"
 
@@ -20,6 +21,8 @@ INLINE floats load_weights(const bf16 *pairs, int part) {
     words both = load_words(pairs);
     return (floats)(part ? both & 0xffff0000 : both << 16);
 }
+
+INLINE floats load_int8_weights(const int8_t *pair, int part) { return load_int8(pair + part * PANEL); }
 
 INLINE floats spread_activation(const activation *pair, int part) { return _mm256_set1_ps(pair[part]); }
 

@@ -24,16 +24,18 @@ class _Shape:
     heads: int
     kv_heads: int
     head_dim: int
+    int8: bool
 
-    def matrices(self) -> list[tuple[str, int, int, bool]]:
-        """The name, outputs, inputs and gating of each, in the order of `_weights`."""
+    def matrices(self) -> list[tuple[str, int, int, bool, bool]]:
+        """The name, outputs and inputs of each, in the order of `_weights`, and whether it is gated and in int8."""
         hidden = self.hidden
-        return [
+        matrices = [
             ("qkv", (self.heads + 2 * self.kv_heads) * self.head_dim, hidden, False),
             ("output", hidden, self.heads * self.head_dim, False),
             *([("router", len(self.inners), hidden, False)] if self.experts else []),
             *(each for n in self.inners for each in (("gate_up", n, hidden, True), ("down", hidden, n, False))),
         ]
+        return [(*matrix, self.int8 and matrix[0] != "router") for matrix in matrices]
 
 
 def _mlps(layer: DecoderLayer) -> list[Mlp]:
@@ -59,7 +61,7 @@ def _fusable_shape(layer: DecoderLayer) -> _Shape | None:
     if (experts and not 0 < top_k <= experts) or (layer.shared and not experts):
         return None
     inners = tuple(mlp.down.shape[1] for mlp in _mlps(layer))
-    return _Shape(len(layer.output), inners, experts, top_k, layer.heads, layer.kv_heads, layer.head_dim)
+    return _Shape(len(layer.output), inners, experts, top_k, layer.heads, layer.kv_heads, layer.head_dim, layer.int8)
 
 
 def fuse_layers(library: Library, layers: Sequence[DecoderLayer]) -> "FusedLayers | None":
@@ -75,8 +77,8 @@ class FusedLayers:
         self._shape = shape
         self._owned: list[object] = []
         # One mapping in the order of use, so that a step reads it from end to end.
-        self._sizes = [packed_size(outputs, inputs, gated) for _, outputs, inputs, gated in shape.matrices()]
-        memory = map_dense(len(layers) * sum(self._sizes), torch.bfloat16).split(sum(self._sizes))
+        self._sizes = [packed_size(*matrix[1:]) for matrix in shape.matrices()]
+        memory = map_dense(len(layers) * sum(self._sizes), torch.int8).split(sum(self._sizes))
         self._layers = (abi.Layer * len(layers))(*map(self._pack, layers, memory))
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
@@ -99,9 +101,9 @@ class FusedLayers:
     def _pack(self, layer: DecoderLayer, memory: Tensor) -> abi.Layer:
         shape, structs = self._shape, []
         parts = zip(shape.matrices(), _weights(layer), memory.split(self._sizes), strict=True)
-        for (name, outputs, inputs, gated), weight, panels in parts:
+        for (name, outputs, inputs, gated, int8), weight, panels in parts:
             require(name, weight, torch.bfloat16, 2 * outputs if gated else outputs, inputs)
-            matrix = PackedMatrix(self._library, weight, layer.qkv_bias if name == "qkv" else None, panels, gated)
+            matrix = PackedMatrix(self._library, weight, layer.qkv_bias if name == "qkv" else None, panels, gated, int8)
             self._owned.append(matrix)
             structs.append(matrix.struct)
         first = -2 * len(shape.inners)

@@ -21,7 +21,7 @@ INLINE int64_t panel_size(const Matrix *matrix) { return ceil_div(matrix->inputs
 static void pack_panel(const Matrix *matrix, const bf16 *weight, int64_t panel) {
     int64_t inputs = matrix->inputs, first = (matrix->gated ? panel / 2 : panel) * PANEL;
     int64_t outputs = least(PANEL, matrix->outputs - first);
-    bf16 *to = matrix->panels + panel * panel_size(matrix);
+    bf16 *to = (bf16 *)matrix->panels + panel * panel_size(matrix);
     if (matrix->gated && panel % 2) first += matrix->outputs;
     for (int64_t output = 0; output < outputs; output++) {
         const bf16 *from = weight + (first + output) * inputs;
@@ -56,18 +56,19 @@ static void store_sums(const float *sums, const Matrix *matrix, const Product *o
 // One strip times the groups of rows from `first` to `end`.
 INLINE void multiply_strip(Activations x, const Matrix *matrix, Product out, int64_t strip, int64_t first,
                            int64_t end) {
-    const int64_t panel = panel_size(matrix);
+    const int64_t panel = panel_size(matrix), size = matrix->scales ? 1 : sizeof(bf16);
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * STRIP];
     Tile tile = {.chunks = x.chunks, .height = x.height, .panel_stride = panel, .sums = sums, .sums_stride = STRIP};
-    tile.weights = matrix->panels + strip * 2 * panel;
+    tile.weights = (char *)matrix->panels + strip * 2 * panel * size;
     // Each group fetches its part of the next strip, so memory is busy for as long as the multipliers are.
     // With hardly any rows there is nothing to overlap, and a short lead wastes less at the end of a share.
-    tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 ? SHORT_LEAD : 2 * panel * sizeof(bf16));
-    tile.ahead_step = ceil_div(PAIR_BYTES, end - first);
+    tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 ? SHORT_LEAD : 2 * panel * size);
+    tile.ahead_step = ceil_div(2 * PANEL * size, end - first);
     for (int64_t group = first; group < end; group++) {
         int rows = least(x.height, x.rows - group * x.height);
         tile.x = x.data + group * x.chunks * x.height * CHUNK;
-        multiply_tile(&tile, rows);
+        if (matrix->scales) multiply_int8_tile(&tile, rows, matrix->scales + strip * STRIP);
+        else multiply_tile(&tile, rows);
         tile.ahead += x.chunks * CHUNK / 2 * tile.ahead_step;
         if (matrix->gated) store_swiglu(sums, out.gated, group, rows, strip);
         else store_sums(sums, matrix, &out, group * x.height, rows, strip);

@@ -10,8 +10,8 @@ enum { PANEL_VECTORS = PANEL / LANES, PAIR_BYTES = PANEL * 2 * sizeof(bf16) };
 typedef struct {
     const activation *x; // [chunks][height][CHUNK]
     int64_t chunks, height;
-    const bf16 *weights;
-    int64_t panel_stride; // From the first panel of the strip to the second.
+    const void *weights;
+    int64_t panel_stride; // From the first panel of the strip to the second, in weights.
     float *sums;          // [rows][STRIP]
     int64_t sums_stride;
     bool accumulate;
@@ -20,13 +20,14 @@ typedef struct {
     int64_t ahead_step;
 } Tile;
 
-// `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the sums stay in registers.
-INLINE void multiply_panels(const Tile *tile, const int rows, const int first_panel, const int panels) {
+// `size`, a weight's bytes, `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the
+// sums stay in registers.
+INLINE void multiply_panels(const Tile *tile, const int size, const int rows, const int first_panel, const int panels) {
     const int vectors = panels * PANEL_VECTORS;
-    const int64_t stride = tile->panel_stride, x_stride = tile->height * CHUNK, step = tile->ahead_step;
+    const int64_t stride = tile->panel_stride * size, x_stride = tile->height * CHUNK, step = tile->ahead_step;
     const activation *x = tile->x;
-    const bf16 *weights = tile->weights + first_panel * stride;
-    uintptr_t ahead = tile->ahead + first_panel * stride * sizeof(bf16);
+    const int8_t *weights = (const int8_t *)tile->weights + first_panel * stride;
+    uintptr_t ahead = tile->ahead + first_panel * stride;
     float *out = tile->sums + first_panel * PANEL;
 
     floats sums[TILE_ROWS][2 * PANEL_VECTORS];
@@ -36,21 +37,25 @@ INLINE void multiply_panels(const Tile *tile, const int rows, const int first_pa
         for (int v = 0; v < vectors; v++)
             sums[row][v] = tile->accumulate ? load_floats(out + row * tile->sums_stride + v * LANES) : splat(0);
 
-    for (int64_t left = tile->chunks; left; left--, x += x_stride, weights += CHUNK * PANEL) {
+    for (int64_t left = tile->chunks; left; left--, x += x_stride, weights += CHUNK * PANEL * size) {
         // Hiding the sum keeps the compiler from giving each unrolled load an index register of its own.
-        const bf16 *panel[] = {weights, weights + stride};
+        const int8_t *panel[] = {weights, weights + stride};
         if (panels == 2) __asm__("" : "+r"(panel[1]));
 #pragma GCC unroll 8
         for (int pair = 0; pair < CHUNK / 2; pair++, ahead += step) {
-            __builtin_prefetch((bf16 *)ahead);
-            if (panels == 2) __builtin_prefetch((bf16 *)ahead + stride);
+            if (size == sizeof(bf16) || pair % 2 == 0) {
+                __builtin_prefetch((char *)ahead);
+                if (panels == 2) __builtin_prefetch((char *)ahead + stride);
+            }
 #pragma GCC unroll 2
             for (int part = 0; part < PAIR_PARTS; part++) {
                 floats w[2 * PANEL_VECTORS];
 #pragma GCC unroll 4
                 for (int v = 0; v < vectors; v++) {
-                    const bf16 *pairs = panel[v / PANEL_VECTORS] + 2 * (pair * PANEL + v % PANEL_VECTORS * LANES);
-                    w[v] = load_weights(pairs, part);
+                    const int8_t *pairs = panel[v / PANEL_VECTORS] + 2 * pair * PANEL * size;
+                    const int lane = v % PANEL_VECTORS * LANES;
+                    w[v] = size == 1 ? load_int8_weights(pairs + lane, part)
+                                     : load_weights((const bf16 *)pairs + 2 * lane, part);
                 }
 #pragma GCC unroll 16
                 for (int row = 0; row < rows; row++) {
@@ -70,17 +75,17 @@ INLINE void multiply_panels(const Tile *tile, const int rows, const int first_pa
         for (int v = 0; v < vectors; v++) store_floats(out + row * tile->sums_stride + v * LANES, sums[row][v]);
 }
 
-INLINE void multiply_rows(const Tile *tile, const int rows) {
+INLINE void multiply_rows(const Tile *tile, const int size, const int rows) {
     if (rows <= STRIP_ROWS) {
-        multiply_panels(tile, rows, 0, 2);
+        multiply_panels(tile, size, rows, 0, 2);
     } else {
 #pragma GCC unroll 1
-        for (int panel = 0; panel < 2; panel++) multiply_panels(tile, rows, panel, 1);
+        for (int panel = 0; panel < 2; panel++) multiply_panels(tile, size, rows, panel, 1);
     }
 }
 
-static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) {
-#define HEIGHT(n) case n: multiply_rows(tile, n); break;
+INLINE void multiply_any_rows(const Tile *tile, const int size, int rows) {
+#define HEIGHT(n) case n: multiply_rows(tile, size, n); break;
     switch (rows) {
         HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
 #if TILE_ROWS == 12
@@ -88,4 +93,15 @@ static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) 
 #endif
     }
 #undef HEIGHT
+}
+
+static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) {
+    multiply_any_rows(tile, sizeof(bf16), rows);
+}
+
+static __attribute__((noinline)) void multiply_int8_tile(const Tile *tile, int rows, const float *scales) {
+    multiply_any_rows(tile, 1, rows);
+    for (float *sums = tile->sums; rows--; sums += tile->sums_stride)
+        for (int lane = 0; lane < STRIP; lane += LANES)
+            store_floats(sums + lane, load_floats(sums + lane) * load_floats(scales + lane));
 }

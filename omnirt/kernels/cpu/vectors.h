@@ -30,6 +30,8 @@ INLINE floats load_bf16(const bf16 *from) {
     return (floats)((words)ZERO_EXTEND(narrow) << 16);
 }
 
+INLINE floats load_int8(const int8_t *from) { return __builtin_convertvector((ints)SIGN_EXTEND(from), floats); }
+
 // All ones in the first `count` lanes.
 INLINE ints first_lanes(int64_t count) {
     static const int32_t index[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -9,16 +9,16 @@ from omnirt.parallel.group import Group
 from omnirt.platforms.base import Linear, Platform
 
 
-def _dense(mlp: Mlp, platform: Platform) -> Linear:
-    gate_up, down = platform.linear(mlp.gate_up), platform.linear(mlp.down)
+def _dense(mlp: Mlp, platform: Platform, int8: bool) -> Linear:
+    gate_up, down = map(platform.int8_linear if int8 else platform.linear, (mlp.gate_up, mlp.down))
     return lambda x: down(platform.swiglu(gate_up(x)))
 
 
 def _mlp(layer: DecoderLayer, platform: Platform) -> Linear:
-    own = platform.moe(layer.mlp) if isinstance(layer.mlp, Experts) else _dense(layer.mlp, platform)
+    own = platform.moe(layer.mlp) if isinstance(layer.mlp, Experts) else _dense(layer.mlp, platform, layer.int8)
     if layer.shared is None:
         return own
-    shared, gate = _dense(layer.shared.mlp, platform), platform.linear(layer.shared.gate)
+    shared, gate = _dense(layer.shared.mlp, platform, layer.int8), platform.linear(layer.shared.gate)
     return lambda x: own(x).addcmul(shared(x), gate(x).sigmoid())
 
 
@@ -29,8 +29,8 @@ class _Layer:
         self._head_dim, self._eps = weights.head_dim, weights.eps
         self._attention_norm, self._mlp_norm = weights.attention_norm, weights.mlp_norm
         self._query_norm, self._key_norm = weights.query_norm, weights.key_norm
-        self._qkv = platform.linear(weights.qkv, weights.qkv_bias)
-        self._output = platform.linear(weights.output)
+        linear = platform.int8_linear if weights.int8 else platform.linear
+        self._qkv, self._output = linear(weights.qkv, weights.qkv_bias), linear(weights.output)
         self._mlp = _mlp(weights, platform)
 
     def __call__(

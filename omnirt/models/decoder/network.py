@@ -1,6 +1,7 @@
 """The shared decoder: token ids or embeddings in, hidden states out."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -41,13 +42,13 @@ def kv_shape(config: Any, group: Group | None = None) -> KvShape:
     return KvShape(config.num_hidden_layers, (group or Group()).over(heads).share(heads, "KV heads"), head_dim)
 
 
-def layer_parameters(config: Any, group: Group) -> int:
+def layer_parameters(config: Any, group: Group, with_experts: bool = True) -> int:
     """In one rank's part of the layers' matrices."""
     heads, shape = group.share(config.num_attention_heads, "heads"), kv_shape(config, group)
     total = 2 * shape.layers * (heads + shape.kv_heads) * shape.head_dim
     for layer in range(shape.layers):
         if experts := expert_count(config, layer):
-            total += 3 * experts * group.share(config.moe_intermediate_size, "channels of an expert")
+            total += 3 * with_experts * experts * group.share(config.moe_intermediate_size, "channels of an expert")
             total += 3 * group.share(shared_channels(config), "channels of the shared expert")
         else:
             total += 3 * group.share(config.intermediate_size, "channels")
@@ -64,6 +65,7 @@ class Decoder:
         *,
         embeds: bool = True,
         stops: Collection[int] = (),
+        int8: bool = False,
     ) -> None:
         """`stops` are counts of layers after which a caller may look at the residual stream."""
         self.group = group = group or Group()
@@ -85,6 +87,7 @@ class Decoder:
         self._runs = []
         for first, end in pairwise(sorted({*range(0, shape.layers, per_run), *stops, shape.layers})):
             layers = [read_layer(config, shape.head_dim, weights, prefix, n, group) for n in range(first, end)]
+            layers = [replace(layer, int8=int8) for layer in layers]
             fused = platform.fuse_layers(layers) if group.size == 1 else None
             self._runs.append((slice(first, end), fused or OpStack(layers, platform, group)))
             del layers

@@ -38,10 +38,20 @@ class TextSpec(ChatSpec):
         part._group, part.ranks, part.kv_shape = group, group.size, kv_shape(self._config, group)
         return part
 
+    def quantized(self) -> Self:
+        spec = copy.copy(self)
+        spec.int8 = True
+        return spec
+
     def weight_bytes(self, dtype: torch.dtype) -> int:
+        head: int = self.vocab_size * self._config.hidden_size
+        narrow = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
+        return (self._parameters() - self._elsewhere - narrow) * dtype.itemsize + narrow
+
+    def _parameters(self) -> int:
         # A tied head is stored once, but a platform that repacks it holds it twice.
         head: int = self.vocab_size * self._config.hidden_size if self._config.tie_word_embeddings else 0
-        return super().weight_bytes(dtype) + (head - self._elsewhere) * dtype.itemsize
+        return self.checkpoint.parameter_counts().total() + head
 
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         per_row: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
@@ -51,7 +61,9 @@ class TextSpec(ChatSpec):
         weights = Weights(self.checkpoint, platform, dtype)
         decoder = self._load_decoder(weights)
         tied = f"{self._head}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
-        head = platform.linear(decoder.embedding) if tied else weights.linear(self._head, shape=decoder.embedding.shape)
+        rows = decoder.embedding if tied else weights.tensor(f"{self._head}.weight", *decoder.embedding.shape)
+        head = (platform.int8_linear if self.int8 else platform.linear)(rows, weights.get(f"{self._head}.bias"))
+        del rows
         tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
         guides = Guides(tokenizer, self.vocab_size, end_tokens)
         encoder = self._load_encoder(weights)
@@ -69,7 +81,7 @@ class TextSpec(ChatSpec):
         return [Append(Rows([0] * rows))] * requests
 
     def _load_decoder(self, weights: Weights) -> Decoder:
-        return Decoder(self._config, weights, self._prefix, self._group)
+        return Decoder(self._config, weights, self._prefix, self._group, int8=self.int8)
 
     def _load_encoder(self, weights: Weights) -> Callable[[Media], Tensor] | None:
         return None

@@ -60,8 +60,8 @@ class ThinkerSpec(TextSpec):
     def end_tokens(self) -> set[int]:
         return super().end_tokens() | {Token.IM_END, Token.END_OF_TEXT, Token.TTS_EOS}
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return (self.checkpoint.parameter_counts(_PARTS).total() - self._elsewhere) * dtype.itemsize
+    def _parameters(self) -> int:
+        return self.checkpoint.parameter_counts(_PARTS).total()
 
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         vision, audio, width = self.config.vision_config, self.config.audio_config, self.config.hidden_size

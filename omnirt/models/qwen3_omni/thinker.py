@@ -37,11 +37,11 @@ class ThinkerDecoder(Decoder):
     A marked row comes out as it was at the layer that the talker reads. Those rows are media, and predict nothing.
     """
 
-    def __init__(self, config: Any, weights: Weights, group: Group) -> None:
+    def __init__(self, config: Any, weights: Weights, group: Group, int8: bool = False) -> None:
         self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
         self._tap = config.talker_config.accept_hidden_layer if config.enable_audio_output else 0
         stops = [*range(self._levels + 1), self._tap]
-        super().__init__(config.thinker_config.text_config, weights, "thinker.model.", group, stops=stops)
+        super().__init__(config.thinker_config.text_config, weights, "thinker.model.", group, stops=stops, int8=int8)
         self.widest = (1 + self._levels) * self.width + 1
 
     def embed(self, batch: RowBatch) -> Tensor:

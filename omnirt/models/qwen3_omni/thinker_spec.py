@@ -46,8 +46,8 @@ class ThinkerSpec(TextSpec):
     def end_tokens(self) -> set[int]:
         return super().end_tokens() | {self._whole.im_end_token_id}
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return (self.checkpoint.parameter_counts("thinker.").total() - self._elsewhere) * dtype.itemsize
+    def _parameters(self) -> int:
+        return self.checkpoint.parameter_counts("thinker.").total()
 
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         text, vision, cells = self._config, self._thinker.vision_config, self._features.most_rows
@@ -114,7 +114,7 @@ class ThinkerSpec(TextSpec):
         return Blocks(self._thinker, self._features)
 
     def _load_decoder(self, weights: Weights) -> ThinkerDecoder:
-        return ThinkerDecoder(self._whole, weights, self._group)
+        return ThinkerDecoder(self._whole, weights, self._group, self.int8)
 
     def _load_encoder(self, weights: Weights) -> Callable[[Media], Tensor]:
         hear = AudioEncoder(self._thinker.audio_config, weights)

@@ -108,6 +108,11 @@ class CpuPlatform(Platform):
             return PackedLinear(self._exact, narrow, bias)
         return super().linear(weight, bias)
 
+    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self._library and weight.dtype is torch.bfloat16:
+            return PackedLinear(self._library, weight, bias, int8=True)
+        return super().int8_linear(weight, bias)
+
     def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:
         return decoder.fuse_layers(self._library, layers) if self._library else None
 

@@ -9,6 +9,12 @@ typedef float __m512 __attribute__((vector_size(64)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef uint32_t __m512bh __attribute__((vector_size(64)));
 
+typedef int8_t __m128i __attribute__((vector_size(16), aligned(1)));
+
+static __m128i _mm_loadu_si128(const __m128i *from) { return *from; }
+
+static __m512i _mm512_cvtepi8_epi32(__m128i x) { return __builtin_convertvector(x, __m512i); }
+
 static __m512i _mm512_cvtepu16_epi32(__m256i x) { return __builtin_convertvector(x, __m512i); }
 
 static __attribute__((noinline)) __m512i _mm512_set1_epi32(int32_t x) { return (__m512i){0} + x; }
