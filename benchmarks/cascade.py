@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 
-from libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
-from servers import OMNIRT_SERVE, Server, serving
-from table import print_table
-
+from benchmarks.libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
+from benchmarks.servers import OMNIRT_SERVE, Server, serving
+from benchmarks.table import print_table
 from omnirt.cli.bench.report import Report
 from omnirt.cli.bench.workloads import Workload
 

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 from PIL import Image
-from servers import serving
-from table import print_table
 from websockets.sync.client import ClientConnection, connect
 
+from benchmarks.servers import OMNIRT_SERVE, serving
+from benchmarks.table import print_table
 from omnirt.testing.tiny.minicpm_o import write_minicpm_o
 
 # The talker's context is short, so that turns outlast it. With more codes that stop it, it ends them about in time.
@@ -69,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (deploy := Path(folder, "deploy.yaml")).write_text(json.dumps(DEPLOYMENT))
         model = write_minicpm_o(Path(folder, "model"))
-        command = [sys.executable, "-m", "omnirt", "serve", str(model), "--deploy-config", str(deploy)]
+        command = [*OMNIRT_SERVE, str(model), "--deploy-config", str(deploy)]
         with serving([*command, "--data-dir", folder, *serve_arguments]) as server:
             front = psutil.Process(server.pid)
             worker = next(each for each in front.children(recursive=True) if "omnirt.worker" in each.cmdline())

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import httpx
 import psutil
-from libraries import ASR, LLM, TTS
-from servers import OMNIRT_SERVE, Server, serving
-from table import print_table
+
+from benchmarks.libraries import ASR, LLM, TTS
+from benchmarks.servers import OMNIRT_SERVE, Server, serving
+from benchmarks.table import print_table
 
 STALL_S = 5
 ENDLESS = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "ignore_eos": True}

@@ -10,11 +10,22 @@ from functools import partial
 import httpx
 import numpy as np
 import psutil
-from oversized import CASES, HEADROOM, MIB, REALTIME, SPEECH, TRANSCRIPTION, VISION_CASES, Case, capped, slow_wav
-from servers import OMNIRT_SERVE, Server, serving
-from table import print_table
 from websockets.sync.client import connect
 
+from benchmarks.oversized import (
+    CASES,
+    HEADROOM,
+    MIB,
+    REALTIME,
+    SPEECH,
+    TRANSCRIPTION,
+    VISION_CASES,
+    Case,
+    capped,
+    slow_wav,
+)
+from benchmarks.servers import OMNIRT_SERVE, Server, serving
+from benchmarks.table import print_table
 from omnirt.media.encode import encode_audio
 
 MODELS = [

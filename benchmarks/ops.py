@@ -1,6 +1,6 @@
 """Times each op of a platform beside the reference's plain torch, on the same device, at the sizes of an 8B model.
 
-    python benchmarks/ops.py --device cuda
+python -m benchmarks.ops --device cuda
 
 A call is timed as the host queues it, launch included. Under a graph the small ops cost less than this shows.
 """
@@ -12,8 +12,8 @@ from functools import partial
 from statistics import median
 
 import torch
-from table import print_table
 
+from benchmarks.table import print_table
 from omnirt import ConfigError
 from omnirt.backend import BatchLayout, Experts, KvShape, Platform, Rotary
 from omnirt.kernels import reference

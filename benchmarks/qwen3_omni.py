@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from servers import serving
-from table import print_table
 
+from benchmarks.servers import OMNIRT_SERVE, serving
+from benchmarks.table import print_table
 from omnirt.cli.bench.workloads import Workload
 from omnirt.testing.tiny.qwen3_omni import drawn, stored_shapes, tiny_config, write_description
 
@@ -92,7 +92,7 @@ def check_length(seconds: float, answers: int, frames: int) -> None:
 
 def omnirt_rates(folder: Path, args: argparse.Namespace, workload: Workload, more: list[str]) -> list[float]:
     talker = {"1": {"default_sampling_params": {"max_tokens": args.frames, "ignore_eos": True}}}
-    command = [sys.executable, "-m", "omnirt", "serve", str(folder), "--device", args.device, "--dtype", args.dtype]
+    command = [*OMNIRT_SERVE, str(folder), "--device", args.device, "--dtype", args.dtype]
     with serving([*command, "--stage-overrides", json.dumps(talker), *more]) as server:
         reports = [server.load(workload, requests=STREAMS, concurrency=STREAMS) for _ in range(1 + args.repeats)][1:]
     for report in reports:

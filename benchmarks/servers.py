@@ -21,7 +21,7 @@ from omnirt.cli.bench.report import Report
 from omnirt.cli.bench.wire import Endpoint
 from omnirt.cli.bench.workloads import Workload
 
-OMNIRT_SERVE = [str(Path(sys.executable).with_name("omnirt")), "serve"]
+OMNIRT_SERVE = [sys.executable, "-m", "omnirt", "serve"]
 _READY_TIMEOUT_S = 1200
 
 

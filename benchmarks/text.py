@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from servers import OMNIRT_SERVE, Server, serving
-from table import print_table
-
+from benchmarks.servers import OMNIRT_SERVE, Server, serving
+from benchmarks.table import print_table
 from omnirt.cli.bench.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
