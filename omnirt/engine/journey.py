@@ -33,8 +33,9 @@ class Journey:
 
         The stages in `past` have ended a turn that others have not, and their output waits until they are left out.
         """
-        if index := next((n + 1 for n, (stage, _) in enumerate(self._ahead) if stage not in past), None):
-            return self._ahead.pop(index - 1)
+        for index, (stage, _) in enumerate(self._ahead):
+            if stage not in past:
+                return self._ahead.pop(index)
         while not isinstance(mail := await self._mailbox.get(), EngineError):
             if mail[0] not in past or (mail[1].finish and mail[1].finish.failed):
                 return mail

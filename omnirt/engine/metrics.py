@@ -59,7 +59,7 @@ class Metrics:
     def __init__(self, model_name: str, workers: Sequence[Worker] = ()) -> None:
         self._model_name = model_name
         self._replicas = {(each.stage, each.devices[0]): each for worker in workers for each in worker.replicas}
-        self._latest: dict[int, Report] = {}  # by process
+        self._latest: dict[int, tuple[int, dict[int, StageLoad]]] = {}  # by process: its requests and loads
         self._resident: dict[int, int] = {}
         self._up: set[Replica] = set()
         self._restarts: dict[int, int] = {}  # by a worker's first device
@@ -95,7 +95,7 @@ class Metrics:
 
     @_harmless
     def report(self, process: int, report: Report) -> None:
-        self._latest[process] = Report([], report.requests, report.loads)
+        self._latest[process] = report.requests, report.loads
         if report.step:
             self._steps[report.step[0], process].observe(report.step[1])
         for transfer in report.transfers:
@@ -159,8 +159,8 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        requests = sum(report.requests for report in self._latest.values())
-        loads = {(stage, at): load for at, report in self._latest.items() for stage, load in report.loads.items()}
+        requests = sum(requests for requests, _ in self._latest.values())
+        loads = {(stage, at): load for at, (_, own) in self._latest.items() for stage, load in own.items()}
         waiting = min(requests, sum(load.waiting for load in loads.values()))
         for kind, name, text, value in (
             (

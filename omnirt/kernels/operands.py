@@ -1,10 +1,10 @@
 """The structures that kernels take."""
 
+import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,13 +31,17 @@ class BatchLayout:
     @classmethod
     def of(cls, sequences: Iterable[tuple[list[int], int, int]], block_size: int) -> "BatchLayout":
         """From each sequence's blocks, and the start and end of its new rows."""
-        layout = cls([0], [], [], [])
+        starts, lengths, tables = [0], [], []
+        slots: list[int] = []
         for blocks, start, end in sequences:
-            layout.query_starts.append(layout.query_starts[-1] + end - start)
-            layout.context_lengths.append(end)
-            layout.block_tables.append(blocks)
-            layout.slots.extend(blocks[at // block_size] * block_size + at % block_size for at in range(start, end))
-        return layout
+            if end - start == 1:
+                slots.append(blocks[start // block_size] * block_size + start % block_size)
+            else:
+                slots += [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
+            starts.append(len(slots))
+            lengths.append(end)
+            tables.append(blocks)
+        return cls(starts, lengths, tables, slots)
 
     @property
     def longest_query(self) -> int:
@@ -50,16 +54,19 @@ class BatchLayout:
     def to_device(self, upload: Callable[[Tensor], Tensor]) -> "PagedBatch":
         """As tensors, sent in one copy."""
         count, width = len(self.block_tables), max(map(len, self.block_tables))
-        sizes = (count + 1, count, len(self.slots), count * width)
-        offsets = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
-        words = np.zeros(offsets[-1], np.int32)  # NumPy reads lists several times faster than torch does.
-        for at, part in zip(offsets, (self.query_starts, self.context_lengths, self.slots), strict=False):
-            words[at : at + len(part)] = part
-        for at, table in zip(range(offsets[3], offsets[4], width), self.block_tables, strict=False):
-            words[at : at + len(table)] = table
-        sent = upload(torch.from_numpy(words))
-        starts, lengths, slots, tables = (sent[at : at + size] for at, size in zip(offsets, sizes, strict=False))
-        return PagedBatch(starts, lengths, tables.view(count, width), slots, self)
+        words: list[int] = []
+        places = []
+        for part in (self.query_starts, self.context_lengths, self.slots):
+            places.append(slice(len(words), len(words) + len(part)))
+            words += part + [0] * (-len(part) % _ALIGNMENT)
+        first = len(words)
+        for table in self.block_tables:
+            words += table
+            if len(table) < width:
+                words += [0] * (width - len(table))
+        # `struct` reads a list faster than NumPy does, and many times faster than torch.
+        sent = upload(torch.frombuffer(bytearray(struct.pack(f"{len(words)}i", *words)), dtype=torch.int32))
+        return PagedBatch(sent[places[0]], sent[places[1]], sent[first:].view(count, width), sent[places[2]], self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,30 @@
 """Turns tokens into text as they come, in whole characters, and finds stop strings."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+
+from tokenizers import Tokenizer, decoders
 
 _INCOMPLETE = "\ufffd"
 
+Spell = Callable[[int], str]
+
+
+def spelling(tokenizer: Tokenizer) -> Spell | None:
+    """A token's text, remembered, for a tokenizer in which that does not depend on the tokens around it."""
+    if not isinstance(tokenizer.decoder, decoders.ByteLevel):
+        return None
+    return cache(lambda token_id: tokenizer.decode([token_id]))
+
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str] = ()) -> None:
+    __slots__ = ("_context", "_decode", "_held", "_read", "_spell", "_stop", "_window", "stopped")
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], stop: Sequence[str] = (), spell: Spell | None = None
+    ) -> None:
         self.stopped = False
-        self._decode = decode
+        self._decode, self._spell = decode, spell
         self._stop = [string for string in stop if string]
         # A token's text depends on the one before it, so the window starts with tokens whose text is already out.
         self._window: list[int] = []
@@ -40,12 +56,14 @@ class Detokenizer:
 
     def characters(self, token_id: int) -> str:
         """Those that this token completes."""
+        if self._spell and not self._window and _INCOMPLETE not in (text := self._spell(token_id)):
+            return text
         self._window.append(token_id)
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
         fresh = whole[self._read :]
         if fresh and whole == text:
-            del self._window[: self._context]
+            del self._window[: None if self._spell else self._context]
             self._context = len(self._window)
             self._read = len(self._decode(self._window))
         else:

@@ -10,6 +10,8 @@ from omnirt.runtime.messages import Media, Rows
 
 
 class History:
+    __slots__ = ("_keys", "_media", "context", "token_ids")
+
     def __init__(self) -> None:
         self.token_ids: list[int] = []
         self.context: Media | None = None
@@ -20,6 +22,11 @@ class History:
         return len(self.token_ids)
 
     def extend(self, rows: Rows) -> None:
+        if rows.media or rows.context is not None:
+            self._place(rows)
+        self.token_ids += rows.token_ids
+
+    def _place(self, rows: Rows) -> None:
         start = len(self.token_ids)
         if rows.context is not None:
             if start:
@@ -31,7 +38,6 @@ class History:
                 raise ValueError(f"media at row {media.offset} overlaps the one before it or lies outside its rows")
             end = media.offset + media.length
             self._media.append(replace(media, offset=start + media.offset))
-        self.token_ids += rows.token_ids
 
     def rows(self) -> Rows:
         return Rows(list(self.token_ids), list(self._media), self.context)

@@ -6,7 +6,7 @@ several requests and raises is tried again with each alone, so it must change th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -33,15 +33,14 @@ class Input(Generic[PayloadT]):
     payload: PayloadT
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct, gc=False):
     """What a model makes of one request's step.
 
     Autoregressive: with no rows to feed or restart from, the request parks until its next update.
     Stepwise: without `end`, the model gets the same input again in a later step.
     """
 
-    items: list[Item] = field(default_factory=list)
+    items: list[Item] = []
     generated: int = 0
     taken: int = 0  # stepwise: the tokens or frames of input that the step has worked through
     feed: Rows | None = None
@@ -51,8 +50,7 @@ class Decision:
     failure: Finish | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Proposal:
+class Proposal(Struct, frozen=True):
     """Decisions that wait for a draw, and are likely to feed just the token drawn.
 
     An asynchronous device starts on those rows at once; so `forward` must not depend on what `conclude` changes.
@@ -62,8 +60,7 @@ class Proposal:
     conclude: Callable[[list[int]], list[Decision]]
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True, gc=False):
     """One request's part of a `RowBatch`."""
 
     state: Any
@@ -72,8 +69,7 @@ class Span:
     context: Tensor | None
 
 
-@dataclass(frozen=True, slots=True)
-class RowBatch:
+class RowBatch(Struct, frozen=True):
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     embeddings: list[tuple[int, Tensor]]  # from this row on, these [n, hidden] stand in for the tokens
@@ -146,7 +142,7 @@ class Autoregressive(_Model[PayloadT, StateT]):
 
     @abstractmethod
     def decide(self, hidden: Tensor, states: Sequence[StateT]) -> list[Decision] | Proposal:
-        """The decode policy, given the hidden state of each request's last row."""
+        """The decode policy, given the hidden state of each request's last row, which it leaves unchanged."""
 
     def note_hidden(self, state: StateT, hidden: Hidden) -> None:
         """These go to a later stage. A model that keeps them need not tap the same media again."""

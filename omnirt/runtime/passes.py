@@ -1,10 +1,11 @@
 """The model's calls within one step. They touch only the step's `Work`, and a failure stays with its request."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
@@ -23,8 +24,7 @@ def run_stepwise(model: Stepwise[Any, Any], step: Sequence[Work]) -> None:
     _apart(run, step)
 
 
-@dataclass(frozen=True, slots=True)
-class Passes:
+class Passes(Struct, frozen=True):
     """An autoregressive step: encode, compute, decide."""
 
     model: Autoregressive[Any, Any]
@@ -35,10 +35,11 @@ class Passes:
 
     def run(self, step: Sequence[Work]) -> None:
         for work in step:
-            work.hidden, work.lease.ahead = work.lease.ahead, None
+            if ahead := work.lease.ahead:
+                (work.hidden, work.row), work.lease.ahead = ahead, None
         _apart(self._encode, [work for work in step if work.media and work.unencoded])
-        _apart(self._compute, [work for work in step if work.hidden is None])
-        _apart(self._decide, [work for work in step if work.decides])
+        _apart(self._compute, [work for work in step if work.hidden is None and not work.decision.failure])
+        _apart(self._decide, [work for work in step if work.decides and not work.decision.failure])
 
     def _encode(self, step: Sequence[Work]) -> None:
         owners = [(work, media) for work in step for media in work.unencoded]
@@ -48,28 +49,29 @@ class Passes:
     def _compute(self, step: Sequence[Work]) -> None:
         token_ids: list[int] = []
         positions: list[int] = []
-        embeddings, spans = [], []
+        embeddings, spans, sequences = [], [], []
         for work in step:
-            row, context = len(token_ids), None
+            work.row = row = len(token_ids)
+            start, end, context = work.start, work.end, None
             for media in work.media:
                 data = self.platform.upload(media.data) if media.encoded else work.lease.encoded[media]
                 if not media.length:
                     context = data
                     continue
-                first = max(media.offset, work.start)
-                embeddings.append((row + first - work.start, data[first - media.offset : work.end - media.offset]))
+                first = max(media.offset, start)
+                embeddings.append((row + first - start, data[first - media.offset : end - media.offset]))
             token_ids += work.token_ids
-            positions += range(work.start, work.end)
-            spans.append(Span(work.state, slice(row, len(token_ids)), work.start, context))
-        ids, places = self.platform.upload(torch.tensor([token_ids, positions]))
-        attention = self._attention([(work.lease.blocks, work.start, work.end) for work in step])
-        hidden = self.forward(RowBatch(ids, places, embeddings, spans, attention, self.cache))
-        for work, span in zip(step, spans, strict=True):
-            work.hidden = hidden[span.rows]
+            positions += range(start, end)
+            spans.append(Span(work.state, slice(row, row + end - start), start, context))
+            sequences.append((work.lease.blocks, start, end))
+        sent, rows = self._upload(token_ids + positions), len(token_ids)
+        batch = RowBatch(sent[:rows], sent[rows:], embeddings, spans, self._attention(sequences), self.cache)
+        hidden = self.forward(batch)
+        for work in step:
+            work.hidden = hidden
 
     def _decide(self, step: Sequence[Work]) -> None:
-        last_rows = torch.stack([work.hidden[-1] for work in step if work.hidden is not None])
-        decided = self.model.decide(last_rows, [work.state for work in step])
+        decided = self.model.decide(_last_rows(step), [work.state for work in step])
         if isinstance(decided, Proposal):
             decided = self._conclude(step, decided)
         for work, decision in zip(step, decided, strict=True):
@@ -82,25 +84,46 @@ class Passes:
         block's next holder queues behind it.
         """
         ahead = None
-        if all(work.runs_ahead and all(media.length for media in work.media) for work in step):
+        if all(work.runs_ahead and (not work.media or work.media[0].length) for work in step):  # No context.
             spans = [Span(work.state, slice(row, row + 1), work.end, None) for row, work in enumerate(step)]
-            places = self.platform.upload(torch.tensor([work.end for work in step]))
+            places = self._upload([work.end for work in step])
             attention = self._attention([(work.lease.blocks, work.end, work.end + 1) for work in step])
             ahead = self.forward(RowBatch(proposal.draw.tokens, places, [], spans, attention, self.cache))
         tokens = proposal.draw.wait()
         decisions = proposal.conclude(tokens)
-        for row, (work, decision) in enumerate(zip(step, decisions, strict=True)):
-            if ahead is not None and decision.feed == Rows([tokens[row]]):
-                work.lease.ahead = ahead[row : row + 1]
+        if ahead is not None:
+            for row, (work, decision) in enumerate(zip(step, decisions, strict=True)):
+                if decision.feed == Rows([tokens[row]]):
+                    work.lease.ahead = ahead, row
         return decisions
+
+    def _upload(self, numbers: list[int]) -> Tensor:
+        # `torch.tensor` reads a list several times slower.
+        return self.platform.upload(torch.frombuffer(array("q", numbers), dtype=torch.int64))
 
     def _attention(self, sequences: Sequence[tuple[list[int], int, int]]) -> PagedBatch:
         return self.attention_metadata(BatchLayout.of(sequences, self.platform.block_size))
 
 
+def _last_rows(step: Sequence[Work]) -> Tensor:
+    """Rows that lie side by side are taken together; in a step of decodes, that is all of them."""
+    runs: list[tuple[Tensor, int, int]] = []
+    hidden, first, end = step[0].hidden, 0, 0
+    for work in step:
+        last = work.row + work.end - work.start - 1
+        if last != end or work.hidden is not hidden:
+            if hidden is not None and end > first:
+                runs.append((hidden, first, end))
+            hidden, first = work.hidden, last
+        end = last + 1
+    assert hidden is not None
+    if runs:
+        return torch.cat([*(earlier[start:stop] for earlier, start, stop in runs), hidden[first:end]])
+    return hidden if end - first == hidden.shape[0] else hidden[first:end].clone()
+
+
 def _apart(phase: Callable[[Sequence[Work]], None], step: Sequence[Work]) -> None:
-    """Run a phase on the work that has not failed. If it raises, find out for whom."""
-    step = [work for work in step if work.decision.failure is None]
+    """Run a phase. If it raises, find out for whom."""
     try:
         if step:
             phase(step)

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from torch import Tensor
 
 from omnirt.runtime.history import History
@@ -21,7 +22,7 @@ class Lease:
     computed: int
     encoded: dict[Media, Tensor] = field(default_factory=dict)
     in_flight: bool = False
-    ahead: Tensor | None = None  # [1, width]: the hidden state of its one pending row, if that was run ahead
+    ahead: tuple[Tensor, int] | None = None  # the pass that ran its one pending row ahead, and which row that was
 
 
 @dataclass(eq=False, slots=True)
@@ -53,11 +54,7 @@ class Request:
     @property
     def pending(self) -> int:
         """Rows that are not computed. A stepwise update counts as one."""
-        return self.stepping + len(self.history) - (self.lease.computed if self.lease else self.settled)
-
-    @property
-    def in_flight(self) -> bool:
-        return self.lease is not None and self.lease.in_flight
+        return self.stepping + len(self.history.token_ids) - (self.lease.computed if self.lease else self.settled)
 
     def hidden_owed(self, start: int, end: int) -> list[tuple[int, int]]:
         """The runs of rows from `start` to `end` whose hidden states a later stage has yet to get."""
@@ -69,8 +66,7 @@ class Request:
         return [(max(start, first), min(end, last)) for first, last in runs if max(start, first) < min(end, last)]
 
 
-@dataclass(eq=False, slots=True)
-class Work:
+class Work(msgspec.Struct, eq=False, gc=False):
     """All that a step needs of one request, so that the request may change or go while the step runs."""
 
     request: Request
@@ -78,17 +74,15 @@ class Work:
     state: Any
     input: Input[Any] | None
     start: int
+    end: int
     token_ids: list[int]
     media: list[Media]  # with no length: the context
     decides: bool
 
     runs_ahead: bool = False
-    decision: Decision = field(default_factory=Decision)
-    hidden: Tensor | None = None
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.token_ids)
+    decision: Decision = msgspec.field(default_factory=Decision)
+    hidden: Tensor | None = None  # of its whole pass: a slice for each request costs more than the rest of its step
+    row: int = 0  # its first in `hidden`
 
     @property
     def unencoded(self) -> list[Media]:

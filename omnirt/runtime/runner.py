@@ -133,15 +133,20 @@ class ModelRunner:
 
     @final
     def deadline(self) -> float | None:
-        due = [r for r in self._requests.values() if (r.pending or r.inbox) and not (r.in_flight or r.pace.paused)]
+        due = [
+            r
+            for r in self._requests.values()
+            if not (r.pace.paused or (r.lease and r.lease.in_flight)) and (r.pending or r.inbox)
+        ]
         # A request that no step can serve only gets later, and would win this stage every turn.
-        servable = [r for r in due if r.id not in self._scheduler.blocked]
+        if blocked := self._scheduler.blocked:
+            due = [r for r in due if r.id not in blocked] or due
         now = time.monotonic()
-        return min((r.pace.due(now) for r in servable or due), default=None)
+        return min([r.pace.due(now) for r in due], default=None)
 
     @final
     def start_step(self) -> list[Work] | None:
-        for request in [request for request in self._requests.values() if request.inbox]:
+        for request in [request for request in self._requests.values() if request.inbox and not request.pending]:
             self._consume(request)
         return self._scheduler.schedule(self._requests.values()) or None
 
@@ -153,7 +158,7 @@ class ModelRunner:
                 run_stepwise(self.model, step)
             else:
                 Passes(self.model, self.platform, self.cache, self.attention_metadata, self.forward).run(step)
-        if any(work.decision.failure for work in step):
+        if [work for work in step if work.decision.failure]:
             self._fault = self._fault or self.platform.fault()
 
     @final
@@ -164,19 +169,14 @@ class ModelRunner:
                 continue
             request, decision = work.request, work.decision
             request.pace.served(now)
-            if work.hidden is not None and (owed := request.hidden_owed(work.start, work.end)):
-                assert isinstance(self.model, Autoregressive)
-                sent = [Hidden(a, work.hidden[a - work.start : b - work.start].clone()) for a, b in owed]
-                for hidden in sent:
-                    self.model.note_hidden(work.state, hidden)
-                decision.items[:0] = sent
-                request.hidden_sent = work.end
-            if isinstance(self.model, Stepwise) and decision.end:
+            if work.media or request.hidden_from is not None:
+                self._send_hidden(work)
+            if decision.end and isinstance(self.model, Stepwise):
                 request.stepping = False
                 if not self.model.keeps_slot:
                     self._scheduler.release(request)
-            self._apply(request, decision)
-            self._consume(request)
+            if not self._apply(request, decision):
+                self._consume(request)
 
     @final
     def poll(self) -> list[StageOutput]:
@@ -188,8 +188,19 @@ class ModelRunner:
     @final
     def load(self) -> StageLoad:
         scheduler = self._scheduler
-        waiting = sum(1 for r in self._requests.values() if not r.lease and (r.pending or r.inbox))
+        waiting = len([r for r in self._requests.values() if not r.lease and (r.pending or r.inbox)])
         return StageLoad(scheduler.slots_used, waiting, scheduler.pool.used, scheduler.preemptions)
+
+    @final
+    def _send_hidden(self, work: Work) -> None:
+        if work.hidden is not None and (owed := work.request.hidden_owed(work.start, work.end)):
+            assert isinstance(self.model, Autoregressive)
+            shift = work.row - work.start
+            sent = [Hidden(first, work.hidden[first + shift : end + shift].clone()) for first, end in owed]
+            for hidden in sent:
+                self.model.note_hidden(work.state, hidden)
+            work.decision.items[:0] = sent
+            work.request.hidden_sent = work.end
 
     @final
     def _consume(self, request: Request) -> None:
@@ -231,10 +242,11 @@ class ModelRunner:
         self._apply(request, decision)
 
     @final
-    def _apply(self, request: Request, decision: Decision) -> None:
+    def _apply(self, request: Request, decision: Decision) -> bool:
+        """True if the request goes straight on, and so takes no update yet."""
         if decision.failure is not None:
             self._finish(request, decision.failure)
-            return
+            return False
         if decision.items or decision.end:
             self._outbox.append(StageOutput(request.id, request.epoch, decision.items, decision.end))
         try:
@@ -242,15 +254,18 @@ class ModelRunner:
                 self._restart(request, decision.restart)
             if decision.feed is not None:
                 request.history.extend(decision.feed)
+            goes_on = request.pending > 0
             # The flush at the end of input must not hide that the answer before it was cut short.
             if decision.end and not (request.ended == "length" and request.closed and not request.inbox):
                 request.ended = decision.end
-            elif request.pending and not request.stepping:
+            elif goes_on and not request.stepping:
                 request.ended = None
-            if len(request.history) > self.capacity.max_model_len:
-                self._overflow(request)
+            if len(request.history.token_ids) <= self.capacity.max_model_len:
+                return goes_on
+            self._overflow(request)
         except Exception as error:
             self._finish(request, failure_of(error))
+        return False
 
     @final
     def _overflow(self, request: Request) -> None:

@@ -23,16 +23,18 @@ _GROUP = 256
 class Sampler:
     """One request's sampling state. Only `note_prompt` and `accept` change it, so a draw can be repeated."""
 
+    __slots__ = ("_counts", "_seed", "_seen", "accepted", "greedy", "params", "penalized")
+
     def __init__(self, params: SamplingParams) -> None:
         self.params = params
+        self.greedy = params.temperature < _GREEDY_BELOW
+        self.penalized = bool(
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty or params.logit_bias
+        )
         self.accepted = 0
         self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self._counts: Counter[int] = Counter()
         self._seen: set[int] = set()
-
-    @property
-    def greedy(self) -> bool:
-        return self.params.temperature < _GREEDY_BELOW
 
     def note_prompt(self, token_ids: Iterable[int]) -> None:
         if self.params.repetition_penalty != 1:
@@ -40,8 +42,9 @@ class Sampler:
 
     def accept(self, token_id: int) -> None:
         self.accepted += 1
-        self._counts[token_id] += 1
-        self._seen.add(token_id)
+        if self.penalized:
+            self._counts[token_id] += 1
+            self._seen.add(token_id)
 
     def penalize(self, logits: Tensor, platform: Platform) -> None:
         """Apply the penalties and biases to one row, in place."""
@@ -83,11 +86,10 @@ def draw(logits: Tensor, samplers: Sequence[Sampler], platform: Platform, stream
     `stream` tells apart several draws for one accepted token: a redraw, or each turn of an inner loop.
     """
     for row, sampler in enumerate(samplers):
-        params = sampler.params
-        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty or params.logit_bias:
+        if sampler.penalized:
             sampler.penalize(logits[row], platform)
     tokens = platform.argmax(logits)
-    best = logits.gather(1, tokens[:, None])
+    best = logits.gather(1, tokens.view(-1, 1))
     rows = [row for row, sampler in enumerate(samplers) if not sampler.greedy]
     if len(rows) == len(samplers):
         tokens = _sample(logits - best, samplers, platform, stream)

@@ -11,6 +11,8 @@ from omnirt.runtime.blocks import BlockPool
 from omnirt.runtime.history import History
 from omnirt.runtime.request import Lease, Request, Work
 
+_LAST_STEPS = 4  # A prompt that needs no more than these is read to its end; longer ones take turns.
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
@@ -36,32 +38,45 @@ class Scheduler:
         self._capacity = capacity
         self._step_size = step_size
         self._encode_batch = encode_batch
+        self._nearly_read: str | None = None
         if self.pool.blocks_for(capacity.max_model_len) > capacity.kv_blocks:
             raise ValueError(f"{capacity.kv_blocks} KV blocks cannot hold one request of {capacity.max_model_len} rows")
 
     def schedule(self, requests: Collection[Request]) -> list[Work]:
         """The next step for `requests`, which come oldest first."""
-        stalled = [request for request in requests if request.lease and not self._grow(request, requests)]
-        if not stalled:
-            self._admit(requests)
-        self.blocked = {r.id for r in requests if (r.pending and not r.lease) or r in stalled}
-        ready = [r for r in requests if r.lease and r.pending and not (r.in_flight or r.pace.paused or r in stalled)]
-        # Decodes first, so that a long prompt never holds up a stream.
-        now = time.monotonic()
-        ready.sort(key=lambda request: (request.pending > 1, request.pace.due(now)))
-        if self._rows_are_dear and any(request.pace.running_dry(now) for request in ready):
-            ready = [request for request in ready if request.pending == 1 or request.pace.running_dry(now)]
+        size = self.pool.block_size
+        stalled = [
+            request
+            for request in requests
+            if (lease := request.lease)
+            and len(request.history.token_ids) > len(lease.blocks) * size
+            and not self._grow(request, requests)
+        ]
+        waiting = self._waiting(requests)
+        if waiting and not stalled:
+            self._admit(waiting, requests)
+            waiting = self._waiting(requests)
+        self.blocked = {request.id for request in waiting + stalled}
+        decodes, prompts = self._ready([r for r in requests if r not in stalled] if stalled else requests)
         rows, encodes, step = self._step_size, self._encode_batch, []
-        for request in ready:
+        # Decodes first, so that a long prompt never holds up a stream.
+        for request in decodes + prompts:
             if not rows:
                 break
             if work := self._cut(request, rows, encodes):
-                rows -= len(work.token_ids) or 1
-                encodes -= len(work.unencoded)
+                if not work.decides:
+                    if self._rows_are_dear and any(len(other.token_ids) > 1 and other.decides for other in step):
+                        break  # Part of a prompt would only delay the first token of a whole one.
+                    if request.pending - len(work.token_ids) <= _LAST_STEPS * self._step_size:
+                        self._nearly_read = request.id
+                rows -= work.end - work.start or 1
+                if work.media:
+                    encodes -= len(work.unencoded)
                 work.lease.in_flight = True
                 step.append(work)
         # With rows left over, the next step is a pass of its own, which the decodes may as well share.
-        if self._runs_ahead and len(step) == len(ready) and all(w.decides and self._make_room(w) for w in step):
+        whole = len(step) == len(decodes) + len(prompts)
+        if self._runs_ahead and whole and all(work.decides and self._make_room(work) for work in step):
             for work in step:
                 work.runs_ahead = True
         return step
@@ -73,16 +88,16 @@ class Scheduler:
         if request.lease is not lease:
             self._free(lease)
             return False
-        if work.decision.failure is None:
-            lease.computed = work.end
-            request.usage.prompt_tokens += work.decision.taken
-            request.usage.computed_tokens += len(work.token_ids) + work.decision.taken
-            request.usage.generated_tokens += work.decision.generated
+        if (decision := work.decision).failure is None:
+            lease.computed, usage = work.end, request.usage
+            usage.prompt_tokens += decision.taken
+            usage.computed_tokens += work.end - work.start + decision.taken
+            usage.generated_tokens += decision.generated
             for media in work.media:
                 if media.length and media.offset + media.length <= work.end:
                     lease.encoded.pop(media, None)
             size = self.pool.block_size
-            if self._capacity.prefix_caching and work.end // size > work.start // size:
+            if work.end // size > work.start // size and self._capacity.prefix_caching:
                 keys = request.history.block_keys(work.end, size)
                 for index in range(work.start // size, len(keys)):
                     self.pool.publish(lease.blocks[index], keys[index])
@@ -116,10 +131,8 @@ class Scheduler:
         """Give a running request blocks for all its rows, at the cost of parked or younger ones."""
         assert request.lease is not None
         missing = self.pool.blocks_for(len(request.history)) - len(request.lease.blocks)
-        if missing <= 0:
-            return True
         while (blocks := self.pool.take(missing)) is None:
-            holders = [other for other in requests if other.lease and not other.in_flight]
+            holders = [other for other in requests if other.lease and not other.lease.in_flight]
             victims = [other for other in holders if not other.pending] or holders[holders.index(request) + 1 :]
             if not victims:
                 return False
@@ -131,16 +144,38 @@ class Scheduler:
         """Whether there is a place for the row after `work`. A decode takes its next block a step early."""
         if work.end >= self._capacity.max_model_len:
             return False
-        missing = self.pool.blocks_for(work.end + 1) - len(work.lease.blocks)
-        if missing > 0 and len(work.token_ids) == 1 and (blocks := self.pool.take(missing)):
+        if work.end < len(work.lease.blocks) * self.pool.block_size:
+            return True
+        if len(work.token_ids) == 1 and (blocks := self.pool.take(1)):
             work.lease.blocks += blocks
             return True
-        return missing <= 0
+        return False
 
-    def _admit(self, requests: Collection[Request]) -> None:
-        waiting = [request for request in requests if not request.lease and request.pending and not request.pace.paused]
+    def _waiting(self, requests: Collection[Request]) -> list[Request]:
+        return [request for request in requests if not request.lease and request.pending]
+
+    def _ready(self, requests: Collection[Request]) -> tuple[list[Request], list[Request]]:
+        """Those that have one row to run and those that have more, each in the order of service."""
+        decodes: list[Request] = []
+        prompts: list[Request] = []
         now = time.monotonic()
-        for request in sorted(waiting, key=lambda request: request.pace.due(now)):
+        for request in requests:
+            lease = request.lease
+            if lease and not (lease.in_flight or request.pace.paused) and (pending := request.pending):
+                (decodes if pending == 1 else prompts).append(request)
+        if len(decodes) > self._step_size or not self._replayable:  # Else they all run at once.
+            decodes.sort(key=lambda request: request.pace.due(now))
+        if prompts:
+            if self._rows_are_dear and any(request.pace.running_dry(now) for request in decodes + prompts):
+                prompts = [request for request in prompts if request.pace.running_dry(now)]
+            prompts.sort(key=lambda r: (not r.pace.running_dry(now), r.id != self._nearly_read, r.pace.due(now)))
+            if prompts and prompts[0].id == self._nearly_read:
+                self._nearly_read = None
+        return decodes, prompts
+
+    def _admit(self, waiting: list[Request], requests: Collection[Request]) -> None:
+        now = time.monotonic()
+        for request in sorted((r for r in waiting if not r.pace.paused), key=lambda request: request.pace.due(now)):
             while not self._lease(request):
                 # A request that waits for input in the middle of an answer will have it soon, so it keeps its place.
                 resting = (other for other in requests if other.lease and other.ended and not other.pending)
@@ -172,16 +207,16 @@ class Scheduler:
         """As much of a request as fits in `rows` rows and `encodes` runs of the encoder."""
         lease, history = request.lease, request.history
         assert lease is not None
-        start = lease.computed
-        end = min(len(history), start + rows)
-        media = history.media_in(start, end)
-        for index, item in enumerate(media):
-            if not item.encoded and item not in lease.encoded:
-                if not encodes:
-                    end, media = item.offset, media[:index]
-                    break
-                encodes -= 1
+        start, length = lease.computed, len(history.token_ids)
+        end = length if length < start + rows else start + rows
+        if media := history.media_in(start, end):
+            for index, item in enumerate(media):
+                if not item.encoded and item not in lease.encoded:
+                    if not encodes:
+                        end, media = item.offset, media[:index]
+                        break
+                    encodes -= 1
         if end <= start and not request.stepping:
             return None
-        tokens, decides = history.token_ids[start:end], end == len(history)
-        return Work(request, lease, request.state, request.input, start, tokens, media, decides)
+        tokens = history.token_ids[start:end]
+        return Work(request, lease, request.state, request.input, start, end, tokens, media, end == length)

@@ -80,7 +80,7 @@ class Streamed(Response):
             await write(first)
             try:
                 async for chunk in chunks:
-                    await write(chunk)
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
             except Exception as error:
                 await write(self._failure(error))
         await write(b"", more=False)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -70,9 +71,13 @@ class _Completion:
         audio = AudioStream(self._output) if self._spoken and openai_form else None
         # A client's accumulator joins strings and adds numbers, so the role, the id and the expiry are sent once.
         opening: Json | None = {"role": "assistant"} | ({"audio": {"id": self._audio_id}} if audio else {})
-        called = False
+        called, plain = False, self._written and not audio and not self._body.logprobs
+        before, _, after = self._chunk({"content": ""}, "text").rpartition(b'""')
         async with aclosing(self._events) as events:
             async for item in events:
+                if plain and type(item) is Text and item.text and not opening:  # Nearly every chunk is like this.
+                    yield before + msgspec.json.encode(item.text) + after
+                    continue
                 chunks = []
                 if isinstance(item, Text) and (item.text or item.logprob):
                     delta: Json = {"content": item.text} if self._written else {}

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import re
+import time
 import uuid
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -46,10 +47,19 @@ class Exchange:
         self._timeout_s = timeout_s
         self._opening: Message | None = None
         self._finished = False
+        self._writing_since: float | None = None
+        self._watch: asyncio.TimerHandle | None = None
         self._interruption: asyncio.Future[OmnirtError] = asyncio.get_running_loop().create_future()
 
     async def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Until it ends or is interrupted. The client is told of any failure."""
+        try:
+            await self._run(work)
+        finally:
+            if self._watch:
+                self._watch.cancel()
+
+    async def _run(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         try:
             endings: list[asyncio.Future[Any]] = [task, self._interruption]
@@ -96,14 +106,22 @@ class Exchange:
     async def _write(self, message: Message) -> None:
         if self.scope["type"] == "websocket":  # Those routes have their own rules for slow readers.
             return await self._send(message)
-        timer = asyncio.get_running_loop().call_later(self._timeout_s, self._stalled)
+        self._writing_since = time.monotonic()
+        if self._watch is None:  # One timer for all writes: a stream has a write for each token.
+            self._check_stall()
         try:
             await self._send(message)
         finally:
-            timer.cancel()
+            self._writing_since = None
 
-    def _stalled(self) -> None:
-        self.interrupt(_StalledError("took none of its response", self._timeout_s))
+    def _check_stall(self) -> None:
+        self._watch = None
+        if self._writing_since is None:
+            return
+        if (left_s := self._writing_since + self._timeout_s - time.monotonic()) > 0:
+            self._watch = asyncio.get_running_loop().call_later(left_s, self._check_stall)
+        else:
+            self.interrupt(_StalledError("took none of its response", self._timeout_s))
 
     async def _fail(self, error: Exception) -> None:
         if self._interruption.done() or not self.origin.traced:  # Otherwise its trace has given the cause.

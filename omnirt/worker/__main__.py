@@ -55,11 +55,11 @@ def _serve(encoded_launch: bytes) -> None:
     numbers = itertools.count()
 
     def send(notice: Notice) -> None:
-        notices.send_multipart(sockets.pack((next(numbers), notice)), copy=False)
+        sockets.send(notices, (next(numbers), notice))
 
     def listen() -> None:
         while True:
-            loop.handle(unpack(inbox.recv_multipart(copy=False)))
+            loop.handle(unpack(sockets.receive(inbox)))
 
     woken = threading.Event()
     try:

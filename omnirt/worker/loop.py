@@ -105,9 +105,11 @@ class StepLoop:
         self._send(Broken(f"stage {stuck} made no progress for {timeouts_s[stuck]:g} s"))
 
     def _next_step(self) -> tuple[int, object]:
+        stages = self._router.stages
         while True:
-            for index in self._router.by_urgency():
-                if (step := self._router.stages[index].start_step()) is not None:
+            # Finding the deadlines takes a pass over all requests, and a lone stage has nobody to give way to.
+            for index in self._router.by_urgency() if len(stages) > 1 else stages:
+                if (step := stages[index].start_step()) is not None:
                     self._report()
                     return index, step
             # Taking an update can finish a request without a step, and so give the next stage work.
@@ -140,7 +142,8 @@ class StepLoop:
         except EngineError as error:
             self._send(Broken(str(error)))
             return
-        state = report.requests, report.loads
+        # A block that was taken for a step is told with that step: a message of its own would wake the front end.
+        state = report.requests, [(load.running, load.waiting) for load in report.loads.values()]
         if report.outputs or report.ended or report.transfers or step or state != self._reported:
             self._reported = state
             self._send(report)

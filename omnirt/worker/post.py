@@ -26,4 +26,4 @@ class Post:
             socket = sockets.connect(self._context, address.endpoint, self._secret)
         self._sockets[address] = socket, now
         folder = address.host.shared_folder if address.host.name == self._host.name else None
-        socket.send_multipart(sockets.pack(Parcel(messages), folder), copy=False)
+        sockets.send(socket, Parcel(messages), folder)

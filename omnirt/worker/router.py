@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 Send = Callable[[Address, list[Carry | Receipt]], None]
 
+_FOR_EDGES = (Hidden, Cue)
+
 
 @dataclass(slots=True)
 class _Leg:
@@ -29,6 +31,8 @@ class _Leg:
     inlet: Inlet | None
     outlet: Outlet | None
     unfinished: set[int]
+    emitting: set[int]
+    last: int  # stage
     prepared: object = None  # only kept alive
     links: dict[int, tuple[Link, int]] = field(default_factory=dict)  # from a stage: its link, and the next stage
     held: list[Update | StageOutput] | None = field(default_factory=list)  # input that came before the leg began
@@ -56,7 +60,8 @@ class Router:
         pace = Pace()
         inlet = Inlet(start.source, pace) if start.source else None
         outlet = Outlet(start.sink, start.serial, pace) if start.sink else None
-        leg = self._legs[start.leg] = _Leg(start, pace, inlet, outlet, {hop.stage for hop in start.route})
+        stages, emitting = {hop.stage for hop in start.route}, {hop.stage for hop in start.route if hop.emits}
+        leg = self._legs[start.leg] = _Leg(start, pace, inlet, outlet, stages, emitting, start.route[-1].stage)
         self._requests += outlet is None
         if inlet:
             self._fed[start.leg] = leg
@@ -103,7 +108,7 @@ class Router:
         if isinstance(message, Receipt):
             if leg and leg.outlet:
                 leg.outlet.note(message)
-                if leg.outlet.delivered and leg.start.route[-1].stage not in leg.unfinished:
+                if leg.outlet.delivered and leg.last not in leg.unfinished:
                     self.conclude(message.leg)
         elif leg and leg.inlet:
             try:
@@ -176,17 +181,21 @@ class Router:
         return transfers
 
     def _carry(self, leg: _Leg, stage: int, output: StageOutput) -> None:
-        name, hops, finish = leg.start.leg, leg.start.route, output.finish
+        name, finish = leg.start.leg, output.finish
         if finish:
             leg.unfinished.discard(stage)
         if finish and finish.reason == "error":
             about = {"fields": {"request_id": leg.start.request_id, "stage": stage}}
             logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=about)
-        elif finish and not finish.failed and stage == hops[-1].stage:
+        elif finish and not finish.failed and stage == leg.last:
             self._cut_off(leg, leg.unfinished)
-        if any(hop.emits for hop in hops if hop.stage == stage):
-            shown = [item for item in output.items if not isinstance(item, Hidden | Cue)]
-            self._outputs.append((stage, replace(output, items=shown)))
+        if stage in leg.emitting:
+            shown = output
+            for item in output.items:
+                if type(item) in _FOR_EDGES:
+                    shown = replace(output, items=[item for item in output.items if type(item) not in _FOR_EDGES])
+                    break
+            self._outputs.append((stage, shown))
         elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
         if speed := leg.start.playback_speed:
@@ -195,7 +204,7 @@ class Router:
                     leg.pace.heard(len(item.samples) / item.sample_rate / speed, time.monotonic())
         if finish and finish.failed:
             self.abort(name)
-        elif stage != hops[-1].stage:
+        elif stage != leg.last:
             self._cross(leg, stage, output)
         elif leg.outlet:
             address, size = leg.outlet.sink.address, size_of(output)

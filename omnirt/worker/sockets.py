@@ -60,7 +60,7 @@ def _socket(context: zmq.Context[Any], kind: int) -> zmq.Socket[Any]:
     return socket
 
 
-def pack(message: object, shared_folder: str | None = None) -> Frames:
+def _pack(message: object, shared_folder: str | None) -> Frames:
     """The message, the name of a file in the receiver's `shared_folder` or nothing, and what is not in that file."""
     large: list[memoryview] = []
     head = wire.encode(message, large)
@@ -76,6 +76,20 @@ def pack(message: object, shared_folder: str | None = None) -> Frames:
             with contextlib.suppress(OSError):
                 path.unlink()
     return [head, b"", *large] if large else [head]
+
+
+def send(socket: zmq.Socket[Any], message: object, shared_folder: str | None = None) -> None:
+    *earlier, last = _pack(message, shared_folder)
+    for frame in earlier:  # `send_multipart` costs more than the encoding of a step's report.
+        socket.send(frame, zmq.SNDMORE, copy=False)
+    socket.send(last, copy=False)
+
+
+def receive(socket: zmq.Socket[Any]) -> list[zmq.Frame]:
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return frames
 
 
 class Unpacker(Generic[T]):

@@ -12,7 +12,7 @@ async def test_lost_notice_cuts_the_line_and_nothing_after_it_is_heard():
     line = Line(Host(ip="127.0.0.1"), "notices", secret, heard.append)
     with zmq.Context() as context, sockets.connect(context, line.endpoint, secret) as worker:
         for number in (0, 1, 3):
-            worker.send_multipart(sockets.pack((number, Pulse(number))))
+            sockets.send(worker, (number, Pulse(number)))
         while not line.cut and len(heard) < 3:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
     line.close()

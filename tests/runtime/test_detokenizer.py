@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from omnirt.runtime.detokenizer import Detokenizer
+from omnirt.runtime.detokenizer import Detokenizer, spelling
 
 
 def stream(pieces, stop=()):
@@ -35,11 +35,26 @@ def test_only_what_could_start_a_stop_string_is_held():
     assert stream([b"one E", b"N", b"ter", b" EN"], ["END"]) == ["one ", "", "ENter", " ", "EN"]
 
 
+@pytest.fixture(scope="module")
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.train_from_iterator(["a 你好 é"], trainers.BpeTrainer(special_tokens=["<end>"], show_progress=False))
+    return tokenizer
+
+
+@given(st.lists(st.integers(0, 99)))
+def test_remembered_spellings_give_the_pieces_that_decoding_does(byte_level, picks):
+    ids, spell = [pick % byte_level.get_vocab_size() for pick in picks], spelling(byte_level)
+    remembering, decoding = Detokenizer(byte_level.decode, spell=spell), Detokenizer(byte_level.decode)
+    assert spell and list(map(remembering.push, ids)) == list(map(decoding.push, ids))
+
+
 @pytest.mark.parametrize("ids", [[0, 1, 2, 3, 4, 1], [0, 5, 5, 1]])
 def test_sentencepiece_spaces_and_byte_fallback_survive(ids):
     vocabulary = {"▁Hi": 0, "▁there": 1, "<0xE4>": 2, "<0xBD>": 3, "<0xA0>": 4, "▁": 5}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    detokenizer = Detokenizer(tokenizer.decode)
+    detokenizer = Detokenizer(tokenizer.decode, spell=spelling(tokenizer))
     assert "".join(map(detokenizer.push, ids)) == tokenizer.decode(ids)

@@ -25,6 +25,20 @@ def test_long_prompt_is_chunked_around_the_decodes(rig):
     assert [shares(stage) for _ in range(4)] == [{"stream": 1, "long": n} for n in (9, 9, 2, 1)]
 
 
+def test_prompts_that_come_together_are_read_one_after_another(rig):
+    stage = rig.actor(rows=10)
+    for seed, name in enumerate("ab"):
+        stage.submit(name, Append(rig.prompt(25, seed)), max_tokens=1)
+    assert [shares(stage) for _ in range(4)] == [{"a": 10}, {"a": 10}, {"a": 5}, {"b": 10}]
+
+
+def test_very_long_prompt_gives_a_short_one_its_turn(rig):
+    stage = rig.actor(rows=4)
+    for name, length in (("long", 40), ("short", 4)):
+        stage.submit(name, Append(rig.prompt(length, length)), max_tokens=1)
+    assert [shares(stage) for _ in range(3)] == [{"long": 4}, {"short": 4}, {"long": 4}]
+
+
 def test_step_stops_at_the_media_that_its_encoder_has_no_room_for(rig):
     stage = rig.actor()
     media = [Media(rig.noise(4, n), bytes([n]), 5 * n, 4) for n in range(3)]

@@ -179,7 +179,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(number=picks)
     def preempt(self, number):
-        if holders := [r for r in self.runner._requests.values() if r.lease and not r.in_flight]:
+        if holders := [r for r in self.runner._requests.values() if r.lease and not r.lease.in_flight]:
             self.runner._scheduler._preempt(holders[number % len(holders)])
 
     @rule()

@@ -67,7 +67,7 @@ class TextSpec(ChatSpec):
         tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
         guides = Guides(tokenizer, self.vocab_size, end_tokens)
         encoder = self._load_encoder(weights)
-        return self._model_class(platform, decoder, head, tokenizer.decode, end_tokens, guides, encoder)
+        return self._model_class(platform, decoder, head, tokenizer, end_tokens, guides, encoder)
 
     def load_shard(self, platform: Platform, dtype: torch.dtype) -> Decoder:
         return self._load_decoder(Weights(self.checkpoint, platform, dtype))

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from omnirt.models.decoder.guide import Guide, Guides
 from omnirt.models.decoder.network import Decoder
 from omnirt.models.decoder.writer import Writer
 from omnirt.platforms.base import Linear, Platform
+from omnirt.runtime.detokenizer import spelling
 from omnirt.runtime.messages import Item, Logprob, Media, Payload, Rows, SamplingParams
 from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, Proposal, RowBatch
 from omnirt.runtime.sampler import Sampler, draw, report
@@ -33,7 +35,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
         platform: Platform,
         decoder: Decoder,
         head: Linear,
-        decode: Callable[[list[int]], str],
+        tokenizer: Tokenizer,
         end_tokens: Collection[int],
         guides: Guides,
         embed_media: Callable[[Media], Tensor] | None = None,
@@ -42,7 +44,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
         self._platform = platform
         self.trunk, self._decoder = decoder.whole(), decoder
         self._head = head
-        self._decode = decode
+        self._decode, self._spell = tokenizer.decode, spelling(tokenizer)
         self._end_tokens = end_tokens
         self._guides = guides
         self._embed_media = embed_media
@@ -55,7 +57,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
 
     def open(self, sampling: SamplingParams) -> Reply:
         end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
-        return Reply(Sampler(sampling), end_tokens, Writer(self._decode, sampling, end_tokens))
+        return Reply(Sampler(sampling), end_tokens, Writer(self._decode, sampling, end_tokens, self._spell))
 
     def receive(self, state: Reply, update: Input[NoPayload] | None) -> Decision:
         if update is None or not (rows := update.rows).token_ids:
@@ -64,7 +66,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
             rows = Rows([state.unfed, *rows.token_ids], [replace(m, offset=m.offset + 1) for m in rows.media])
         state.sampler.note_prompt(rows.token_ids)
         params = state.sampler.params
-        state.writer, state.unfed = Writer(self._decode, params, state.end_tokens), None
+        state.writer, state.unfed = Writer(self._decode, params, state.end_tokens, self._spell), None
         state.guide = self._guides.compile(params.constraint.grammar).copy() if params.constraint else None
         return Decision(feed=rows)
 

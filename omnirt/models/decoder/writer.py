@@ -1,19 +1,27 @@
 """One answer's tokens as items, and where it ends, whichever engine draws them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from omnirt.models.decoder.calls import CallParser
-from omnirt.runtime.detokenizer import Detokenizer
+from omnirt.runtime.detokenizer import Detokenizer, Spell
 from omnirt.runtime.messages import EndReason, Item, Logprob, SamplingParams, Text, ToolCall
 
 
 class Writer:
-    def __init__(self, decode: Callable[[list[int]], str], params: SamplingParams, end_tokens: Collection[int]) -> None:
+    __slots__ = ("_detokenizer", "_end_tokens", "_marks", "_params", "_parser", "length", "stopped")
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        params: SamplingParams,
+        end_tokens: Collection[int],
+        spell: Spell | None = None,
+    ) -> None:
         self.length = 0
         self.stopped = False  # by its last token, which is therefore no part of the history
         self._params = params
         self._end_tokens = end_tokens
-        self._detokenizer = Detokenizer(decode, params.stop)
+        self._detokenizer = Detokenizer(decode, params.stop, spell)
         self._marks = params.constraint.marks if params.constraint else {}
         self._parser = CallParser(params.constraint) if params.constraint else None
 
@@ -23,14 +31,16 @@ class Writer:
         if token in self._end_tokens:
             self.stopped = True
             return [Text(self._held(), token)], "length" if parser and parser.in_call else "stop"
-        text = self._marks.get(token) or detokenizer.characters(token)
-        calls: list[ToolCall] = []
+        calls: Sequence[ToolCall] = ()
         if parser:
-            text, calls = parser.push(text)
-        text = detokenizer.release(text, may_stop=self.length > self._params.min_tokens)
-        if detokenizer.stopped:
-            self.stopped = True
-            return [Text(text, token, logprob)], "stop"
+            text, calls = parser.push(self._marks.get(token) or detokenizer.characters(token))
+        else:
+            text = detokenizer.characters(token)
+        if self._params.stop:
+            text = detokenizer.release(text, may_stop=self.length > self._params.min_tokens)
+            if detokenizer.stopped:
+                self.stopped = True
+                return [Text(text, token, logprob)], "stop"
         if calls:
             text += detokenizer.flush()
         if self.length == self._params.max_tokens:

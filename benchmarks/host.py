@@ -1,0 +1,175 @@
+"""What Python costs: the worker for each step of a model that does nothing, and the front end for each token.
+
+All figures are CPU times.
+
+A step is one turn of the worker's real loop: scheduling, the batch's layout, the text policy's greedy draw,
+detokenising with SmolLM2's tokenizer, routing, and encoding the report and handing it to ZeroMQ. Each stream has a
+prompt of 120 tokens, and is measured over 128 tokens of this project's docs. Left out are the layers, the head, the
+search of the vocabulary, which are a device's work, and ZeroMQ's own thread. A cold step follows a sweep of the caches,
+as it does on a CPU that has just read a model's weights.
+
+A token is all that the front end's process spends while it streams SmolLM2's answers over HTTP, each request's parsing,
+template and tokenising included, over their tokens. The reader's is the same for `omnirt bench`, while the load runs.
+"""
+
+import argparse
+import ctypes
+import gc
+import itertools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import uvloop
+import zmq
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from benchmarks.servers import serving
+from omnirt.cli.bench.outcome import read_chat
+from omnirt.cli.bench.workloads import Workload
+from omnirt.models.base import Hop
+from omnirt.models.decoder.guide import Guides
+from omnirt.models.decoder.text import TextModel
+from omnirt.platforms.base import KvShape
+from omnirt.platforms.cpu.platform import CpuPlatform
+from omnirt.runtime.messages import Append, EndInput, Rows, SamplingParams
+from omnirt.runtime.scheduler import Capacity
+from omnirt.worker import sockets
+from omnirt.worker.loop import StepLoop
+from omnirt.worker.protocol import Host, Notice, Report, Start
+from omnirt.worker.router import Router
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STREAMS = (1, 8, 64, 256, 512)
+_PROMPT, _STEPS, _SWEPT_BYTES = 120, 128, 2**26
+
+
+class _Scripted(CpuPlatform):
+    """Each row's best token is the next of its own stretch of a text."""
+
+    script: Iterator[Tensor]
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        super().argmax(logits[:1, :1])  # The call is the host's work.
+        return next(self.script)
+
+
+class _NoLayers:
+    kv_shape = KvShape(1, 1, 1)
+
+    def __init__(self, streams: int, cold: bool) -> None:
+        self.swept_s = 0.0
+        self._hidden = torch.zeros(streams * _PROMPT, 1), torch.zeros(streams, 1)
+        self._swept = np.ones(_SWEPT_BYTES // 8, np.int64) if cold else None
+
+    def whole(self) -> "_NoLayers":
+        return self
+
+    def embed(self, batch: Any) -> Tensor:
+        return self._hidden[batch.attention.host.query_starts[1] == 1]
+
+    def normalize(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def __call__(self, hidden: Tensor, *_: object) -> Tensor:
+        if self._swept is not None:
+            began = time.thread_time()
+            self._swept.max()
+            self.swept_s += time.thread_time() - began
+        return hidden
+
+
+class _MeasuredError(Exception):
+    """The loop has no other end."""
+
+
+def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> float:
+    platform, layers, vocabulary = _Scripted(), _NoLayers(streams, cold), tokenizer.get_vocab_size()
+    starts = torch.arange(streams) * (len(text) // streams)
+    platform.script = iter(torch.tensor(text)[(starts + torch.arange(_STEPS + 2)[:, None]) % len(text)].unbind())
+    logits, guides = torch.zeros(1).expand(streams, vocabulary), Guides(tokenizer, vocabulary, set())
+    model = TextModel(platform, layers, lambda _: logits, tokenizer, set(), guides)
+    context = 2 * (_PROMPT + _STEPS)
+    capacity = Capacity(streams, streams * _PROMPT, context, streams * -(-context // platform.block_size))
+    router = Router({0: platform.runner_class()(model, platform, capacity, torch.float32)}, None, None)
+    clock, numbers = [], itertools.count()
+
+    def send(notice: Notice) -> None:
+        sockets.send(notices, (next(numbers), notice))
+        if isinstance(notice, Report) and notice.step and len(notice.outputs) == streams:
+            clock.append(time.thread_time() - layers.swept_s)
+            if len(clock) > _STEPS:
+                raise _MeasuredError
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zmq.Context() as zeromq,
+        (listening := sockets.listen(zeromq, Host(folder=folder), "notices", None))[0],
+        sockets.connect(zeromq, listening[1], None) as notices,
+    ):
+        loop = StepLoop(router, send)
+        for stream in range(streams):
+            prompt = [Append(Rows([stream] * _PROMPT)), EndInput()]
+            loop.handle(Start(str(stream), [Hop(0, SamplingParams(temperature=0), prompt, emits=True)]))
+        with suppress(_MeasuredError):
+            loop.run()
+    return 1000 * (clock[-1] - clock[0]) / _STEPS
+
+
+def steps(repeats: int = 5) -> dict[str, float]:
+    tokenizer = Tokenizer.from_pretrained(MODEL)
+    pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+    text = tokenizer.encode("".join(page.read_text() for page in pages)).ids
+    gc.freeze()  # as a worker does once it has loaded
+    rows = {}
+    for cold, counts in ((False, STREAMS), (True, (1, 16))):
+        for streams in counts:
+            times = [step_ms(tokenizer, text, streams, cold) for _ in range(1 if cold else repeats)]
+            rows[f"{'Cold step' if cold else 'Step'} at {streams}, ms"] = median(times)
+    return rows
+
+
+def tokens() -> dict[str, float]:
+    rows, workload = {}, Workload("text", max_tokens=_STEPS)
+    with serving([sys.executable, "-m", "omnirt", "serve", MODEL]) as server:
+        front_end = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(server.pid, ctypes.byref(front_end))
+        server.load(Workload("text", max_tokens=2), requests=2, concurrency=2)
+        for streams, requests in ((1, 2), (16, 16)):
+            bodies, replies = iter(workload.bodies(server.model, requests, streams)), []
+
+            async def caller(bodies: Iterator[bytes] = bodies, replies: list[Any] = replies) -> None:
+                replies += [await server.endpoint.exchange(workload.route, body) for body in bodies]
+
+            loop = uvloop.new_event_loop()
+            began = time.clock_gettime(front_end.value), time.thread_time()
+            for task in [loop.create_task(caller()) for _ in range(streams)]:
+                loop.run_until_complete(task)
+            spent = time.clock_gettime(front_end.value) - began[0], time.thread_time() - began[1]
+            loop.close()
+            count = sum(read_chat(reply, spoken=False).output_tokens or 0 for reply in replies)
+            if count != requests * _STEPS:
+                raise SystemExit(f"the server did not generate {_STEPS} tokens for each request")
+            for side, seconds in zip(("Front end", "Reader"), spent, strict=True):
+                rows[f"{side} at {streams}, µs a token"] = 1e6 * seconds / count
+    return rows
+
+
+def figures() -> dict[str, float]:
+    return steps() | tokens()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=["steps", "tokens"])
+    measured = {"steps": steps, "tokens": tokens, None: figures}[parser.parse_args().only]()
+    print(json.dumps({name: round(value, 3) for name, value in measured.items()}, indent=2, ensure_ascii=False))
