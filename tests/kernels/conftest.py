@@ -1,3 +1,4 @@
+import os
 import platform
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ def library(request, tmp_path_factory):
     source = Path(cpu.__file__).with_name(f"{request.param.name}.c")
     built = tmp_path_factory.mktemp("kernels") / "emulated.so"
     flags = ["-Og", "-mavx2", "-fopenmp", "-fno-strict-aliasing", "-Wno-psabi", "-shared", "-fPIC"]
+    flags += os.environ.get("CFLAGS", "").split()
     subprocess.run(["gcc", *flags, "-I", Path(__file__).with_name("emulation"), source, "-o", built, "-lm"], check=True)
     return Library(built, "emulated")
 
