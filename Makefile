@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve test test-all test-cuda test-diffusion test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
+.PHONY: serve bench test test-all test-asan test-cuda test-diffusion test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(if $(VLLM),--vllm $(VLLM)) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
+		$(if $(CLIPS),--clips $(CLIPS)) $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
@@ -19,7 +23,7 @@ test-all: .venv/.test
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
 
-test-oldest test-pipecat test-vllm: test-%: .venv/.test
+test-asan test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
 
 test-diffusion: .venv/.test
@@ -43,6 +47,10 @@ $(BIN)/python:
 .venv/.serve: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install -c constraints.txt -e '.[voice]'
 	touch $@
+
+.venv/.bench: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -c constraints.txt -e '.[voice,bench]'
+	touch $@ .venv/.serve
 
 .venv/.test: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install -c constraints.txt -e '.[voice,diffusion,otel,ray,dev]'

@@ -6,16 +6,17 @@ from pydoc_data.topics import topics
 
 import torch
 
+from benchmarks.libraries import LLM
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import Append, Rows
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
 
-WINDOW = 512
+WINDOW, WINDOWS = 512, 24
 
 
-def perplexities(model: str, windows: int) -> dict[str, float]:
+def perplexities(model: str = LLM, windows: int = WINDOWS) -> dict[str, float]:
     """Over the start of Python's own language reference, which every installation has."""
     platform, (spec,) = load_platform("cpu"), open_pipeline(Sources(model)).stages
     ids = spec.checkpoint.tokenizer("\n".join(topics.values()), verbose=False)["input_ids"][: windows * WINDOW]
@@ -35,6 +36,6 @@ def perplexities(model: str, windows: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--windows", type=int, default=24, help=f"of {WINDOW} tokens")
+    parser.add_argument("model", nargs="?", default=LLM)
+    parser.add_argument("--windows", type=int, default=WINDOWS, help=f"of {WINDOW} tokens")
     print(perplexities(**vars(parser.parse_args())))

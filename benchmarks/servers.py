@@ -40,11 +40,18 @@ class Server:
     model: str
     ready_s: float
 
-    def load(self, workload: Workload, *, requests: int, concurrency: int) -> Report:
-        report = measure(self.endpoint, self.model, workload, requests=requests, concurrency=concurrency)
+    def load(self, workload: Workload, *, requests: int, concurrency: int, seed: int | None = None) -> Report:
+        report = measure(self.endpoint, self.model, workload, requests=requests, concurrency=concurrency, seed=seed)
         if report.failures:
             raise SystemExit(f"requests failed, so there is no figure:\n{report}")
         return report
+
+    def pause(self) -> None:
+        """An idle server may spin, on the cores that another is being measured on."""
+        _signal_tree(self.pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        _signal_tree(self.pid, signal.SIGCONT)
 
     @contextmanager
     def peak_memory(self) -> Iterator[PeakMemory]:
@@ -100,8 +107,18 @@ def serving(command: Sequence[str], env: Mapping[str, str] | None = None) -> Ite
         _stop(process)
 
 
+def _signal_tree(pid: int, number: signal.Signals) -> None:
+    root = psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    children = []
+    if process.poll() is None:
+        children = psutil.Process(process.pid).children(recursive=True)
+        _signal_tree(process.pid, signal.SIGCONT)
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(30)

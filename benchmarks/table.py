@@ -13,10 +13,10 @@ def print_table(sides: Mapping[str, Mapping[str, float]]) -> None:
         if compared:
             first, second = values
             values.append(first / second if first is not None and second else None)
-        print(f"| {name} | {' | '.join(map(_cell, values))} |")
+        print(f"| {name} | {' | '.join(map(figure_text, values))} |")
 
 
-def _cell(value: float | None) -> str:
+def figure_text(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:.0f}" if isinstance(value, int) or value >= 100 else f"{value:.2f}"
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"
