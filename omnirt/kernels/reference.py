@@ -48,7 +48,8 @@ def rope_table(
     else:
         assert rotary.axes is not None
         angles = positions.index_select(0, rotary.axes).T * rotary.frequencies
-    return angles.cos() * rotary.scale, angles.sin() * rotary.scale
+    cos, sin = angles.cos(), angles.sin()
+    return (cos, sin) if rotary.scale == 1 else (cos * rotary.scale, sin * rotary.scale)
 
 
 def rope(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from ctypes import addressof
 from dataclasses import dataclass
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -76,6 +77,7 @@ class FusedLayers:
         self._library = library
         self._shape = shape
         self._owned: list[object] = []
+        self._last_cache: tuple[list[KvLayer], object] = [], None
         # One mapping in the order of use, so that a step reads it from end to end.
         self._sizes = [packed_size(*matrix[1:]) for matrix in shape.matrices()]
         memory = map_dense(len(layers) * sum(self._sizes), torch.int8).split(sum(self._sizes))
@@ -84,19 +86,28 @@ class FusedLayers:
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         """The residual stream after the last layer, in float32."""
         shape, rows, count = self._shape, hidden.shape[0], len(self._layers)
-        if len(cache) != count:
-            raise ValueError(f"{count} layers need as many caches, not {len(cache)}")
         require("hidden", hidden, hidden.dtype, rows, shape.hidden)
         cos = checked("cos", cos, torch.float32, rows, shape.head_dim // 2)
         sin = checked("sin", sin, torch.float32, rows, shape.head_dim // 2)
-        blocks = cache[0].keys.shape[0]
-        caches = (abi.Cache * count)(*[cache_struct(layer, blocks, shape.kv_heads, shape.head_dim) for layer in cache])
-        places = CheckedBatch(batch, rows)
+        caches, places = self._caches(cache), CheckedBatch(batch, rows)
         residual = hidden.detach().to(torch.float32, copy=True).contiguous()
         if rows:
             tensors = (residual.data_ptr(), cos.data_ptr(), sin.data_ptr())
             self._library.call("layers", self._layers, caches, count, addressof(places.struct), *tensors)
         return residual
+
+    def _caches(self, cache: Sequence[KvLayer]) -> object:
+        """Checked once, since a stage brings the same for every step."""
+        if len(cache) != (count := len(self._layers)):
+            raise ValueError(f"{count} layers need as many caches, not {len(cache)}")
+        known, structs = self._last_cache
+        if not (known and all(map(is_, cache, known))):
+            blocks, shape = cache[0].keys.shape[0], self._shape
+            structs = (abi.Cache * count)(
+                *[cache_struct(each, blocks, shape.kv_heads, shape.head_dim) for each in cache]
+            )
+            self._last_cache = list(cache), structs
+        return structs
 
     def _pack(self, layer: DecoderLayer, memory: Tensor) -> abi.Layer:
         shape, structs = self._shape, []

@@ -3,7 +3,7 @@
 
 #include "tile.h"
 
-enum { SHORT_LEAD = 1024 };              // In bytes.
+enum { SHORT_LEAD = 2048, LONG_STRIP = 128 << 10 }; // In bytes.
 enum { BAND_GROUPS = 144 / TILE_ROWS }; // A task's rows: few enough to stay in cache from one strip to the next.
 
 // Where a product goes: into `gated` for a gated matrix, else into `rows`.
@@ -61,8 +61,9 @@ INLINE void multiply_strip(Activations x, const Matrix *matrix, Product out, int
     Tile tile = {.chunks = x.chunks, .height = x.height, .panel_stride = panel, .sums = sums, .sums_stride = STRIP};
     tile.weights = (char *)matrix->panels + strip * 2 * panel * size;
     // Each group fetches its part of the next strip, so memory is busy for as long as the multipliers are.
-    // With hardly any rows there is nothing to overlap, and a short lead wastes less at the end of a share.
-    tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 ? SHORT_LEAD : 2 * panel * size);
+    // With hardly any rows there is nothing to overlap, and a long strip would leave the cache before its turn.
+    const int64_t bytes = 2 * panel * size;
+    tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 && bytes > LONG_STRIP ? SHORT_LEAD : bytes);
     tile.ahead_step = ceil_div(2 * PANEL * size, end - first);
     for (int64_t group = first; group < end; group++) {
         int rows = least(x.height, x.rows - group * x.height);

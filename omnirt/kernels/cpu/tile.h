@@ -20,6 +20,9 @@ typedef struct {
     int64_t ahead_step;
 } Tile;
 
+// Not into the first cache, which has room for fewer lines under way, and so reads memory more slowly.
+INLINE void prefetch(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 1); }
+
 // `size`, a weight's bytes, `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the
 // sums stay in registers.
 INLINE void multiply_panels(const Tile *tile, const int size, const int rows, const int first_panel, const int panels) {
@@ -44,8 +47,8 @@ INLINE void multiply_panels(const Tile *tile, const int size, const int rows, co
 #pragma GCC unroll 8
         for (int pair = 0; pair < CHUNK / 2; pair++, ahead += step) {
             if (size == sizeof(bf16) || pair % 2 == 0) {
-                __builtin_prefetch((char *)ahead);
-                if (panels == 2) __builtin_prefetch((char *)ahead + stride);
+                prefetch(ahead);
+                if (panels == 2) prefetch(ahead + stride);
             }
 #pragma GCC unroll 2
             for (int part = 0; part < PAIR_PARTS; part++) {
