@@ -10,6 +10,8 @@ from benchmarks.checkpoints import gguf
 from benchmarks.servers import OMNIRT_SERVE
 
 OURS, VLLM, LLAMA_CPP = "omnirt", "vLLM", "llama.cpp"
+# For many short streams, llama.cpp's plain attention is the faster, and small batches bring the first token sooner.
+_MANY_SHORT = "--flash-attn off --cache-type-k bf16 --cache-type-v bf16 --batch-size 512 --ubatch-size 128"
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,8 @@ class LlamaCpp:
         weights, threads = gguf(model, "q8_0" if int8 else "bf16", self.source), len(os.sched_getaffinity(0))
         flags = (
             f"--offline --no-ui --threads {threads} --parallel {streams} --ctx-size {streams * context}",
-            "--flash-attn on",
+            _MANY_SHORT if streams > 1 and context < 1024 else "--flash-attn on",
             "--skip-chat-parsing --cache-ram 0 --top-k 1",  # Work that greedy answers to fresh prompts do not need.
-            "--batch-size 512 --ubatch-size 128" if streams > 1 else "",  # An earlier first token, at the same rate.
             "--load-mode none",  # With the tunable, this puts its weights on huge pages, as omnirt's are.
         )
         command = (str(self._server), "--model", str(weights), *" ".join(flags).split())
