@@ -6,6 +6,7 @@ import torch
 
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.models.checkpoint import Checkpoint
+from omnirt.models.piper import upsampler
 from omnirt.models.piper.model import LOADED_VOICES, PiperModel
 from omnirt.models.piper.voice import Voice
 from omnirt.models.registry import Sources, open_pipeline
@@ -28,11 +29,16 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_rewritten_graph_equals_pipers_own_without_noise(folder):
+def test_rewritten_graph_equals_pipers_own_without_noise(folder, monkeypatch):
     from piper import PiperVoice, SynthesisConfig
 
     (theirs,) = PiperVoice.load(folder / "mine.onnx").synthesize(TEXT, SynthesisConfig(normalize_audio=False))
-    np.testing.assert_allclose(Voice(folder / "mine.onnx", 2).speak(TEXT, [0]), theirs.audio_float_array, atol=1e-4)
+    voice = Voice(folder / "mine.onnx", 2)
+    whole = voice.speak(TEXT, [0])
+    np.testing.assert_allclose(whole, theirs.audio_float_array, atol=1e-4)
+    monkeypatch.setattr(upsampler, "_WINDOW_FRAMES", 30)
+    assert voice._upsampler.reach < 12
+    np.testing.assert_allclose(voice.speak(TEXT, [0]), whole, atol=1e-5)
 
 
 def test_folder_is_served_and_a_damaged_voice_is_named(folder):

@@ -16,6 +16,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from piper import PiperConfig, PiperVoice
 
+from omnirt.models.piper.upsampler import detach
+
 _NOISE = "request_noise"
 _NOISE_SIZE = 131071  # a prime, so that no two channels start at the same place in the table
 _MOST_PHONEMES = 300  # Time and memory grow faster than length, and a few digits can spell a great many.
@@ -24,14 +26,13 @@ _MOST_PHONEMES = 300  # Time and memory grow faster than length, and a few digit
 class Voice:
     def __init__(self, path: Path, threads: int) -> None:
         self._config = PiperConfig.from_dict(json.loads(path.with_suffix(".onnx.json").read_bytes()))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Threads that spin after a call would take the cores from the next stage's step.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        model, options = _with_noise_input(path), _options(threads)
+        self._upsampler = detach(model, _options(threads))
         options.enable_cpu_mem_arena = False  # Each voice would keep the memory of its longest sentence.
         # From a file, because a session that is given bytes keeps them.
         with NamedTemporaryFile(prefix="omnirt-", suffix=".onnx") as file:
-            onnx.save(_with_noise_input(path), file.name)
+            onnx.save(model, file.name)
+            del model
             self._session = onnxruntime.InferenceSession(file.name, options, ["CPUExecutionProvider"])
         self._front = PiperVoice(self._session, self._config)
         self.sample_rate: int = self._config.sample_rate
@@ -50,7 +51,8 @@ class Voice:
             }
             if config.num_speakers > 1:
                 inputs["sid"] = np.zeros(1, np.int64)
-            pieces.append(self._session.run(None, inputs)[0].ravel())
+            made = self._session.run(None, inputs)[0]
+            pieces.append(self._upsampler(made) if self._upsampler else made.ravel())
         return np.concatenate(pieces).clip(-1, 1)
 
     def _phrases(self, text: str) -> Iterator[list[str]]:
@@ -63,6 +65,14 @@ class Voice:
                     cut = next((at for at in range(_MOST_PHONEMES, 0, -1) if rest[at] == " "), _MOST_PHONEMES)
                 yield rest[:cut]
                 rest = rest[cut:]
+
+
+def _options(threads: int) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Threads that spin after a call would take the cores from the next stage's step.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
 
 
 def _with_noise_input(path: Path) -> onnx.ModelProto:

@@ -1,0 +1,94 @@
+"""The end of a voice's graph, which raises frames to samples. It does most of the work, so it runs apart, in windows.
+
+A whole clause takes hundreds of megabytes, which the system would have to map and clear anew each time.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
+
+import onnx
+import onnxruntime
+from onnx import helper
+
+_WINDOW_FRAMES = 256
+_LOCAL = {"Conv", "ConvTranspose", "Constant", "Add", "Div", "LeakyRelu", "Tanh", "Unsqueeze"}
+
+# One arena for all voices, or each would keep the memory of a window.
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    onnxruntime.OrtArenaCfg({}),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Upsampler:
+    session: onnxruntime.InferenceSession
+    reach: int  # how many frames on each side bear on a sample
+
+    def __call__(self, frames: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From [1, channels, frames], the samples that the whole graph would give."""
+        length, name, pieces = frames.shape[-1], self.session.get_inputs()[0].name, []
+        windows = math.ceil(length / _WINDOW_FRAMES)
+        for start, end in pairwise(length * index // windows for index in range(windows + 1)):
+            first, last = max(0, start - self.reach), min(length, end + self.reach)
+            samples = self.session.run(None, {name: frames[..., first:last]})[0].reshape(last - first, -1)
+            pieces.append(samples[start - first : end - first].flatten())
+        return np.concatenate(pieces)
+
+
+def detach(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> Upsampler | None:
+    """Leave `model` giving frames. One that does not end in plain convolutions stays whole."""
+    graph = model.graph
+    frames = next((node.input[0] for node in graph.node if node.op_type == "ConvTranspose"), "")
+    tail, used = _ancestry(graph, graph.output[0].name, frames)
+    if not frames or any(node.op_type not in _LOCAL for node in tail):
+        return None
+    cut = helper.make_tensor_value_info(frames, onnx.TensorProto.FLOAT, [1, "channels", "frames"])
+    own = helper.make_graph(
+        tail, "upsampler", [cut], graph.output[:1], [t for t in graph.initializer if t.name in used]
+    )
+    apart = helper.make_model(own, opset_imports=model.opset_import, ir_version=model.ir_version)
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.enable_mem_pattern = False  # It would plan anew for each length.
+    session = onnxruntime.InferenceSession(apart.SerializeToString(), options, ["CPUExecutionProvider"])
+    upsampler = Upsampler(session, _reach(own))
+
+    head, used = _ancestry(graph, frames, "")
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+    del graph.node[:], graph.output[:]
+    graph.node.extend(head)
+    graph.output.append(cut)
+    return upsampler
+
+
+def _ancestry(graph: onnx.GraphProto, value: str, given: str) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that make `value` from `given`, in order, and all that they read."""
+    nodes, used = [], {value}
+    for node in reversed(graph.node):
+        if used.intersection(node.output) and given not in node.output:
+            nodes.append(node)
+            used.update(node.input)
+    return nodes[::-1], used
+
+
+def _reach(graph: onnx.GraphProto) -> int:
+    known = {graph.input[0].name: (0.0, 1)}  # of each value: its reach, and its samples a frame
+    for node in graph.node:
+        if sources := [known[name] for name in node.input if name in known]:
+            reach, rate = max(sources)
+            sizes = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
+            rate *= sizes.get("strides", 1)
+            span = (sizes.get("kernel_shape", 1) - 1) * sizes.get("dilations", 1)
+            known[node.output[0]] = reach + (span - sizes.get("pads", 0)) / rate, rate
+    return math.ceil(known[graph.output[0].name][0])
