@@ -2,11 +2,13 @@
 
 import argparse
 import itertools
+import json
 import random
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
+from typing import Any
 
 from benchmarks.libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
 from benchmarks.servers import OMNIRT_SERVE, Server, serving
@@ -33,10 +35,31 @@ def spoken_questions(count: int) -> list[bytes]:
     return [speak(voice, text) for text in random.Random(0).sample(texts, count)]
 
 
-def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence[bytes]) -> dict[str, float]:
-    def asking(spoken: Sequence[bytes], voices: Sequence[str]) -> Workload:
-        return Workload("voice", max_tokens=REPLY_TOKENS, voices=voices, questions=spoken)
+def asking(spoken: Sequence[bytes], voices: Sequence[str]) -> Workload:
+    return Workload("voice", max_tokens=REPLY_TOKENS, voices=voices, questions=spoken)
 
+
+def measure(questions: int = 7) -> dict[str, Any]:
+    """One caller's first sound on both sides, and the time until the cascade is ready."""
+    spoken = spoken_questions(2 + questions)
+    warm_up, asked = spoken[:2], spoken[2:]
+    with serving(CASCADE) as server:
+        server.load(asking(warm_up, VOICES[:1]), requests=len(warm_up), concurrency=1)
+        alone = server.load(asking(asked, VOICES[:1]), requests=len(asked), concurrency=1)
+    assert alone.first_audio_s
+    libraries = InTurn(VOICES[0]).first_sound(warm_up, asked)
+    in_turn_s = libraries.pop("First sound, median, s")
+    return {
+        "ready_s": server.ready_s,
+        "first_sound_s": alone.first_audio_s.median,
+        "underruns": alone.underruns,
+        "libraries_first_sound_s": in_turn_s,
+        "libraries_steps": libraries,
+        "times_sooner": in_turn_s / alone.first_audio_s.median,
+    }
+
+
+def served(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence[bytes]) -> dict[str, float]:
     with serving(CASCADE) as server:
         server.load(asking(warm_up, VOICES), requests=len(warm_up), concurrency=1)
         alone = server.load(asking(questions, VOICES[:1]), requests=len(questions), concurrency=1)
@@ -104,7 +127,11 @@ def main() -> None:
     parser.add_argument("--only", choices=["omnirt", "libraries"])
     parser.add_argument("--questions", type=int, default=9, choices=range(1, 25), metavar="1..24")
     parser.add_argument("--realtime", action="store_true", help="ask over /v1/realtime, not the chat route")
+    parser.add_argument("--brief", action="store_true", help="only one caller's first sound and start-up, as JSON")
     args = parser.parse_args()
+    if args.brief:
+        print(json.dumps(measure(args.questions), indent=2))
+        return
 
     spoken = spoken_questions(len(VOICES) + CALLERS + args.questions)
     warm_up, questions, crowd = spoken[: len(VOICES)], spoken[len(VOICES) : -CALLERS], spoken[-CALLERS:]
