@@ -78,6 +78,7 @@ class Limits(_Section):
     max_voices: Positive = 1000
     max_queued_requests: Positive = 128  # running or waiting
     max_queued_audio_seconds: PositiveReal = 14400.0
+    max_speech_wait_s: PositiveReal = 30.0  # of a live stream, for room to be played in time
     max_prompt_characters: Positive = 32_000  # of a picture or a video
     max_reference_bytes: Positive = 64 * MIB
     max_video_request_bytes: Positive = 512 * MIB  # MiniMax-H3's twelve references may come to 420 MiB

@@ -44,21 +44,22 @@ class Channel:
         self._trace = trace = Trace("turn", playback_speed, recorded=self._metrics is not None)
         seen = False
         try:
-            while True:
-                if self._journey is None or self._journey.broken or route != self._route:
-                    self.open(route, playback_speed)
-                self.feed(ReplacePrompt(prompt.rows, prompt.payload), EndTurn())
-                try:
-                    async for event in self.turn():
-                        seen = True
-                        self._record(trace, event)
-                        yield event
-                        if isinstance(event, Done):
-                            return
-                except UnavailableError:
-                    stages = [hop.stage for hop in route]
-                    if seen or not (self._metrics and await self._engine.traffic.may_retry(trace, stages)):
-                        raise
+            async with self._engine.traffic.seat(playback_speed):
+                while True:
+                    if self._journey is None or self._journey.broken or route != self._route:
+                        self.open(route, playback_speed)
+                    self.feed(ReplacePrompt(prompt.rows, prompt.payload), EndTurn())
+                    try:
+                        async for event in self.turn():
+                            seen = True
+                            self._record(trace, event)
+                            yield event
+                            if isinstance(event, Done):
+                                return
+                    except UnavailableError:
+                        stages = [hop.stage for hop in route]
+                        if seen or not (self._metrics and await self._engine.traffic.may_retry(trace, stages)):
+                            raise
         except OmnirtError as error:
             self._end("error", error)
             raise

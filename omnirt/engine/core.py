@@ -199,7 +199,11 @@ class Engine:
         with about(options.voice_param):
             return None if options.voice is None else await self.library.resolve(options.voice)
 
-    def speak(self, text: str, options: SpeechOptions, playback_speed: float | None = None) -> Events:
+    def speak(
+        self, text: str, options: SpeechOptions, playback_speed: float | None = None, continues: bool = False
+    ) -> Events:
+        """It `continues` if its listener is in the middle of an utterance."""
+
         async def route() -> tuple[list[Hop], float]:
             stage = self._stage_for("speech", "model")
             if not text.strip():
@@ -209,7 +213,7 @@ class Engine:
             sampling = self._sampling(stage, {name: value for name, value in given.items() if value is not None})
             return await asyncio.to_thread(self.pipeline.speak, await self._utterance(text, options), sampling), 0
 
-        return self.traffic.run("speech", route, playback_speed is not None, playback_speed)
+        return self.traffic.run("speech", route, playback_speed is not None, playback_speed, continues=continues)
 
     async def check_speech(self, options: SpeechOptions) -> SpeechOptions:
         """For many texts. A recording that they bring is read now, and a name is looked up again for each."""

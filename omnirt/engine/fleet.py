@@ -13,6 +13,7 @@ from omnirt.engine.journey import Journey, Leg
 from omnirt.engine.layout import Layout, Replica
 from omnirt.engine.metrics import Metrics
 from omnirt.engine.process import Job
+from omnirt.engine.seats import Seats
 from omnirt.engine.supervisor import Assignment, Supervisor
 from omnirt.errors import UnavailableError
 from omnirt.models.base import Hop
@@ -46,6 +47,7 @@ class Fleet:
         self._last_chosen = Counter[Replica]()
         self._serials = itertools.count(1)
         self._change = asyncio.Event()
+        self.seats = Seats()
 
     @property
     def problem(self) -> str | None:
@@ -141,6 +143,8 @@ class Fleet:
             for name in notice.ended:
                 if leg := self._legs.get(name):
                     leg.journey.ended(leg)
+            if notice.toil or notice.ended:
+                self.seats.note(device, notice.toil)
         elif isinstance(notice, Pulse):
             self._metrics.resident(device, notice.resident_bytes)
         elif isinstance(notice, Loaded):

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, closing, contextmanager
 from dataclasses import dataclass
 
 from omnirt.config.schema import Deployment
 from omnirt.engine.fleet import Fleet
 from omnirt.engine.metrics import Metrics
 from omnirt.engine.plan import Plan
+from omnirt.engine.seats import Seat
 from omnirt.engine.sessions import slots
 from omnirt.engine.trace import Trace
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
@@ -52,7 +53,13 @@ class Traffic:
             raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
 
     async def run(
-        self, task: Task, route: Route, live: bool, playback_speed: float | None, admitted: bool = False
+        self,
+        task: Task,
+        route: Route,
+        live: bool,
+        playback_speed: float | None,
+        admitted: bool = False,
+        continues: bool = False,
     ) -> Events:
         """Unless it is `live`, a request's output is held until its end, so that it can begin again unseen."""
         if not admitted:
@@ -63,7 +70,7 @@ class Traffic:
                 held: list[Item] = []
                 stages: list[int] = []
                 try:
-                    async with aclosing(self._attempt(route, trace, stages)) as items:
+                    async with aclosing(self._attempt(route, trace, stages, continues)) as items:
                         async for item in items:
                             seen = live
                             if live:
@@ -89,7 +96,9 @@ class Traffic:
             yield held.pop()
         yield Done(ended, answer.usage, finishes, heard_s)
 
-    async def _attempt(self, route: Route, trace: Trace, stages: list[int]) -> AsyncGenerator[Item, None]:
+    async def _attempt(
+        self, route: Route, trace: Trace, stages: list[int], continues: bool
+    ) -> AsyncGenerator[Item, None]:
         """It lists the route's stages in `stages`, unless one of them was down already when the request came."""
         self._admitted[trace], down = 0, self._fleet.down()
         hops, heard_s = await route()  # Made again for a retry: an hour of audio need not stay here too.
@@ -97,20 +106,27 @@ class Traffic:
         self._admitted[trace] = heard_s
         if not any(hop.stage in down for hop in hops):
             stages += (hop.stage for hop in hops)
-        with (
-            self._beside_calls([hop.stage for hop in hops]),
-            closing(self._fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey,
-        ):
-            del hops
-            while len(trace.visits) < len(journey.replicas):
-                stage, output = await journey.next()
-                for item in output.items:
-                    if isinstance(item, Audio):
-                        trace.audio(len(item.samples) / item.sample_rate)
-                    yield item
-                if output.finish:
-                    trace.visited(stage, self._plan.stages[stage].name, journey.replicas[stage].index, output.finish)
-                    self.checked(stage, output.finish)
+        async with self.seat(trace.playback_speed, continues) as seat:
+            with (
+                self._beside_calls([hop.stage for hop in hops]),
+                closing(self._fleet.open(hops, trace.playback_speed, trace.request_id, {})) as journey,
+            ):
+                del hops
+                seat.made = lambda: not journey.legs
+                while len(trace.visits) < len(journey.replicas):
+                    stage, output = await journey.next()
+                    for item in output.items:
+                        if isinstance(item, Audio):
+                            trace.audio(len(item.samples) / item.sample_rate)
+                        yield item
+                    if output.finish:
+                        trace.visited(
+                            stage, self._plan.stages[stage].name, journey.replicas[stage].index, output.finish
+                        )
+                        self.checked(stage, output.finish)
+
+    def seat(self, playback_speed: float | None, continues: bool = False) -> AbstractAsyncContextManager[Seat]:
+        return self._fleet.seats.take(playback_speed, self._deployment.limits.max_speech_wait_s, continues)
 
     async def may_retry(self, trace: Trace, stages: Sequence[int]) -> bool:
         """Wait for replicas in place of those that a request has lost. Once only: it may be what killed them."""

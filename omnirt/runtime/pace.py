@@ -1,41 +1,126 @@
 """How soon a request needs its next step. One `Pace` is shared by a request's stages in one process."""
 
+import math
 import time
+
+from msgspec import Struct
 
 # A request that nobody is listening to yet is due this long after its last step. So a listener goes first once less
 # than this is buffered, which covers writing and voicing a sentence on a busy machine; all others take turns.
 _PATIENCE_S = 2.0
+_LONG_STEP_S = 1.0  # A step that has begun for somebody else cannot be stopped.
+_FAR_AHEAD_S = 15.0  # Nearer than this, a row in a step that runs anyway is cheaper than a step of its own later.
 _HEAD_START_S = 1e6  # more than any request is overdue
+_RECALL = 0.9  # of the cost of earlier chunks, at each new one
+
+
+class Toil(Struct, frozen=True, array_like=True):
+    """What a process has spent on listeners since their first sound, and the speech that it has sent them for it."""
+
+    busy_s: float
+    speech_s: float
 
 
 class Pace:
-    __slots__ = ("deadline", "dry_at", "paused")
+    __slots__ = ("_audience", "_chunk_s", "_speed", "deadline", "dry_at", "margin_s", "paused", "queued_s")
 
-    def __init__(self) -> None:
+    def __init__(self, audience: "Audience | None" = None, speed: float = 1.0) -> None:
         self.deadline = time.monotonic() + _PATIENCE_S
         self.dry_at: float | None = None
+        self.margin_s = _PATIENCE_S  # with less sound left, the listener goes first
+        self.queued_s = 0.0  # about how much is written and waits to be voiced
         self.paused = False  # a later stage has all the input that it can hold
+        self._audience, self._speed, self._chunk_s = audience, speed, 0.0
 
     def running_dry(self, now: float) -> bool:
-        return self.deadline == self.dry_at and self.deadline < now + _PATIENCE_S
+        return self.deadline == self.dry_at and self.deadline < now + self.margin_s
+
+    def far_ahead(self, now: float, writes: bool) -> bool:
+        """For a stage that `writes`, what waits to be voiced is as good as heard."""
+        return self.dry_at is not None and self.dry_at + writes * self.queued_s > now + _FAR_AHEAD_S
 
     def due(self, now: float) -> float:
         """The order of service. Under overload it is the newcomers who wait, however long they have already."""
         return self.deadline - _HEAD_START_S if self.running_dry(now) else self.deadline
 
     def served(self, now: float) -> None:
+        if self._audience is not None:
+            self._audience.served(self)
         # A listener whose steps have long given no sound takes turns like the rest.
         if self.dry_at is None or now - self.dry_at > _PATIENCE_S:
-            self.deadline = now + _PATIENCE_S
+            self.take_turns(now)
+
+    def take_turns(self, now: float) -> None:
+        self.deadline = now + _PATIENCE_S
 
     def heard(self, seconds: float, now: float) -> None:
         """Sound went to a listener, who plays it as it comes."""
-        self.deadline = self.dry_at = max(self.dry_at or now, now) + seconds
+        self._chunk_s = seconds / self._speed
+        self._lasts_until(max(self.dry_at or now, now) + self._chunk_s, seconds)
 
-    def told(self, buffered_s: float, now: float) -> None:
+    def queued(self, chunks: int) -> None:
+        self.queued_s = chunks * self._chunk_s
+
+    def told(self, buffered_s: float, queued_s: float, now: float) -> None:
         """Another process says how much sound the listener has left."""
-        self.deadline = self.dry_at = now + buffered_s
+        self.queued_s = queued_s
+        self._lasts_until(now + buffered_s, 0)
+
+    def ended(self) -> None:
+        """All of this answer has been made, though it may still be playing."""
+        if self._audience is not None:
+            self._audience.leave(self)
 
     def interrupted(self, now: float) -> None:
-        self.dry_at = None
-        self.served(now)
+        self.ended()
+        self.dry_at, self.queued_s = None, 0.0
+        self.take_turns(now)
+
+    def _lasts_until(self, dry_at: float, speech_s: float) -> None:
+        if self._audience is not None and dry_at > (self.dry_at or 0) + 0.01:  # Else it is old news, told again.
+            self._audience.heard(self, speech_s)
+        self.deadline = self.dry_at = dry_at
+
+
+class Audience:
+    """The listeners of one process, from their first sound until their answer is made."""
+
+    def __init__(self) -> None:
+        self._listeners: set[Pace] = set()
+        self._served = self._moved = False
+        self._speech_s = 0.0
+        self._busy_s = self._chunks = 0.0  # both fade
+
+    def served(self, pace: Pace) -> None:
+        self._served = self._served or pace in self._listeners
+
+    def heard(self, pace: Pace, speech_s: float) -> None:
+        if pace in self._listeners:
+            self._speech_s += speech_s
+            self._busy_s, self._chunks = self._busy_s * _RECALL, self._chunks * _RECALL + 1
+        self._listeners.add(pace)
+        self._moved = True
+
+    def leave(self, pace: Pace) -> None:
+        self._listeners.discard(pace)
+        self._moved = True
+
+    def review(self, step_s: float | None) -> Toil | None:
+        """Call it once the output of a step, or of none, has been passed on."""
+        busy_s = 0.0
+        if step_s is not None and self._served:
+            busy_s, self._served = step_s, False
+            self._busy_s += busy_s
+        if self._moved and self._chunks:
+            self._moved = False
+            self._leave_time(self._busy_s / self._chunks)
+        speech_s, self._speech_s = self._speech_s, 0.0
+        return Toil(busy_s, speech_s) if busy_s or speech_s else None
+
+    def _leave_time(self, chunk_cost_s: float) -> None:
+        """Listeners who will run dry together are served one after another, so the first must begin sooner."""
+        begin_by = math.inf
+        for pace in sorted(self._listeners, key=lambda pace: pace.dry_at or 0, reverse=True):
+            assert pace.dry_at is not None
+            begin_by = min(begin_by, pace.dry_at) - chunk_cost_s
+            pace.margin_s = max(_PATIENCE_S, pace.dry_at - begin_by + _LONG_STEP_S)

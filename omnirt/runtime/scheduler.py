@@ -158,11 +158,17 @@ class Scheduler:
         """Those that have one row to run and those that have more, each in the order of service."""
         decodes: list[Request] = []
         prompts: list[Request] = []
+        ahead: list[Request] = []
         now = time.monotonic()
         for request in requests:
             lease = request.lease
             if lease and not (lease.in_flight or request.pace.paused) and (pending := request.pending):
-                (decodes if pending == 1 else prompts).append(request)
+                if request.pace.dry_at and pending == 1 and request.pace.far_ahead(now, self._replayable):
+                    ahead.append(request)
+                else:
+                    (decodes if pending == 1 else prompts).append(request)
+        if not (decodes or prompts):
+            decodes = ahead
         if len(decodes) > self._step_size or not self._replayable:  # Else they all run at once.
             decodes.sort(key=lambda request: request.pace.due(now))
         if prompts:

@@ -52,9 +52,9 @@ class Outlet:
             self._untaken_bytes -= self._untaken.popleft()
         self._pace.paused = self._untaken_bytes > WINDOW_BYTES
         if receipt.buffered_s is not None and receipt.received >= self._epoch_began:
-            self._pace.told(receipt.buffered_s, now)
+            self._pace.told(receipt.buffered_s, receipt.queued_s, now)
             if receipt.backlog and self._pace.running_dry(now):  # More input would not help the listener.
-                self._pace.interrupted(now)
+                self._pace.take_turns(now)
 
     def check(self, timeout_s: float) -> None:
         if (self._pace.paused or not self.delivered) and time.monotonic() - self._moved_at > timeout_s:
@@ -83,4 +83,4 @@ class Inlet:
             return None
         buffered_s = None if dry_at is None or news[1:] == self._told[1:] else dry_at - time.monotonic()
         self._told = news
-        return Receipt(self.source.leg, self._received, self._taken, backlog, buffered_s)
+        return Receipt(self.source.leg, self._received, self._taken, backlog, buffered_s, self._pace.queued_s)

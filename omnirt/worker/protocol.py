@@ -6,6 +6,7 @@ from omnirt.models.base import Hop
 from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.registry import Sources
 from omnirt.runtime.messages import StageLoad, StageOutput, Update
+from omnirt.runtime.pace import Toil
 from omnirt.runtime.scheduler import Capacity
 
 PULSE_S = 0.5
@@ -102,6 +103,7 @@ class Receipt(Struct, frozen=True, tag=True, array_like=True):
     taken: int  # those of them that no longer wait for the stage
     backlog: int  # the updates that do
     buffered_s: float | None  # the sound that the listener has left
+    queued_s: float  # and that which waits to be voiced
 
 
 class Parcel(Struct, frozen=True, tag=True):
@@ -143,6 +145,7 @@ class Report(Struct, frozen=True, tag=True):
     step: tuple[int, float] | None = None  # the stage that ran, and for how many seconds
     ended: list[str] = []  # legs that have finished, and whose output has arrived
     transfers: list[Transfer] = []
+    toil: Toil | None = None
 
 
 Command = Start | Feed | Conclude | Abort | Parcel

@@ -12,7 +12,7 @@ from omnirt.errors import EngineError
 from omnirt.runtime.edge import Link
 from omnirt.runtime.failure import failure_of
 from omnirt.runtime.messages import Audio, Cue, Finish, Hidden, Payload, ReplacePrompt, StageOutput, Update, Usage
-from omnirt.runtime.pace import Pace
+from omnirt.runtime.pace import Audience, Pace
 from omnirt.runtime.stage import Stage
 from omnirt.worker.flow import Inlet, Outlet, size_of
 from omnirt.worker.protocol import Address, Carry, Receipt, Report, Start, Transfer
@@ -46,6 +46,7 @@ class Router:
         self._legs: dict[str, _Leg] = {}
         self._fed: dict[str, _Leg] = {}  # by another process
         self._requests = self._serial = 0
+        self._audience = Audience()
         self._early: list[Carry] = []  # for legs whose `Start` is still on its way from the engine
         self._outputs: list[tuple[int, StageOutput]] = []
         self._ended: list[str] = []
@@ -57,7 +58,7 @@ class Router:
 
     def expect(self, start: Start) -> None:
         """Note a leg, so that it can be fed and aborted while it is being prepared."""
-        pace = Pace()
+        pace = Pace(self._audience, start.playback_speed) if start.playback_speed else Pace()
         inlet = Inlet(start.source, pace) if start.source else None
         outlet = Outlet(start.sink, start.serial, pace) if start.sink else None
         stages, emitting = {hop.stage for hop in start.route}, {hop.stage for hop in start.route if hop.emits}
@@ -128,6 +129,7 @@ class Router:
     def abort(self, name: str) -> None:
         if leg := self._legs.pop(name, None):
             self._fed.pop(name, None)
+            leg.pace.ended()
             self._requests -= leg.outlet is None
             for hop in leg.start.route:
                 self.stages[hop.stage].abort(name)
@@ -162,7 +164,8 @@ class Router:
         transfers = self._post() if self._fed or self._parcels else []
         outputs, ended, self._outputs, self._ended = self._outputs, self._ended, [], []
         loads = {index: stage.load() for index, stage in self.stages.items()}
-        return Report(outputs, self._requests, loads, step, ended, transfers)
+        toil = self._audience.review(step and step[1])
+        return Report(outputs, self._requests, loads, step, ended, transfers, toil)
 
     def _post(self) -> list[Transfer]:
         for name, leg in self._fed.items():
@@ -198,10 +201,6 @@ class Router:
             self._outputs.append((stage, shown))
         elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
-        if speed := leg.start.playback_speed:
-            for item in output.items:
-                if isinstance(item, Audio):
-                    leg.pace.heard(len(item.samples) / item.sample_rate / speed, time.monotonic())
         if finish and finish.failed:
             self.abort(name)
         elif stage != leg.last:
@@ -212,6 +211,17 @@ class Router:
             self._sizes[address, stage] += size
         elif finish:
             self.conclude(name)
+        if leg.start.playback_speed:
+            self._keep_pace(leg, stage, output)
+
+    def _keep_pace(self, leg: _Leg, stage: int, output: StageOutput) -> None:
+        for item in output.items:
+            if isinstance(item, Audio):
+                leg.pace.heard(len(item.samples) / item.sample_rate, time.monotonic())
+        if not leg.outlet:
+            leg.pace.queued(self.stages[leg.last].backlog(leg.start.leg))
+        if (output.turn and stage == leg.last) or leg.start.leg not in self._legs:
+            leg.pace.ended()
 
     def _cross(self, leg: _Leg, stage: int, output: StageOutput) -> None:
         if stage in leg.links:

@@ -9,7 +9,7 @@ from omnirt.models.base import Hop
 from omnirt.runtime import wire
 from omnirt.runtime.edge import Link
 from omnirt.runtime.messages import Append, EndInput, ReplacePrompt, SamplingParams
-from omnirt.runtime.pace import Pace
+from omnirt.runtime.pace import Pace, Toil
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
@@ -142,6 +142,20 @@ def test_writer_learns_how_much_the_listener_has_left_until_it_is_interrupted(ri
     pair.deliver()  # with a receipt from before the interruption
     assert pair.writer.stages[0].deadline() < time.monotonic() + 500
     assert sounds(pair.finish()) == spoken(rig, rig.prompt(6, seed=1))
+
+
+def test_writer_learns_how_much_waits_to_be_voiced_and_reports_its_steps_for_the_listener(rig):
+    pair = Pair(rig, seconds=5, speed=1).start_speaker()
+    run(pair.writer, steps=10)
+    pair.deliver()
+    run(pair.speaker, steps=1)
+    pair.deliver()
+    (work,) = step = (writer := pair.writer.stages[0]).start_step()
+    pace, now = work.request.pace, time.monotonic()
+    assert pace.far_ahead(now, writes=True) and not pace.far_ahead(now, writes=False)
+    writer.run_step(step)
+    writer.finish_step(step)
+    assert pair.writer.collect((0, 0.25)).toil == Toil(0.25, 0)
 
 
 def test_speaker_that_works_through_a_long_backlog_is_not_taken_for_stuck(rig, monkeypatch):

@@ -86,6 +86,28 @@ def test_listener_nearest_to_running_dry_goes_first(rig):
     assert [name for name, _ in sounds(run(router)[1])] == ["ample", "short", "short", "short", "ample", "ample"]
 
 
+def test_speech_far_ahead_of_playback_gets_no_step_while_another_request_wants_one(rig):
+    router = router_of(rig)
+    for name, seconds in (("ahead", 5000), ("near", 1)):
+        start(router, name, Hop(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
+    assert [name for name, _ in sounds(run(router)[1])] == ["ahead", "near", "near", "near", "ahead", "ahead"]
+
+
+def test_writer_leaves_out_a_listener_whose_text_is_far_ahead_though_not_yet_voiced(rig):
+    router, long = router_of(rig), SamplingParams(temperature=0, max_tokens=8)
+    prompt = [Append(rig.prompt(4))]
+    start(router, "heard", Hop(0, long, prompt), Hop(1, long, edge={"seconds": 7}, emits=True), speed=1)
+    run(router, steps=2)
+    start(router, "read", Hop(0, long, prompt))
+    writer, steps = router.stages[0], []
+    while step := writer.start_step():
+        writer.run_step(step)
+        writer.finish_step(step)
+        router.collect()
+        steps.append({work.request.id for work in step})
+    assert steps == 2 * [{"heard", "read"}] + 6 * [{"read"}] + 5 * [{"heard"}]
+
+
 def test_request_that_waits_for_a_slot_does_not_starve_the_other_stages(rig):
     router = Router({0: rig.actor(slots=1).runner, 1: rig.stepwise(Vocoder()).runner}, None, None)
     for name in ("running", "waiting"):

@@ -76,7 +76,7 @@ class _Connection:
         fields = {"sentence_text": sentence.text, "format": output.format, "sample_rate": output.rate}
         await self._send_event("audio.start", **place, **fields, **({"ignored": ignored} if ignored else {}))
         try:
-            async with aclosing(self._audio(sentence)) as frames:
+            async with aclosing(self._audio(sentence, continues=place["sentence_index"] > 0)) as frames:
                 async for frame in frames:
                     if isinstance(frame, Done):
                         reason = frame.reason
@@ -87,11 +87,11 @@ class _Connection:
             await self._send_error(error)
         await self._send_event("audio.done", **place, total_bytes=sent, error=reason == "error", finish_reason=reason)
 
-    async def _audio(self, sentence: Sentence) -> AsyncGenerator[bytes | Done, None]:
+    async def _audio(self, sentence: Sentence, continues: bool) -> AsyncGenerator[bytes | Done, None]:
         delivery, output = sentence.delivery, sentence.delivery.output
         playback_speed = output.speed if delivery.streamed else None
         audio, held = AudioStream(output), []
-        async with aclosing(self._engine.speak(sentence.text, delivery.options, playback_speed)) as events:
+        async with aclosing(self._engine.speak(sentence.text, delivery.options, playback_speed, continues)) as events:
             async for item in events:
                 if delivery.streamed and isinstance(item, Audio | Done):
                     for piece in await (audio.push(item) if isinstance(item, Audio) else audio.finish()):
