@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.cli.plan import describe
 from omnirt.config.schema import INIT_TIMEOUT_S
 from omnirt.errors import OmnirtError
+from omnirt.importing import uncollected
 from omnirt.server.options import ServerOptions, SpeechFormat, StreamForm
 
 logger = logging.getLogger(__name__)
@@ -59,21 +60,28 @@ def serve(
     os.environ[logs.FORMAT_VARIABLE] = log_format
     logs.configure("")
     logger.info("Starting omnirt")
-    import uvloop
+    from omnirt.engine.head_start import correct, head_start
 
-    from omnirt.engine.core import Engine
-    from omnirt.engine.setup import sources_required
-    from omnirt.engine.spans import exporting_spans
-    from omnirt.media.fetch import UrlPolicy
-    from omnirt.platforms.discovery import load_platform
-    from omnirt.server import run
+    with _failure_logged(log_format), head_start() as early, ExitStack() as stack:
+        with uncollected():
+            from omnirt.engine.setup import sources_required
+            from omnirt.platforms.discovery import load_platform
 
-    with _failure_logged(log_format), exporting_spans(otlp_traces_endpoint):
-        platform = load_platform(flags.device)
-        deployment, sources = flags.resolve(platform.name, starter=True)
-        for line in deployment.unhonoured:
-            logger.warning("Not honoured: %s", line)
-        with run.bind(host, port) as listener:
+            platform = load_platform(flags.device)
+            deployment, sources = flags.resolve(platform.name, starter=True)
+            for line in deployment.unhonoured:
+                logger.warning("Not honoured: %s", line)
+            correct(early, deployment, platform)
+
+            import uvloop
+
+            from omnirt.engine.core import Engine
+            from omnirt.engine.spans import exporting_spans
+            from omnirt.media.fetch import UrlPolicy
+            from omnirt.server import run
+
+            stack.enter_context(exporting_spans(otlp_traces_endpoint))
+            listener = stack.enter_context(run.bind(host, port))
             engine = Engine(
                 sources_required(deployment, sources),
                 deployment,
@@ -83,17 +91,18 @@ def serve(
                 data_dir=data_dir,
                 init_timeout_s=init_timeout,
                 progress=logger.info,
+                early=early,
             )
-            for line in describe(engine.plan):
-                logger.info(line.capitalize()[0] + line[1:])
-            shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-            url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
-            logger.info("Starting at %s", url)
-            example = _example(url, engine.pipeline.tasks, engine.library.has_default(), bool(api_key))
-            last_line = f"Ready at {url}  Try: {example}"
-            origins = tuple(allowed_origin or ())
-            options = ServerOptions(api_key, audio_stream_form, speech_format, origins, drain_timeout)
-            uvloop.run(run.serve(engine, options, listener, lambda: logger.info(last_line)))
+        for line in describe(engine.plan):
+            logger.info(line.capitalize()[0] + line[1:])
+        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
+        logger.info("Starting at %s", url)
+        example = _example(url, engine.pipeline.tasks, engine.library.has_default(), bool(api_key))
+        last_line = f"Ready at {url}  Try: {example}"
+        origins = tuple(allowed_origin or ())
+        options = ServerOptions(api_key, audio_stream_form, speech_format, origins, drain_timeout)
+        uvloop.run(run.serve(engine, options, listener, lambda: logger.info(last_line)))
 
 
 @contextmanager

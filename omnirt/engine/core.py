@@ -20,6 +20,7 @@ from omnirt.engine.layout import Replica
 from omnirt.engine.metrics import Metrics
 from omnirt.engine.painting import Easel
 from omnirt.engine.plan import make_plan
+from omnirt.engine.process import Processes
 from omnirt.engine.sampling import resolve_sampling
 from omnirt.engine.traffic import Events, Traffic, too_long
 from omnirt.engine.videos.jobs import Videos
@@ -76,6 +77,7 @@ class Engine:
         data_dir: Path | None = None,
         init_timeout_s: float = INIT_TIMEOUT_S,
         progress: Callable[[str], None] = logger.info,
+        early: Processes | None = None,
     ) -> None:
         """Reads configs and plans memory. Weights are fetched by `download` and loaded by `start`."""
         scratch.sweep()
@@ -84,7 +86,7 @@ class Engine:
         self.media = MediaReader(self.pipeline, deployment.limits, policy)
         recordings = Recordings(self.pipeline, self.media.decoder, self._hear)
         self.library = VoiceLibrary(self.pipeline, recordings, deployment.limits, policy, data_dir, sources.voice)
-        self._executor = executor = _open_executor(deployment, platform, init_timeout_s, progress)
+        self._executor = executor = _open_executor(deployment, platform, init_timeout_s, progress, early)
         try:
             self.plan = plan = make_plan(self.pipeline, deployment, platform, executor.place)
             for spec in self.pipeline.stages:
@@ -298,10 +300,14 @@ class Engine:
 
 
 def _open_executor(
-    deployment: Deployment, platform: Platform, timeout_s: float, progress: Callable[[str], None]
+    deployment: Deployment,
+    platform: Platform,
+    timeout_s: float,
+    progress: Callable[[str], None],
+    early: Processes | None,
 ) -> Executor:
     if deployment.executor == "local":
-        return Executor(platform)
+        return Executor(platform, early)
     from omnirt.engine.cluster import RayExecutor
 
     return RayExecutor(platform, timeout_s, progress)

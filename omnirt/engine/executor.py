@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from omnirt.engine.layout import Layout
-from omnirt.engine.process import Job, run_worker
+from omnirt.engine.process import Job, Processes, run_worker
 from omnirt.errors import ConfigError
 from omnirt.platforms.base import Platform
 from omnirt.worker.protocol import Host
@@ -34,8 +34,8 @@ def measure_rooms(platform: Platform, devices: Sequence[int], names: Sequence[in
 class Executor:
     ip: str | None = None  # at which workers reach the server, if any may be on another host
 
-    def __init__(self, platform: Platform) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, early: Processes | None = None) -> None:
+        self._platform, self._early = platform, early
         self._devices: list[int] = []
 
     def place(self, layout: Layout) -> dict[int, Room]:
@@ -45,7 +45,9 @@ class Executor:
 
     async def run(self, worker: int, jobs: Sequence[Job]) -> str:
         """Run a worker until it ends, and say how it did. Cancelling this ends it."""
-        return await run_worker(jobs, [self._platform.confinement(job.devices, self._devices) for job in jobs], Host())
+        confinements = [self._platform.confinement(job.devices, self._devices) for job in jobs]
+        early, self._early = self._early, None
+        return await run_worker(jobs, confinements, Host(), early)
 
     def close(self) -> None:
         pass

@@ -8,17 +8,21 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from omnirt.platforms.base import Confinement
 from omnirt.scratch import SHARED_MEMORY, Scratch
-from omnirt.worker.protocol import Host, Launch
+
+if TYPE_CHECKING:  # They import torch, and a worker is started before that.
+    from omnirt.platforms.base import Confinement
+    from omnirt.worker.protocol import Host, Launch
 
 _DEFAULTS = {"MALLOC_ARENA_MAX": "1"}  # With an arena for each thread, each keeps its own high-water mark.
 _ENDING_S = 30.0  # A process that is stuck in a driver cannot be killed.
@@ -29,49 +33,93 @@ class Job:
     """One process."""
 
     name: int  # its device, as the deployment numbers them
-    launch: Launch
+    launch: "Launch"
     devices: list[int]  # that it sees
     environment: dict[str, str]
     directory: Path  # the server's, which a model's folder may be relative to
 
 
-async def run_worker(jobs: Sequence[Job], confinements: Sequence[Confinement], host: Host) -> str:
-    """Run until one of the processes ends, and say how it did. Then, or when cancelled, end the rest."""
-    async with contextlib.AsyncExitStack() as stack:
-        with contextlib.suppress(OSError):
-            host = replace(host, shared_folder=str(stack.enter_context(Scratch(SHARED_MEMORY))))
-        host = replace(host, folder=str(stack.enter_context(Scratch())))
-        processes = [
-            await stack.enter_async_context(_worker_process(job, confinement, host))
+@dataclass(frozen=True, slots=True)
+class Berth:
+    """What a process is started in, and cannot change once it has imported torch."""
+
+    name: int
+    environment: dict[str, str]
+    cpus: frozenset[int] | None
+    directory: Path
+
+
+class Processes:
+    """They import their libraries once started, and load nothing until they are run."""
+
+    def __init__(self) -> None:
+        self._berths: Sequence[Berth] = []
+        self._children: list[_Child] = []
+        self._folders, self._folder = contextlib.ExitStack(), ""
+
+    def start(self, berths: Sequence[Berth]) -> None:
+        """Those that are waiting in just these berths are kept."""
+        if berths == self._berths and all(child.poll() is None for child in self._children):
+            return
+        self.dismiss()
+        self._berths, self._folder = berths, str(self._folders.enter_context(Scratch()))
+        try:
+            for berth in berths:
+                self._start(berth)
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def dismiss(self) -> None:
+        """End them, unless `run` has taken that over."""
+        children, self._berths, self._children = self._children, [], []
+        for child in children:
+            with child:
+                child.kill()
+        self._folders.close()
+
+    async def run(self, launches: Sequence["Launch"], host: "Host") -> str:
+        """Run until one of them ends, and say how it did. Then, or when cancelled, end the rest."""
+        children, self._berths, self._children = self._children, [], []
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push(self._folders.pop_all())
+            host = replace(host, folder=self._folder)
+            with contextlib.suppress(OSError):
+                host = replace(host, shared_folder=str(stack.enter_context(Scratch(SHARED_MEMORY))))
+            for child in children:
+                stack.push_async_callback(child.close)
+                stack.callback(child.kill)
+            sessions = ",".join(str(child.pid) for child in children)
+            reaper = _Child("omnirt.engine.reaper", [sessions, *filter(None, (host.folder, host.shared_folder))], {})
+            stack.push_async_callback(reaper.close)
+            for child, launch in zip(children, launches, strict=True):
+                child.tell(msgspec.msgpack.encode(replace(launch, host=host)).hex())
+            await asyncio.wait([child.ended for child in children], return_when=asyncio.FIRST_COMPLETED)
+            # Ranks exit by themselves when another is killed.
+            code = min(code for child in children if (code := child.poll()) is not None)
+            return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+    def _start(self, berth: Berth) -> None:
+        loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
+        own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": self._folder}
+        child = _Child("omnirt.worker", [str(berth.name), self._folder], own | berth.environment, berth.directory)
+        self._children.append(child)
+        if berth.cpus:
+            with contextlib.suppress(ProcessLookupError):  # Its status will say why.
+                os.sched_setaffinity(child.pid, berth.cpus)
+
+
+async def run_worker(
+    jobs: Sequence[Job], confinements: Sequence["Confinement"], host: "Host", early: Processes | None = None
+) -> str:
+    processes = early or Processes()
+    processes.start(
+        [
+            Berth(job.name, confinement.environment | job.environment, confinement.cpus, job.directory)
             for job, confinement in zip(jobs, confinements, strict=True)
         ]
-        sessions = ",".join(str(process.pid) for process in processes)
-        reaper = _Child("omnirt.engine.reaper", [sessions, *filter(None, (host.folder, host.shared_folder))], {})
-        stack.push_async_callback(reaper.close)
-        await asyncio.wait([process.ended for process in processes], return_when=asyncio.FIRST_COMPLETED)
-        # Ranks exit by themselves when another is killed.
-        code = min(code for process in processes if (code := process.poll()) is not None)
-        return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-
-
-@contextlib.asynccontextmanager
-async def _worker_process(job: Job, confinement: Confinement, host: Host) -> AsyncIterator["_Child"]:
-    loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
-    own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": host.folder}
-    child = _Child(
-        "omnirt.worker", [str(job.name), host.folder], own | confinement.environment | job.environment, job.directory
     )
-    try:
-        assert child.stdin is not None
-        with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # Its status will say why.
-            if confinement.cpus:
-                os.sched_setaffinity(child.pid, confinement.cpus)
-            child.stdin.write(msgspec.msgpack.encode(replace(job.launch, host=host)).hex().encode() + b"\n")
-            child.stdin.flush()
-        yield child
-    finally:
-        child.kill()
-        await child.close()
+    return await processes.run([job.launch for job in jobs], host)
 
 
 class _Child(subprocess.Popen[bytes]):
@@ -84,9 +132,18 @@ class _Child(subprocess.Popen[bytes]):
         command = [sys.executable, "-P", "-m", module, *arguments]
         here = directory if directory.is_dir() else None
         super().__init__(command, stdin=subprocess.PIPE, cwd=here, env=variables, start_new_session=True)
+
+    @cached_property
+    def ended(self) -> asyncio.Future[int]:
         status: Future[int] = Future()
-        self.ended = asyncio.wrap_future(status)
         threading.Thread(target=lambda: status.set_result(self.wait()), daemon=True).start()
+        return asyncio.wrap_future(status)
+
+    def tell(self, line: str) -> None:
+        assert self.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # Its status will say why.
+            self.stdin.write(f"{line}\n".encode())
+            self.stdin.flush()
 
     async def close(self) -> None:
         assert self.stdin is not None

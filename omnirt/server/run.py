@@ -106,7 +106,7 @@ async def _load(engine: Engine, stopped: asyncio.Future[None]) -> bool:
     """False if a signal came first."""
     await _first(downloading := asyncio.create_task(asyncio.to_thread(engine.download)), stopped)
     if not downloading.done():
-        os._exit(0)  # Its thread cannot be interrupted, and there is no worker to end yet.
+        os._exit(0)  # Its thread cannot be interrupted, and a worker that waits for its launch ends by itself.
     downloading.result()
     await _first(starting := asyncio.create_task(engine.start()), stopped)
     starting.cancel()

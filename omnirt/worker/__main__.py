@@ -7,12 +7,18 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
+from importlib import import_module
 from typing import NoReturn
 
 from omnirt import logs
+from omnirt.importing import uncollected
 
 logger = logging.getLogger("omnirt.worker")
+
+# The slowest of what nearly every model needs. A process that was started early imports them while it waits.
+_LIKELY = ("transformers", "transformers.models.auto.tokenization_auto", "transformers.activations")
 
 
 def _or_exit(task: Callable[[], None]) -> NoReturn:
@@ -29,26 +35,33 @@ def _in_background(task: Callable[[], None]) -> None:
     threading.Thread(target=_or_exit, args=[task], daemon=True).start()
 
 
-def _outlive_nobody(folder: str) -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
+def _outlive_nobody(folder: str, encoded_launch: Future[bytes]) -> None:
+    # Not through `sys.stdin`, whose lock a forked child would inherit.
+    line = b""
+    while piece := os.read(sys.stdin.fileno(), 2**16):
+        if (line := line + piece).endswith(b"\n"):
+            encoded_launch.set_result(bytes.fromhex(line.decode()))
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(encoded_launch: bytes) -> None:
+def _serve(encoded_launch: Future[bytes]) -> None:
     # Imported late: the thread that watches the engine must already run during these seconds.
-    import msgspec
-    import zmq
+    with uncollected():
+        import msgspec
+        import zmq
 
-    from omnirt.errors import OmnirtError
-    from omnirt.worker import sockets
-    from omnirt.worker.loading import load_stages
-    from omnirt.worker.loop import StepLoop
-    from omnirt.worker.post import Post
-    from omnirt.worker.protocol import Address, Broken, Command, Launch, Notice, Ready
-    from omnirt.worker.router import Router
+        from omnirt.errors import OmnirtError
+        from omnirt.worker import sockets
+        from omnirt.worker.loading import load_stages
+        from omnirt.worker.loop import StepLoop
+        from omnirt.worker.post import Post
+        from omnirt.worker.protocol import Address, Broken, Command, Launch, Notice, Ready
+        from omnirt.worker.router import Router
 
-    launch, context = msgspec.msgpack.decode(encoded_launch, type=Launch), zmq.Context()
+        for name in itertools.takewhile(lambda _: not encoded_launch.done(), _LIKELY):
+            import_module(name)
+
+    launch, context = msgspec.msgpack.decode(encoded_launch.result(), type=Launch), zmq.Context()
     notices = sockets.connect(context, launch.notices, launch.secret)
     inbox, endpoint = sockets.listen(context, launch.host, f"inbox-{launch.process}", launch.secret)
     unpack = sockets.Unpacker[Command](Command, launch.host.shared_folder)
@@ -82,8 +95,8 @@ def _serve(encoded_launch: bytes) -> None:
 
 def main(device: str, folder: str) -> None:
     logs.configure(f"worker {device}")
-    encoded_launch = bytes.fromhex(sys.stdin.readline())
-    _in_background(partial(_outlive_nobody, folder))
+    encoded_launch: Future[bytes] = Future()
+    _in_background(partial(_outlive_nobody, folder, encoded_launch))
     _or_exit(partial(_serve, encoded_launch))
 
 

@@ -5,10 +5,12 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
+from omnirt.importing import uncollected
 from omnirt.models.base import StageSetup, StageSpec
 from omnirt.models.diffusion.base import PainterSpec, Studio
 from omnirt.models.registry import open_pipeline
@@ -37,17 +39,32 @@ class Hosted:
 def load_stages(
     launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None], give_up: Callable[[str], None]
 ) -> Hosted:
-    platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
+    with uncollected():
+        platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
     led: dict[int, StageLaunch] = {}
     stages: dict[int, Stage] = {}
     measured: dict[int, Measured] = {}
     followers: list[Follower | Rank] = []
     reserved = 0  # for the steps of stages that are not measured
-    for settings, mesh in _own_stages(launch, platform):
-        index, dtype, capacity, group = settings.stage, getattr(torch, settings.dtype), settings.capacity, mesh.whole
+    own = _own_stages(launch, platform)
+
+    def setup_of(settings: StageLaunch) -> StageSetup:
+        dtype = getattr(torch, settings.dtype)
+        return StageSetup(platform, dtype, settings.capacity, wake, settings.stall_timeout_s)
+
+    def build(settings: StageLaunch) -> tuple[Stage, float]:
+        began = time.monotonic()
+        return specs[settings.stage].build(setup_of(settings)), time.monotonic() - began
+
+    # A runtime of its own loads on one core, mostly without the GIL, so it can do that beside the others.
+    pool = ThreadPoolExecutor(1)
+    aside = {settings.stage: pool.submit(build, settings) for settings, _ in own if specs[settings.stage].on_host}
+    pool.shutdown(wait=False)
+    for settings, mesh in own:
+        began, setup = time.monotonic(), setup_of(settings)
+        index, dtype, capacity, group = settings.stage, setup.dtype, settings.capacity, mesh.whole
         spec, rank = specs[index].split(group) if group.size > 1 else specs[index], None
         spec = spec.quantized() if settings.int8 else spec
-        began, setup = time.monotonic(), StageSetup(platform, dtype, capacity, wake, settings.stall_timeout_s)
         if isinstance(spec, PainterSpec) and settings.arrangement:
             spec = painter = spec.arranged(settings.arrangement)
             rank = Rank(painter.painter(Studio(platform, dtype, settings.arrangement, mesh)), mesh, platform, give_up)
@@ -59,6 +76,10 @@ def load_stages(
             led[index] = settings
             if rank:
                 stages[index] = setup.runner(Denoising(rank))
+            elif index in aside:
+                stage, seconds = aside[index].result()
+                began = time.monotonic() - seconds
+                stages[index] = _warm(spec, stage)
             elif platform.dedicated_memory and (inputs := spec.heaviest(capacity)):
                 measured[index] = measure(spec, setup, inputs)
             else:

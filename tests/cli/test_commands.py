@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -68,8 +69,10 @@ def test_bare_plan_is_the_starter_cascade():
 )
 def test_serve_refuses_in_one_line_before_loading(monkeypatch, arguments, cause):
     monkeypatch.setattr("sys.argv", ["omnirt", "serve", "--port", "0", *arguments])
+    children = set(psutil.Process().children())
     with pytest.raises(SystemExit, match=f"^error: .*{cause}"):
         main()
+    assert set(psutil.Process().children()) <= children
 
 
 def test_port_in_use_is_refused_before_loading(monkeypatch):

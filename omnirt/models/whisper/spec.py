@@ -48,7 +48,8 @@ class WhisperSpec(StageSpec):
         return WhisperModel(platform, network, self._vocabulary, self.kv_shape, self.max_context)
 
     def warm_up(self) -> Snapshot:
-        return Snapshot({"samples": torch.arange(SAMPLE_RATE).sin()})
+        # With no language it would be unsure of one, and start again in a whole context instead of writing.
+        return Snapshot({"samples": torch.arange(SAMPLE_RATE).sin(), "options": Listening("en")})
 
     def heaviest(self, capacity: Capacity) -> list[Update]:
         return [Snapshot({"samples": torch.arange(WINDOW_SAMPLES).sin()})] * capacity.max_num_seqs

@@ -8,6 +8,10 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
+# An idle OpenMP thread spins for about the gap between two ops, then sleeps. By default it spins for milliseconds, on
+# a core that the front end or an ONNX session is waiting for. At 1,000 it sleeps between a vocoder's ops, and waking it
+# halves that stage's speed.
+_SPIN_COUNT = 4000
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -17,6 +21,16 @@ def usable_cores(root: Path = _ROOT) -> int:
     """
     physical = len(_cores(root)) or psutil.cpu_count(logical=False) or 1
     return max(1, min([physical, *(math.floor(quota) for quota in _cpu_quotas(root))]))
+
+
+def thread_environment() -> dict[str, str]:
+    """For a process that has all the cores. Only what the user has not set."""
+    environment = {}
+    if not os.environ.get("OMP_NUM_THREADS"):
+        environment["OMP_NUM_THREADS"] = str(usable_cores())
+    if not (os.environ.get("GOMP_SPINCOUNT") or os.environ.get("OMP_WAIT_POLICY")):
+        environment["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
+    return environment
 
 
 def share_cores(shares: Sequence[int], count: int, root: Path = _ROOT) -> tuple[frozenset[int] | None, int]:

@@ -13,15 +13,11 @@ from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
 from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
 from omnirt.platforms.base import Confinement, KvShape, LayerStack, Linear, Platform
-from omnirt.platforms.cpu.host import share_cores, usable_cores, usable_memory
+from omnirt.platforms.cpu.host import share_cores, thread_environment, usable_memory
 from omnirt.platforms.cpu.runner import CpuRunner
 from omnirt.runtime.runner import ModelRunner
 
 _KERNELS_VARIABLE = "OMNIRT_CPU_KERNELS"
-# An idle OpenMP thread spins for about the gap between two ops, then sleeps. By default it spins for milliseconds, on
-# a core that the front end or an ONNX session is waiting for. At 1,000 it sleeps between a vocoder's ops, and waking it
-# halves that stage's speed.
-_SPIN_COUNT = 4000
 
 
 def _choose_library() -> tuple[Library | None, str]:
@@ -88,13 +84,7 @@ class CpuPlatform(Platform):
         return Confinement(environment, cpus)
 
     def worker_environment(self) -> dict[str, str]:
-        """Only what the user has not set."""
-        environment = {}
-        if not os.environ.get("OMP_NUM_THREADS"):
-            environment["OMP_NUM_THREADS"] = str(usable_cores())
-        if not (os.environ.get("GOMP_SPINCOUNT") or os.environ.get("OMP_WAIT_POLICY")):
-            environment["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
-        return environment
+        return thread_environment()
 
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
         size = torch.Size((blocks, self.block_size, shape.kv_heads, shape.head_dim))

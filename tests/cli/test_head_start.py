@@ -1,0 +1,62 @@
+"""The worker that `omnirt serve` starts before it has imported or planned anything."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from omnirt.config.loader import load_deployment
+from omnirt.engine.head_start import correct, head_start
+from omnirt.engine.process import Berth
+from omnirt.platforms.discovery import load_platform
+from tests.serving import OMNIRT, Server, gone, wait_until, worker_below
+
+
+@pytest.fixture
+def started():
+    others = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - others
+
+
+def test_guess_is_kept_for_one_cpu_device_and_dismissed_for_two(started):
+    cpu = load_platform("cpu")
+    with head_start() as early:
+        guessed = started()
+        correct(early, load_deployment(), cpu)
+        assert len(guessed) == 1 and started() == guessed
+        correct(early, load_deployment(every_stage={"tensor_parallel_size": 2}), cpu)
+        assert not started()
+
+
+def test_process_that_lacks_a_variable_or_has_died_is_replaced(started):
+    berths = [Berth(0, {"STAGE_SETTING": "1"}, None, Path.cwd())]
+    with head_start() as early:
+        (guessed,) = started()
+        early.start(berths)
+        (second,) = started()
+        assert gone(guessed) and wait_until(second.environ, "its variables")["STAGE_SETTING"] == "1"
+        second.kill()
+        wait_until(lambda: gone(second), "its end")
+        early.start(berths)
+        (third,) = started()
+        assert not gone(third)
+    assert not started()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_server_that_is_ended_while_it_imports_leaves_no_worker_and_no_folder(tiny_model, ending):
+    with subprocess.Popen([*OMNIRT, "serve", "--port", "0", str(tiny_model)]) as server:
+        worker = wait_until(lambda: worker_below(server.pid, 0), "the worker")
+        folder = Path(worker.cmdline()[-1])
+        server.send_signal(ending)
+    wait_until(lambda: gone(worker) and not folder.exists(), "the worker and its folder to go", 30)
+
+
+@pytest.mark.slow
+def test_worker_that_serves_is_the_one_that_was_started_first(tiny_model):
+    with Server(tiny_model) as server:
+        first, *later = sorted(psutil.Process(server.process.pid).children(), key=psutil.Process.create_time)
+        # The others are started with the launch, within a few ticks of the clock.
+        assert first == server.worker() and later[0].create_time() - first.create_time() > 0.5
