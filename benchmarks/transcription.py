@@ -26,35 +26,32 @@ from benchmarks.servers import OMNIRT_SERVE, serving
 MODEL = "openai/whisper-base"
 # Both sides are told it. To find it, transformers would run its encoder a second time.
 _LANGUAGE = "en"
+_NARROW, _WIDE = "transformers, bfloat16", "transformers, float32"
 _RATE = 16_000
 _SETTLE_S = 0.3  # One side's threads spin for a while after a round.
 
 Transcriber = Callable[[Sequence[bytes]], list[str]]
 
 
-def measure(clips: Path, rounds: int = 5) -> dict[str, Any]:
+def measure(clips: Path, rounds: int = 3) -> dict[str, Any]:
     """`clips` holds 16-bit mono WAV files, and transcripts.tsv with a file's name and its words on each line.
 
-    Rounds may repeat the clips, since omnirt's prefix cache is off and neither side has another.
+    Rounds may repeat the clips, since omnirt's prefix cache is off and neither side has another. transformers'
+    float32 stays in only if it was the faster in the warm-up.
     """
     with (clips / "transcripts.tsv").open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row]
     files, truth = [(clips / row[0]).read_bytes() for row in rows], [row[-1] for row in rows]
     with _served(len(files)) as omnirt:
-        sides = {"omnirt": omnirt, **{f"transformers, {dtype}": _batched(dtype) for dtype in ("bfloat16", "float32")}}
-        seconds: dict[str, list[float]] = {name: [] for name in sides}
-        errors = dict.fromkeys(sides, 0.0)
-        for _ in range(1 + rounds):
-            for name, transcribe in sides.items():
-                time.sleep(_SETTLE_S)
-                began = time.perf_counter()
-                heard = transcribe(files)
-                seconds[name].append(time.perf_counter() - began)
-                errors[name] = max(errors[name], jiwer.wer(_words(truth), _words(heard)))
-    figures = {
-        name: {"seconds": median(times[1:]), "rounds_s": times[1:], "word_error_rate": errors[name]}
-        for name, times in seconds.items()  # The first round warms up.
-    }
+        sides = {"omnirt": omnirt, _NARROW: _batched("bfloat16"), _WIDE: _batched("float32")}
+        warm_up = {name: _round(transcribe, files, truth)[0] for name, transcribe in sides.items()}
+        if warm_up[_WIDE] > warm_up[_NARROW]:
+            del sides[_WIDE]
+        runs = [{name: _round(transcribe, files, truth) for name, transcribe in sides.items()} for _ in range(rounds)]
+    figures: dict[str, dict[str, Any]] = {}
+    for name in sides:
+        times, errors = zip(*(run[name] for run in runs), strict=True)
+        figures[name] = {"seconds": median(times), "rounds_s": list(times), "word_error_rate": max(errors)}
     theirs = min(side["seconds"] for name, side in figures.items() if name != "omnirt")
     return {
         "clips": len(files),
@@ -62,6 +59,14 @@ def measure(clips: Path, rounds: int = 5) -> dict[str, Any]:
         "sides": figures,
         "lead": theirs / figures["omnirt"]["seconds"],
     }
+
+
+def _round(transcribe: Transcriber, files: Sequence[bytes], truth: Sequence[str]) -> tuple[float, float]:
+    """Its seconds and its word error rate."""
+    time.sleep(_SETTLE_S)
+    began = time.perf_counter()
+    heard = transcribe(files)
+    return time.perf_counter() - began, jiwer.wer(_words(truth), _words(heard))
 
 
 @contextmanager
@@ -109,5 +114,5 @@ def _words(texts: Sequence[str]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path, help="a folder of WAV files with a transcripts.tsv")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     print(json.dumps(measure(**vars(parser.parse_args())), indent=2))
