@@ -13,6 +13,7 @@ template and tokenising included, over their tokens. The reader's is the same fo
 """
 
 import argparse
+import asyncio
 import ctypes
 import gc
 import itertools
@@ -35,6 +36,7 @@ from torch import Tensor
 
 from benchmarks.servers import serving
 from omnirt.cli.bench.outcome import read_chat
+from omnirt.cli.bench.wire import Endpoint, Reply
 from omnirt.cli.bench.workloads import Workload
 from omnirt.models.base import Hop
 from omnirt.models.decoder.guide import Guides
@@ -138,6 +140,13 @@ def steps(repeats: int = 5) -> dict[str, float]:
     return rows
 
 
+async def _send(endpoint: Endpoint, route: str, bodies: Iterator[bytes], streams: int) -> list[Reply]:
+    async def caller() -> list[Reply]:
+        return [await endpoint.exchange(route, body) for body in bodies]
+
+    return list(itertools.chain(*await asyncio.gather(*(caller() for _ in range(streams)))))
+
+
 def tokens() -> dict[str, float]:
     rows, workload = {}, Workload("text", max_tokens=_STEPS)
     with serving([sys.executable, "-m", "omnirt", "serve", MODEL]) as server:
@@ -145,17 +154,10 @@ def tokens() -> dict[str, float]:
         ctypes.CDLL(None).clock_getcpuclockid(server.pid, ctypes.byref(front_end))
         server.load(Workload("text", max_tokens=2), requests=2, concurrency=2)
         for streams, requests in ((1, 2), (16, 16)):
-            bodies, replies = iter(workload.bodies(server.model, requests, streams)), []
-
-            async def caller(bodies: Iterator[bytes] = bodies, replies: list[Any] = replies) -> None:
-                replies += [await server.endpoint.exchange(workload.route, body) for body in bodies]
-
-            loop = uvloop.new_event_loop()
+            bodies = workload.bodies(server.model, requests, streams)
             began = time.clock_gettime(front_end.value), time.thread_time()
-            for task in [loop.create_task(caller()) for _ in range(streams)]:
-                loop.run_until_complete(task)
+            replies = uvloop.run(_send(server.endpoint, workload.route, iter(bodies), streams))
             spent = time.clock_gettime(front_end.value) - began[0], time.thread_time() - began[1]
-            loop.close()
             count = sum(read_chat(reply, spoken=False).output_tokens or 0 for reply in replies)
             if count != requests * _STEPS:
                 raise SystemExit(f"the server did not generate {_STEPS} tokens for each request")

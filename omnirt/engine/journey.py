@@ -1,6 +1,7 @@
 """One request in the workers: its legs, and the mailbox in which their output arrives."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
@@ -24,7 +25,10 @@ class Journey:
         self.replicas = {replica.stage: replica for replica in replicas}
         self.legs: list[Leg] = []  # those that have not ended
         self._forget = forget
-        self._mailbox = asyncio.Queue[tuple[int, StageOutput] | EngineError]()
+        # An `asyncio.Queue` makes ten calls for each token.
+        self._mailbox = deque[tuple[int, StageOutput] | EngineError]()
+        self._loop = asyncio.get_running_loop()
+        self._readers: list[asyncio.Future[None]] = []
         self._ahead: list[tuple[int, StageOutput]] = []
         self.broken = False  # some stage has finished or failed, so it takes no more input
 
@@ -36,18 +40,22 @@ class Journey:
         for index, (stage, _) in enumerate(self._ahead):
             if stage not in past:
                 return self._ahead.pop(index)
-        while not isinstance(mail := await self._mailbox.get(), EngineError):
+        while True:
+            while not self._mailbox:
+                self._readers.append(reader := self._loop.create_future())
+                await reader
+            if isinstance(mail := self._mailbox.popleft(), EngineError):
+                raise mail
             if mail[0] not in past or (mail[1].finish and mail[1].finish.failed):
                 return mail
             self._ahead.append(mail)
-        raise mail
 
     def feed(self, update: Update) -> None:
         if not self.broken:
             self.legs[0].line.send(Feed(self.legs[0].name, update))
 
     def deliver(self, leg: Leg, stage: int, output: StageOutput) -> None:
-        self._mailbox.put_nowait((stage, output))
+        self._post((stage, output))
         if output.finish:
             self.broken = True
             if output.finish.failed:
@@ -61,7 +69,7 @@ class Journey:
         self._forget(leg)
 
     def fail(self, error: EngineError) -> None:
-        self._mailbox.put_nowait(error)
+        self._post(error)
         self.close()
 
     def close(self) -> None:
@@ -70,3 +78,9 @@ class Journey:
         for leg in list(self.legs):
             leg.line.send(Abort(leg.name))
             self.ended(leg)
+
+    def _post(self, mail: tuple[int, StageOutput] | EngineError) -> None:
+        self._mailbox.append(mail)
+        while self._readers:
+            if not (reader := self._readers.pop()).cancelled():
+                reader.set_result(None)

@@ -19,6 +19,7 @@ P = ParamSpec("P")
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _BYTES = tuple(4**power for power in range(5, 14))
+_STEPS_AT_ONCE = 64  # One at a time, each would find the histogram's code out of the caches.
 _HISTOGRAMS = {
     "e2e_request_latency_s": "From a request's admission to its end",
     "request_queue_wait_s": "How long a request waited for a slot in its first stage",
@@ -60,6 +61,7 @@ class Metrics:
         self._model_name = model_name
         self._replicas = {(each.stage, each.devices[0]): each for worker in workers for each in worker.replicas}
         self._latest: dict[int, tuple[int, dict[int, StageLoad]]] = {}  # by process: its requests and loads
+        self._step_times: list[tuple[int, tuple[int, float]]] = []  # with their processes
         self._resident: dict[int, int] = {}
         self._up: set[Replica] = set()
         self._restarts: dict[int, int] = {}  # by a worker's first device
@@ -97,10 +99,18 @@ class Metrics:
     def report(self, process: int, report: Report) -> None:
         self._latest[process] = report.requests, report.loads
         if report.step:
-            self._steps[report.step[0], process].observe(report.step[1])
+            self._step_times.append((process, report.step))
+            if len(self._step_times) >= _STEPS_AT_ONCE:
+                self._record_steps()
         for transfer in report.transfers:
             self._sizes[transfer.stage, process].observe(transfer.size)
             self._sending[transfer.stage, process].observe(transfer.seconds)
+
+    @_harmless
+    def _record_steps(self) -> None:
+        times, self._step_times = self._step_times, []
+        for process, (stage, seconds) in times:
+            self._steps[stage, process].observe(seconds)
 
     def resident(self, process: int, size: int) -> None:
         self._resident[process] = size
@@ -156,6 +166,7 @@ class Metrics:
         self._video_jobs.labels(self._model_name, outcome).inc()
 
     def render(self) -> bytes:
+        self._record_steps()
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
