@@ -1,5 +1,6 @@
 """The step loop. One thread runs steps, and commands from another take effect while it does."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from omnirt.worker.router import Router
 
 IDLE_S = 3.0  # without a request; then the memory that steps have freed goes back to the system
 _PREPARERS = 2
+_COLLECT_AFTER, _OBJECTS_PER_ROW = gc.get_threshold()[0], 32
 
 
 class StepLoop:
@@ -40,6 +42,8 @@ class StepLoop:
                 self._router.feed(command.leg, command.update)
             else:
                 self._router.expect(command)
+                # A step's own objects go with it. Counted as growth, they would have each large step walk all requests.
+                gc.set_threshold(_COLLECT_AFTER + _OBJECTS_PER_ROW * len(self._router))
                 stages = self._router.stages
                 ready = [stages[hop.stage].prepared(hop.prepare) for hop in command.route if hop.prepare is not None]
                 if all(result is not None for result in ready):
