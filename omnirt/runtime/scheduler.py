@@ -58,7 +58,8 @@ class Scheduler:
             waiting = self._waiting(requests)
         self.blocked = {request.id for request in waiting + stalled}
         decodes, prompts = self._ready([r for r in requests if r not in stalled] if stalled else requests)
-        rows, encodes, step = self._step_size, self._encode_batch, []
+        rows, encodes = self._step_size, self._encode_batch
+        step: list[Work] = []
         # Decodes first, so that a long prompt never holds up a stream.
         for request in decodes + prompts:
             if not rows:
