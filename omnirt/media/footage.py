@@ -84,6 +84,8 @@ class _Scaler:
         if is_hdr(frame):  # Mapping its tones costs too much at full size.
             with self._hdr_lock:
                 picture = self._hdr_developer.picture(frame, inner[::-1] if sideways else inner, self._turn)
+        elif self._turn is None and (frame.width, frame.height) == inner == self._job.size:
+            return self._own.developer.pixels(frame, inner)
         else:
             picture = self._own.developer.picture(frame, (frame.width, frame.height), self._turn)
             picture = picture.resize(inner, Image.Resampling.LANCZOS)

@@ -181,16 +181,20 @@ class Developer:
 
     def picture(self, frame: av.VideoFrame, size: Size, turn: Image.Transpose | None) -> Image.Image:
         """It is scaled to `size`, and then turned."""
+        picture = Image.fromarray(self.pixels(frame, size))
+        return picture if turn is None else picture.transpose(turn)
+
+    def pixels(self, frame: av.VideoFrame, size: Size) -> NDArray[np.uint8]:
         layout = "rgba" if any(component.is_alpha for component in frame.format.components) else "rgb24"
         if is_hdr(frame):
             small, trc, primaries = self._scale(frame, *size), ColorTrc.BT709, ColorPrimaries.BT709
             rgb = self._tone_map(small, format=layout, dst_color_trc=trc, dst_color_primaries=primaries)
         else:
             rgb = self._scale(frame, *size, layout)
-        picture = Image.fromarray(rgb.to_ndarray())
-        if layout == "rgba":
-            picture = over_white(picture.convert("RGB"), picture.getchannel("A"))
-        return picture if turn is None else picture.transpose(turn)
+        pixels = np.asarray(rgb.to_ndarray(), np.uint8)
+        if layout == "rgb24":
+            return pixels
+        return np.asarray(over_white(Image.fromarray(pixels[..., :3]), Image.fromarray(pixels[..., 3])))
 
 
 def is_hdr(frame: av.VideoFrame) -> bool:

@@ -1,5 +1,6 @@
 """References and keyframes against diffusers' own preparation of the same files."""
 
+from dataclasses import replace
 from fractions import Fraction
 from itertools import product
 
@@ -90,6 +91,13 @@ async def test_a_video_has_the_pixels_and_samples_that_diffusers_gives_it(
     [expected] = theirs(MiniMaxH3VideoReference.from_file(path))
     assert np.array_equal(ours.frames, expected.frames)
     assert torch.equal(ours.sound, expected.audio) if "sound" in settings else ours.sound is None
+
+
+async def test_a_video_that_is_already_at_the_canvas_keeps_its_pixels(preparation, tmp_path):
+    path = clip(tmp_path / "a.mp4", draw=lambda index: grainy(index, (320, 256)))
+    fitting = replace(preparation, canvas=Canvas(256, 256 * 320))
+    [ours] = await fitting.references(await sources(preparation, path))
+    assert np.array_equal(ours.frames, MiniMaxH3VideoReference.from_file(path).frames)
 
 
 async def test_images_and_recordings_are_as_diffusers_gives_them(preparation, tmp_path):
