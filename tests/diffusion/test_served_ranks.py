@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from omnirt.testing.emulation.registration import STAND_INS, registered
+from tests.diffusion.filming import still_offered
 from tests.diffusion.watched import FOLDER
 from tests.serving import Server, gone, wait_until
 
+pytestmark = still_offered
 EIGHT = ("--usp", 8, "--text-encoder-tp-size", 8, "--vae-patch-parallel-size", 8)
 
 
@@ -59,7 +61,7 @@ def test_cancel_stops_every_rank_at_the_next_step(pair):
     a_step, job = counts[1] - counts[0], under_way(pair)
     (pair.folder / "hold").touch()
     pair.client.videos.delete(job)
-    pair.wait_idle()
+    wait_until(lambda: not pair.metric("num_requests_running"), "the worker to hear of it, in mid-step")
     before = calls(pair)
     (pair.folder / "hold").unlink()
     assert ended(pair, begin(pair, 1)).status == "completed"
