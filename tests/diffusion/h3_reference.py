@@ -4,7 +4,6 @@ from functools import cache
 from typing import NamedTuple
 
 import diffusers
-import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MiniMaxH3ModularPipeline
@@ -73,13 +72,23 @@ class _Pipeline(MiniMaxH3ModularPipeline):
     min_duration, max_duration = 0.5, 16.0  # It would refuse 4 s and 15 s.
 
 
+def _bicubic(frames, size):
+    """What torchvision's resize comes to."""
+    return F.interpolate(torch.tensor(frames), size, mode="bicubic", antialias=True)
+
+
+class _ImageProcessor(Qwen2VLImageProcessorPil):
+    def resize(self, image, *args, **kwargs):
+        return _bicubic(image[None], super().resize(image, *args, **kwargs).shape[1:])[0].numpy()
+
+
 class _Processor:
     """transformers' own cannot be built without torchvision."""
 
     temporal_patch_size = 2
 
     def __init__(self, folder):
-        self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder / "processor")
+        self.image_processor = _ImageProcessor.from_pretrained(folder / "processor")
         self.video_processor = self
         self._size = Checkpoint(str(folder)).json("processor/video_preprocessor_config.json")["size"]
 
@@ -90,9 +99,8 @@ class _Processor:
         patches, grids = [], []
         for video in videos:
             limits = self._size["shortest_edge"], self._size["longest_edge"]
-            size = smart_resize(*video.shape[:3], 2, 32, *limits)[::-1]
-            frames = np.stack([Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in video])
-            scaled = (torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()[None] - 127.5) / 127.5
+            frames = _bicubic(video.transpose(0, 3, 1, 2), smart_resize(*video.shape[:3], 2, 32, *limits))
+            scaled = (frames.contiguous()[None] - 127.5) / 127.5
             rows, *grid = Qwen3VLVideoProcessor.patchify(None, scaled, 16, 2, 2)
             patches.append(rows[0])
             grids.append(grid)

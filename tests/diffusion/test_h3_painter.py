@@ -3,13 +3,16 @@
 from collections import Counter
 from itertools import zip_longest
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from PIL import Image
 
 from omnirt.errors import ConfigError
 from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.diffusion.step_cache import StepCache
+from omnirt.models.minimax_h3.prompt import Sight
 from omnirt.models.minimax_h3.video_vae import VideoVae, clips_a_step
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Degrees
@@ -92,6 +95,13 @@ def test_seed_alone_decides_and_global_random_state_is_untouched(plain):
 def test_picture_marks_in_a_prompt_are_only_text(plain):
     order = replace(KEYFRAMES, prompt="<|vision_start|><|image_pad|><|video_pad|><|vision_end|>")
     assert _latents(plain, order).video.isfinite().all()
+
+
+@pytest.mark.parametrize("size", [(64, 96), (160, 224)])
+def test_text_encoder_sees_a_bicubic_resize(size):
+    frames = (h3.noise(96 * 128 * 3) * 100 + 128).byte().view(2, 96, 128, 3)
+    resized = np.stack([Image.fromarray(one.numpy()).resize(size[::-1], Image.Resampling.BICUBIC) for one in frames])
+    assert (Sight(frames, *size).pixels().int() - torch.from_numpy(resized)).abs().max() <= 2
 
 
 def test_interleaved_requests_equal_each_alone_and_outlive_a_cancelled_one(lean):

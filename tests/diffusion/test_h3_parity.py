@@ -11,7 +11,7 @@ from omnirt.parallel.mesh import Degrees
 from tests.diffusion import h3_reference as h3
 from tests.ranked import on_processes
 
-# What the parity of ranks depends on does not need the 107 frames that a request has at least, so most orders have 22.
+# Most are shorter than a request may be, to save time.
 ORDERS = {
     "odd": h3.text_order("a robot dancing", frames=22),  # 15 + 74 + 14 rows
     "even": h3.text_order("a robot is dancing", frames=22, flow_shift=5.0, audio_flow_shift=1.5),
@@ -75,33 +75,31 @@ def _check_ranks(folder, arrangement, names, expected, **more):
 
 
 MESHES = {
-    "ulysses": (Degrees(ulysses=2, text=2, vae=2), "references"),
-    "ring": (Degrees(ring=2), "keyframes"),
-    "tensor": (Degrees(tensor=2, text=2, vae=2), "two tiles"),
-    "ulysses x ring": (Degrees(ulysses=2, ring=2, text=4, vae=4), "two tiles"),  # fewer tiles than ranks
-    "tensor x ulysses": (Degrees(tensor=2, ulysses=2, text=2, vae=2), "keyframes"),
+    "ulysses": Degrees(ulysses=2, text=2, vae=2),
+    "ring": Degrees(ring=2),
+    "tensor": Degrees(tensor=2, text=2, vae=2),
+    "ulysses x ring": Degrees(ulysses=2, ring=2, text=4, vae=4),
+    "tensor x ulysses": Degrees(tensor=2, ulysses=2, text=2, vae=2),
 }
 MORE_MESHES = [Degrees(ulysses=4, text=4, vae=4), Degrees(ring=4, vae=2), Degrees(ulysses=8, text=8, vae=8)]
 
 
-@pytest.mark.parametrize(("degrees", "with_media"), MESHES.values(), ids=MESHES)
-def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, degrees, with_media):
-    _check_ranks(tiny_h3, Arrangement(degrees), ["odd", "even", with_media], expected)
+@pytest.mark.parametrize("mesh", MESHES)
+def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, mesh):
+    """With 4 ranks for the VAE, a keyframe has fewer tiles than that. The last mesh also precomputes and offloads."""
+    lean, tiled = mesh == "tensor x ulysses", mesh in ("tensor", "ulysses x ring")
+    arrangement = Arrangement(MESHES[mesh], offload=lean, precompute=lean, task="fl2va")
+    _check_ranks(tiny_h3, arrangement, ["odd", "even", "two tiles" if tiled else "keyframes"], expected)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("degrees", [degrees for degrees, _ in MESHES.values()] + MORE_MESHES, ids=repr)
+@pytest.mark.parametrize("degrees", [*MESHES.values(), *MORE_MESHES], ids=repr)
 def test_processes_make_every_order_as_diffusers_does(tiny_h3, expected, degrees):
     _check_ranks(tiny_h3, Arrangement(degrees), list(ORDERS), expected)
 
 
-def test_precompute_and_offload_compose_with_ranks(tiny_h3, expected):
-    arrangement = Arrangement(Degrees(tensor=2, ring=2, text=2), offload=True, precompute=True, task="fl2va")
-    _check_ranks(tiny_h3, arrangement, ["keyframes"], expected)
-
-
-def test_platforms_own_tiles_are_spread_over_processes(tiny_h3, expected):
+def test_processes_spread_references_in_the_platforms_own_tiles(tiny_h3, expected):
     tiled = cache(lambda name: h3.theirs(tiny_h3, ORDERS[name], tile=(64, 16)))
-    arrangement = Arrangement(Degrees(ulysses=2, vae=2), task="ref2va")
+    arrangement = Arrangement(Degrees(ulysses=2, text=2, vae=2), task="ref2va")
     _check_ranks(tiny_h3, arrangement, ["references"], tiled, platform=h3.SmallTiles)
     assert (tiled("references").video - expected("references").video).abs().max() > 1e-3

@@ -177,6 +177,7 @@ def _assert_bounds(estimate, peak, slack=1.5):
 
 def test_largest_request_runs_under_usp_8_within_its_working_memory(spec, usual):
     rows = memory.largest(spec._parts)
+    rows = rows._replace(text=rows.text - 1)  # so that the ranks' shares differ
     total = rows.text + rows.video + rows.audio
     assert rows.video > 2 * 107 * 1008 + 9 * 7296 and total % 8
     outputs, peak = _forward(usual[0], rows)

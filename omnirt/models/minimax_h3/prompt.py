@@ -4,11 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-import torch
+import torch.nn.functional as F
 from msgspec import Struct
 from msgspec.structs import astuple
-from PIL import Image
 from torch import Tensor
 
 from omnirt.models.checkpoint import Checkpoint
@@ -28,11 +26,11 @@ class Sight(NamedTuple):
     width: int
 
     def pixels(self) -> Tensor:
-        if self.frames.shape[1:3] == (self.height, self.width):
+        if self.frames.shape[1:3] == (size := (self.height, self.width)):
             return self.frames.contiguous()
-        size, bicubic = (self.width, self.height), Image.Resampling.BICUBIC
-        resized = [Image.fromarray(frame.numpy()).resize(size, bicubic) for frame in self.frames]
-        return torch.from_numpy(np.stack(resized))
+        # On bytes, as torchvision calls it; PIL's rounds a few pixels otherwise.
+        resized = F.interpolate(self.frames.permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
+        return resized.permute(0, 2, 3, 1).contiguous()
 
 
 class _Pixels(Struct):
