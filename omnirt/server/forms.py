@@ -21,7 +21,8 @@ Fields = list[tuple[str, Any]]  # in the request's order; a file is its `Path`
 
 _MOST_FIELDS = 200
 _LONGEST_HEADERS = 2**14
-_JSON_BEGINS = (b"{", b"[", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_JSON_BEGINS = (b"{", b"[", codecs.BOM_UTF8, *_UTF_16)
 
 
 @dataclass
@@ -109,9 +110,7 @@ def _name(part: _Part) -> None:
 def _text(part: _Part) -> str:
     """A prompt may come from a file, as with curl's `-F 'prompt=<prompt.txt'`."""
     try:
-        return part.data.decode(
-            "utf-16" if part.data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        return part.data.decode("utf-16" if part.data.startswith(_UTF_16) else "utf-8-sig")
     except UnicodeError:
         raise InvalidRequestError("it is not UTF-8 text, and has no file name", (part.name or "")[:64]) from None
 

@@ -72,7 +72,8 @@ def test_video_from_references_plays_and_seeks(browser, h3, tmp_path):
           await video.play();
           video.currentTime = 4.2;
           await new Promise((resolve) => (video.onended = resolve));
-          return [video.videoWidth, video.videoHeight, video.duration.toFixed(2), video.webkitAudioDecodedByteCount > 0];
+          const heard = video.webkitAudioDecodedByteCount > 0;
+          return [video.videoWidth, video.videoHeight, video.duration.toFixed(2), heard];
         }""")
         assert played == [64, 32, "4.46", True]
 

@@ -13,7 +13,7 @@ from tests.diffusion.filming import QUICK, SLOW, content, create, ended, running
 from tests.footage import clip
 from tests.serving import Server, wait_until
 
-pytestmark = still_offered
+pytestmark = [still_offered, pytest.mark.slow]
 
 
 @contextmanager
@@ -88,7 +88,6 @@ def test_after_a_kill_finished_jobs_are_whole_and_the_others_say_that_they_faile
     assert [h3.client.videos.retrieve(job.id).error.code for job in unfinished] == ["interrupted"] * 2
 
 
-@pytest.mark.slow
 def test_drain_lets_jobs_end_and_fails_what_is_left(tiny_h3, h3_data, h3):
     with second_server(tiny_h3, h3_data, "--drain-timeout", 200) as server:
         blocking, quick, endless = running(server), create(server), create(server, SLOW)

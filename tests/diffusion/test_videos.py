@@ -13,6 +13,7 @@ from PIL import Image
 
 from omnirt import InvalidRequestError, Omni
 from tests.diffusion.filming import QUICK, SLOW, content, create, ended, running, still_offered, tracks
+from tests.engine.test_job_store import VIDEO, writer
 from tests.footage import Sound, clip, tones
 from tests.serving import Server, wait_until
 
@@ -147,6 +148,17 @@ def test_upload_may_be_larger_than_other_bodies(h3):
     response = h3.http.post("/v1/videos", data=QUICK | {"task": "ref2va"}, files=uploads).raise_for_status()
     assert int(response.request.headers["content-length"]) > 2**26
     h3.client.videos.delete(response.json()["id"])
+    with pytest.raises(openai.APIStatusError, match="input_reference: the file is larger") as refusal:
+        create(h3, input_reference=bytes(2**26 + 2**23))
+    assert refusal.value.status_code == 413
+
+
+def test_jobs_of_a_process_that_is_killed_are_whole_or_say_that_they_failed(h3, h3_data):
+    with writer(h3_data, "print(finish(begin('a')).id, begin('b').id, flush=True); input()") as process:
+        finished, unfinished = map(h3.client.videos.retrieve, process.stdout.readline().split())
+        process.kill()
+    assert (unfinished.status, ended(h3, unfinished).error.code) == ("queued", "interrupted")
+    assert content(h3, finished) == VIDEO
 
 
 def test_wrong_ids_pages_and_routes_say_what_is_wrong(h3, done):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from omnirt.engine.videos.place import Place
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.diffusion.base import Brief
-from omnirt.server.video_request import read_video_request
+from omnirt.server.video_request import VideoForm, read_video_request
 
 LIMITS = Limits(max_reference_bytes=1000, max_video_request_bytes=2500, max_request_bytes=3000, max_media_items=5)
 
@@ -120,6 +121,15 @@ async def test_refusal_names_its_field_and_cause(body, param, cause):
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
         await read(300, **body)
     assert refusal.value.param == param
+
+
+async def test_no_value_of_any_field_is_the_servers_error():
+    junk = [[], {}, [[]], [None], [{}], {"a": {}}, True, -1, 1e300, 2**64, "{", "[[", "\0", "1" * 99, {"image_url": 1}]
+    for name in (*VideoForm.model_fields, "lora", "video_params", "[", "[]", "extra_params[size][0][]"):
+        for value in junk:
+            for body in ({"json": {"prompt": "a", name: value}}, form((name, json.dumps(value)), (name, b"a"))):
+                with suppress(InvalidRequestError):
+                    assert isinstance((await read(1000, **body))[0], Brief)
 
 
 async def test_waiting_requests_together_hold_a_bounded_amount():

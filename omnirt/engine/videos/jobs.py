@@ -21,7 +21,7 @@ from omnirt.engine.unbroken import in_thread, unbroken
 from omnirt.engine.videos.filming import film
 from omnirt.engine.videos.place import Place, temporary_files
 from omnirt.engine.videos.store import VERSION, Failure, Job, JobStore, new_id
-from omnirt.errors import EngineError, InvalidRequestError, OmnirtError, StorageError
+from omnirt.errors import EngineError, InvalidRequestError, StorageError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.diffusion.base import Brief, Commission
 
@@ -174,9 +174,9 @@ class Videos:
             try:
                 await in_thread(lambda: self._store.sweep())
                 told = None
-            except OmnirtError as error:
-                if str(error) != told:
-                    logger.warning("Old video jobs are not being removed: %s", told := str(error))
+            except Exception as error:
+                if cause_of(error) != told:
+                    logger.warning("Old video jobs are not being removed: %s", told := cause_of(error))
             await asyncio.sleep(min(_SWEEP_S, max(1, self._limits.stored_video_ttl_s)))
 
 
