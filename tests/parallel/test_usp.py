@@ -74,6 +74,10 @@ def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
 class Watch(TorchDispatchMode):
     """Notes each collective, and what is alive of the memory taken under it at each attention."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Else each rank would import it.
+
     def __init__(self, given):
         super().__init__()
         self.events, self.held, self._given, self._storages = [], [], given.untyped_storage(), weakref.WeakSet()
@@ -119,5 +123,5 @@ TURN = ["send", "recv", "attend", "wait"]
     ],
 )
 def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(degrees, events, most_held):
-    for seen, held in on_processes(degrees, watch, ["torch._dynamo"]):
+    for seen, held in on_processes(degrees, watch):
         assert seen == events and most_held - 1 < held <= most_held
