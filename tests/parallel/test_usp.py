@@ -1,6 +1,7 @@
 """Ulysses and the ring, on real processes where they can be."""
 
 import itertools
+import time
 import weakref
 from functools import partial
 
@@ -81,12 +82,18 @@ class Watch(TorchDispatchMode):
     def __init__(self, given):
         super().__init__()
         self.events, self.held, self._given, self._storages = [], [], given.untyped_storage(), weakref.WeakSet()
+        self._sent = weakref.WeakSet()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "c10d":
             self.events.append(op.overloadpacket.__name__.strip("_"))
+            if self.events[-1] == "alltoall_base":
+                self._sent.add(args[1].untyped_storage())
         elif "attention" in str(op):
             self.events.append("attend")
+            deadline = time.monotonic() + 5
+            while self._sent and time.monotonic() < deadline:  # Gloo's thread lets go only after it has woken ours.
+                time.sleep(0.001)
             self.held.append(sum(each.nbytes() for each in self._storages if each is not self._given))
         result = op(*args, **kwargs or {})
         for each in result if isinstance(result, tuple | list) else [result]:
