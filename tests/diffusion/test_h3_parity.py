@@ -81,7 +81,11 @@ MESHES = {
     "ulysses x ring": Degrees(ulysses=2, ring=2, text=4, vae=4),
     "tensor x ulysses": Degrees(tensor=2, ulysses=2, text=2, vae=2),
 }
-MORE_MESHES = [Degrees(ulysses=4, text=4, vae=4), Degrees(ring=4, vae=2), Degrees(ulysses=8, text=8, vae=8)]
+ALL_MESHES = MESHES | {
+    "ulysses 4": Degrees(ulysses=4, text=4, vae=4),
+    "ring 4": Degrees(ring=4, vae=2),
+    "eight": Degrees(ulysses=8, text=8, vae=8),
+}
 
 
 @pytest.mark.parametrize("mesh", MESHES)
@@ -93,7 +97,7 @@ def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("degrees", [*MESHES.values(), *MORE_MESHES], ids=repr)
+@pytest.mark.parametrize("degrees", ALL_MESHES.values(), ids=ALL_MESHES)
 def test_processes_make_every_order_as_diffusers_does(tiny_h3, expected, degrees):
     _check_ranks(tiny_h3, Arrangement(degrees), list(ORDERS), expected)
 

@@ -42,7 +42,7 @@ class _Components(MiniMaxH3ModularPipeline):  # type: ignore[misc]
     _execution_device = torch.device("cpu")
 
     def __init__(self, **components: Any) -> None:
-        vars(self).update(components)
+        self.__dict__ = components
 
 
 class H3Painter(Painter[Order]):

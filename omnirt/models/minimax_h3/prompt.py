@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch.nn.functional as F
 from msgspec import Struct
-from msgspec.structs import astuple
 from torch import Tensor
 
 from omnirt.models.checkpoint import Checkpoint
@@ -75,13 +74,15 @@ class Presenter:
     def _picture(self, frames: Tensor) -> Sight:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        return Sight(frames, *smart_resize(*frames.shape[1:3], self.cell, *astuple(self._of_pictures.size)))
+        (_, height, width, _), pixels = frames.shape, self._of_pictures.size
+        return Sight(frames, *smart_resize(height, width, self.cell, pixels.shortest_edge, pixels.longest_edge))
 
     def _video(self, frames: Tensor) -> Iterator[str | Sight]:
         from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
         looks, together = frames[:: FPS // _LOOKS_A_SECOND], self._of_videos.temporal_patch_size
-        size = smart_resize(*looks.shape[:3], together, self.cell, *astuple(self._of_videos.size))
+        (count, height, width, _), pixels = looks.shape, self._of_videos.size
+        size = smart_resize(count, height, width, together, self.cell, pixels.shortest_edge, pixels.longest_edge)
         for first in range(0, len(looks), together):
             group = looks[first : first + together]
             yield f"<{(first + (len(group) - 1) / 2) / _LOOKS_A_SECOND:.1f} seconds>"

@@ -98,7 +98,7 @@ def _drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         return noise
     # Fifty layers at full strength would drown the prompt, and magnify rounding.
     gain = 0.2 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.5 if "adaln" in name else 1
-    return noise * gain / noise[0].numel() ** 0.5
+    return noise.mul_(gain).div_(noise[0].numel() ** 0.5)
 
 
 def write_description(

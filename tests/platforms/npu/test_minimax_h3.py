@@ -20,7 +20,7 @@ def test_ranks_make_of_references_what_diffusers_does_on_the_cpu(platform, tmp_p
         return h3.ours(h3.painter(folder, arrangement, mesh, platform, dtype), order)
 
     made, other = on_mesh(arrangement.degrees, work)
-    expected, within = h3.theirs(folder, order), {torch.bfloat16: 0.01, torch.float32: 1e-4}[dtype]
+    expected, within = h3.theirs(folder, order), {torch.bfloat16: 0.01, torch.float32: 1e-5}[dtype]
     assert torch.equal(made.video, other.video)
     for name in ("video", "audio", "sound"):
         assert (getattr(made, name) - getattr(expected, name)).abs().mean() < within, name
