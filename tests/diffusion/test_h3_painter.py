@@ -143,6 +143,7 @@ def test_step_cache_skips_alike_with_precompute_and_on_every_rank(tiny_h3, plain
     assert len(caches) == 4 and 1e-5 < (exact.video - cached.video).abs().max() < 0.1
 
 
+@pytest.mark.slow
 def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     order, half = h3.reference_order(64, 32, 22), torch.bfloat16
     wide = h3.ours(h3.painter(tiny_h3, Arrangement(task="ref2va")), order)
@@ -154,6 +155,7 @@ def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     )
 
 
+@pytest.mark.slow
 def test_ranks_of_the_first_vae_group_take_clips_in_turn_and_the_others_rest(tiny_h3, plain):
     arrangement, order = Arrangement(Degrees(ring=4, vae=2), task="t2va"), h3.text_order(frames=56, steps=1)
     latents = _latents(plain, order)
