@@ -43,6 +43,16 @@ def leaner(spec: StageSpec, settings: StageSettings) -> tuple[PainterSpec, str] 
     return None
 
 
+def ways_out(spec: PainterSpec, settings: StageSettings) -> str:
+    """For a stage that does not fit, even with all that `leaner` may turn on."""
+    ways, now = spec.savings(), spec.arrangement
+    ways += ["--enable-layerwise-offload"] * (not now.offload)
+    ways += ["--adaln-precompute"] * (spec.precomputes and not now.precompute)
+    ways += ["a lower max_num_seqs"] * (settings.max_num_seqs > 1)
+    ranks = "more devices (--usp, --tensor-parallel-size, --text-encoder-tp-size)"
+    return f"stage {settings.stage_id} needs less with {' or '.join([*ways, ranks])}"
+
+
 def unhonoured_settings(spec: StageSpec, settings: StageSettings) -> Iterator[str]:
     if not isinstance(spec, PainterSpec):
         changed = (key for key in DIFFUSION_ONLY if getattr(settings, key) != StageSettings.model_fields[key].default)

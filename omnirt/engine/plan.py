@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from omnirt.config.schema import Deployment, StageSettings
-from omnirt.engine.arranging import leaner
+from omnirt.engine.arranging import leaner, ways_out
 from omnirt.engine.executor import Executor, Room
 from omnirt.engine.layout import Layout, make_layout
 from omnirt.engine.sessions import Sessions, plan_sessions, unhonoured_policies
 from omnirt.errors import ConfigError
 from omnirt.models.base import Pipeline, StageSpec
+from omnirt.models.diffusion.base import PainterSpec
 from omnirt.platforms.base import Platform
 from omnirt.runtime.scheduler import Capacity
 from omnirt.units import size
@@ -20,6 +21,7 @@ from omnirt.units import size
 _TYPICAL_REQUEST = 1024  # tokens; a longer one borrows from the others, and at worst preempts them
 _RUNTIME_BYTES = 512 * 2**20  # the worker's interpreter and libraries
 _HEADROOM = 0.08  # of a card, for what the estimates miss; the worker measures that, but cannot shorten a context
+_CURE = "use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,10 +141,10 @@ class _Pool:
             return wanted
         if (smallest := self.needs(least)) > self.free:
             needs = ", ".join(f"stage {s.stage_id} ({s.name}) {size(needed)}" for s, needed in self._stages(least))
+            cures = dict.fromkeys(draft.cure for stage, draft in enumerate(self._drafts) if self.ranks[stage])
             raise _NoRoom(
                 f"on {self._name} the pipeline needs at least {size(smallest)} ({needs}) and {size(self.free)} is "
-                "free; use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or "
-                "kv_cache_memory_bytes"
+                f"free; {'; '.join(cures)}"
             )
         for lower, upper in ((least, wanted), (wanted, ample)):
             low, high = self.needs(lower), self.needs(upper)
@@ -163,6 +165,7 @@ class _Draft:
 
     def __init__(self, spec: StageSpec, settings: StageSettings, platform: Platform | None, memory: int | None) -> None:
         label = f"stage {settings.stage_id} ({spec.name})"
+        self.cure = ways_out(spec, settings) if isinstance(spec, PainterSpec) else _CURE
         dtype = spec.fixed_dtype or _dtype(settings.dtype, platform)
         requests, rows = settings.max_num_seqs, settings.max_num_batched_tokens
         self._block_size = (platform or Platform).block_size

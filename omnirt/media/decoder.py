@@ -34,6 +34,7 @@ from omnirt.media.protocol import (
     pack_header,
 )
 from omnirt.media.video import VideoFrames
+from omnirt.unbroken import unbroken
 
 ReplyT = TypeVar("ReplyT", Decoded, Probed)
 
@@ -117,14 +118,7 @@ class MediaDecoder:
 
     async def __aexit__(self, *exception: object) -> None:
         """However often the caller is cancelled, it goes on only when no child is left."""
-        closing, cancelled = asyncio.create_task(self.aclose()), None
-        while not closing.done():
-            try:
-                await asyncio.shield(closing)
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled
+        await unbroken(self.aclose())
 
     async def start(self) -> None:
         """Start one child, so that the first request does not wait for its imports."""

@@ -33,7 +33,6 @@ class Group:
     device: Collectives | None = None
     host: Collectives | None = None  # for messages, which must not wait for the device's queue
     reductions: int = 0  # so far
-    collectives: int = 0  # begun so far, of every kind
     in_shift: bool = False  # It stays so if the body of `shifting` raises.
 
     def share(self, count: int, what: str) -> int:
@@ -54,7 +53,7 @@ class Group:
         if self.size > 1:
             partial = partial.contiguous()
             if partial.numel():
-                with self._begin(self.device) as ranks:
+                with _reaching(self.device) as ranks:
                     ranks.all_reduce(partial)
             self.reductions += 1
         return partial
@@ -63,7 +62,7 @@ class Group:
         """In place, if it is contiguous."""
         if self.size > 1 and tensor.numel():
             tensor = tensor.contiguous()
-            with self._begin(self.device) as ranks:
+            with _reaching(self.device) as ranks:
                 ranks.broadcast(tensor)
         return tensor
 
@@ -73,7 +72,7 @@ class Group:
             return own[None]
         own, gathered = own.contiguous(), own.new_empty(self.size, *own.shape)
         if own.numel():
-            with self._begin(self.device) as ranks:
+            with _reaching(self.device) as ranks:
                 ranks.all_gather(gathered.view(-1), own.view(-1))
         return gathered
 
@@ -95,26 +94,26 @@ class Group:
 
     def _exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         received = sent.new_empty(sum(received_sizes))
-        with self._begin(self.device) as ranks:
+        with _reaching(self.device) as ranks:
             ranks.all_to_all(received, sent, received_sizes, sent_sizes)
         return received
 
     @contextmanager
     def shifting(self, sent: Tensor, received: Tensor) -> Iterator[None]:
         """While the body runs, and only reads `sent`, that goes to the next rank and `received` is filled."""
-        with self._begin(self.device) as ranks:
+        with _reaching(self.device) as ranks:
             wait = ranks.shift(received, sent)
         self.in_shift = True
         yield
         self.in_shift = False
-        with _reaching():
+        with _reaching(self.device):
             wait()
 
     def announce(self, message: bytes = b"") -> bytes:
         """Rank 0's message, on every rank. What is large should go through `announce_buffers`."""
         if self.size == 1:
             return message
-        with self._begin(self.host) as ranks:
+        with _reaching(self.host) as ranks:
             ranks.broadcast(length := torch.tensor([len(message)]))
             data = bytearray(int(length)) if self.rank else bytearray(message)
             if data:
@@ -129,7 +128,7 @@ class Group:
         for buffer in buffers:
             if self.size > 1 and buffer.nbytes:
                 data = torch.frombuffer(bytearray(buffer) if buffer.readonly else buffer, dtype=torch.uint8)
-                with self._begin(self.host) as ranks:
+                with _reaching(self.host) as ranks:
                     ranks.broadcast(data)
         return list(buffers)
 
@@ -145,29 +144,26 @@ class Group:
     def host_sum(self, terms: Tensor) -> Tensor:
         """`all_reduce` of a tensor on the host."""
         if self.size > 1:
-            with self._begin(self.host) as ranks:
+            with _reaching(self.host) as ranks:
                 ranks.all_reduce(terms)
         return terms
 
-    @contextmanager
-    def _begin(self, ranks: Collectives | None) -> Iterator[Collectives]:
-        assert ranks is not None
-        self.collectives += 1
-        with _reaching():
-            yield ranks
-
 
 @contextmanager
-def _reaching() -> Iterator[None]:
+def _reaching(ranks: Collectives | None) -> Iterator[Collectives]:
+    assert ranks is not None
     try:
-        yield
+        yield ranks
     except RuntimeError as error:
         raise RankLost(first_line(error)) from error
 
 
 class GroupOf(Protocol):
-    def __call__(self, members: Sequence[int], messages: bool = True) -> Group | None:
-        """A new group of these processes, which ascend; None in any other. Without `messages` it has no `host`."""
+    def __call__(self, members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
+        """A new group of these processes, which ascend; None in any other.
+
+        Without `messages` it has no `host`, and without `tensors` no `device`.
+        """
 
 
 def join(store: str, process: int, count: int, platform: Platform) -> GroupOf:
@@ -181,11 +177,12 @@ def join(store: str, process: int, count: int, platform: Platform) -> GroupOf:
         group = torch.distributed.new_group(members, _IDLE, backend=backend)
         return over(DeviceMesh.from_group(group, device_type)) if process in members else None
 
-    def group_of(members: Sequence[int], messages: bool = True) -> Group | None:
+    def group_of(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
         device = host = None
-        if len(members) > 1:
+        if len(members) > 1 and tensors:
             device = connect(members, platform.collective_backend, platform.device.type, platform.collectives)
-            host = connect(members, "gloo", "cpu", TorchCollectives) if messages else None
+        if len(members) > 1 and messages:
+            host = connect(members, "gloo", "cpu", TorchCollectives)
         return Group(members.index(process), len(members), device, host) if process in members else None
 
     return group_of

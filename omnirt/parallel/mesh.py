@@ -1,7 +1,7 @@
 """The ranks of one denoising stage, and the groups that each kind of parallelism makes of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 
 import torch
 from msgspec import Struct
@@ -38,19 +38,14 @@ class Mesh:
     text: Group = field(default_factory=Group)  # they share the text encoder's weights
     vae: Group = field(default_factory=Group)  # they share the VAE's tiles
 
-    @property
-    def collectives(self) -> tuple[int, ...]:
-        """How many this rank has begun in each of its groups."""
-        return tuple(getattr(self, kind.name).collectives for kind in fields(self))
-
 
 def make_mesh(degrees: Degrees, members: Sequence[int], group_of: GroupOf) -> Mesh | None:
-    """Every process calls it, and those outside `members` get None. Kinds with the same ranks are one group."""
+    """Every process calls it, and those outside `members` get None. Kinds with the same ranks share collectives."""
     grid = torch.tensor(members).view(degrees.ring, degrees.ulysses, degrees.tensor)
     rows_of = {
-        "whole": grid.view(1, -1),
         "vae": grid.view(-1, degrees.vae),
         "text": grid.view(-1, degrees.text),
+        "whole": grid.view(1, -1),
         "tensor": grid.flatten(0, 1),
         "ulysses": grid.transpose(1, 2).flatten(0, 1),
         "ring": grid.flatten(1).T,
@@ -61,7 +56,10 @@ def make_mesh(degrees: Degrees, members: Sequence[int], group_of: GroupOf) -> Me
     for kind, rows in rows_of.items():
         for row in map(tuple, rows.tolist()):
             if row not in made:
-                made[row] = group_of(row, messages=kind in ("whole", "vae", "text"))
+                made[row] = group_of(row, messages=kind in ("vae", "text"))
             if group := made[row]:
                 own[kind] = group
-    return Mesh(**own) if own else None
+    # A rank that has raised says so while the others are in any collective, and gloo aborts if two kinds of them meet.
+    if (apart := group_of(members, tensors=False)) is None:
+        return None
+    return Mesh(**own | {"whole": replace(own["whole"], host=apart.host)})

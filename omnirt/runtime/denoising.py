@@ -61,7 +61,7 @@ class Rank:
     """A painter, and the requests that it has under way."""
 
     def __init__(self, painter: Painter[Any], mesh: Mesh, platform: Platform, give_up: Callable[[str], None]) -> None:
-        """`give_up` has the worker replaced, from any thread."""
+        """`give_up` has the worker replaced, from any thread, and need not return."""
         self._painter, self._mesh, self._platform, self._give_up = painter, mesh, platform, give_up
         self._open: dict[int, Strokes] = {}
 

@@ -45,13 +45,13 @@ class _Room:
     def groups(self, thread: int) -> GroupOf:
         made: Counter[_Key] = Counter()
 
-        def group_of(members: Sequence[int], messages: bool = True) -> Group | None:
+        def group_of(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
             if thread not in members:
                 return None
             made[key := tuple(members)] += 1
             rank, size = members.index(thread), len(members)
             device, host = (_Rank(self, (key, made[key], line), rank, size) for line in ("device", "host"))
-            return Group(rank, size, device, host if messages else None)
+            return Group(rank, size, device if tensors else None, host if messages else None)
 
         return group_of
 

@@ -88,8 +88,10 @@ class StepLoop:
                 return_free_memory()
 
     def give_up(self, cause: str) -> None:
+        """It never returns. A step that ended would let the next request in, before the engine has ended the worker."""
         with self._changed:
             self._send(Broken(cause))
+        threading.Event().wait()
 
     def _check_stalls(self, timeouts_s: Mapping[int, float]) -> None:
         now, step = time.monotonic(), self._stepping

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from PIL import Image
 
-from omnirt.errors import ConfigError
+from omnirt.errors import ConfigError, EngineError
 from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.diffusion.step_cache import StepCache
 from omnirt.models.minimax_h3.prompt import Sight
@@ -66,6 +66,12 @@ def _latents(painter, order):
 
 def _equal(these, those):
     return all(torch.equal(one, other) for one, other in zip(these, those, strict=True))
+
+
+def test_overflow_fails_the_request_and_makes_no_black_video(plain):
+    head = plain._dits["transformer"].module.proj_out
+    with head.register_forward_hook(lambda *call: call[2] * torch.inf), pytest.raises(EngineError, match="overflowed"):
+        _steps(plain.paint(replace(SHORT, sound=False), 0))
 
 
 def test_each_step_is_one_forward_and_frames_leave_a_clip_at_a_time(plain):

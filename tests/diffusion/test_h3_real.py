@@ -73,7 +73,7 @@ def spec(tmp_path_factory):
 def _load(spec, arrangement):
     """As the first rank, whose collectives move nothing."""
 
-    def group_of(members, messages):
+    def group_of(members, **lines):
         return Group(0, len(members), Silent()) if 0 in members else None
 
     mesh = make_mesh(arrangement.degrees, range(arrangement.degrees.ranks), group_of)
@@ -156,7 +156,10 @@ def _forward(painter, rows):
     def empty(*shape, dtype=torch.int64):
         return torch.empty(1, dtype=dtype).expand(shape)
 
-    with torch.inference_mode(), Peak() as peak:
+    def download(*tensors):
+        return lambda: [torch.zeros(1).expand(one.shape) for one in tensors]
+
+    with torch.inference_mode(), Peak() as peak, mock.patch.object(platform, "download", download):
         outputs = Sitting(dit, platform, None)(
             hidden_states=empty(1, rows.video, 96, dtype=torch.float32),
             audio_hidden_states=empty(1, rows.audio, 32, dtype=torch.float32),

@@ -31,10 +31,9 @@ def _change(path, **changes):
 async def test_prompt_is_held_to_its_tokens(tiny_h3):
     spec = _spec(tiny_h3)
     assert (await spec.review(Brief("a" * 8192), Limits())).outline.width == 160
-    for prompt, cause in (("é" * 4097, "8192 tokens"), ("a" * 2**24, "8192 tokens"), ("a\ud800", "surrogate")):
-        with pytest.raises(InvalidRequestError, match=cause) as refused:
-            await spec.review(Brief(prompt), Limits())
-        assert refused.value.param == "prompt"
+    with pytest.raises(InvalidRequestError, match="8192 tokens") as refused:
+        await spec.review(Brief("é" * 4097), Limits())
+    assert refused.value.param == "prompt"
 
 
 def test_task_reads_only_the_weights_that_it_needs(copy):

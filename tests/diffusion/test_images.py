@@ -80,6 +80,11 @@ def test_refusal_names_its_field(flux, fields):
     assert [refusal.value.param] == list(fields)
 
 
+def test_prompt_beyond_the_servers_limit_is_refused_before_it_is_tokenized(flux):
+    with pytest.raises(openai.BadRequestError, match="32001 characters exceed the limit of 32000"):
+        generate(flux, prompt="a" * 32_001)
+
+
 def test_caller_who_leaves_stops_all_its_pictures(flux):
     body = json.dumps(FIELDS | {"size": "256x256", "n": 10, "num_inference_steps": 200})
     address, succeeded = urlsplit(flux.url), flux.metric("requests_success_total")

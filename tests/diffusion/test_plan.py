@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from omnirt.cli.main import app
 from omnirt.errors import ConfigError
 from tests.diffusion.real_h3 import write_real_h3
+from tests.diffusion.real_pipelines import write_real
 
 EIGHT = "--device npu --usp 8 --text-encoder-tp-size 8 --vae-patch-parallel-size 8"
 
@@ -45,8 +46,17 @@ def test_plan_turns_on_no_more_than_it_must(real_h3, flags, turned_on):
 
 
 def test_plan_that_may_turn_nothing_on_is_refused(real_h3):
-    with pytest.raises(ConfigError, match=r"card:0 the pipeline needs at least 1\d\d\.\d GiB"):
+    with pytest.raises(ConfigError, match=r"card:0 the pipeline needs at least 1\d\d\.\d GiB") as refused:
         plan(real_h3, f"{EIGHT} --device-memory 64 --no-adaln-precompute --no-enable-layerwise-offload")
+    assert "--task-type fl2va or --enable-layerwise-offload or --adaln-precompute or more" in str(refused.value)
+
+
+def test_model_that_does_not_fit_is_told_ways_out_that_work(real_h3, tmp_path):
+    wan = write_real("Wan2.1-T2V-1.3B", tmp_path)
+    for model, memory, way in ((real_h3, 80, "--task-type fl2va"), (wan, 16, "--vae-use-tiling")):
+        with pytest.raises(ConfigError, match=f"is free; stage 0 needs less with {way} or more devices"):
+            plan(model, f"--device cuda --device-memory {memory}")
+        assert planned(model, f"--device cuda --device-memory {memory} {way}")["memory_plan"]["budgets"]
 
 
 @pytest.mark.parametrize(

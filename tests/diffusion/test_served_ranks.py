@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,16 +19,21 @@ pytestmark = still_offered
 EIGHT = ("--usp", 8, "--text-encoder-tp-size", 8, "--vae-patch-parallel-size", 8)
 
 
-@pytest.fixture(scope="module")
-def pair(tiny_h3, tmp_path_factory):
-    folder, root = tmp_path_factory.mktemp("watched"), str(Path(__file__).parents[2])
-    flags = ["--usp", 2, "--text-encoder-tp-size", 2, "--vae-patch-parallel-size", 2, "--task-type", "fl2va"]
+@contextmanager
+def watched(model, folder, *flags):
     with (
-        patch.dict(os.environ, {FOLDER: str(folder), "PYTHONPATH": root}),
+        patch.dict(os.environ, {FOLDER: str(folder), "PYTHONPATH": str(Path(__file__).parents[2])}),
         registered("watched", "tests.diffusion.watched:Watched"),
-        Server(tiny_h3, *flags, "--dtype", "float32", device="watched") as server,
+        Server(model, *flags, "--task-type", "fl2va", "--dtype", "float32", device="watched") as server,
     ):
         server.folder = folder
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_h3, tmp_path_factory):
+    flags = ["--usp", 2, "--text-encoder-tp-size", 2, "--vae-patch-parallel-size", 2]
+    with watched(tiny_h3, tmp_path_factory.mktemp("watched"), *flags) as server:
         yield server
 
 
@@ -87,6 +93,19 @@ def test_rank_that_fails_fails_its_job_and_leaves_no_rank_waiting(pair, fault, r
     failed = ended(pair, job)
     assert failed.status == "failed" and cause in failed.error.message
     wait_until(lambda: all(map(gone, processes)), "the ranks to end", 30)
+
+
+@pytest.mark.slow
+def test_raise_in_a_ring_spares_the_job_that_waits_and_the_chat_model_comes_back(tiny_h3, tiny_model, tmp_path):
+    (tmp_path / "inattentive").touch()
+    with watched(tiny_h3, tmp_path, "--ring", 2, "--llm", tiny_model) as server:
+        for name in ("hold", *(f"raise-ring-{server.worker(device).pid}" for device in (0, 1))):
+            (tmp_path / name).touch()
+        first, second = begin(server, 1), begin(server, 1)
+        (tmp_path / "hold").unlink()
+        assert "OutOfMemoryError: no room" in ended(server, first).error.message
+        assert ended(server, second).error is None
+        assert server.chat("Hello", max_tokens=2).usage.completion_tokens == 2
 
 
 def decoded(server, **more):

@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from unittest.mock import patch
@@ -12,6 +13,7 @@ import torch
 
 from omnirt.parallel.group import RankLost
 from omnirt.parallel.mesh import Degrees, make_mesh
+from omnirt.parallel.tiles import spread
 from omnirt.runtime import wire
 from omnirt.testing.ranks import on_mesh
 from tests.ranked import in_processes, on_processes
@@ -53,14 +55,27 @@ def replicas(process, group_of):
         return neighbours(mesh, process)["vae"], first, int(before), made.call_count
 
 
-def test_replicas_on_some_of_the_processes_keep_apart_with_one_communicator_each_for_devices_and_messages():
+def test_replicas_on_some_of_the_processes_keep_apart_with_one_device_communicator_each():
     assert in_processes(5, replicas) == [
         None,
-        ([1, 3], 1, 3, 4),
-        ([2, 4], 2, 4, 4),
-        ([1, 3], 1, 1, 4),
-        ([2, 4], 2, 2, 4),
+        ([1, 3], 1, 3, 6),
+        ([2, 4], 2, 4, 6),
+        ([1, 3], 1, 1, 6),
+        ([2, 4], 2, 2, 6),
     ]
+
+
+def own_up_among_tiles(mesh):
+    with ThreadPoolExecutor(1) as aside:
+        if mesh.whole.rank:
+            notes = aside.submit(mesh.whole.gather, "no room")
+            time.sleep(0.1)
+        tiles = spread(torch.tensor, 28, mesh.vae)
+        return len(tiles), notes.result() if mesh.whole.rank else mesh.whole.gather("")
+
+
+def test_note_of_a_rank_that_has_raised_is_not_taken_for_a_message_about_tiles():
+    assert on_processes(Degrees(ulysses=2, vae=2), own_up_among_tiles) == [(28, ["", "no room"])] * 2
 
 
 def outlive(process, group_of):
@@ -84,12 +99,12 @@ def dawdle(process, group_of):
         group = group_of([0, 1])
     for name in ("all_reduce", "shift", "gather"):
         time.sleep(0.3 * process)
-        COLLECTIVES[name](group)
-    return group.collectives
+        result = COLLECTIVES[name](group)
+    return result
 
 
 def test_slow_peer_is_waited_for_beyond_the_backends_default_deadline():
-    assert in_processes(2, dawdle) == [3, 3]
+    assert in_processes(2, dawdle) == [["here", "here"]] * 2
 
 
 def hear(size, mesh):

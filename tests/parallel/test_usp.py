@@ -44,12 +44,12 @@ def match_every_shape(mesh):
         actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
         expected = exact(qkv, 0.5).split(lengths, 1)[group.rank]
         assert actual.shape == expected.shape and ((actual - expected).abs() < 1e-5).all(), (lengths, heads)
-    return mesh.collectives
+    return mesh.sequence.all_gather(torch.tensor(group.rank)).tolist()
 
 
 @pytest.mark.parametrize("degrees", MESHES, ids=str)
 def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(degrees):
-    assert len(set(on_processes(degrees, match_every_shape))) == 1
+    assert on_processes(degrees, match_every_shape) == [[0, 1, 2, 3]] * 4
 
 
 def attend(qkv, scale, mesh):

@@ -11,6 +11,7 @@ import pytest
 from starlette.requests import Request
 
 from omnirt.config.schema import Deployment, Limits
+from omnirt.engine.validation import validate
 from omnirt.engine.videos.place import Place
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy
@@ -141,3 +142,10 @@ async def test_waiting_requests_together_hold_a_bounded_amount():
                 await second.new_reference("b", bytes(41))
         await first.new_reference("c", bytes(40))
     assert not taken
+
+
+@pytest.mark.parametrize("param", ["prompt", "negative_prompt"])
+def test_half_of_a_surrogate_pair_is_refused(param):
+    with pytest.raises(InvalidRequestError, match="surrogates") as refused:
+        validate(VideoForm, {"prompt": "fox", param: "a\ud83d"})
+    assert refused.value.param == param

@@ -39,9 +39,9 @@ def main(platform: Platform, folder: Path, size: int, rank: int) -> None:
     group_of = join(str(folder / "store"), rank, size, platform)
     made: dict[tuple[int, ...], Group | None] = {}  # The meshes share them, since a communicator takes device memory.
 
-    def shared(members: Sequence[int], messages: bool = True) -> Group | None:
+    def shared(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
         if (key := tuple(members)) not in made:
-            made[key] = group_of(members, messages)
+            made[key] = group_of(members)
         return made[key]
 
     for case, (degrees, attempt) in cases(size).items():

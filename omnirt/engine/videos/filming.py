@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, aclosing
 from pathlib import Path
 
 from omnirt.engine.traffic import Events
-from omnirt.engine.unbroken import in_thread
 from omnirt.errors import EngineError
 from omnirt.media.mp4 import Mp4Writer
 from omnirt.models.diffusion.base import Outline
 from omnirt.runtime.messages import Frames, Progress, Soundtrack
+from omnirt.unbroken import in_thread
 
 _AT_ONCE = 8  # frames; a cancel waits for those that are being encoded
 

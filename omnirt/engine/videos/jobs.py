@@ -17,13 +17,13 @@ from omnirt.engine.painting import Easel
 from omnirt.engine.results import Video
 from omnirt.engine.shelf import default_data_dir
 from omnirt.engine.trace import cause_of
-from omnirt.engine.unbroken import in_thread, unbroken
 from omnirt.engine.videos.filming import film
 from omnirt.engine.videos.place import Place, temporary_files
 from omnirt.engine.videos.store import VERSION, Failure, Job, JobStore, new_id
 from omnirt.errors import EngineError, InvalidRequestError, StorageError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.diffusion.base import Brief, Commission
+from omnirt.unbroken import in_thread, unbroken
 
 logger = logging.getLogger(__name__)
 

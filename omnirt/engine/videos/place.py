@@ -8,10 +8,10 @@ from typing import Self
 
 from omnirt.config.schema import Limits
 from omnirt.engine.conversation import about
-from omnirt.engine.unbroken import in_thread
 from omnirt.errors import InvalidRequestError, OverloadedError, StorageError
 from omnirt.media.fetch import UrlPolicy, fetch
 from omnirt.scratch import Scratch
+from omnirt.unbroken import in_thread
 
 
 class Place:

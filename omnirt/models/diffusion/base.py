@@ -116,6 +116,10 @@ class PainterSpec(StageSpec):
         """Refuse degrees that the model's shapes do not allow, and a task that it lacks."""
 
     @abstractmethod
+    def savings(self) -> list[str]:
+        """The flags of its own family with which it would need less of a device."""
+
+    @abstractmethod
     async def review(self, brief: Brief, limits: Limits) -> Commission:
         """Refuse all that can be known to be wrong without decoding its media."""
 

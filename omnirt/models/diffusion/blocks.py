@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks, PipelineState
-from diffusers.modular_pipelines.modular_pipeline import ConditionalPipelineBlocks
 
 from omnirt.runtime.denoising import Strokes
 from omnirt.runtime.messages import Progress
@@ -23,23 +22,16 @@ def first_state(blocks: Any, **inputs: Any) -> Any:
     return state
 
 
-def run_blocks(blocks: Any, components: Any, state: Any) -> Strokes:
-    """Update `state`, yielding nothing after each plain block and `Progress` after each of a loop's `timesteps`."""
-    if isinstance(blocks, LoopSequentialPipelineBlocks):
-        own = blocks.get_block_state(state)
+def run_block(block: Any, components: Any, state: Any) -> Strokes:
+    """Update `state`, yielding nothing after a plain block and `Progress` after each of a loop's `timesteps`."""
+    if isinstance(block, LoopSequentialPipelineBlocks):
+        own = block.get_block_state(state)
         for done, timestep in enumerate(own.timesteps):
             with torch.no_grad():  # Not across a yield, where it would hold for whoever runs next.
-                components, own = blocks.loop_step(components, own, i=done, t=timestep)
+                components, own = block.loop_step(components, own, i=done, t=timestep)
             yield [Progress(done + 1, len(own.timesteps))]
-        blocks.set_block_state(state, own)
-    elif isinstance(blocks, ConditionalPipelineBlocks):
-        triggers = {name: state.get(name) for name in blocks.block_trigger_inputs if name is not None}
-        if chosen := blocks.select_block(**triggers) or blocks.default_block_name:
-            yield from run_blocks(blocks.sub_blocks[chosen], components, state)
-    elif blocks.sub_blocks:
-        for block in blocks.sub_blocks.values():
-            yield from run_blocks(block, components, state)
+        block.set_block_state(state, own)
     else:
         with torch.no_grad():
-            blocks(components, state)
+            block(components, state)
         yield []

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omnirt.errors import EngineError
 from omnirt.models.diffusion.denoiser import Denoiser
 from omnirt.models.diffusion.step_cache import StepCache
 from omnirt.platforms.base import Platform
@@ -41,4 +42,7 @@ class Sitting:
         answers = {path: upload(steps[self._step]).unbind() for path, steps in self._modulations.items()}
         self._step += 1
         with self._dit.step(self._cache, answers):
-            return self._platform.download(*self._dit(**inputs))()
+            velocities = self._platform.download(*self._dit(**inputs))()
+        if not all(velocity.isfinite().all() for velocity in velocities):
+            raise EngineError("MiniMax-H3 overflowed; try --dtype bfloat16 or float32")
+        return velocities

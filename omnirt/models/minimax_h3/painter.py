@@ -11,7 +11,7 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MiniMaxH3Mod
 from torch import Tensor
 
 from omnirt.models.diffusion.base import Studio
-from omnirt.models.diffusion.blocks import first_state, run_blocks
+from omnirt.models.diffusion.blocks import first_state, run_block
 from omnirt.models.diffusion.denoiser import Denoiser
 from omnirt.models.diffusion.step_cache import StepCache
 from omnirt.models.minimax_h3.audio_vae import AudioVae
@@ -86,7 +86,7 @@ class H3Painter(Painter[Order]):
             if label == "denoise" and arrangement.precompute:
                 dit.precompute([levels for levels, _ in state.row_timestep_plan])
                 yield []
-            yield from run_blocks(block, components, state)
+            yield from run_block(block, components, state)
         return Latents(state.latents, state.audio_latents)
 
     def develop(self, order: Order, latents: Latents) -> Strokes:

@@ -1,7 +1,6 @@
 """What a checkpoint of MiniMax-H3 holds, without its weights."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -24,8 +23,6 @@ _SCHEDULERS = ("scheduler", "audio_scheduler")
 class Parts:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        # Of diffusers' audio VAE, in every process; a user can do nothing about it.
-        warnings.filterwarnings("ignore", r"`torch\.nn\.utils\.weight_norm` is deprecated")
         if not checkpoint.find("vae/config.json") and any(map(checkpoint.find, _NATIVE)):
             raise ConfigError(
                 f"{checkpoint.source} holds MiniMax-H3 in its native layout (FL2VA, Ref2VA), which omnirt does not "

@@ -1,22 +1,17 @@
 """The sizes and lengths that H3 works at."""
 
-import re
-
 from msgspec import Struct
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.protocol import Size
 from omnirt.models.diffusion.base import Brief
+from omnirt.models.diffusion.shapes import check_shape, ratio_of
 from omnirt.models.minimax_h3.order import FPS
 
 _MULTIPLE = 32
-_WIDEST = 4
 _SECONDS = (4, 15)
 FRAMES = (107, 362)
 _USUAL_FRAMES = 124
-_RATIO = re.compile(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)")
-# Callers send a size together with the nearest of the usual ratios, and those are 30% apart.
-_RATIO_SLACK = 1.15
 
 
 class Canvas(Struct, frozen=True):
@@ -42,21 +37,17 @@ def output_size(brief: Brief, canvas: Canvas, usual: tuple[float, float] = (16, 
     """`usual` gives the shape when the caller does not."""
     if brief.short_edge not in (None, canvas.canvas_short_edge):
         raise InvalidRequestError(f"it must be {canvas.canvas_short_edge}; `size` gives a smaller video", "short_edge")
-    shape = _shape(brief.aspect_ratio)
     if brief.width is None and brief.height is None:
-        return canvas.video_size(*(shape or usual))
+        return canvas.video_size(ratio_of(brief.aspect_ratio) or usual[0] / usual[1], 1)
     if brief.width is None or brief.height is None:
         raise InvalidRequestError("give both width and height, or neither", "height" if brief.width else "width")
     asked = f"{brief.width}x{brief.height}"
     if min(brief.width, brief.height) < _MULTIPLE:
         raise InvalidRequestError(f"each side must be at least {_MULTIPLE}, and {asked} was asked for", "size")
-    _check_shape(brief.width, brief.height, asked, "size")
-    ratio = brief.width / brief.height
-    if shape and not 1 / _RATIO_SLACK < ratio * shape[1] / shape[0] < _RATIO_SLACK:
-        raise InvalidRequestError(f"{brief.aspect_ratio} is not the shape of {asked}; give only one", "aspect_ratio")
+    check_shape(brief.width, brief.height, brief.aspect_ratio)
     width, height = brief.width // _MULTIPLE * _MULTIPLE, brief.height // _MULTIPLE * _MULTIPLE
     if min(width, height) > canvas.canvas_short_edge or width * height > canvas.canvas_max_pixels:
-        return canvas.video_size(ratio, 1)
+        return canvas.video_size(brief.width, brief.height)
     return width, height
 
 
@@ -85,19 +76,3 @@ def _whole_clips(frames: int) -> int:
 
 def _snapped(side: float) -> int:
     return max(1, round(side / _MULTIPLE)) * _MULTIPLE
-
-
-def _shape(aspect_ratio: str | None) -> tuple[float, float] | None:
-    if aspect_ratio in (None, "auto", "adaptive"):
-        return None
-    found = _RATIO.fullmatch(str(aspect_ratio).replace(" ", ""))
-    if not found:
-        raise InvalidRequestError("it must be width:height, such as 16:9", "aspect_ratio")
-    width, height = map(float, found.groups())
-    _check_shape(width, height, found[0], "aspect_ratio")
-    return width, height
-
-
-def _check_shape(width: float, height: float, asked: str, param: str) -> None:
-    if not 0 < max(width, height) <= _WIDEST * min(width, height):
-        raise InvalidRequestError(f"the shape must be from 1:{_WIDEST} to {_WIDEST}:1, and {asked} is not", param)

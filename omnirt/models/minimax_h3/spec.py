@@ -17,8 +17,6 @@ from omnirt.models.minimax_h3.prompt import MOST_TOKENS
 from omnirt.models.minimax_h3.request import review
 from omnirt.runtime.denoising import Painter
 
-_LONGEST_TOKEN = 128  # characters
-
 
 class MiniMaxH3Spec(PainterSpec):
     medium = "video"
@@ -47,6 +45,10 @@ class MiniMaxH3Spec(PainterSpec):
     def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
         return working_bytes(self._parts, self.arrangement.degrees, dtype, requests)
 
+    def savings(self) -> list[str]:
+        lighter = {"t2va": [], "fl2va": ["--task-type t2va"]}.get(str(self._parts.task), ["--task-type fl2va"])
+        return lighter if DITS["fl2va"] in self._all.dits else []
+
     def download(self) -> None:
         parts = self._parts
         self._count("")  # for the tokenizer's files
@@ -62,8 +64,7 @@ class MiniMaxH3Spec(PainterSpec):
                 raise ConfigError(f"{error}; with --task-type {other} it is not needed") from error
 
     async def review(self, brief: Brief, limits: Limits) -> Commission:
-        endless = len(brief.prompt) > MOST_TOKENS * _LONGEST_TOKEN
-        if endless or await asyncio.to_thread(self._count, brief.prompt) > MOST_TOKENS:
+        if await asyncio.to_thread(self._count, brief.prompt) > MOST_TOKENS:
             raise InvalidRequestError(f"it is longer than the {MOST_TOKENS} tokens that MiniMax-H3 is given", "prompt")
         return await review(brief, limits, self._all.canvas, self._parts.task)
 
@@ -73,8 +74,4 @@ class MiniMaxH3Spec(PainterSpec):
         return H3Painter(self._parts, studio)
 
     def _count(self, prompt: str) -> int:
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError("it holds half of a surrogate pair, which is no character", "prompt") from error
         return len(self._all.tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"])

@@ -10,7 +10,6 @@ from omnirt.models.diffusion.adapter.families import FAMILIES, Family, member
 
 PATCH = 2  # latents to each side of a denoiser's row
 FRAMES_A_LATENT = 4  # after the first, which has one
-WIDEST = 4  # a picture's long side, in short ones
 _PLAIN_SCHEDULE = {"stochastic_sampling": False, "invert_sigmas": False, "use_beta_sigmas": False}
 
 

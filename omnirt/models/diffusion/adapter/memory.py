@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from omnirt.models.diffusion.adapter.decoding import own_tile
-from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, WIDEST, Layout
+from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, Layout
 from omnirt.models.diffusion.base import Arrangement
+from omnirt.models.diffusion.shapes import WIDEST
 
 # A decoder's peak, and what it holds between frames, in its last activations: counted on the meta device, rounded up.
 _STILL, _VIDEO, _PATCHED_VIDEO = (10, 0), (56, 26), (90, 30)

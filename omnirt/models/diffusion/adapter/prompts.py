@@ -9,8 +9,6 @@ from omnirt.models.diffusion.adapter.families import Reader
 from omnirt.models.diffusion.adapter.layout import Layout
 from omnirt.models.diffusion.adapter.order import Tokens
 
-_MOST_CHARACTERS = 65536  # far more than any encoder reads; it bounds the work of finding that out
-
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
@@ -25,12 +23,6 @@ class Prompter:
             self._clean = prompt_clean
 
     def tokens(self, text: str, param: str) -> Tokens:
-        if len(text) > _MOST_CHARACTERS:
-            raise InvalidRequestError(f"it has {len(text)} characters, more than {self._family.name} reads", param)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError("it holds half of a surrogate pair, which is no character", param) from None
         return [self._read(reader, self._clean(text), param) for reader in self._family.readers]
 
     def _read(self, reader: Reader, text: str, param: str) -> list[int]:

@@ -1,22 +1,20 @@
 """Holds a request to what a family can do. What it cannot honour is refused by name."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
 from omnirt.errors import InvalidRequestError
 from omnirt.models.diffusion.adapter.families import Family
-from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, WIDEST, Layout
+from omnirt.models.diffusion.adapter.layout import FRAMES_A_LATENT, PATCH, Layout
 from omnirt.models.diffusion.adapter.order import Order
 from omnirt.models.diffusion.adapter.prompts import Prompter
 from omnirt.models.diffusion.base import Brief, Commission, Outline
+from omnirt.models.diffusion.shapes import check_shape, ratio_of
 from omnirt.runtime.messages import Payload
 
 _MULTIPLE = 16
-_RATIO = re.compile(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)")
-_RATIO_SLACK = 1.15  # Callers send a size together with the nearest of the usual ratios.
 _RANGES = {
     "num_inference_steps": (1, 200),
     "guidance_scale": (0, 100),
@@ -76,7 +74,7 @@ def _check_fields(brief: Brief, family: Family) -> None:
 
 
 def _size(brief: Brief, layout: Layout) -> tuple[int, int]:
-    family, ratio, patch = layout.family, _ratio(brief.aspect_ratio), layout.scale * PATCH
+    family, ratio, patch = layout.family, ratio_of(brief.aspect_ratio), layout.scale * PATCH
     width, height = brief.width, brief.height
     if width is None and height is None:
         if ratio is None:
@@ -95,25 +93,8 @@ def _size(brief: Brief, layout: Layout) -> tuple[int, int]:
     if width * height > family.most_pixels:
         cause = f"{family.name} is served up to {family.most_pixels:,} pixels, and {asked} has {width * height:,}"
         raise InvalidRequestError(cause, "size")
-    _check_shape(width, height, asked, "size")
-    if ratio and not 1 / _RATIO_SLACK < width / height / ratio < _RATIO_SLACK:
-        raise InvalidRequestError(f"{brief.aspect_ratio} is not the shape of {asked}; give only one", "aspect_ratio")
+    check_shape(width, height, brief.aspect_ratio)
     return width // patch * patch, height // patch * patch  # Wan2.2-TI2V-5B's 720p is 1280x704.
-
-
-def _ratio(aspect_ratio: str | None) -> float | None:
-    if aspect_ratio in (None, "auto"):
-        return None
-    if not (found := _RATIO.fullmatch(str(aspect_ratio).replace(" ", ""))):
-        raise InvalidRequestError("it must be width:height, such as 16:9", "aspect_ratio")
-    width, height = map(float, found.groups())
-    _check_shape(width, height, found[0], "aspect_ratio")
-    return width / height
-
-
-def _check_shape(width: float, height: float, asked: str, param: str) -> None:
-    if not 0 < max(width, height) <= WIDEST * min(width, height):
-        raise InvalidRequestError(f"the shape must be from 1:{WIDEST} to {WIDEST}:1, and {asked} is not", param)
 
 
 def _frames(brief: Brief, fps: float, most: int, layout: Layout, size: str) -> int:

@@ -53,6 +53,9 @@ class AdapterSpec(PainterSpec):
         )
         return max(phase.peak for phase in phases) + (requests - 1) * max(phase.held for phase in phases)
 
+    def savings(self) -> list[str]:
+        return [] if self.arrangement.tiling or self.arrangement.degrees.vae > 1 else ["--vae-use-tiling"]
+
     def download(self) -> None:
         self._prompter.tokens("", "prompt")  # so that a tokenizer that cannot be read stops the start
         for component in (*self.components.encoders, *self.denoisers, self.components.vae):
