@@ -132,8 +132,9 @@ class VideoVae:
         return (step(first, min(together, clips - first)) for first in range(0, clips, together))
 
     def _bytes(self, clip: Tensor) -> Tensor:
-        pixels = (clip.float() * self._pixel_std + self._pixel_mean).clamp_(0, 1)
-        return pixels.mul_(255).round_().to(torch.uint8)[0].permute(1, 2, 3, 0).contiguous()
+        """Only the first rank does this while the others wait, so it makes few copies."""
+        pixels = (clip * self._pixel_std).add_(self._pixel_mean).clamp_(0, 1)
+        return torch.stack(pixels.mul_(255).round_().to(torch.uint8)[0].unbind(), -1)
 
 
 def _channels(values: Sequence[float]) -> Tensor:
