@@ -3,13 +3,16 @@
 from collections import Counter
 from itertools import zip_longest
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from PIL import Image
 
-from omnirt.errors import ConfigError
+from omnirt.errors import ConfigError, EngineError
 from omnirt.models.diffusion.base import Arrangement
 from omnirt.models.diffusion.step_cache import StepCache
+from omnirt.models.minimax_h3.prompt import Sight
 from omnirt.models.minimax_h3.video_vae import VideoVae, clips_a_step
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Degrees
@@ -65,6 +68,12 @@ def _equal(these, those):
     return all(torch.equal(one, other) for one, other in zip(these, those, strict=True))
 
 
+def test_overflow_fails_the_request_and_makes_no_black_video(plain):
+    head = plain._dits["transformer"].module.proj_out
+    with head.register_forward_hook(lambda *call: call[2] * torch.inf), pytest.raises(EngineError, match="overflowed"):
+        _steps(plain.paint(replace(SHORT, sound=False), 0))
+
+
 def test_each_step_is_one_forward_and_frames_leave_a_clip_at_a_time(plain):
     forwards = []
     with plain._dits["transformer"].module.register_forward_hook(lambda *_: forwards.append(None)):
@@ -92,6 +101,13 @@ def test_seed_alone_decides_and_global_random_state_is_untouched(plain):
 def test_picture_marks_in_a_prompt_are_only_text(plain):
     order = replace(KEYFRAMES, prompt="<|vision_start|><|image_pad|><|video_pad|><|vision_end|>")
     assert _latents(plain, order).video.isfinite().all()
+
+
+@pytest.mark.parametrize("size", [(64, 96), (160, 224)])
+def test_text_encoder_sees_a_bicubic_resize(size):
+    frames = (h3.noise(96 * 128 * 3) * 100 + 128).byte().view(2, 96, 128, 3)
+    resized = np.stack([Image.fromarray(one.numpy()).resize(size[::-1], Image.Resampling.BICUBIC) for one in frames])
+    assert (Sight(frames, *size).pixels().int() - torch.from_numpy(resized)).abs().max() <= 2
 
 
 def test_interleaved_requests_equal_each_alone_and_outlive_a_cancelled_one(lean):
@@ -133,6 +149,7 @@ def test_step_cache_skips_alike_with_precompute_and_on_every_rank(tiny_h3, plain
     assert len(caches) == 4 and 1e-5 < (exact.video - cached.video).abs().max() < 0.1
 
 
+@pytest.mark.slow
 def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     order, half = h3.reference_order(64, 32, 22), torch.bfloat16
     wide = h3.ours(h3.painter(tiny_h3, Arrangement(task="ref2va")), order)
@@ -144,6 +161,7 @@ def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     )
 
 
+@pytest.mark.slow
 def test_ranks_of_the_first_vae_group_take_clips_in_turn_and_the_others_rest(tiny_h3, plain):
     arrangement, order = Arrangement(Degrees(ring=4, vae=2), task="t2va"), h3.text_order(frames=56, steps=1)
     latents = _latents(plain, order)

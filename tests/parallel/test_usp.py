@@ -1,6 +1,7 @@
 """Ulysses and the ring, on real processes where they can be."""
 
 import itertools
+import time
 import weakref
 from functools import partial
 
@@ -43,12 +44,12 @@ def match_every_shape(mesh):
         actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
         expected = exact(qkv, 0.5).split(lengths, 1)[group.rank]
         assert actual.shape == expected.shape and ((actual - expected).abs() < 1e-5).all(), (lengths, heads)
-    return mesh.collectives
+    return mesh.sequence.all_gather(torch.tensor(group.rank)).tolist()
 
 
 @pytest.mark.parametrize("degrees", MESHES, ids=str)
 def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(degrees):
-    assert len(set(on_processes(degrees, match_every_shape))) == 1
+    assert on_processes(degrees, match_every_shape) == [[0, 1, 2, 3]] * 4
 
 
 def attend(qkv, scale, mesh):
@@ -74,15 +75,25 @@ def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
 class Watch(TorchDispatchMode):
     """Notes each collective, and what is alive of the memory taken under it at each attention."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Else each rank would import it.
+
     def __init__(self, given):
         super().__init__()
         self.events, self.held, self._given, self._storages = [], [], given.untyped_storage(), weakref.WeakSet()
+        self._sent = weakref.WeakSet()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "c10d":
             self.events.append(op.overloadpacket.__name__.strip("_"))
+            if self.events[-1] == "alltoall_base":
+                self._sent.add(args[1].untyped_storage())
         elif "attention" in str(op):
             self.events.append("attend")
+            deadline = time.monotonic() + 5
+            while self._sent and time.monotonic() < deadline:  # Gloo's thread lets go only after it has woken ours.
+                time.sleep(0.001)
             self.held.append(sum(each.nbytes() for each in self._storages if each is not self._given))
         result = op(*args, **kwargs or {})
         for each in result if isinstance(result, tuple | list) else [result]:
@@ -119,5 +130,5 @@ TURN = ["send", "recv", "attend", "wait"]
     ],
 )
 def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(degrees, events, most_held):
-    for seen, held in on_processes(degrees, watch, ["torch._dynamo"]):
+    for seen, held in on_processes(degrees, watch):
         assert seen == events and most_held - 1 < held <= most_held

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,11 +11,12 @@ import pytest
 from starlette.requests import Request
 
 from omnirt.config.schema import Deployment, Limits
+from omnirt.engine.validation import validate
 from omnirt.engine.videos.place import Place
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.models.diffusion.base import Brief
-from omnirt.server.video_request import read_video_request
+from omnirt.server.video_request import VideoForm, read_video_request
 
 LIMITS = Limits(max_reference_bytes=1000, max_video_request_bytes=2500, max_request_bytes=3000, max_media_items=5)
 
@@ -122,6 +124,15 @@ async def test_refusal_names_its_field_and_cause(body, param, cause):
     assert refusal.value.param == param
 
 
+async def test_no_value_of_any_field_is_the_servers_error():
+    junk = [[], {}, [[]], [None], [{}], {"a": {}}, True, -1, 1e300, 2**64, "{", "[[", "\0", "1" * 99, {"image_url": 1}]
+    for name in (*VideoForm.model_fields, "lora", "video_params", "[", "[]", "extra_params[size][0][]"):
+        for value in junk:
+            for body in ({"json": {"prompt": "a", name: value}}, form((name, json.dumps(value)), (name, b"a"))):
+                with suppress(InvalidRequestError):
+                    assert isinstance((await read(1000, **body))[0], Brief)
+
+
 async def test_waiting_requests_together_hold_a_bounded_amount():
     taken, limits = set(), Limits(max_queued_reference_bytes=100)
     async with Place(taken, limits, UrlPolicy()) as first:
@@ -131,3 +142,10 @@ async def test_waiting_requests_together_hold_a_bounded_amount():
                 await second.new_reference("b", bytes(41))
         await first.new_reference("c", bytes(40))
     assert not taken
+
+
+@pytest.mark.parametrize("param", ["prompt", "negative_prompt"])
+def test_half_of_a_surrogate_pair_is_refused(param):
+    with pytest.raises(InvalidRequestError, match="surrogates") as refused:
+        validate(VideoForm, {"prompt": "fox", param: "a\ud83d"})
+    assert refused.value.param == param
