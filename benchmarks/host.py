@@ -18,7 +18,6 @@ import ctypes
 import gc
 import itertools
 import json
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -34,7 +33,7 @@ import zmq
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from benchmarks.servers import serving
+from benchmarks.servers import OMNIRT_SERVE, serving
 from omnirt.cli.bench.outcome import read_chat
 from omnirt.cli.bench.wire import Endpoint, Reply
 from omnirt.cli.bench.workloads import Workload
@@ -149,7 +148,7 @@ async def _send(endpoint: Endpoint, route: str, bodies: Iterator[bytes], streams
 
 def tokens() -> dict[str, float]:
     rows, workload = {}, Workload("text", max_tokens=_STEPS)
-    with serving([sys.executable, "-m", "omnirt", "serve", MODEL]) as server:
+    with serving([*OMNIRT_SERVE, MODEL]) as server:
         front_end = ctypes.c_int()
         ctypes.CDLL(None).clock_getcpuclockid(server.pid, ctypes.byref(front_end))
         server.load(Workload("text", max_tokens=2), requests=2, concurrency=2)

@@ -1,6 +1,6 @@
 """Prepares a reference clip with sound for MiniMax-H3 at the real canvas: overlapped, serially, and with diffusers.
 
-    python benchmarks/references.py [--clip FILE] [--rounds 5]
+python -m benchmarks.references [--clip FILE] [--rounds 5]
 
 Each run is a process of its own, and the sides take turns. omnirt's figures include probing the file and starting its
 decoders. Memory is the peak of the process and its children together, over what it held before the run.
@@ -27,8 +27,8 @@ from diffusers.modular_pipelines import PipelineState
 from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ModularPipeline, MiniMaxH3VideoReference
 from diffusers.modular_pipelines.minimax_h3.before_encoder import MiniMaxH3Ref2VASetupStep
 from PIL import Image
-from table import print_table
 
+from benchmarks.table import print_table
 from omnirt.config.schema import MIB, Limits
 from omnirt.media.decoder import MediaDecoder
 from omnirt.models.diffusion.base import Attachment

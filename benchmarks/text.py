@@ -60,8 +60,9 @@ class Sides:
         return launches
 
     def keep_only(self, *launches: Launch) -> None:
-        for launch in self._running.keys() - set(launches):
-            self._running.pop(launch)[1].close()
+        with ExitStack() as stopping:  # An interrupt while one stops does not leave the others paused.
+            for launch in self._running.keys() - set(launches):
+                stopping.push(self._running.pop(launch)[1])
 
     @contextmanager
     def awake(self, launch: Launch) -> Iterator[Server]:
