@@ -90,9 +90,8 @@ def _search(
         trials.append(trial := uvloop.run(_trial(server, bodies, callers, answer_s, bound_s)))
         print(trial, file=sys.stderr)
         held, dropped = (held, callers) if trial["failure"] else (callers, dropped)
-        # The first guess is the target, and the answer is likely to be near it.
-        step = max(1, callers // 4)
-        callers = max((held + dropped) // 2, callers - step) if trial["failure"] else (held + dropped) // 2
+        # There is time for few trials, so it first finds a number that is held, and then climbs from there.
+        callers = min((held + dropped) // 2, held + max(1, held // 4)) if held else callers * 2 // 3
     return {"held": held, "dropped": dropped if dropped <= most else None, "trials": trials}
 
 
