@@ -53,7 +53,7 @@ def _in_panels(rows: Tensor, halves: int) -> Tensor:
     """[panels, PANEL, width] in whole strips, to which two halves give a panel each."""
     rows = rows.unflatten(0, (halves, -1))
     rows = F.pad(rows, (0, 0, 0, -rows.shape[1] % (abi.STRIP // halves)))
-    return rows.unflatten(1, (-1, abi.PANEL)).transpose(0, 1).flatten(0, 1)
+    return torch.unflatten(rows, 1, (-1, abi.PANEL)).transpose(0, 1).flatten(0, 1)
 
 
 class PackedLinear:
