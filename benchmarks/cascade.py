@@ -39,7 +39,7 @@ def asking(spoken: Sequence[bytes], voices: Sequence[str]) -> Workload:
     return Workload("voice", max_tokens=REPLY_TOKENS, voices=voices, questions=spoken)
 
 
-def measure(questions: int = 7) -> dict[str, Any]:
+def measure(questions: int = 3) -> dict[str, Any]:
     """One caller's first sound on both sides, and the time until the cascade is ready."""
     spoken = spoken_questions(2 + questions)
     warm_up, asked = spoken[:2], spoken[2:]
