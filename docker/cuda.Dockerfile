@@ -5,7 +5,7 @@
 # because Triton compiles its launchers at run time, with gcc and Python's headers.
 FROM python:3.12-bookworm
 
-ARG EXTRAS=voice,cuda
+ARG EXTRAS=voice,diffusion,cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/root/.cache/triton
 
 WORKDIR /opt/omnirt

@@ -6,7 +6,7 @@
 ARG CHIP=910b
 FROM ascendai/cann:9.1.0-${CHIP}-ubuntu22.04-py3.12
 
-ARG EXTRAS=voice,npu
+ARG EXTRAS=voice,diffusion,npu
 ARG PIP_EXTRA_INDEX_URL
 
 WORKDIR /opt/omnirt

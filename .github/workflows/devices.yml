@@ -45,8 +45,8 @@ jobs:
       - name: Kernel benchmarks
         if: ${{ !cancelled() }}
         run: >-
-          docker run --rm ${{ matrix.access }} "omnirt-$DEVICE"
-          python /opt/omnirt/benchmarks/ops.py --device "$DEVICE" | tee kernels.md "$GITHUB_STEP_SUMMARY"
+          docker run --rm --workdir /opt/omnirt ${{ matrix.access }} "omnirt-$DEVICE"
+          python -m benchmarks.ops --device "$DEVICE" | tee kernels.md "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
