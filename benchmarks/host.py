@@ -33,6 +33,7 @@ import zmq
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from benchmarks.libraries import LLM
 from benchmarks.servers import OMNIRT_SERVE, serving
 from omnirt.cli.bench.outcome import read_chat
 from omnirt.cli.bench.wire import Endpoint, Reply
@@ -49,7 +50,6 @@ from omnirt.worker.loop import StepLoop
 from omnirt.worker.protocol import Host, Notice, Report, Start
 from omnirt.worker.router import Router
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS = (1, 8, 64, 256, 512)
 _PROMPT, _STEPS, _SWEPT_BYTES = 120, 128, 2**26
 
@@ -127,7 +127,7 @@ def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> 
 
 
 def steps(repeats: int = 5) -> dict[str, float]:
-    tokenizer = Tokenizer.from_pretrained(MODEL)
+    tokenizer = Tokenizer.from_pretrained(LLM)
     pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
     text = tokenizer.encode("".join(page.read_text() for page in pages)).ids
     gc.freeze()  # as a worker does once it has loaded
@@ -148,7 +148,7 @@ async def _send(endpoint: Endpoint, route: str, bodies: Iterator[bytes], streams
 
 def tokens() -> dict[str, float]:
     rows, workload = {}, Workload("text", max_tokens=_STEPS)
-    with serving([*OMNIRT_SERVE, MODEL]) as server:
+    with serving([*OMNIRT_SERVE, LLM]) as server:
         front_end = ctypes.c_int()
         ctypes.CDLL(None).clock_getcpuclockid(server.pid, ctypes.byref(front_end))
         server.load(Workload("text", max_tokens=2), requests=2, concurrency=2)

@@ -21,9 +21,9 @@ import jiwer
 import numpy as np
 import soxr
 
+from benchmarks.libraries import ASR
 from benchmarks.servers import OMNIRT_SERVE, serving
 
-MODEL = "openai/whisper-base"
 # Both sides are told it. To find it, transformers would run its encoder a second time.
 _LANGUAGE = "en"
 _NARROW, _WIDE = "transformers, bfloat16", "transformers, float32"
@@ -71,7 +71,7 @@ def _round(transcribe: Transcriber, files: Sequence[bytes], truth: Sequence[str]
 
 @contextmanager
 def _served(at_once: int) -> Iterator[Transcriber]:
-    command = [*OMNIRT_SERVE, MODEL, "--device", "cpu", "--dtype", "bfloat16", "--no-enable-prefix-caching"]
+    command = [*OMNIRT_SERVE, ASR, "--device", "cpu", "--dtype", "bfloat16", "--no-enable-prefix-caching"]
     with (
         serving(command) as server,
         httpx.Client(base_url=server.endpoint.url, timeout=600, trust_env=False) as client,
@@ -89,8 +89,8 @@ def _batched(dtype: str) -> Transcriber:
     os.environ["USE_HUB_KERNELS"] = "0"
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    model = WhisperForConditionalGeneration.from_pretrained(MODEL, dtype=dtype)
-    return partial(_generate, WhisperProcessor.from_pretrained(MODEL), model)
+    model = WhisperForConditionalGeneration.from_pretrained(ASR, dtype=dtype)
+    return partial(_generate, WhisperProcessor.from_pretrained(ASR), model)
 
 
 def _generate(processor: Any, model: Any, files: Sequence[bytes]) -> list[str]:

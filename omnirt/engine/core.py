@@ -22,7 +22,7 @@ from omnirt.engine.painting import Easel
 from omnirt.engine.plan import make_plan
 from omnirt.engine.process import Processes
 from omnirt.engine.sampling import resolve_sampling
-from omnirt.engine.traffic import Events, Traffic, too_long
+from omnirt.engine.traffic import Events, Traffic, check_length, too_long
 from omnirt.engine.videos.jobs import Videos
 from omnirt.engine.voices.library import DEFAULT, Sample, VoiceLibrary
 from omnirt.engine.voices.recordings import Recordings
@@ -189,7 +189,7 @@ class Engine:
         stage, policies = self.check_chat(options), self.deployment.duplex_session
         assert self.plan.sessions is not None
         context = self.plan.sessions.context
-        _check_length(instructions, _LONGEST_TOKEN * context, "instructions")
+        check_length(instructions, _LONGEST_TOKEN * context, "instructions")
         voice, window = await self._voice(options), policies.thinker_window_tokens
         opening = Opening(instructions, voice, context, listens, window, policies.talker_rollover)
         sampling = self._sampling(stage, options.sampling, own=self.pipeline.duplex_sampling)
@@ -210,7 +210,7 @@ class Engine:
             stage = self._stage_for("speech", "model")
             if not text.strip():
                 raise InvalidRequestError("there is no text to speak", "input")
-            _check_length(text, self.deployment.limits.max_speech_characters, "input")
+            check_length(text, self.deployment.limits.max_speech_characters, "input")
             given = {"seed": options.seed, "max_tokens": options.max_tokens if self.speaks_in_tokens else None}
             sampling = self._sampling(stage, {name: value for name, value in given.items() if value is not None})
             return await asyncio.to_thread(self.pipeline.speak, await self._utterance(text, options), sampling), 0
@@ -230,7 +230,7 @@ class Engine:
 
     async def _utterance(self, text: str, options: SpeechOptions) -> Utterance:
         instructions = (options.instructions or "").strip() if self.pipeline.takes_instructions else ""
-        _check_length(instructions, self.deployment.limits.max_instruction_characters, "instructions")
+        check_length(instructions, self.deployment.limits.max_instruction_characters, "instructions")
         voice = await self.library.resolve(options.voice, transcribed=not (instructions or options.timbre_only))
         return Utterance(text, voice, instructions or None)
 
@@ -311,8 +311,3 @@ def _open_executor(
     from omnirt.engine.cluster import RayExecutor
 
     return RayExecutor(platform, timeout_s, progress)
-
-
-def _check_length(text: str, limit: int, param: str) -> None:
-    if len(text) > limit:
-        raise InvalidRequestError(f"{len(text)} characters exceed the limit of {limit}", param, "limit_exceeded")

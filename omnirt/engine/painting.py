@@ -6,7 +6,7 @@ import secrets
 
 from omnirt.config.schema import Deployment
 from omnirt.engine.plan import Plan
-from omnirt.engine.traffic import Events, Traffic
+from omnirt.engine.traffic import Events, Traffic, check_length
 from omnirt.errors import InvalidRequestError
 from omnirt.models.base import Hop
 from omnirt.models.diffusion.base import Brief, Commission, Medium, PainterSpec
@@ -35,9 +35,8 @@ class Easel:
 
     async def commission(self, medium: Medium, brief: Brief) -> Commission:
         spec, most = self.check_medium(medium), self._limits.max_prompt_characters
-        for param, text in (("prompt", brief.prompt), ("negative_prompt", brief.negative_prompt or "")):
-            if len(text) > most:
-                raise InvalidRequestError(f"{len(text)} characters exceed the limit of {most}", param, "limit_exceeded")
+        check_length(brief.prompt, most, "prompt")
+        check_length(brief.negative_prompt or "", most, "negative_prompt")
         async with self._probes if brief.attachments else contextlib.nullcontext():
             return await spec.review(brief, self._limits)
 

@@ -170,3 +170,8 @@ class Traffic:
 
 def too_long(cause: str) -> InvalidRequestError:
     return InvalidRequestError(f"{cause}; shorten the conversation", "messages", "context_length_exceeded")
+
+
+def check_length(text: str, limit: int, param: str) -> None:
+    if len(text) > limit:
+        raise InvalidRequestError(f"{len(text)} characters exceed the limit of {limit}", param, "limit_exceeded")
