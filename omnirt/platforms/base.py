@@ -126,6 +126,10 @@ class Platform(ABC):
         """How many cores host-side model work, such as an ONNX session, may use."""
         return torch.get_num_threads()
 
+    def convolving_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What a vocoder that is loaded in `dtype` should convolve in."""
+        return dtype
+
     def upload(self, tensor: Tensor) -> Tensor:
         """`tensor` on the device. Within a step every copy from the host goes through here, and should not wait."""
         return tensor.to(self.device)

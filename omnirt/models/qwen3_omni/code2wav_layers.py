@@ -53,17 +53,11 @@ TAPS = 7
 _RUN = 32  # steps
 
 
-def _convolving_dtype(weights: Weights) -> torch.dtype:
-    """On the host, oneDNN has half precision only as bfloat16 with AVX-512, and torch's fallback is far slower."""
-    narrow = weights.dtype is torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return weights.dtype if narrow or weights.platform.dedicated_memory else torch.float32
-
-
 class Convolution:
     def __init__(
         self, weights: Weights, name: str, signal: Signal, outputs: int, dilation: int = 1, groups: int = 1
     ) -> None:
-        dtype = _convolving_dtype(weights)
+        dtype = weights.platform.convolving_dtype(weights.dtype)
         weight = weights.tensor(f"{name}.conv.weight", outputs, signal.channels // groups, TAPS).to(dtype)
         self._weight = weight.transpose(1, 2).contiguous()[:, None].permute(0, 3, 1, 2)
         self._bias = weights.tensor(f"{name}.conv.bias", outputs).to(dtype)

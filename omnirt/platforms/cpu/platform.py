@@ -86,6 +86,11 @@ class CpuPlatform(Platform):
     def worker_environment(self) -> dict[str, str]:
         return thread_environment()
 
+    def convolving_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """oneDNN has half precision only as bfloat16 with AVX-512, and torch's fallback is far slower."""
+        narrow = dtype is torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return dtype if narrow else torch.float32
+
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
         size = torch.Size((blocks, self.block_size, shape.kv_heads, shape.head_dim))
         parts = (map_sparse(size.numel(), dtype).view(size) for _ in range(2 * shape.layers))
