@@ -1,8 +1,9 @@
 """What the families that hear and see share on the front end's side."""
 
+import secrets
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -11,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.base import Picture, Sound
+from omnirt.errors import InvalidRequestError
+from omnirt.models.base import Chat, Picture, Sound
+from omnirt.models.decoder.chat import ChatSpec
 
 KeptT = TypeVar("KeptT")
 
@@ -66,3 +69,21 @@ def gather_videos(parts: Sequence[str | Sound | Picture]) -> list[str | Sound | 
         else:
             gathered.append(part)
     return gathered
+
+
+def texts_around_media(spec: ChatSpec, chat: Chat, contents: Sequence[Sequence[str | None]]) -> list[str]:
+    """The chat template's text for turns with these `contents`, cut at each None, where a sound or a picture goes."""
+    gap = f"\ue001{secrets.token_hex(8)}\ue001"
+    written = ("".join(gap if piece is None else piece for piece in pieces) for pieces in contents)
+    turns = [replace(turn, parts=[text]) for turn, text in zip(chat.turns, written, strict=True)]
+    (text,) = spec.draft(replace(chat, turns=turns)).pieces
+    spec.check_length(text)
+    if text.count(gap) != sum(pieces.count(None) for pieces in contents):
+        raise InvalidRequestError("the model's chat template drops or repeats a message with media", "messages")
+    return text.split(gap)
+
+
+def check_audio_fits(rows: int, context: int) -> None:
+    if rows > context:
+        cause = f"the audio takes {rows} tokens, and the model's context is {context}; send less of it"
+        raise InvalidRequestError(cause, "messages", "context_length_exceeded")

@@ -18,8 +18,6 @@ class RepetitionSampling(Struct, frozen=True):
 
 
 class LlmConfig(Struct, frozen=True):
-    llm_input_size: Size
-    llm_output_size: Size
     speech_token_size: Size
     sampling: RepetitionSampling
 
@@ -70,7 +68,6 @@ class CausalHiftConfig(HiftConfig, frozen=True):
 
 class CosyVoiceConfig(Struct, frozen=True):
     sample_rate: Size
-    token_frame_rate: Size
     llm: LlmConfig
     flow: FlowConfig
     hift: CausalHiftConfig

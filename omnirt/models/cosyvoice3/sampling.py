@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omnirt.models.cosyvoice3.config import RepetitionSampling
+from omnirt.models.nucleus import nucleus
 from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import SamplingParams
 from omnirt.runtime.sampler import Draw, Sampler, draw
@@ -33,26 +34,9 @@ def choose(logits: Tensor, choosers: Sequence[Chooser], rule: RepetitionSampling
     for row, chooser in enumerate(choosers):
         chooser.penalties.penalize(logits[row], platform)
     dice = [chooser.dice for chooser in choosers]
-    floor, best = _nucleus(logits, choosers, platform)
+    floor, best = nucleus(logits, [None if each.dice.greedy else each.params for each in choosers], platform)
     first = draw(logits.masked_fill(logits < floor, -math.inf), dice, platform).tokens[:, None]
     other = draw(logits.scatter(1, first, -math.inf), dice, platform, stream=1).tokens
     recent = torch.tensor([[*each.recent, *[-1] * (rule.win_size - len(each.recent))] for each in choosers])
     repeats = (platform.upload(recent) == first).sum(1) >= math.ceil(rule.win_size * rule.tau_r)
     return Draw(torch.where(repeats, other, first[:, 0]), best, platform)
-
-
-def _nucleus(logits: Tensor, choosers: Sequence[Chooser], platform: Platform) -> tuple[Tensor, Tensor]:
-    """Its least and its greatest logit. Unlike a chat model's, its top-p is of the mass before top-k."""
-    every, widest, settings = logits.shape[1], 1, []
-    for chooser in choosers:
-        params = chooser.params
-        top_k = params.top_k if 0 < params.top_k < every else every
-        widest = max(widest, top_k)
-        top_p = params.top_p if params.top_p < 1 else math.inf
-        settings.append([[1 if chooser.dice.greedy else params.temperature], [top_k], [top_p], [params.min_p]])
-    temperature, top_k_each, top_p_each, min_p = platform.upload(torch.tensor(settings, dtype=torch.float32)).unbind(1)
-    top, tokens = logits.topk(widest)
-    shares = (logits / temperature).softmax(1).gather(1, tokens)
-    kept = (shares.cumsum(1) - shares < top_p_each) & (shares >= min_p * shares[:, :1])
-    count = torch.minimum(kept.sum(1, keepdim=True), top_k_each.long()).clamp_(min=1)
-    return top.gather(1, count - 1), top[:, :1].contiguous()

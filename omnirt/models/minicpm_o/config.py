@@ -22,7 +22,7 @@ class Token:
     """The thinker's special tokens."""
 
     SLOT = 128244  # stands where a row of media goes
-    END_OF_TEXT, IM_START, IM_END = 151643, 151644, 151645
+    END_OF_TEXT, IM_END = 151643, 151645
     THINK, END_THINK = 151667, 151668
     IMAGE, END_IMAGE = 151669, 151670
     SLICE, END_SLICE = 151679, 151680

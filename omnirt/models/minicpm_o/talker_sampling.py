@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.models.nucleus import nucleus
 from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import SamplingParams
 from omnirt.runtime.sampler import Draw, Sampler, draw
@@ -43,7 +44,8 @@ def choose(
     _penalize(logits, choosers, platform)
     if any(narrowed := [asked and not each.dice.greedy for each, asked in zip(choosers, filtered, strict=True)]):
         params = [each.params if asked else None for each, asked in zip(choosers, narrowed, strict=True)]
-        logits.masked_fill_(logits < _floor(logits, params, platform), -math.inf)
+        floor, _ = nucleus(logits, params, platform, _LEAST_KEPT)
+        logits.masked_fill_(logits < floor, -math.inf)
     if any(barred):
         logits[:, -1] += platform.upload(torch.tensor([-math.inf if each else 0.0 for each in barred]))
     return draw(logits, [chooser.dice for chooser in choosers], platform)
@@ -64,23 +66,3 @@ def _penalize(logits: Tensor, choosers: Sequence[Chooser], platform: Platform) -
     for row, chooser in enumerate(choosers):
         if chooser.params.logit_bias or chooser.params.presence_penalty or chooser.params.frequency_penalty:
             chooser.shifts.penalize(logits[row], platform)
-
-
-def _floor(logits: Tensor, rows: Sequence[SamplingParams | None], platform: Platform) -> Tensor:
-    """The least logit that each row keeps, [rows, 1]; with None it keeps all. Top-p is of the mass before top-k."""
-    every, widest, settings = logits.shape[1], _LEAST_KEPT, []
-    for params in rows:
-        if params is None:
-            settings.append([1, 1, 1, 0, math.inf])
-            continue
-        top_k = params.top_k if 0 < params.top_k < every else every
-        widest = max(widest, top_k)
-        settings.append([params.temperature, top_k, params.top_p if params.top_p < 1 else math.inf, params.min_p, 0])
-    columns = platform.upload(torch.tensor(settings, dtype=torch.float32)).split(1, dim=1)
-    temperature, top_k_each, top_p, min_p, slack = columns
-    top, codes = logits.topk(widest)
-    shares = (logits / temperature).softmax(1).gather(1, codes)
-    kept = (shares.cumsum(1) - shares < top_p) & (shares >= min_p * shares[:, :1])
-    count = torch.minimum(kept.sum(1, keepdim=True), top_k_each.long()).clamp_(min=_LEAST_KEPT)
-    floor: Tensor = top.gather(1, count - 1) - slack
-    return floor

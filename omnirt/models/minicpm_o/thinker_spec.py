@@ -1,6 +1,5 @@
 """The thinker as a stage: its sizes, how to load it, and its prompt for a chat."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.errors import ConfigError
 from omnirt.models.base import Chat, Picture, Sound
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.decoder.spec import TextSpec
@@ -20,7 +19,7 @@ from omnirt.models.minicpm_o.prompt import Processor, joined
 from omnirt.models.minicpm_o.sight import Sight
 from omnirt.models.minicpm_o.slicing import read_preprocessing
 from omnirt.models.minicpm_o.thinker import Thinker
-from omnirt.models.senses import Video, gather_videos
+from omnirt.models.senses import Video, check_audio_fits, gather_videos, texts_around_media
 from omnirt.models.weights import Weights
 from omnirt.platforms.base import Platform
 from omnirt.runtime.messages import Append, Constraint, Rows, Update
@@ -94,21 +93,17 @@ class ThinkerSpec(TextSpec):
 
     def prompt(self, chat: Chat) -> Rows:
         sounds = [part for turn in chat.turns for part in turn.parts if isinstance(part, Sound)]
-        if (rows := sum(clip_rows(len(sound.samples)) for sound in sounds)) > self.max_context:
-            cause = f"the audio takes {rows} tokens, and the model's context is {self.max_context}; send less of it"
-            raise InvalidRequestError(cause, "messages", "context_length_exceeded")
-        gap, messages = f"\ue001{secrets.token_hex(8)}\ue001", [_in_order(turn.parts) for turn in chat.turns]
+        check_audio_fits(sum(clip_rows(len(sound.samples)) for sound in sounds), self.max_context)
+        messages = [_in_order(turn.parts) for turn in chat.turns]
         # The makers put nothing between the parts of a conversation that has a video with its sound.
         between = "" if any(sound.soundtrack for sound in sounds) else "\n"
-        texts = [between.join(part if isinstance(part, str) else gap for part in parts) for parts in messages]
-        turns = [replace(turn, parts=[text]) for turn, text in zip(chat.turns, texts, strict=True)]
+        contents = [
+            [piece for part in parts for piece in (between, part if isinstance(part, str) else None)][1:]
+            for parts in messages
+        ]
         arguments = {"enable_thinking": False, "use_tts_template": bool(sounds), **chat.template_arguments}
         arguments["use_tts_template"] = chat.voice is not None or arguments["use_tts_template"]
-        (text,) = self.draft(replace(chat, turns=turns, template_arguments=arguments)).pieces
-        self.check_length(text)
-        first, *rest = text.split(gap)
-        if len(rest) != sum(not isinstance(part, str) for parts in messages for part in parts):
-            raise InvalidRequestError("the model's chat template drops or repeats a message with media", "messages")
+        first, *rest = texts_around_media(self, replace(chat, template_arguments=arguments), contents)
         after = zip(self._media(messages), map(self.tokens, rest), strict=True)
         return joined(self.tokens(first), *(part for pair in after for part in pair))
 

@@ -1,8 +1,6 @@
 """The thinker as a stage: its sizes, how to load it, and its prompt for a chat."""
 
-import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,13 +17,12 @@ from omnirt.models.qwen3_omni.features import HOP, SAMPLE_RATE, Features
 from omnirt.models.qwen3_omni.prompt import Block, Blocks, lay_out
 from omnirt.models.qwen3_omni.taps import KEPT_ROWS
 from omnirt.models.qwen3_omni.thinker import Thinker, ThinkerDecoder
-from omnirt.models.senses import Video, gather_videos
+from omnirt.models.senses import Video, check_audio_fits, gather_videos, texts_around_media
 from omnirt.models.weights import Weights
 from omnirt.runtime.messages import Append, Media, Update
 from omnirt.runtime.scheduler import Capacity
 
 IMAGE_EDGE = 4096
-_SOUND, _SIGHT = "<|audio_start|>{}<|audio_end|>", "<|vision_start|>{}<|vision_end|>"
 
 
 class ThinkerSpec(TextSpec):
@@ -68,22 +65,9 @@ class ThinkerSpec(TextSpec):
 
     def pieces(self, chat: Chat) -> list[list[int] | Block]:
         """The prompt: tokens, and between each two lists of them a sound, a picture or a video."""
-        gap, turns, media = f"\ue001{secrets.token_hex(8)}\ue001", [], []
-        for turn in chat.turns:
-            text, after_text = "", False
-            for part in gather_videos(turn.parts):
-                if isinstance(part, str):
-                    text += "\n" * after_text + part
-                else:
-                    media.append(part)
-                    text += _marks(part).format(gap)
-                after_text = isinstance(part, str)
-            turns.append(replace(turn, parts=[text]))
-        (text,) = self.draft(replace(chat, turns=turns)).pieces
-        self.check_length(text)
-        first, *rest = text.split(gap)
-        if len(rest) != len(media):
-            raise InvalidRequestError("the model's chat template drops or repeats a message with media", "messages")
+        turns = [gather_videos(turn.parts) for turn in chat.turns]
+        media = [part for parts in turns for part in parts if not isinstance(part, str)]
+        first, *rest = texts_around_media(self, chat, [_content(parts) for parts in turns])
         self._check_sounds(media)
         pieces: list[list[int] | Block] = [self.tokenize(first, []).token_ids]
         rows = 0
@@ -98,9 +82,7 @@ class ThinkerSpec(TextSpec):
     def _check_sounds(self, media: Sequence[Sound | Picture | Video]) -> None:
         sounds = [part.sound if isinstance(part, Video) else part for part in media]
         rows = sum(self._blocks.sound_rows(len(sound.samples) // HOP) for sound in sounds if isinstance(sound, Sound))
-        if rows > self.max_context:
-            cause = f"the audio takes {rows} tokens, and the model's context is {self.max_context}; send less of it"
-            raise InvalidRequestError(cause, "messages", "context_length_exceeded")
+        check_audio_fits(rows, self.max_context)
 
     def _prompt_of(self, *parts: Sound | Picture) -> Append:
         return Append(lay_out([*map(self._blocks.of, parts), [0]]))
@@ -128,7 +110,13 @@ class ThinkerSpec(TextSpec):
         return encode
 
 
-def _marks(part: Sound | Picture | Video) -> str:
-    if isinstance(part, Video) and part.sound:
-        return _SIGHT.format(_SOUND)
-    return _SOUND if isinstance(part, Sound) else _SIGHT
+def _content(parts: Sequence[str | Sound | Picture | Video]) -> list[str | None]:
+    pieces: list[str | None] = []
+    for before, part in zip([None, *parts], parts, strict=False):
+        if isinstance(part, str):
+            pieces.append("\n" * isinstance(before, str) + part)
+            continue
+        heard = isinstance(part, Sound) or (isinstance(part, Video) and part.sound)
+        inner = ["<|audio_start|>", None, "<|audio_end|>"] if heard else [None]
+        pieces += inner if isinstance(part, Sound) else ["<|vision_start|>", *inner, "<|vision_end|>"]
+    return pieces
