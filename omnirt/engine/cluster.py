@@ -23,7 +23,7 @@ try:
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
-    raise ConfigError("--executor ray needs Ray; pip install 'omnirt[ray]'") from error
+    raise ConfigError("--executor ray needs Ray: pip install '.[ray]' in a clone") from error
 
 _STOPPING_S = 5.0
 

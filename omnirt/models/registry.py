@@ -1,6 +1,6 @@
 """Which family serves a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -33,6 +33,7 @@ _PIPELINE_INDEXES = (
 )
 _PAINTERS = "diffusers' MiniMax-H3, Qwen-Image, Flux and Wan"
 _ROLES = ("asr", "llm", "tts")
+_FLAGS = (*_ROLES, "model")
 _FAMILIES: dict[str, type[StageSpec]] = {
     "llama": TextSpec,
     "qwen2": TextSpec,
@@ -62,18 +63,19 @@ class OwnDeployment(Struct, frozen=True):
 
 def open_pipeline(sources: Sources) -> Pipeline:
     """Reads configs, and no weights."""
-    if native := _native(sources):
+    named = _named(sources)
+    if native := _native(named, sources):
         return native
     writers: list[StageSpec] = []
     speaker = None
-    for stage_id, (role, checkpoint) in enumerate(cascade_parts(sources).items()):
+    for stage_id, (role, checkpoint) in enumerate(_by_role(named).items()):
         if role == VllmSpec.name and stage_id in sources.vllm:
             writers.append(VllmSpec(checkpoint, sources.vllm[stage_id]))
         elif family := _speaker(checkpoint):
             speaker = family(checkpoint)
         else:
             writers.append(_open_stage(checkpoint))
-    painter = _painter(Checkpoint(sources.model)) if sources.model else None
+    painter = _painter(Checkpoint(sources.model)) if sources.model and "model" not in named else None
     cascade = Cascade(writers, speaker, sources.voice, painter)
     for stage_id, stage in enumerate(cascade.stages):
         if stage_id in sources.vllm and not isinstance(stage, VllmSpec):
@@ -86,10 +88,11 @@ def open_pipeline(sources: Sources) -> Pipeline:
 
 def own_deployment(sources: Sources) -> OwnDeployment | None:
     """The bundled deploy file of a family that is served alone."""
-    named = [source for flag in ("model", *_ROLES) if (source := getattr(sources, flag))]
-    if len(named) != 1 or is_diffusion(Checkpoint(named[0])):
+    named = [source for flag in _FLAGS if (source := getattr(sources, flag))]
+    if len(named) != 1 or not (alone := _named(sources)):
         return None
-    if (model_type := _model_type(checkpoint := Checkpoint(named[0]))) == _QWEN3_OMNI:
+    (checkpoint,) = alone.values()
+    if (model_type := _model_type(checkpoint)) == _QWEN3_OMNI:
         return OwnDeployment(_QWEN3_OMNI, checkpoint.parameter_counts().total() > _SMALL)
     if model_type == _MINICPM_O:
         return OwnDeployment("minicpmo_4_5", True)
@@ -98,22 +101,7 @@ def own_deployment(sources: Sources) -> OwnDeployment | None:
 
 def cascade_parts(sources: Sources) -> dict[str, Checkpoint]:
     """By role, in the order of the stages. Only the last role, `tts`, may have more than one."""
-    parts: dict[str, Checkpoint] = {}
-    for flag in (*_ROLES, "model"):
-        if (source := getattr(sources, flag)) is None:
-            continue
-        if is_diffusion(checkpoint := Checkpoint(source)):
-            if flag == "model":
-                continue
-            raise ConfigError(f"--{flag} {source}: this model makes pictures or video; name it without a flag")
-        # What no family of ours knows may still be a chat model that vLLM serves.
-        role = _role(checkpoint) or ("llm" if flag == "model" else flag)
-        if flag not in (role, "model"):
-            raise ConfigError(f"--{flag} {source}: this model belongs under --{role}")
-        if role in parts:
-            raise ConfigError(f"{source} and --{role} both give the {role} model; leave one out")
-        parts[role] = checkpoint
-    return {role: parts[role] for role in _ROLES if role in parts}
+    return _by_role(_named(sources))
 
 
 def cascade_length(sources: Sources) -> int:
@@ -124,6 +112,32 @@ def cascade_length(sources: Sources) -> int:
 
 def is_diffusion(checkpoint: Checkpoint) -> bool:
     return _pipeline_index(checkpoint) is not None
+
+
+def _named(sources: Sources) -> dict[str, Checkpoint]:
+    """By flag, all but the model that makes pictures or video."""
+    named = {}
+    for flag in _FLAGS:
+        if (source := getattr(sources, flag)) is None:
+            continue
+        if not is_diffusion(checkpoint := Checkpoint(source)):
+            named[flag] = checkpoint
+        elif flag != "model":
+            raise ConfigError(f"--{flag} {source}: this model makes pictures or video; name it without a flag")
+    return named
+
+
+def _by_role(named: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
+    parts: dict[str, Checkpoint] = {}
+    for flag, checkpoint in named.items():
+        # What no family of ours knows may still be a chat model that vLLM serves.
+        role = _role(checkpoint) or ("llm" if flag == "model" else flag)
+        if flag not in (role, "model"):
+            raise ConfigError(f"--{flag} {checkpoint.source}: this model belongs under --{role}")
+        if role in parts:
+            raise ConfigError(f"{checkpoint.source} and --{role} both give the {role} model; leave one out")
+        parts[role] = checkpoint
+    return {role: parts[role] for role in _ROLES if role in parts}
 
 
 def _pipeline_index(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -140,7 +154,7 @@ def _painter(checkpoint: Checkpoint) -> PainterSpec | None:
     if (index := _pipeline_index(checkpoint)) is None:
         return None
     if find_spec("diffusers") is None:
-        raise ConfigError(f"{checkpoint.source} needs diffusers; run: pip install 'omnirt[diffusion]'")
+        raise ConfigError(f"{checkpoint.source} needs diffusers: pip install '.[diffusion]' in a clone")
     if str(index.get("_class_name")).startswith("MiniMaxH3"):
         from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 
@@ -180,12 +194,9 @@ def _open_stage(checkpoint: Checkpoint) -> StageSpec:
     return family(checkpoint)
 
 
-def _native(sources: Sources) -> Pipeline | None:
+def _native(named: Mapping[str, Checkpoint], sources: Sources) -> Pipeline | None:
     """A model that is a whole pipeline."""
-    named = {flag: Checkpoint(source) for flag in ("model", *_ROLES) if (source := getattr(sources, flag))}
     for flag, checkpoint in named.items():
-        if is_diffusion(checkpoint):
-            continue
         if (family := _WHOLE.get(_model_type(checkpoint))) is None or (flag != "model" and sources.vllm):
             continue
         if list(named) != ["model"] or sources.vllm:

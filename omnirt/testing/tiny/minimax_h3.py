@@ -75,7 +75,7 @@ def build(name: str, arguments: dict[str, Any]) -> nn.Module:
     try:
         import diffusers
     except ImportError as error:
-        raise ConfigError("MiniMax-H3 needs diffusers: pip install 'omnirt[diffusion]'") from error
+        raise ConfigError("MiniMax-H3 needs diffusers: pip install '.[diffusion]' in a clone") from error
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
     if name == "text_encoder":

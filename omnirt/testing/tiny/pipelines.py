@@ -27,7 +27,7 @@ def write_pipeline(
     try:
         import_module("diffusers")
     except ImportError as error:
-        raise ConfigError("this family needs diffusers: pip install 'omnirt[diffusion]'") from error
+        raise ConfigError("this family needs diffusers: pip install '.[diffusion]' in a clone") from error
     generator = torch.Generator().manual_seed(seed)
     for name, (kind, arguments) in parts.items():
         with torch.random.fork_rng([]), torch.no_grad():
