@@ -9,7 +9,7 @@ from omnirt.engine.core import Engine
 from omnirt.engine.fleet import Home
 from omnirt.engine.journey import Journey
 from omnirt.engine.metrics import Metrics
-from omnirt.engine.trace import Trace
+from omnirt.engine.trace import Trace, outcome_of
 from omnirt.engine.traffic import Done, Events
 from omnirt.errors import OmnirtError, UnavailableError
 from omnirt.models.base import Hop
@@ -44,11 +44,12 @@ class Channel:
         self._trace = trace = Trace("turn", playback_speed, recorded=self._metrics is not None)
         seen = False
         try:
-            async with self._engine.traffic.seat(playback_speed):
+            async with self._engine.traffic.seat(playback_speed) as seat:
                 while True:
                     if self._journey is None or self._journey.broken or route != self._route:
                         self.open(route, playback_speed)
                     self.feed(ReplacePrompt(prompt.rows, prompt.payload), EndTurn())
+                    seat.made = self._has_answered
                     try:
                         async for event in self.turn():
                             seen = True
@@ -61,7 +62,7 @@ class Channel:
                         if seen or not (self._metrics and await self._engine.traffic.may_retry(trace, stages)):
                             raise
         except OmnirtError as error:
-            self._end("error", error)
+            self._end(outcome_of(error), error)
             raise
 
     def interrupt(self) -> None:
@@ -120,6 +121,9 @@ class Channel:
     def close(self) -> None:
         self._end("aborted")
         self._drop()
+
+    def _has_answered(self) -> bool:
+        return self._journey is not None and self._journey.answered_epoch == self._epoch
 
     def _record(self, trace: Trace, event: object) -> None:
         if isinstance(event, Audio):

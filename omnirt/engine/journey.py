@@ -31,6 +31,7 @@ class Journey:
         self._readers: list[asyncio.Future[None]] = []
         self._ahead: list[tuple[int, StageOutput]] = []
         self.broken = False  # some stage has finished or failed, so it takes no more input
+        self.answered_epoch: int | None = None  # in which the last stage has ended a turn, read or not
 
     async def next(self, past: Container[int] = ()) -> tuple[int, StageOutput]:
         """Each stage's output comes in order, and ends with its finish unless the journey fails.
@@ -63,6 +64,8 @@ class Journey:
             elif stage == leg.replicas[-1].stage:
                 for earlier in self.legs[: self.legs.index(leg)]:
                     earlier.line.send(Conclude(earlier.name))
+        elif output.turn and stage == max(self.replicas):
+            self.answered_epoch = output.epoch
 
     def ended(self, leg: Leg) -> None:
         self.legs.remove(leg)

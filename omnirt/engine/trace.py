@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omnirt import logs
-from omnirt.errors import OmnirtError
+from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError
 from omnirt.runtime.messages import Finish
 
 logger = logging.getLogger("omnirt.request")
@@ -119,6 +119,14 @@ class Trace:
         rest = {"duration_s": round(seconds, 4), "stages": stages, "error": self.cause, "trace_id": self.trace_id}
         level = logging.ERROR if self.outcome == "error" else logging.INFO
         logger.log(level, "; ".join(parts), extra={"fields": self.figures() | rest})
+
+
+def outcome_of(error: BaseException) -> str:
+    if isinstance(error, InvalidRequestError):
+        return "invalid"
+    if isinstance(error, OverloadedError):
+        return "overloaded"
+    return "error" if isinstance(error, Exception) else "aborted"
 
 
 def cause_of(error: Exception) -> str:

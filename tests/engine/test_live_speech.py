@@ -1,9 +1,16 @@
+from contextlib import aclosing, closing
+
 import pytest
 
 from omnirt import AsyncOmni, OverloadedError
 from omnirt.engine import seats
-from omnirt.engine.core import SpeechOptions
-from tests.serving import PIPER
+from omnirt.engine.channel import Channel
+from omnirt.engine.core import ChatOptions, SpeechOptions
+from omnirt.engine.traffic import Done
+from omnirt.models.base import Turn
+from tests.serving import PIPER, SMOLLM
+
+TALE = "The river runs past the old mill, and on to the sea. "
 
 
 @pytest.mark.slow
@@ -15,7 +22,7 @@ async def test_workers_costs_keep_a_second_stream_out_until_the_first_has_ended(
         def stream(text):
             return omni._engine.speak(text, SpeechOptions("default"), playback_speed=1)
 
-        first = stream("The river runs past the old mill, and on to the sea. " * 70)
+        first = stream(TALE * 70)
         for _ in range(4):
             await anext(first)
         with pytest.raises(OverloadedError, match="as many listeners as it can"):
@@ -23,3 +30,23 @@ async def test_workers_costs_keep_a_second_stream_out_until_the_first_has_ended(
         await omni.speak("Hello.")
         await first.aclose()
         assert [chunk async for chunk in stream("Hello.")]
+
+
+@pytest.mark.slow
+async def test_sessions_answer_that_is_made_frees_its_seat_though_nobody_reads_it(monkeypatch):
+    monkeypatch.setattr(seats, "_BUSIEST", 1e-9)
+    async with AsyncOmni(llm=SMOLLM, tts=PIPER, device="cpu") as omni:
+        engine = omni._engine
+        async for _ in engine.speak(TALE * 4, SpeechOptions("default"), playback_speed=1):
+            pass
+        options = ChatOptions({"max_tokens": 24, "temperature": 0}, voice="default")
+        hops = await engine.chat_route([Turn("user", ["Describe a walk in the forest."])], options)
+        with closing(Channel(engine)) as channel:
+            for _ in range(2):  # The end of the turn before must not count for the second.
+                async with aclosing(channel.answer(hops, playback_speed=1)) as answer:
+                    await anext(answer)
+                    (seat,) = engine.fleet.seats._taken
+                    assert not seat.made()
+                    async with engine.traffic.seat(1):
+                        assert seat.made()
+                    assert isinstance([event async for event in answer][-1], Done)

@@ -53,14 +53,15 @@ class _Connection:
             self._event_came.set()
 
     async def speak(self) -> None:
-        utterance = sentences = 0
+        utterance = sentences = sent = 0
         while True:
             if isinstance(cue := self._script.take(), Sentence):
-                await self._say(cue, utterance_index=utterance, sentence_index=sentences)
+                # A listener who was refused its first sentence has no more claim to a place than a new one.
+                sent += await self._say(cue, continues=sent > 0, utterance_index=utterance, sentence_index=sentences)
                 sentences += 1
             elif cue:
                 await self._send_event("session.done", utterance_index=utterance, total_sentences=sentences)
-                utterance, sentences = utterance + 1, 0
+                utterance, sentences, sent = utterance + 1, 0, 0
             elif self._script.closed or not await self._wait_for_event():
                 return await self._send({"type": "websocket.close", "code": 1000})
 
@@ -71,12 +72,13 @@ class _Connection:
         await self._send_error(InvalidRequestError(f"no event came for {self._idle_s:g} s", code="idle_timeout"))
         return False
 
-    async def _say(self, sentence: Sentence, **place: int) -> None:
+    async def _say(self, sentence: Sentence, continues: bool, **place: int) -> int:
+        """It returns the bytes of audio that were sent."""
         output, ignored, sent, reason = sentence.delivery.output, sentence.delivery.ignored, 0, "error"
         fields = {"sentence_text": sentence.text, "format": output.format, "sample_rate": output.rate}
         await self._send_event("audio.start", **place, **fields, **({"ignored": ignored} if ignored else {}))
         try:
-            async with aclosing(self._audio(sentence, continues=place["sentence_index"] > 0)) as frames:
+            async with aclosing(self._audio(sentence, continues)) as frames:
                 async for frame in frames:
                     if isinstance(frame, Done):
                         reason = frame.reason
@@ -86,6 +88,7 @@ class _Connection:
         except OmnirtError as error:
             await self._send_error(error)
         await self._send_event("audio.done", **place, total_bytes=sent, error=reason == "error", finish_reason=reason)
+        return sent
 
     async def _audio(self, sentence: Sentence, continues: bool) -> AsyncGenerator[bytes | Done, None]:
         delivery, output = sentence.delivery, sentence.delivery.output

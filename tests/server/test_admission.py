@@ -1,0 +1,102 @@
+"""Admission of live speech. A frozen worker ends no stream and reports no cost, so no race decides who gets a place."""
+
+import asyncio
+from contextlib import asynccontextmanager, contextmanager
+
+import openai
+import pytest
+
+from tests.calling import Caller
+from tests.server.test_speech_stream import audio, configure, opened, utter
+from tests.serving import JOHN, PIPER, Server
+
+WORD, FAST = "Yes.", 4
+CROWD = 100  # At that speed they would need a voice that is over 400 times as fast as real time.
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    (config := tmp_path_factory.mktemp("admission") / "deploy.yaml").write_text("limits: {max_speech_wait_s: 0.01}")
+    with Server("--llm", tiny_model, "--tts", PIPER, "--deploy-config", config) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def measured(server):
+    """Only what follows a stream's first sound tells the server its cost."""
+    server.say("The river runs past the old mill, and on to the sea. " * 4, response_format="pcm")
+    return server
+
+
+@contextmanager
+def frozen(server):
+    (worker := server.worker()).suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+def client_of(server):
+    return openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+async def listen(client, response_format="pcm"):
+    fields = {"input": WORD, "voice": JOHN, "response_format": response_format, "speed": FAST}
+    return (await client.audio.speech.create(model="any", **fields, extra_body={"seed": 1})).content
+
+
+@asynccontextmanager
+async def full(server):
+    """A client, and the first refusal. Afterwards, all who had a place must hear their whole word."""
+    async with client_of(server) as client:
+        alone, crowd = await listen(client), []
+        with frozen(server):
+            while not (ended := [listener for listener in crowd if listener.done()]):
+                if len(crowd) < CROWD:
+                    crowd.append(asyncio.create_task(listen(client)))
+                await asyncio.sleep(0.005)
+            yield client, ended[0].exception()
+        endings = await asyncio.gather(*crowd, return_exceptions=True)
+        assert {ending for ending in endings if not isinstance(ending, openai.RateLimitError)} == {alone}
+        assert await listen(client) == alone
+
+
+async def test_burst_on_a_cold_server_is_served_whole(server):
+    """It comes first, while nothing has been measured."""
+    async with client_of(server) as client:
+        heard = await asyncio.gather(*(listen(client) for _ in range(16)))
+        assert set(heard) == {await listen(client)} != {b""}
+
+
+async def test_stream_that_cannot_be_played_in_time_gets_429_and_a_whole_file_does_not(measured):
+    async with full(measured) as (client, refusal):
+        assert isinstance(refusal, openai.RateLimitError) and "as many listeners as it can" in refusal.message
+        assert refusal.code == "resource_exhausted" and refusal.response.headers["Retry-After"]
+        file = measured.client.audio.speech.create
+        whole = asyncio.create_task(asyncio.to_thread(file, model="any", input=WORD, voice=JOHN, response_format="wav"))
+        with pytest.raises(openai.RateLimitError):
+            await listen(client)
+    assert (await whole).content.startswith(b"RIFF")
+
+
+async def test_session_is_refused_a_response_and_goes_on(measured):
+    with Caller(measured, {"audio": {"output": {"speed": FAST}}, "max_output_tokens": 4}) as caller:
+        async with full(measured):
+            refused = await asyncio.to_thread(caller.ask, "Hello")
+        error = refused["status_details"]["error"]
+        assert (refused["status"], refused["output"]) == ("failed", [])
+        assert (error["code"], error["retryable"]) == ("resource_exhausted", True)
+        assert caller.ask()["status"] in ("completed", "incomplete")
+    assert "turn overloaded" in measured.log and not measured.metric("requests_failed_total", reason="error")
+
+
+async def test_speech_socket_that_was_refused_a_sentence_does_not_jump_the_queue_with_the_next(measured):
+    with opened(measured) as socket:
+        configure(socket, voice=JOHN, speed=FAST, stream_audio=True, split_granularity="sentence")
+        async with full(measured):
+            refused = await asyncio.to_thread(utter, socket, "It is a fine day. The sun is out.")
+        assert [event["error"]["code"] for event in refused if event["type"] == "error"] == ["resource_exhausted"] * 2
+        assert audio(utter(socket, WORD))
