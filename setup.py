@@ -9,10 +9,8 @@ from setuptools import Extension, setup
 KERNELS = Path("omnirt/kernels/cpu")
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-fopenmp", "-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
-INSTRUCTION_SETS = {
-    "avx2": AVX2,
-    "avx512bf16": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
-}
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512bf16": AVX512, "amx": [*AVX512, "-mavx512vbmi", "-mamx-tile", "-mamx-bf16"]}
 
 # Plain shared libraries for ctypes, not Python modules. There is one for each instruction set, so that a compiler too
 # old for one still builds the other.

@@ -10,7 +10,7 @@ import torch
 
 from omnirt.kernels import cpu
 from omnirt.kernels.cpu.abi import BLOCK
-from omnirt.kernels.cpu.library import INSTRUCTION_SETS, Library, load_library
+from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.operands import BatchLayout, KvLayer
 
 
@@ -19,9 +19,9 @@ def library(request, tmp_path_factory):
     """Each instruction set: as installed where the processor has it, else built over emulated intrinsics."""
     if sys.platform != "linux" or platform.machine() != "x86_64" or not shutil.which("gcc"):
         pytest.skip("the native kernels need x86-64 Linux and a compiler")
-    if request.param.runs_here():
+    if request.param.runs_here() and (request.param is AVX2 or not os.environ.get("OMNIRT_EMULATE_KERNELS")):
         return load_library(request.param)
-    if not INSTRUCTION_SETS[-1].runs_here():
+    if not AVX2.runs_here():
         pytest.skip("the processor has no AVX2")
     source = Path(cpu.__file__).with_name(f"{request.param.name}.c")
     built = tmp_path_factory.mktemp("kernels") / "emulated.so"

@@ -84,3 +84,17 @@ def test_a_wrong_weight_or_bias_is_refused(library):
         PackedLinear(library, torch.ones(4, 8))
     with pytest.raises(ValueError, match="bias must be"):
         PackedLinear(library, random_weight(4, 8), torch.ones(3))
+
+
+@pytest.mark.parametrize("spread", ["every value", "usual", "half zeros", "outliers"])
+def test_every_weight_comes_back_to_the_bit(library, spread):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    normal = every.where(every.isfinite() & (every.abs() >= torch.finfo(torch.bfloat16).tiny), 0)
+    usual = random_weight(70, 440)
+    weight = {
+        "every value": torch.cat([normal, normal[torch.randperm(2**16)]]).view(-1, 64),
+        "usual": usual,
+        "half zeros": usual * (torch.rand(70, 440) < 0.5),
+        "outliers": usual * 2 ** (torch.rand(440) ** 8 * 90).floor().bfloat16(),
+    }[spread]
+    assert torch.equal(PackedLinear(library, weight)(torch.eye(weight.shape[1])), weight.T.float())

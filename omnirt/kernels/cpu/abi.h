@@ -6,23 +6,30 @@
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 
-enum { ABI_VERSION = 3 };
+enum { ABI_VERSION = 4 };
 
 enum {
     PANEL = 16,        // Outputs whose weights lie side by side.
     STRIP = 2 * PANEL, // Outputs that one tile computes.
-    CHUNK = 16,        // Inputs are padded to a multiple of this.
+    WIDEST_CHUNK = 32, // A weight's inputs are padded to a multiple of this.
+    HIGHS = 16,
     BLOCK = STRIP,     // Tokens in a KV block, so that one head's keys are one strip.
 };
 
-typedef enum { OK, NO_MEMORY, BAD_QUERY_STARTS, BAD_CONTEXT_LENGTH, BAD_BLOCK, BAD_SLOT } Status;
+typedef enum { OK, NO_MEMORY, BAD_QUERY_STARTS, BAD_CONTEXT_LENGTH, BAD_BLOCK, BAD_SLOT, NO_TILES } Status;
 
 typedef uint16_t bf16;
 
-// A weight as [panels][inputs / 2][PANEL][2] of bfloat16, padded with zeros to whole strips and chunks.
-// With scales, as [panels][inputs][PANEL] of int8.
+typedef struct {
+    int64_t start;        // In bytes.
+    uint8_t highs[HIGHS]; // For compact.h.
+} Strip;
+
+// A weight as [panels][inputs / 2][PANEL][2] of bfloat16, padded with zeros to whole strips and chunks, or as
+// compact.h has it. With scales, as [panels][inputs][PANEL] of int8.
 typedef struct {
     void *panels;
+    Strip *strips;       // One more than there are, whose start is the size.
     const float *bias;   // Padded to whole strips, or null.
     const float *scales; // [panels][PANEL], or null.
     int64_t outputs, inputs;

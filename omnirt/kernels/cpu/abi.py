@@ -2,17 +2,21 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-ABI_VERSION = 3
+from omnirt.errors import ConfigError
+
+ABI_VERSION = 4
 
 PANEL = 16
 STRIP = 32
-CHUNK = 16
+WIDEST_CHUNK = 32
 BLOCK = 32
+STRIP_WORDS = 3  # of 64 bits in a `Strip`, whose first is its start
 
 
 class Matrix(Structure):
     _fields_ = (
         ("panels", c_void_p),
+        ("strips", c_void_p),
         ("bias", c_void_p),
         ("scales", c_void_p),
         ("outputs", c_int64),
@@ -79,6 +83,8 @@ class Layer(Structure):
 _POINTER, _INT = c_void_p, c_int64
 # Every entry point takes the thread count after these, and returns a status.
 ARGUMENTS = {
+    "start": (),
+    "measure": (_POINTER, _POINTER),
     "pack": (_POINTER, _POINTER),
     "linear": (_POINTER, _POINTER, _POINTER, _INT, _INT),
     "rms_norm": (_POINTER, _POINTER, _POINTER, _INT, _INT, _INT, c_double),
@@ -94,4 +100,5 @@ FAILURES: dict[int, tuple[type[Exception], str]] = {
     3: (ValueError, "a context length is shorter than its new rows or longer than its block table"),
     4: (IndexError, "a block table names a block outside the cache"),
     5: (IndexError, "a slot lies outside the cache"),
+    6: (ConfigError, "Linux does not let this process use AMX, which takes version 5.16 or later"),
 }

@@ -40,7 +40,7 @@ typedef struct {
 } Queries;
 
 static int64_t scratch_bytes(const Attention *plan) {
-    int64_t dim = plan->head_dim, row = (plan->longest + dim + PANEL) * (sizeof(float) + sizeof(activation));
+    int64_t dim = padded(plan->head_dim), row = (plan->longest + dim + PANEL) * (sizeof(float) + sizeof(activation));
     return ceil_div(TILE_ROWS * row + BLOCK * dim * sizeof(bf16), CACHE_LINE) * CACHE_LINE;
 }
 
@@ -48,7 +48,7 @@ static Scratch find_scratch(const Attention *plan, int thread) {
     Scratch scratch = {.scores = (float *)(plan->scratch + thread * plan->scratch_bytes)};
     scratch.sums = scratch.scores + TILE_ROWS * plan->longest;
     scratch.queries = (activation *)(scratch.sums + TILE_ROWS * (plan->head_dim + PANEL));
-    scratch.probabilities = scratch.queries + TILE_ROWS * plan->head_dim;
+    scratch.probabilities = scratch.queries + TILE_ROWS * padded(plan->head_dim);
     scratch.last_values = (bf16 *)(scratch.probabilities + TILE_ROWS * plan->longest);
     return scratch;
 }
@@ -110,7 +110,7 @@ INLINE int64_t block_offset(const Cache *cache, const Queries *queries, int64_t 
 
 static void score_keys(const Attention *plan, const Cache *cache, const Queries *queries, Scratch scratch) {
     Tile tile = {
-        .x = scratch.queries, .chunks = plan->head_dim / CHUNK, .height = queries->count,
+        .x = scratch.queries, .inputs = plan->head_dim, .height = queries->count,
         .panel_stride = plan->head_dim * PANEL, .sums_stride = plan->longest, .ahead_step = PAIR_BYTES,
     };
     for (int64_t index = 0; index < queries->blocks; index++) {
@@ -141,7 +141,7 @@ static float weigh_scores(const Attention *plan, const Queries *queries, int q, 
 static void sum_values(const Cache *cache, const Queries *queries, Scratch scratch, const bf16 *following) {
     const int64_t dim = cache->head_dim, last_tokens = queries->visible[queries->count - 1] % BLOCK;
     Tile tile = {
-        .chunks = BLOCK / CHUNK, .height = queries->count, .sums_stride = dim + PANEL, .ahead_step = PAIR_BYTES,
+        .inputs = BLOCK, .height = queries->count, .sums_stride = dim + PANEL, .ahead_step = PAIR_BYTES,
     };
     for (int64_t index = 0; index < queries->blocks; index++) {
         bool last = index + 1 == queries->blocks;
@@ -171,9 +171,9 @@ static void attend(Member *me, const Attention *plan, const Cache *cache, Rows x
     FOR_TASKS(me, task, tasks) {
         const Queries queries = find_queries(plan, task), next = find_queries(plan, least(task + 1, tasks - 1));
         for (int q = 0; q < queries.count; q++)
-            for (int64_t d = 0; d < dim; d += LANES)
+            for (int64_t d = 0; d < padded(dim); d += LANES)
                 store_activations(scratch.queries + q * CHUNK + activation_column(queries.count, d),
-                                  read_row(x, queries.row[q], queries.column[q] + d, width));
+                                  d < dim ? read_row(x, queries.row[q], queries.column[q] + d, width) : splat(0));
         score_keys(plan, cache, &queries, scratch);
         float totals[TILE_ROWS];
         for (int q = 0; q < queries.count; q++) totals[q] = weigh_scores(plan, &queries, q, scratch);

@@ -5,6 +5,8 @@
 #include "abi.h"
 
 #define LANES 8
+#define CHUNK 16     // Inputs of a row that lie side by side.
+#define BAND_GROUPS 24 // The tiles of a task: few enough rows to stay in cache from one strip to the next.
 #define TILE_ROWS 6  // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
 #define STRIP_ROWS 2 // Up to this many rows, the sums of both panels fit at once.
 #define PAIR_PARTS 2 // Multiplications that a pair of inputs takes.
@@ -27,5 +29,7 @@ INLINE floats load_int8_weights(const int8_t *pair, int part) { return load_int8
 INLINE floats spread_activation(const activation *pair, int part) { return _mm256_set1_ps(pair[part]); }
 
 INLINE floats multiply_add(floats sum, floats weights, floats x) { return _mm256_fmadd_ps(weights, x, sum); }
+
+#include "plain_strips.h"
 
 #include "kernels.h"

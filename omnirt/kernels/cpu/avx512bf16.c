@@ -1,31 +1,16 @@
-// The kernels for AVX-512 with BF16. One instruction multiplies a pair of inputs, so activations are bfloat16.
+// The kernels for AVX-512 with BF16.
 
-#include <immintrin.h>
+#define CHUNK 16       // Inputs of a row that lie side by side.
+#define TILE_ROWS 12   // With both panels: 24 sums, 2 weights and an activation in the 32 registers.
+#define STRIP_ROWS 12  // Up to this many rows, the sums of both panels fit at once.
+#define BAND_GROUPS 12 // The tiles of a task: few enough rows to stay in cache from one strip to the next.
+#define PAIR_PARTS 1   // Multiplications that a pair of inputs takes.
 
-#include "abi.h"
-
-#define LANES 16
-#define TILE_ROWS 12  // With both panels: 24 sums, 2 weights and an activation in the 32 registers.
-#define STRIP_ROWS 12 // Up to this many rows, the sums of both panels fit at once.
-#define PAIR_PARTS 1  // Multiplications that a pair of inputs takes.
-#define ZERO_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
-#define SIGN_EXTEND(x) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(x)))
-
-#include "vectors.h"
-
-typedef bf16 activation;
-
-INLINE void store_activations(activation *to, floats x) { store_bf16(to, x); }
+#include "avx512.h"
 
 INLINE floats load_weights(const bf16 *pairs, int part) {
     (void)part;
     return (floats)load_words(pairs);
-}
-
-// Every int8 is exactly a bfloat16.
-INLINE floats load_int8_weights(const int8_t *pair, int part) {
-    (void)part;
-    return (floats)((words)load_int8(pair) >> 16 | (words)load_int8(pair + PANEL));
 }
 
 INLINE floats spread_activation(const activation *pair, int part) {
@@ -38,5 +23,7 @@ INLINE floats spread_activation(const activation *pair, int part) {
 INLINE floats multiply_add(floats sum, floats weights, floats x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)x);
 }
+
+#include "plain_strips.h"
 
 #include "kernels.h"

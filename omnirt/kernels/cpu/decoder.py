@@ -1,8 +1,9 @@
 """A run of decoder layers as one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import addressof
 from dataclasses import dataclass
+from itertools import chain
 from operator import is_
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 from omnirt.kernels.cpu import abi
 from omnirt.kernels.cpu.attention import CheckedBatch, cache_struct, fits_panels
 from omnirt.kernels.cpu.library import Library
-from omnirt.kernels.cpu.linear import PackedMatrix, packed_size
-from omnirt.kernels.cpu.tensors import checked, map_dense, require
+from omnirt.kernels.cpu.linear import PackedMatrix
+from omnirt.kernels.cpu.tensors import checked, require
 from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, Mlp, PagedBatch
 
 
@@ -76,12 +77,11 @@ class FusedLayers:
     def __init__(self, library: Library, layers: Sequence[DecoderLayer], shape: _Shape) -> None:
         self._library = library
         self._shape = shape
-        self._owned: list[object] = []
         self._last_cache: tuple[list[KvLayer], object] = [], None
-        # One mapping in the order of use, so that a step reads it from end to end.
-        self._sizes = [packed_size(*matrix[1:]) for matrix in shape.matrices()]
-        memory = map_dense(len(layers) * sum(self._sizes), torch.int8).split(sum(self._sizes))
-        self._layers = (abi.Layer * len(layers))(*map(self._pack, layers, memory))
+        matrices = [list(self._matrices(layer)) for layer in layers]
+        PackedMatrix.pack(list(chain(*matrices)))
+        self._owned: list[object] = [matrices]
+        self._layers = (abi.Layer * len(layers))(*map(self._struct, layers, matrices))
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         """The residual stream after the last layer, in float32."""
@@ -109,14 +109,13 @@ class FusedLayers:
             self._last_cache = list(cache), structs
         return structs
 
-    def _pack(self, layer: DecoderLayer, memory: Tensor) -> abi.Layer:
-        shape, structs = self._shape, []
-        parts = zip(shape.matrices(), _weights(layer), memory.split(self._sizes), strict=True)
-        for (name, outputs, inputs, gated, int8), weight, panels in parts:
+    def _matrices(self, layer: DecoderLayer) -> Iterator[PackedMatrix]:
+        for (name, outputs, inputs, gated, int8), weight in zip(self._shape.matrices(), _weights(layer), strict=True):
             require(name, weight, torch.bfloat16, 2 * outputs if gated else outputs, inputs)
-            matrix = PackedMatrix(self._library, weight, layer.qkv_bias if name == "qkv" else None, panels, gated, int8)
-            self._owned.append(matrix)
-            structs.append(matrix.struct)
+            yield PackedMatrix(self._library, weight, layer.qkv_bias if name == "qkv" else None, gated, int8)
+
+    def _struct(self, layer: DecoderLayer, matrices: list[PackedMatrix]) -> abi.Layer:
+        shape, structs = self._shape, [matrix.struct for matrix in matrices]
         first = -2 * len(shape.inners)
         mlps = (abi.Mlp * len(shape.inners))(*map(abi.Mlp, structs[first::2], structs[first + 1 :: 2]))
         self._owned.append(mlps)

@@ -11,7 +11,7 @@ INLINE const bf16 *find_head(const Heads *x, int64_t sequence, int64_t row, int6
 }
 
 // In floats, for one thread.
-INLINE int64_t dense_scratch(const Heads *keys) { return keys->head_dim + ceil_div(keys->rows, CHUNK) * CHUNK; }
+INLINE int64_t dense_scratch(const Heads *keys) { return keys->head_dim + ceil_div(keys->rows, PANEL) * PANEL; }
 
 INLINE void add_values(float *sums, const bf16 *values, int64_t stride, int64_t dim, const float *shares, int run) {
     for (int64_t d = 0; d < dim; d += LANES) {

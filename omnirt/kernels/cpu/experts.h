@@ -30,8 +30,6 @@ typedef struct {
     float *outputs; // [seats][hidden]
 } Routing;
 
-INLINE int64_t padded(int64_t width) { return ceil_div(width, CHUNK) * CHUNK; }
-
 static bool plan_routing(Routing *plan, const Layer *layer, int64_t layers, int64_t rows) {
     const int64_t hidden = layer->qkv.inputs, mlps = layer->router.outputs;
     plan->picks_a_row = layer->top_k + mlps - layer->experts;
@@ -74,6 +72,7 @@ static void pick_experts(const Layer *layer, float *logits, Pick *picks) {
 static Activations take_activations(activation **pool, int64_t rows, int64_t width) {
     Activations x = shape_activations(rows, width);
     x.data = *pool;
+    clear_padding(x, width);
     *pool += x.groups * x.chunks * x.height * CHUNK;
     return x;
 }

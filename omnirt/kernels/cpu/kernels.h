@@ -7,13 +7,32 @@
 #include "decoder.h"
 #include "dense.h"
 
+EXPORT Status omnirt_start(int64_t threads) {
+    (void)threads;
+    return allow_tiles() ? OK : NO_TILES;
+}
+
+// Fills in `strips`, as `omnirt_pack` needs them.
+EXPORT Status omnirt_measure(const Matrix *matrix, const bf16 *weight, int64_t threads) {
+    const int64_t strips = count_strips(matrix);
+    Team team;
+    form_team(&team, threads, matrix->outputs * matrix->inputs);
+#pragma omp parallel num_threads(team.threads)
+    {
+        Member me = join_team(&team);
+        FOR_TASKS(&me, strip, strips) matrix->strips[strip + 1].start = measure_strip(matrix, weight, strip);
+    }
+    for (int64_t strip = 0; strip < strips; strip++) matrix->strips[strip + 1].start += matrix->strips[strip].start;
+    return OK;
+}
+
 EXPORT Status omnirt_pack(const Matrix *matrix, const bf16 *weight, int64_t threads) {
     Team team;
     form_team(&team, threads, matrix->outputs * matrix->inputs);
 #pragma omp parallel num_threads(team.threads)
     {
         Member me = join_team(&team);
-        FOR_TASKS(&me, panel, 2 * count_strips(matrix)) pack_panel(matrix, weight, panel);
+        FOR_TASKS(&me, strip, count_strips(matrix)) pack_strip(matrix, weight, strip);
     }
     return OK;
 }
@@ -28,6 +47,7 @@ EXPORT Status omnirt_linear(const Matrix *matrix, void *x, void *out, int64_t ro
         Member me = join_team(&team);
         gather_activations(&me, (Rows){x, matrix->inputs, wide}, matrix->inputs, NULL, 0, gathered);
         multiply(&me, gathered, matrix, (Product){.rows = {out, matrix->outputs, wide}});
+        end_tiles();
     }
     free(gathered.data);
     return OK;
@@ -73,6 +93,7 @@ EXPORT Status omnirt_paged_attention(const Cache *cache, const Batch *batch, bf1
         {
             Member me = join_team(&team);
             attend(&me, &plan, cache, (Rows){queries, query_stride, false}, (Attended){.rows = {out, width, false}});
+            end_tiles();
         }
     }
     release_attention(&plan);
@@ -121,6 +142,7 @@ EXPORT Status omnirt_layers(const Layer *layers, const Cache *caches, int64_t co
         {
             Member me = join_team(&team);
             for (int64_t at = 0; at < count; at++) run_layer(&me, &step, layers + at, caches + at, at);
+            end_tiles();
         }
     }
     release_attention(&step.attention);

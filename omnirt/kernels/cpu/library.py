@@ -22,12 +22,11 @@ class InstructionSet:
 
 
 AVX2 = InstructionSet("avx2", "AVX2", frozenset({"avx2", "fma"}))
-INSTRUCTION_SETS = (
-    InstructionSet(
-        "avx512bf16", "AVX-512 BF16", AVX2.flags | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"}
-    ),
-    AVX2,
+AVX512 = InstructionSet(
+    "avx512bf16", "AVX-512 BF16", AVX2.flags | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"}
 )
+AMX = InstructionSet("amx", "AMX", AVX512.flags | {"avx512vbmi", "amx_tile", "amx_bf16"})
+INSTRUCTION_SETS = (AMX, AVX512, AVX2)
 """The fastest first."""
 
 
@@ -54,6 +53,7 @@ class Library:
         self._kernels = {name: library[f"omnirt_{name}"] for name in abi.ARGUMENTS}
         for name, kernel in self._kernels.items():
             kernel.argtypes = (*abi.ARGUMENTS[name], ctypes.c_int64)
+        self.call("start")
 
     def call(self, kernel: str, *arguments: object) -> None:
         if status := self._kernels[kernel](*arguments, torch.get_num_threads()):

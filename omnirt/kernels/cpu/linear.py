@@ -1,5 +1,6 @@
 """Weights packed for the native product, and the linear layer made of one."""
 
+from collections.abc import Sequence
 from ctypes import addressof
 
 import torch
@@ -12,41 +13,51 @@ from omnirt.kernels.cpu.library import Library
 from omnirt.kernels.cpu.tensors import checked, map_dense, require
 
 
-def packed_size(outputs: int, inputs: int, gated: bool = False, int8: bool = False) -> int:
-    """In bytes. A gated matrix has two rows of weights for each output."""
-    strips = -(-outputs // (abi.PANEL if gated else abi.STRIP))
-    return strips * abi.STRIP * (inputs + -inputs % abi.CHUNK) * (1 if int8 else 2)
-
-
 class PackedMatrix:
-    """Owns the memory that `struct` points to, and keeps no hold on the original weight."""
+    """Owns the memory that `struct` points to. It is ready after `pack`, and then keeps no hold on the weight."""
 
     def __init__(
         self,
         library: Library,
         weight: Tensor,  # [outputs, inputs]; if gated, [2 * outputs, inputs] with the gate rows first
         bias: Tensor | None,
-        panels: Tensor,  # [packed_size] zeros
         gated: bool = False,
         int8: bool = False,
     ) -> None:
-        halves = 2 if gated else 1
-        outputs, inputs = len(weight) // halves, weight.shape[-1]
-        weight = checked("weight", weight, torch.bfloat16, halves * outputs, inputs)
-        self._panels = checked("panels", panels, torch.int8, packed_size(outputs, inputs, gated, int8))
-        self.struct = abi.Matrix(self._panels.data_ptr(), None, None, outputs, inputs, gated)
+        self._library, self._halves, self._int8 = library, 2 if gated else 1, int8
+        outputs, inputs = len(weight) // self._halves, weight.shape[-1]
+        self._weight = checked("weight", weight, torch.bfloat16, self._halves * outputs, inputs)
+        strips = -(-outputs * self._halves // abi.STRIP)
+        self._strips = torch.zeros(strips + 1, abi.STRIP_WORDS, dtype=torch.int64)
+        self.struct = abi.Matrix(None, self._strips.data_ptr(), None, None, outputs, inputs, gated)
         if bias is not None:
             require("bias", bias, bias.dtype, outputs)
             self._bias = F.pad(bias.detach().float(), (0, -outputs % abi.STRIP))
             self.struct.bias = self._bias.data_ptr()
-        if not int8:
-            library.call("pack", addressof(self.struct), weight.data_ptr())
+        if int8:
+            self._strips[:, 0] = torch.arange(strips + 1) * abi.STRIP * (inputs + -inputs % abi.WIDEST_CHUNK)
+        else:
+            library.call("measure", addressof(self.struct), self._weight.data_ptr())
+        self.size = int(self._strips[-1, 0])
+
+    def _fill(self, panels: Tensor) -> None:
+        weight, self._panels, self.struct.panels = self._weight, panels, panels.data_ptr()
+        del self._weight
+        if not self._int8:
+            self._library.call("pack", addressof(self.struct), weight.data_ptr())
             return
         levels, scales = reference.quantize(weight)
-        levels = _in_panels(F.pad(levels, (0, -inputs % abi.CHUNK)), halves).transpose(1, 2)
-        self._panels.view(levels.shape).copy_(levels)
-        self._scales = _in_panels(scales[:, None], halves).contiguous()
+        levels = _in_panels(F.pad(levels, (0, -self.struct.inputs % abi.WIDEST_CHUNK)), self._halves).transpose(1, 2)
+        panels.view(levels.shape).copy_(levels)
+        self._scales = _in_panels(scales[:, None], self._halves).contiguous()
         self.struct.scales = self._scales.data_ptr()
+
+    @staticmethod
+    def pack(matrices: Sequence["PackedMatrix"]) -> None:
+        """Into one mapping, so that a step that uses them in this order reads it from end to end."""
+        sizes = [matrix.size for matrix in matrices]
+        for matrix, panels in zip(matrices, map_dense(sum(sizes), torch.int8).split(sizes), strict=True):
+            matrix._fill(panels)
 
 
 def _in_panels(rows: Tensor, halves: int) -> Tensor:
@@ -62,8 +73,8 @@ class PackedLinear:
     def __init__(self, library: Library, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> None:
         self._library = library
         self._outputs, self._inputs = weight.shape
-        panels = map_dense(packed_size(self._outputs, self._inputs, int8=int8), torch.int8)
-        self._matrix = PackedMatrix(library, weight, bias, panels, int8=int8)
+        self._matrix = PackedMatrix(library, weight, bias, int8=int8)
+        PackedMatrix.pack([self._matrix])
 
     def __call__(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape

@@ -20,6 +20,8 @@ typedef struct {
 
 static void *allocate(int64_t bytes) { return aligned_alloc(CACHE_LINE, (bytes / CACHE_LINE + 1) * CACHE_LINE); }
 
+INLINE int64_t padded(int64_t width) { return ceil_div(width, CHUNK) * CHUNK; }
+
 // Groups are of even height, because a last group of one or two rows would leave the multipliers idle.
 INLINE Activations shape_activations(int64_t rows, int64_t width) {
     Activations x = {.rows = rows, .groups = ceil_div(rows, TILE_ROWS), .chunks = ceil_div(width, CHUNK)};
@@ -27,9 +29,18 @@ INLINE Activations shape_activations(int64_t rows, int64_t width) {
     return x;
 }
 
+// A chunk may be wider than the panels that fill it, and its end must then not hold a NaN.
+static void clear_padding(Activations x, int64_t width) {
+    const int64_t chunk = x.height * CHUNK;
+    if (ceil_div(width, PANEL) * PANEL == x.chunks * CHUNK) return;
+    for (int64_t group = 1; group <= x.groups; group++)
+        memset(x.data + (group * x.chunks - 1) * chunk, 0, chunk * sizeof(activation));
+}
+
 static Activations allocate_activations(int64_t rows, int64_t width) {
     Activations x = shape_activations(rows, width);
     x.data = allocate(x.groups * x.chunks * x.height * CHUNK * sizeof(activation));
+    if (x.data) clear_padding(x, width);
     return x;
 }
 

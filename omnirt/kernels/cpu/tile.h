@@ -1,21 +1,21 @@
-// The inner loop of every product: up to TILE_ROWS rows times one strip, summed in registers.
+// The inner step of every product: up to TILE_ROWS rows times one strip. vector_tile.h or amx_tile.h does it.
 //
 // Each sum takes its inputs in order whatever the tile's height, so a row's result does not depend on its neighbours.
 #pragma once
 
 #include "rows.h"
 
-enum { PANEL_VECTORS = PANEL / LANES, PAIR_BYTES = PANEL * 2 * sizeof(bf16) };
+enum { PAIR_BYTES = PANEL * 2 * sizeof(bf16) };
 
 typedef struct {
-    const activation *x; // [chunks][height][CHUNK]
-    int64_t chunks, height;
+    const activation *x;    // [chunks][height][CHUNK], with zeros to the end of the last chunk
+    int64_t inputs, height; // `inputs` is a multiple of PANEL.
     const void *weights;
     int64_t panel_stride; // From the first panel of the strip to the second, in weights.
-    float *sums;          // [rows][STRIP]
+    float *sums;          // [height][STRIP]
     int64_t sums_stride;
     bool accumulate;
-    // A strip that is needed soon. Each of its panels is prefetched `ahead_step` bytes further for each pair of inputs.
+    // A strip that is needed soon. For each pair of inputs, `ahead_step` more bytes are prefetched for each panel.
     uintptr_t ahead;
     int64_t ahead_step;
 } Tile;
@@ -23,88 +23,18 @@ typedef struct {
 // Not into the first cache, which has room for fewer lines under way, and so reads memory more slowly.
 INLINE void prefetch(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 1); }
 
-// `size`, a weight's bytes, `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the
-// sums stay in registers.
-INLINE void multiply_panels(const Tile *tile, const int size, const int rows, const int first_panel, const int panels) {
-    const int vectors = panels * PANEL_VECTORS;
-    const int64_t stride = tile->panel_stride * size, x_stride = tile->height * CHUNK, step = tile->ahead_step;
-    const activation *x = tile->x;
-    const int8_t *weights = (const int8_t *)tile->weights + first_panel * stride;
-    uintptr_t ahead = tile->ahead + first_panel * stride;
-    float *out = tile->sums + first_panel * PANEL;
-
-    floats sums[TILE_ROWS][2 * PANEL_VECTORS];
-#pragma GCC unroll 16
-    for (int row = 0; row < rows; row++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++)
-            sums[row][v] = tile->accumulate ? load_floats(out + row * tile->sums_stride + v * LANES) : splat(0);
-
-    for (int64_t left = tile->chunks; left; left--, x += x_stride, weights += CHUNK * PANEL * size) {
-        // Hiding the sum keeps the compiler from giving each unrolled load an index register of its own.
-        const int8_t *panel[] = {weights, weights + stride};
-        if (panels == 2) __asm__("" : "+r"(panel[1]));
-#pragma GCC unroll 8
-        for (int pair = 0; pair < CHUNK / 2; pair++, ahead += step) {
-            if (size == sizeof(bf16) || pair % 2 == 0) {
-                prefetch(ahead);
-                if (panels == 2) prefetch(ahead + stride);
-            }
-#pragma GCC unroll 2
-            for (int part = 0; part < PAIR_PARTS; part++) {
-                floats w[2 * PANEL_VECTORS];
-#pragma GCC unroll 4
-                for (int v = 0; v < vectors; v++) {
-                    const int8_t *pairs = panel[v / PANEL_VECTORS] + 2 * pair * PANEL * size;
-                    const int lane = v % PANEL_VECTORS * LANES;
-                    w[v] = size == 1 ? load_int8_weights(pairs + lane, part)
-                                     : load_weights((const bf16 *)pairs + 2 * lane, part);
-                }
-#pragma GCC unroll 16
-                for (int row = 0; row < rows; row++) {
-                    floats value = spread_activation(x + row * CHUNK + 2 * pair, part);
-#pragma GCC unroll 4
-                    for (int v = 0; v < vectors; v++) sums[row][v] = multiply_add(sums[row][v], w[v], value);
-                }
-                // Loading the weights again is cheaper than the spills that keeping them would cause.
-                __asm__ volatile("" ::: "memory");
-            }
-        }
-    }
-
-#pragma GCC unroll 16
-    for (int row = 0; row < rows; row++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) store_floats(out + row * tile->sums_stride + v * LANES, sums[row][v]);
-}
-
-INLINE void multiply_rows(const Tile *tile, const int size, const int rows) {
-    if (rows <= STRIP_ROWS) {
-        multiply_panels(tile, size, rows, 0, 2);
-    } else {
-#pragma GCC unroll 1
-        for (int panel = 0; panel < 2; panel++) multiply_panels(tile, size, rows, panel, 1);
-    }
-}
-
-INLINE void multiply_any_rows(const Tile *tile, const int size, int rows) {
-#define HEIGHT(n) case n: multiply_rows(tile, size, n); break;
-    switch (rows) {
-        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
-#if TILE_ROWS == 12
-        HEIGHT(7) HEIGHT(8) HEIGHT(9) HEIGHT(10) HEIGHT(11) HEIGHT(12)
-#endif
-    }
-#undef HEIGHT
-}
-
-static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) {
-    multiply_any_rows(tile, sizeof(bf16), rows);
-}
-
-static __attribute__((noinline)) void multiply_int8_tile(const Tile *tile, int rows, const float *scales) {
-    multiply_any_rows(tile, 1, rows);
-    for (float *sums = tile->sums; rows--; sums += tile->sums_stride)
+// What int8 weights leave to do. `sums` is [rows][STRIP].
+INLINE void scale_sums(float *sums, int rows, const float *scales) {
+    for (; rows--; sums += STRIP)
         for (int lane = 0; lane < STRIP; lane += LANES)
             store_floats(sums + lane, load_floats(sums + lane) * load_floats(scales + lane));
 }
+
+// Once in a process, before any tile. False if the system refuses.
+static bool allow_tiles(void);
+
+// Only the first `rows` sums mean anything.
+static void multiply_tile(const Tile *tile, int rows);
+
+// Each thread calls this after its last tile of a region.
+static void end_tiles(void);

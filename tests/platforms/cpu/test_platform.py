@@ -19,7 +19,7 @@ from omnirt.platforms.cpu.host import share_cores, usable_cores, usable_memory
 from omnirt.platforms.cpu.platform import CpuPlatform
 
 MIB = 1 << 20
-AVX512, AVX2 = library.INSTRUCTION_SETS
+AMX, AVX512, AVX2 = library.INSTRUCTION_SETS
 DTYPES = [torch.bfloat16, torch.float32, torch.float16]
 
 needs_kernels = pytest.mark.skipif(
@@ -68,7 +68,7 @@ def test_a_slower_path_can_be_forced(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("value", "reason"), [("sse", "may be avx512bf16, avx2 or torch"), ("avx512bf16", "processor")]
+    ("value", "reason"), [("sse", "may be amx, avx512bf16, avx2 or torch"), ("avx512bf16", "processor")]
 )
 def test_a_path_that_cannot_be_forced_is_a_config_error(monkeypatch, value, reason):
     pretend_processor(monkeypatch, AVX2.flags)

@@ -1,0 +1,11 @@
+// The kernels for AMX. Its multipliers are so fast that a product waits for its weights, so those are kept compact.
+
+#define CHUNK 32      // Inputs of a row that lie side by side: one row of a register.
+#define TILE_ROWS 32  // With both panels: 4 registers of sums, 2 of weights and 2 of activations.
+#define BAND_GROUPS 8 // The tiles of a task: few enough rows to stay in cache from one strip to the next.
+
+#include "avx512.h"
+
+#include "compact_strips.h"
+
+#include "kernels.h"

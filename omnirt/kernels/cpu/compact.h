@@ -1,0 +1,80 @@
+// bfloat16 weights in 12 bits each, with nothing lost.
+//
+// A weight's high byte holds its sign and most of its exponent, and within a strip it nearly always has one of 16
+// values. So four bits name it. The few weights whose high byte is another are listed before the strip, as strays.
+#pragma once
+
+#include "tile.h"
+
+typedef uint8_t bytes __attribute__((vector_size(64)));
+typedef uint16_t shorts __attribute__((vector_size(64)));
+
+enum { PIECE = STRIP * CHUNK, RUN = 2 * sizeof(bytes) }; // In weights. A piece is one chunk of one strip.
+
+typedef struct {
+    bytes codes, lows[2];
+} Run;
+
+typedef uint32_t Stray; // Its place in the strip's pieces << 8 | its high byte.
+
+static const Stray LAST_STRAY = UINT32_MAX;
+
+// Chooses the commonest, and returns how many weights have another. It spoils `counts`.
+static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
+    int64_t strays = 0;
+    for (int code = 0; code < HIGHS; code++) {
+        int best = 0;
+        for (int high = 1; high < 256; high++)
+            if (counts[high] > counts[best]) best = high;
+        highs[code] = best;
+        counts[best] = -1;
+    }
+    for (int high = 0; high < 256; high++) strays += most(counts[high], 0);
+    return strays;
+}
+
+INLINE bytes narrow(shorts first, shorts second) { return (bytes)_mm512_packus_epi16((__m512i)first, (__m512i)second); }
+
+// The inverse of `compact_run`, but for strays. `highs` is repeated to fill a vector.
+INLINE void expand_run(const Run *run, bytes highs, bf16 *to) {
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++, to += RUN / 2) {
+        const __m512i high = _mm512_permutexvar_epi8((__m512i)((shorts)run->codes >> 4 * half), (__m512i)highs);
+        store_floats((float *)to, (floats)_mm512_unpacklo_epi8((__m512i)run->lows[half], high));
+        store_floats((float *)(to + RUN / 4), (floats)_mm512_unpackhi_epi8((__m512i)run->lows[half], high));
+    }
+}
+
+static Run compact_run(const bf16 *from, const uint8_t highs[HIGHS]) {
+    Run run = {0};
+    for (int half = 0; half < 2; half++, from += RUN / 2) {
+        const shorts first = (shorts)load_words(from), second = (shorts)load_words(from + RUN / 4);
+        const bytes high = narrow(first >> 8, second >> 8);
+        run.lows[half] = narrow(first & 0xff, second & 0xff);
+        for (int code = 1; code < HIGHS; code++) run.codes |= (bytes)(high == highs[code]) & (uint8_t)(code << 4 * half);
+    }
+    return run;
+}
+
+INLINE bytes repeat_highs(const uint8_t highs[HIGHS]) {
+    return (bytes)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)highs));
+}
+
+// Returns the end of the strays, to which it adds those of this piece.
+static Stray *compact_piece(const bf16 *from, int64_t chunk, const uint8_t highs[HIGHS], Run *to, Stray *strays) {
+    for (int first = 0; first < PIECE; first += RUN, to++) {
+        bf16 back[RUN];
+        *to = compact_run(from + first, highs);
+        expand_run(to, repeat_highs(highs), back);
+        if (!memcmp(back, from + first, sizeof back)) continue;
+        for (int at = first; at < first + RUN; at++)
+            if (back[at - first] != from[at]) *strays++ = (chunk * PIECE + at) << 8 | from[at] >> 8;
+    }
+    return strays;
+}
+
+// Returns the first stray of a later piece.
+INLINE const Stray *restore_strays(const Stray *stray, int64_t chunk, bf16 *piece) {
+    for (; *stray >> 8 < (chunk + 1) * PIECE; stray++) ((uint8_t *)piece)[(*stray >> 8) % PIECE * 2 + 1] = *stray;
+    return stray;
+}

@@ -1,0 +1,145 @@
+// Weights that are expanded for AMX a piece at a time. A strip is int8, compact, or plain where that is the smaller.
+#pragma once
+
+#include "amx_tile.h"
+#include "compact.h"
+#include "matrix.h"
+
+enum {
+    SLAB = 64,   // Pieces that are expanded at once for several groups of rows.
+    LEAD = 6144, // Bytes between reading and prefetching, for one group.
+    LAG = 2,     // Pieces between expanding and multiplying, since a tile's load waits for the stores before it.
+    RING = 4,    // Pieces that one group of rows needs.
+    COMPACT_BYTES = PIECE / RUN * sizeof(Run),
+    PLAIN_BYTES = PIECE * sizeof(bf16),
+};
+
+static void fill_piece(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t strip, int64_t chunk) {
+    memset(to, 0, PLAIN_BYTES);
+    for (int side = 0; side < 2; side++)
+        fill_panel(to + side * PIECE / 2, matrix, weight, 2 * strip + side, chunk * CHUNK,
+                   least(CHUNK, matrix->inputs - chunk * CHUNK));
+}
+
+static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
+    const int64_t chunks = ceil_div(matrix->inputs, CHUNK);
+    if (chunks * PIECE >= LAST_STRAY >> 8) return chunks * PLAIN_BYTES;
+    uint32_t tallies[4][256] = {0}; // Several, so that a count need not wait for the one before it.
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        bf16 piece[PIECE];
+        fill_piece(piece, matrix, weight, strip, chunk);
+#pragma GCC unroll 4
+        for (int at = 0; at < PIECE; at++) tallies[at % 4][piece[at] >> 8]++;
+    }
+    int64_t counts[256];
+    for (int high = 0; high < 256; high++)
+        counts[high] = tallies[0][high] + tallies[1][high] + tallies[2][high] + tallies[3][high];
+    const int64_t listed = (choose_highs(counts, matrix->strips[strip].highs) + 1) * sizeof(Stray);
+    return least(chunks * PLAIN_BYTES, chunks * COMPACT_BYTES + ceil_div(listed, CACHE_LINE) * CACHE_LINE);
+}
+
+static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
+    const Strip *own = matrix->strips + strip;
+    const int64_t chunks = ceil_div(matrix->inputs, CHUNK);
+    char *start = (char *)matrix->panels + own->start, *end = (char *)matrix->panels + own[1].start;
+    if (end - start == chunks * PLAIN_BYTES) {
+        for (int64_t chunk = 0; chunk < chunks; chunk++)
+            fill_piece((bf16 *)start + chunk * PIECE, matrix, weight, strip, chunk);
+        return;
+    }
+    Stray *strays = (Stray *)start;
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        bf16 piece[PIECE];
+        fill_piece(piece, matrix, weight, strip, chunk);
+        strays = compact_piece(piece, chunk, own->highs, (Run *)(end - (chunks - chunk) * COMPACT_BYTES), strays);
+    }
+    *strays = LAST_STRAY;
+}
+
+// A place in a strip.
+typedef struct {
+    enum { INT8, COMPACT, PLAIN } kind;
+    const char *next;
+    int64_t chunk, size; // The size is the whole strip's.
+    const Stray *stray;
+    bytes highs;
+} Reader;
+
+INLINE Reader open_strip(const Matrix *matrix, int64_t strip, int64_t chunks) {
+    const Strip *own = matrix->strips + strip;
+    const char *start = (const char *)matrix->panels + own->start;
+    const int64_t size = own[1].start - own->start;
+    if (matrix->scales || size == chunks * PLAIN_BYTES)
+        return (Reader){.kind = matrix->scales ? INT8 : PLAIN, .next = start, .size = size};
+    return (Reader){COMPACT, start + size - chunks * COMPACT_BYTES, 0, size, (const Stray *)start, repeat_highs(own->highs)};
+}
+
+// `streams` has it prefetch what follows, in step with its reading.
+INLINE void expand_piece(Reader *from, bf16 *to, const bool streams) {
+    const uintptr_t ahead = (uintptr_t)from->next + LEAD;
+    if (from->kind == COMPACT) {
+#pragma GCC unroll 8
+        for (int run = 0; run < PIECE / RUN; run++) {
+#pragma GCC unroll 3
+            for (size_t line = 0; line < streams * sizeof(Run); line += CACHE_LINE) prefetch(ahead + run * sizeof(Run) + line);
+            expand_run((const Run *)from->next + run, from->highs, to + run * RUN);
+        }
+        from->stray = restore_strays(from->stray, from->chunk++, to);
+        from->next += COMPACT_BYTES;
+    } else if (from->kind == INT8) {
+#pragma GCC unroll 16
+        for (int at = 0; at < PIECE; at += CACHE_LINE) {
+            const int8_t *line = (const int8_t *)from->next + at / (PIECE / 2) * from->size / 2 + at % (PIECE / 2);
+            if (streams) prefetch((uintptr_t)line + from->size);
+            for (int pair = 0; pair < CACHE_LINE; pair += 2 * PANEL)
+                store_floats((float *)(to + at + pair), load_int8_weights(line + pair, 0));
+        }
+        from->next += PIECE / 2;
+    } else {
+        memcpy(to, from->next, PLAIN_BYTES);
+        from->next += PLAIN_BYTES;
+    }
+}
+
+// A tile whose weights are expanded as it goes, into `pieces`. Unless it is `alone` they stay there for other tiles.
+INLINE void expand_and_multiply(Reader *from, bf16 (*pieces)[PIECE], const Tile *tile, const bool alone, const bool tall) {
+    const int64_t chunks = tile->inputs / CHUNK, mask = alone ? RING - 1 : -1, step = CHUNK * tile->ahead_step;
+    open_sums(tile, tall);
+    for (int64_t at = 0; at < chunks + LAG; at++) {
+        if (at < chunks) {
+            expand_piece(from, pieces[at & mask], alone);
+            if (!alone) prefetch_span(tile->ahead + at * step, step);
+        }
+        fence();
+        if (at < LAG) continue;
+        const bf16 *piece = pieces[(at - LAG) & mask];
+        multiply_chunk(tile->x + (at - LAG) * tile->height * CHUNK, piece, piece + PIECE / 2, tall);
+    }
+    close_sums(tile, tall);
+}
+
+static void multiply_strip(Activations x, const Matrix *matrix, Product out, int64_t strip, int64_t first, int64_t end) {
+    _Alignas(CACHE_LINE) bf16 pieces[SLAB][PIECE];
+    _Alignas(CACHE_LINE) float sums[BAND_GROUPS][TILE_ROWS * STRIP];
+    Reader from = open_strip(matrix, strip, x.chunks);
+    const int64_t groups = end - first;
+    Tile tile = {.height = x.height, .weights = pieces, .panel_stride = PIECE / 2, .sums_stride = STRIP};
+    // Each group fetches its part of the next slab, so memory is busy for as long as the multipliers are.
+    tile.ahead = (uintptr_t)from.next + least(from.size, from.size / x.chunks * SLAB);
+    tile.ahead_step = ceil_div(from.size, groups * x.chunks * CHUNK);
+    for (int64_t chunk = 0; chunk < x.chunks; chunk += SLAB) {
+        tile.inputs = least(SLAB, x.chunks - chunk) * CHUNK;
+        tile.accumulate = chunk > 0;
+        for (int64_t group = first; group < end; group++, tile.ahead += tile.inputs * tile.ahead_step) {
+            tile.x = x.data + (group * x.chunks + chunk) * x.height * CHUNK;
+            tile.sums = sums[group - first];
+            if (group > first) multiply_pieces(&tile, PIECE);
+            else if (x.height <= REGISTER_ROWS) expand_and_multiply(&from, pieces, &tile, true, false);
+            else if (groups == 1) expand_and_multiply(&from, pieces, &tile, true, true);
+            else expand_and_multiply(&from, pieces, &tile, false, true);
+            if (chunk + SLAB < x.chunks) continue;
+            if (matrix->scales) scale_sums(tile.sums, x.height, matrix->scales + strip * STRIP);
+            store_product(tile.sums, &x, matrix, &out, group, strip);
+        }
+    }
+}
