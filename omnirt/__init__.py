@@ -1,6 +1,7 @@
 """One runtime for models that hear, see, answer and speak.
 
-The names in `__all__` are the public Python API. Every submodule is private.
+The names in `__all__` are the public Python API. Every submodule is private, except what the author of a platform
+uses: `omnirt.backend` and `omnirt.testing.contract.Contract`.
 """
 
 from importlib import import_module

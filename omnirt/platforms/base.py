@@ -59,7 +59,11 @@ class LayerStack(Protocol):
 
 
 class Platform(ABC):
-    """Where it cannot run, its constructor raises `ConfigError` with the cause and the cure."""
+    """Where it cannot run, its constructor raises `ConfigError` with the cause and the cure.
+
+    The members that docs/platforms.md lists are public. These serve omnirt's own platforms, and may change:
+    `cached_share`, `convolving_dtype`, `fuse_layers`, `host_threads`, `int8_linear`.
+    """
 
     name: ClassVar[str]
     block_size: ClassVar[int] = 32

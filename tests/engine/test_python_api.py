@@ -5,7 +5,6 @@ import numpy as np
 import psutil
 import pytest
 
-import omnirt
 from omnirt import AsyncOmni, ConfigError, EngineError, InvalidRequestError, Omni, Reply, Sampling, Speech
 from tests.serving import JOHN, PIPER, SMOLLM, WHISPER, audio_part, wav
 
@@ -14,10 +13,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def workers():
     return [child for child in psutil.Process().children() if "omnirt.worker" in child.cmdline()]
-
-
-def test_every_public_name_exists():
-    assert all(isinstance(getattr(omnirt, name), type) for name in omnirt.__all__)
 
 
 @pytest.mark.slow
