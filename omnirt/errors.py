@@ -20,7 +20,7 @@ class InvalidRequestError(OmnirtError):
 
 
 class OverloadedError(OmnirtError):
-    """The queue is full. The same request may succeed later."""
+    """The queue is full, or live speech could not be played in time. The same request may succeed later."""
 
 
 class EngineError(OmnirtError):

@@ -66,7 +66,8 @@ def describe(memory: "Plan") -> list[str]:
         line += f"{'int8 ' * stage.int8}weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
         if stage.kv_bytes:
             line += f", KV {size(stage.kv_bytes)}, context {stage.capacity.max_model_len}"
-        line += f", {stage.capacity.max_num_seqs} requests at once"
+        requests = stage.capacity.max_num_seqs
+        line += f", {requests} request{'s' * (requests > 1)} at once"
         groups = ["+".join(map(str, replica.devices)) for replica in memory.layout.replicas(stage.stage_id)]
         line += "" if stage.on_device else ", on the host"
         lines.append(f"{line}; on device {' and '.join(groups)}" if spread else line)

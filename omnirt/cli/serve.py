@@ -123,8 +123,9 @@ def _example(url: str, tasks: Collection[str], has_voice: bool, keyed: bool) -> 
     if "image" in tasks:
         fields = '"prompt": "A fox in snow", "response_format": "file"'
         return f"{curl} {url}/v1/images/generations -d '{{{fields}}}' -o fox.png"
-    if "chat" in tasks:
-        return f"""{curl} {url}/v1/chat/completions -d '{{"messages": [{{"role": "user", "content": "Hello"}}]}}'"""
+    if "chat" in tasks:  # Without a limit, a tiny random model would write until its context is full.
+        fields = '"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100'
+        return f"{curl} {url}/v1/chat/completions -d '{{{fields}}}'"
     if "speech" in tasks and has_voice:
         return f"""{curl} {url}/v1/audio/speech -d '{{"input": "Hello", "response_format": "wav"}}' -o hello.wav"""
     if "speech" in tasks:  # Through a pipe, since a recording is too long for an argument.

@@ -11,7 +11,7 @@ NO_EFFECT = {
     "pipeline": "the pipeline is inferred from the model",
     "session_mode": "the URL decides: a session is duplex with ?duplex=1, and takes turns without it",
     "completed_append_cache_size": "appends are not deduplicated",
-    "warmup_frames": "every stage is warm before the server listens",
+    "warmup_frames": "every stage is warm before the server is ready",
     "active_stream_window": "every stream is scheduled",
     "connectors": _TRANSPORT,
     "input_connectors": _TRANSPORT,
