@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omnirt.engine.layout import Layout
 from omnirt.engine.process import Job, Processes, run_worker
@@ -41,7 +41,13 @@ class Executor:
     def place(self, layout: Layout) -> dict[int, Room]:
         """Find each device. This comes once, before `run`."""
         self._devices = devices = sorted(device for worker in layout.workers for device in worker.devices)
-        return dict(zip(devices, measure_rooms(self._platform, devices, devices, "the host"), strict=True))
+        # The plan counts the worker's libraries, so what a process that was started early holds of them is as if free.
+        held = self._early.waiting_bytes() if self._early and not self._platform.dedicated_memory else 0
+        rooms = measure_rooms(self._platform, devices, devices, "the host")
+        return {
+            device: replace(room, free_bytes=(room.free_bytes or 0) + held)
+            for device, room in zip(devices, rooms, strict=True)
+        }
 
     async def run(self, worker: int, jobs: Sequence[Job]) -> str:
         """Run a worker until it ends, and say how it did. Cancelling this ends it."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
 from omnirt.scratch import SHARED_MEMORY, Scratch
@@ -69,6 +70,15 @@ class Processes:
         except BaseException:
             self.dismiss()
             raise
+
+    def waiting_bytes(self) -> int:
+        """The memory that they have taken so far, apart from pages of files."""
+        total = 0
+        for child in self._children:
+            with contextlib.suppress(psutil.Error):
+                memory = psutil.Process(child.pid).memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+        return total
 
     def dismiss(self) -> None:
         """End them, unless `run` has taken that over."""

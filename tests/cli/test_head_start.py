@@ -8,9 +8,13 @@ import psutil
 import pytest
 
 from omnirt.config.loader import load_deployment
+from omnirt.engine.executor import Executor
 from omnirt.engine.head_start import correct, head_start
+from omnirt.engine.layout import make_layout
 from omnirt.engine.process import Berth
+from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
+from omnirt.testing.reference import ReferencePlatform
 from tests.serving import OMNIRT, Server, gone, wait_until, worker_below
 
 
@@ -43,6 +47,17 @@ def test_process_that_lacks_a_variable_or_has_died_is_replaced(started):
         (third,) = started()
         assert not gone(third)
     assert not started()
+
+
+@pytest.mark.parametrize("card", [False, True])
+def test_memory_that_it_has_taken_is_not_counted_twice_in_the_hosts_plan(tiny_model, card):
+    platform, free = ReferencePlatform(), 2**32
+    platform.dedicated_memory, platform.memory = card, lambda: (free, 2**36)
+    layout = make_layout(open_pipeline(Sources(str(tiny_model))).stages, load_deployment())
+    with head_start() as early:
+        wait_until(lambda: early.waiting_bytes() > 2**20, "its first megabyte")
+        credited = Executor(platform, early).place(layout)[0].free_bytes - free
+    assert credited == 0 if card else 2**20 < credited < 2**30
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
