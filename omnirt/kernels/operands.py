@@ -1,14 +1,21 @@
 """The structures that kernels take."""
 
 import struct
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import sub
 
 import torch
 from torch import Tensor
 
 _ALIGNMENT = 4  # int32 words. Triton compiles a kernel again for each pointer that is not aligned to 16 bytes.
+
+
+def packed(typecode: str, numbers: list[int]) -> "array[int]":
+    """`struct` reads a list faster than `array` or NumPy does, and many times faster than torch."""
+    return array(typecode, struct.pack(f"{len(numbers)}{typecode}", *numbers))
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,23 +32,27 @@ class BatchLayout:
 
     query_starts: list[int]
     context_lengths: list[int]
-    block_tables: list[list[int]]  # ragged
+    block_tables: list[Sequence[int]]  # ragged
     slots: list[int]
 
     @classmethod
-    def of(cls, sequences: Iterable[tuple[list[int], int, int]], block_size: int) -> "BatchLayout":
+    def of(cls, sequences: Iterable[tuple[Sequence[int], int, int]], block_size: int) -> "BatchLayout":
         """From each sequence's blocks, and the start and end of its new rows."""
-        starts, lengths, tables = [0], [], []
+        listed = list(sequences)
+        tables = [blocks for blocks, _, _ in listed]
+        return cls.of_columns(tables, [start for _, start, _ in listed], [end for _, _, end in listed], block_size)
+
+    @classmethod
+    def of_columns(
+        cls, tables: list[Sequence[int]], starts: list[int], ends: list[int], block_size: int
+    ) -> "BatchLayout":
         slots: list[int] = []
-        for blocks, start, end in sequences:
+        for blocks, start, end in zip(tables, starts, ends, strict=True):
             if end - start == 1:
                 slots.append(blocks[start // block_size] * block_size + start % block_size)
             else:
                 slots += [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
-            starts.append(len(slots))
-            lengths.append(end)
-            tables.append(blocks)
-        return cls(starts, lengths, tables, slots)
+        return cls([0, *accumulate(map(sub, ends, starts))], ends, tables, slots)
 
     @property
     def longest_query(self) -> int:
@@ -54,19 +65,20 @@ class BatchLayout:
     def to_device(self, upload: Callable[[Tensor], Tensor]) -> "PagedBatch":
         """As tensors, sent in one copy."""
         count, width = len(self.block_tables), max(map(len, self.block_tables))
-        words: list[int] = []
-        places = []
+        head: list[int] = []
+        sizes: list[int] = []
         for part in (self.query_starts, self.context_lengths, self.slots):
-            places.append(slice(len(words), len(words) + len(part)))
-            words += part + [0] * (-len(part) % _ALIGNMENT)
-        first = len(words)
+            spare = -len(part) % _ALIGNMENT
+            head += part + [0] * spare
+            sizes += len(part), spare
+        words = packed("i", head)
         for table in self.block_tables:
-            words += table
+            words.extend(table)
             if len(table) < width:
-                words += [0] * (width - len(table))
-        # `struct` reads a list faster than NumPy does, and many times faster than torch.
-        sent = upload(torch.frombuffer(bytearray(struct.pack(f"{len(words)}i", *words)), dtype=torch.int32))
-        return PagedBatch(sent[places[0]], sent[places[1]], sent[first:].view(count, width), sent[places[2]], self)
+                words.frombytes(bytes(words.itemsize * (width - len(table))))
+        sent = upload(torch.frombuffer(words, dtype=torch.int32))
+        query_starts, _, context_lengths, _, slots, _, tables = sent.split_with_sizes([*sizes, count * width])
+        return PagedBatch(query_starts, context_lengths, tables.view(count, width), slots, self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The KV blocks of one stage, and the prefix cache over them. No tensor is touched here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -23,7 +23,7 @@ class BlockPool:
 
     @property
     def used(self) -> int:
-        return self.size - self.available
+        return self.size - len(self._blank) - len(self._cached)
 
     def blocks_for(self, rows: int) -> int:
         return -(-rows // self.block_size)
@@ -40,11 +40,13 @@ class BlockPool:
     def take(self, count: int, found: Iterable[int] = ()) -> list[int] | None:
         """Hold the `found` blocks and `count` fresh ones: all of them, or none."""
         blocks = list(found)
-        if count + sum(block in self._cached for block in blocks) > self.available:
+        revived = self._cached.keys() & blocks
+        if count + len(revived) > self.available:
             return None
-        for block in blocks:
-            self._cached.pop(block, None)
-        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in revived:
+            del self._cached[block]
+        for _ in range(count):
+            blocks.append(self._blank.pop() if self._blank else self._evict())
         for block in blocks:
             self._holders[block] += 1
         return blocks
@@ -54,7 +56,7 @@ class BlockPool:
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key], self._key_of[block] = block, key
 
-    def free(self, blocks: list[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
         # Last first: the end of a prefix is useless once its start is evicted.
         for block in reversed(blocks):
             if not self._holders[block]:

@@ -1,30 +1,28 @@
 """Turns tokens into text as they come, in whole characters, and finds stop strings."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 
 from tokenizers import Tokenizer, decoders
 
 _INCOMPLETE = "\ufffd"
 
-Spell = Callable[[int], str]
+Spellings = Sequence[str | None]
 
 
-def spelling(tokenizer: Tokenizer) -> Spell | None:
-    """A token's text, remembered, for a tokenizer in which that does not depend on the tokens around it."""
+def spellings(tokenizer: Tokenizer) -> Spellings:
+    """Each token's text, or None if it splits a character. Empty where that depends on the tokens around it."""
     if not isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return None
-    return cache(lambda token_id: tokenizer.decode([token_id]))
+        return ()
+    texts = (tokenizer.decode([token_id]) for token_id in range(tokenizer.get_vocab_size()))
+    return [None if _INCOMPLETE in text else text for text in texts]
 
 
 class Detokenizer:
-    __slots__ = ("_context", "_decode", "_held", "_read", "_spell", "_stop", "_window", "stopped")
+    __slots__ = ("_context", "_decode", "_held", "_read", "_spellings", "_stop", "_window", "stopped")
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], stop: Sequence[str] = (), spell: Spell | None = None
-    ) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str] = (), spellings: Spellings = ()) -> None:
         self.stopped = False
-        self._decode, self._spell = decode, spell
+        self._decode, self._spellings = decode, spellings
         self._stop = [string for string in stop if string]
         # A token's text depends on the one before it, so the window starts with tokens whose text is already out.
         self._window: list[int] = []
@@ -56,14 +54,14 @@ class Detokenizer:
 
     def characters(self, token_id: int) -> str:
         """Those that this token completes."""
-        if self._spell and not self._window and _INCOMPLETE not in (text := self._spell(token_id)):
+        if not self._window and token_id < len(self._spellings) and (text := self._spellings[token_id]) is not None:
             return text
         self._window.append(token_id)
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
         fresh = whole[self._read :]
         if fresh and whole == text:
-            del self._window[: None if self._spell else self._context]
+            del self._window[: None if self._spellings else self._context]
             self._context = len(self._window)
             self._read = len(self._decode(self._window))
         else:

@@ -10,11 +10,12 @@ from omnirt.runtime.messages import Media, Rows
 
 
 class History:
-    __slots__ = ("_keys", "_media", "context", "token_ids")
+    __slots__ = ("_keys", "_media", "context", "has_media", "token_ids")
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
         self.context: Media | None = None
+        self.has_media = False  # or a context
         self._media: list[Media] = []
         self._keys: list[bytes] = []
 
@@ -27,7 +28,7 @@ class History:
         self.token_ids += rows.token_ids
 
     def _place(self, rows: Rows) -> None:
-        start = len(self.token_ids)
+        start, self.has_media = len(self.token_ids), True
         if rows.context is not None:
             if start:
                 raise ValueError("a context can only come with a prompt's first rows")

@@ -102,7 +102,7 @@ class Logprob(Struct, frozen=True, array_like=True):
     alternatives: list[tuple[int, float]] = []
 
 
-class Text(Struct, frozen=True, tag=True):
+class Text(Struct, frozen=True, tag=True, gc=False):
     """Whole characters; empty while a token's bytes or a possible stop string are held back."""
 
     text: str
@@ -180,7 +180,7 @@ EndReason = Literal["stop", "length"]
 FinishReason = Literal["stop", "length", "context_full", "invalid", "error"]
 
 
-class Usage(Struct):
+class Usage(Struct, gc=False):
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     computed_tokens: int = 0  # rows run through the model, replays after preemption included
@@ -204,7 +204,7 @@ class Finish(Struct, frozen=True):
         return self.reason in ("invalid", "error")
 
 
-class StageOutput(Struct, frozen=True, array_like=True):
+class StageOutput(Struct, frozen=True, array_like=True, gc=False):
     request_id: str
     epoch: int
     items: list[Item] = []

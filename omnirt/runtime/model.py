@@ -7,6 +7,8 @@ several requests and raises is tried again with each alone, so it must change th
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -36,14 +38,15 @@ class Input(Generic[PayloadT]):
 class Decision(Struct, gc=False):
     """What a model makes of one request's step.
 
-    Autoregressive: with no rows to feed or restart from, the request parks until its next update.
+    Autoregressive: with nothing to feed or restart from, the request parks until its next update.
     Stepwise: without `end`, the model gets the same input again in a later step.
     """
 
     items: list[Item] = []
     generated: int = 0
     taken: int = 0  # stepwise: the tokens or frames of input that the step has worked through
-    feed: Rows | None = None
+    token: int | None = None  # a drawn token to feed, and nothing else
+    feed: Rows | None = None  # or any rows
     restart: Rows | None = None  # a declared policy: drop the history and go on from these rows
     resumes: bool = False  # from `receive`: the rows go on with an answer that had waited, and are no prompt
     end: EndReason | None = None
@@ -51,7 +54,7 @@ class Decision(Struct, gc=False):
 
 
 class Proposal(Struct, frozen=True):
-    """Decisions that wait for a draw, and are likely to feed just the token drawn.
+    """Decisions that wait for a draw, and whose `token` is likely to be the one drawn.
 
     An asynchronous device starts on those rows at once; so `forward` must not depend on what `conclude` changes.
     """
@@ -69,13 +72,24 @@ class Span(Struct, frozen=True, gc=False):
     context: Tensor | None
 
 
-class RowBatch(Struct, frozen=True):
+class RowBatch(Struct, frozen=True, dict=True):
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     embeddings: list[tuple[int, Tensor]]  # from this row on, these [n, hidden] stand in for the tokens
-    spans: list[Span]
+    states: list[Any]  # of each request
+    contexts: dict[int, Tensor]  # by the first row of their request
     attention: PagedBatch
     cache: Sequence[KvLayer]
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        layout = self.attention.host  # A graph's padding follows the requests.
+        return [
+            Span(state, slice(first, end), length - (end - first), self.contexts.get(first))
+            for state, (first, end), length in zip(
+                self.states, pairwise(layout.query_starts), layout.context_lengths, strict=False
+            )
+        ]
 
 
 class Trunk(Protocol):

@@ -48,7 +48,7 @@ class Pace:
             self._audience.served(self)
         # A listener whose steps have long given no sound takes turns like the rest.
         if self.dry_at is None or now - self.dry_at > _PATIENCE_S:
-            self.take_turns(now)
+            self.deadline = now + _PATIENCE_S
 
     def take_turns(self, now: float) -> None:
         self.deadline = now + _PATIENCE_S

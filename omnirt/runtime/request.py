@@ -1,7 +1,9 @@
 """The state of one request in one stage, and its share of a step."""
 
 import time
+from array import array
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +20,13 @@ from omnirt.runtime.pace import Pace
 class Lease:
     """Everything scarce that an admitted request holds: a slot, KV blocks and encoder outputs."""
 
-    blocks: list[int]
-    computed: int
+    blocks: "array[int]"  # int32, so that a step copies its table whole
     encoded: dict[Media, Tensor] = field(default_factory=dict)
     in_flight: bool = False
     ahead: tuple[Tensor, int] | None = None  # the pass that ran its one pending row ahead, and which row that was
+
+    def unencoded(self, media: Sequence[Media]) -> list[Media]:
+        return [item for item in media if not item.encoded and item not in self.encoded]
 
 
 @dataclass(eq=False, slots=True)
@@ -46,15 +50,14 @@ class Request:
     ended: EndReason | None = "stop"  # how the last answer ended; None in the middle of one
 
     history: History = field(default_factory=History)
+    computed: int = 0  # of its rows. The next lease starts again from what the prefix cache has.
+    pending: int = 0  # the other rows, and one for a stepwise update. Kept, since every pass over requests reads it.
     hidden_sent: int = 0
     lease: Lease | None = None
-    settled: int = 0  # rows that were computed when the lease was lost
     replayed: bool = False
 
-    @property
-    def pending(self) -> int:
-        """Rows that are not computed. A stepwise update counts as one."""
-        return self.stepping + len(self.history.token_ids) - (self.lease.computed if self.lease else self.settled)
+    def count_pending(self) -> None:
+        self.pending = self.stepping + len(self.history.token_ids) - self.computed
 
     def hidden_owed(self, start: int, end: int) -> list[tuple[int, int]]:
         """The runs of rows from `start` to `end` whose hidden states a later stage has yet to get."""
@@ -76,14 +79,10 @@ class Work(msgspec.Struct, eq=False, gc=False):
     start: int
     end: int
     token_ids: list[int]
-    media: list[Media]  # with no length: the context
+    media: Sequence[Media]  # with no length: the context
     decides: bool
+    decision: Decision
 
-    runs_ahead: bool = False
-    decision: Decision = msgspec.field(default_factory=Decision)
+    runs_ahead: bool = False  # the same for all of a step
     hidden: Tensor | None = None  # of its whole pass: a slice for each request costs more than the rest of its step
-    row: int = 0  # its first in `hidden`
-
-    @property
-    def unencoded(self) -> list[Media]:
-        return [media for media in self.media if not media.encoded and media not in self.lease.encoded]
+    last: int = 0  # its last row in `hidden`

@@ -58,6 +58,7 @@ class ModelRunner:
         self._scheduler = Scheduler(capacity, platform, step_size, encode_batch, isinstance(model, Autoregressive))
         self._requests: dict[str, Request] = {}
         self._outbox: list[StageOutput] = []
+        self._updated = False  # since the last step began
         self._fault: str | None = None
 
     def spare_blocks(self) -> int:
@@ -98,7 +99,7 @@ class ModelRunner:
         if request is None:  # Its finish and this update crossed.
             return
         if isinstance(update, ReplacePrompt):
-            history = request.history
+            history, request.stepping = request.history, False
             self._forget(request)
             if update.rows.token_ids:
                 self._scheduler.supersede(history, update.rows.token_ids)
@@ -108,7 +109,6 @@ class ModelRunner:
             request.inbox.clear()
             self._close(request)
             request.input, request.ended = None, "stop"
-            request.stepping = request.closed = False
             # An empty output tells the next edge of the new epoch now, not at its first token.
             self._outbox.append(StageOutput(request.id, request.epoch))
         elif request.closed:
@@ -116,6 +116,7 @@ class ModelRunner:
             return
         request.closed = isinstance(update, EndInput)
         request.inbox.append(update)
+        self._updated = True
 
     @final
     def abort(self, request_id: str) -> Usage | None:
@@ -146,8 +147,10 @@ class ModelRunner:
 
     @final
     def start_step(self) -> list[Work] | None:
-        for request in [request for request in self._requests.values() if request.inbox and not request.pending]:
-            self._consume(request)
+        if self._updated:  # A request that was busy takes its updates when its step is finished.
+            self._updated = False
+            for request in [request for request in self._requests.values() if request.inbox and not request.pending]:
+                self._consume(request)
         return self._scheduler.schedule(self._requests.values()) or None
 
     @final
@@ -163,19 +166,17 @@ class ModelRunner:
 
     @final
     def finish_step(self, step: list[Work]) -> None:
-        now = time.monotonic()
-        for work in step:
-            if not self._scheduler.complete(work):
-                continue
-            request, decision = work.request, work.decision
-            request.pace.served(now)
+        for work in self._scheduler.complete(step):
+            request = work.request
             if work.media or request.hidden_from is not None:
                 self._send_hidden(work)
-            if decision.end and isinstance(self.model, Stepwise):
+            if request.stepping and work.decision.end:
+                assert isinstance(self.model, Stepwise)
                 request.stepping = False
+                request.count_pending()
                 if not self.model.keeps_slot:
                     self._scheduler.release(request)
-            if not self._apply(request, decision):
+            if not self._apply(request, work.decision):
                 self._consume(request)
 
     @final
@@ -195,11 +196,11 @@ class ModelRunner:
     def _send_hidden(self, work: Work) -> None:
         if work.hidden is not None and (owed := work.request.hidden_owed(work.start, work.end)):
             assert isinstance(self.model, Autoregressive)
-            shift = work.row - work.start
+            shift = work.last + 1 - work.end
             sent = [Hidden(first, work.hidden[first + shift : end + shift].clone()) for first, end in owed]
             for hidden in sent:
                 self.model.note_hidden(work.state, hidden)
-            work.decision.items[:0] = sent
+            work.decision = replace(work.decision, items=[*sent, *work.decision.items])
             work.request.hidden_sent = work.end
 
     @final
@@ -235,6 +236,7 @@ class ModelRunner:
             given = Input(update.rows if isinstance(update, Append | ReplacePrompt) else Rows(), payload)
         if isinstance(model, Stepwise):
             request.input, request.stepping = given, True
+            request.count_pending()
             return
         decision = model.receive(request.state, given)
         if not decision.resumes:
@@ -252,16 +254,19 @@ class ModelRunner:
         try:
             if decision.restart is not None:
                 self._restart(request, decision.restart)
-            if decision.feed is not None:
+            if decision.token is not None:
+                request.history.token_ids.append(decision.token)
+                request.pending += 1
+            elif decision.feed is not None:
                 request.history.extend(decision.feed)
-            goes_on = request.pending > 0
+                request.count_pending()
             # The flush at the end of input must not hide that the answer before it was cut short.
             if decision.end and not (request.ended == "length" and request.closed and not request.inbox):
                 request.ended = decision.end
-            elif goes_on and not request.stepping:
+            elif request.ended and request.pending and not request.stepping:
                 request.ended = None
             if len(request.history.token_ids) <= self.capacity.max_model_len:
-                return goes_on
+                return request.pending > 0
             self._overflow(request)
         except Exception as error:
             self._finish(request, failure_of(error))
@@ -286,12 +291,14 @@ class ModelRunner:
         self._forget(request)
         request.replayed = True  # The model chose these rows, so a hit on them is no part of a prompt.
         request.history.extend(rows)
+        request.count_pending()
 
     @final
     def _forget(self, request: Request) -> None:
         self._scheduler.release(request)
         request.history = History()
-        request.settled = request.hidden_sent = 0
+        request.computed = request.hidden_sent = 0
+        request.count_pending()
         request.replayed = False
 
     @final

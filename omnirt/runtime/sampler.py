@@ -23,7 +23,7 @@ _GROUP = 256
 class Sampler:
     """One request's sampling state. Only `note_prompt` and `accept` change it, so a draw can be repeated."""
 
-    __slots__ = ("_counts", "_seed", "_seen", "accepted", "greedy", "params", "penalized")
+    __slots__ = ("_counts", "_seed", "_seen", "accepted", "greedy", "params", "penalized", "plain")
 
     def __init__(self, params: SamplingParams) -> None:
         self.params = params
@@ -31,6 +31,8 @@ class Sampler:
         self.penalized = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty or params.logit_bias
         )
+        # Its policy need not look at its logits.
+        self.plain = params.logprobs is None and params.constraint is None and not params.min_tokens
         self.accepted = 0
         self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self._counts: Counter[int] = Counter()

@@ -1,7 +1,8 @@
 """The one scheduler: continuous batching, chunked prefill, prefix hits and preemption, for every kind of stage."""
 
 import time
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
@@ -9,9 +10,12 @@ from operator import eq
 from omnirt.platforms.base import Platform
 from omnirt.runtime.blocks import BlockPool
 from omnirt.runtime.history import History
+from omnirt.runtime.messages import Media
+from omnirt.runtime.model import Decision
 from omnirt.runtime.request import Lease, Request, Work
 
 _LAST_STEPS = 4  # A prompt that needs no more than these is read to its end; longer ones take turns.
+_UNDECIDED = Decision()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,73 +48,61 @@ class Scheduler:
 
     def schedule(self, requests: Collection[Request]) -> list[Work]:
         """The next step for `requests`, which come oldest first."""
-        size = self.pool.block_size
-        stalled = [
-            request
-            for request in requests
-            if (lease := request.lease)
-            and len(request.history.token_ids) > len(lease.blocks) * size
-            and not self._grow(request, requests)
-        ]
-        waiting = self._waiting(requests)
-        if waiting and not stalled:
-            self._admit(waiting, requests)
-            waiting = self._waiting(requests)
-        self.blocked = {request.id for request in waiting + stalled}
+        size, stalled = self.pool.block_size, []
+        self.blocked.clear()
+        if short := [r for r in requests if r.lease is None or len(r.history.token_ids) > len(r.lease.blocks) * size]:
+            stalled = [request for request in short if request.lease and not self._grow(request, requests)]
+            if not stalled:
+                self._admit(requests)
+            self.blocked.update(request.id for request in self._waiting(requests) + stalled)
         decodes, prompts = self._ready([r for r in requests if r not in stalled] if stalled else requests)
-        rows, encodes = self._step_size, self._encode_batch
-        step: list[Work] = []
-        # Decodes first, so that a long prompt never holds up a stream.
-        for request in decodes + prompts:
-            if not rows:
-                break
-            if work := self._cut(request, rows, encodes):
-                if not work.decides:
-                    if self._rows_are_dear and any(len(other.token_ids) > 1 and other.decides for other in step):
-                        break  # Part of a prompt would only delay the first token of a whole one.
-                    if request.pending - len(work.token_ids) <= _LAST_STEPS * self._step_size:
-                        self._nearly_read = request.id
-                rows -= work.end - work.start or 1
-                if work.media:
-                    encodes -= len(work.unencoded)
-                work.lease.in_flight = True
-                step.append(work)
+        step = self._cut(decodes + prompts)  # Decodes first, so that a long prompt never holds up a stream.
         # With rows left over, the next step is a pass of its own, which the decodes may as well share.
-        whole = len(step) == len(decodes) + len(prompts)
-        if self._runs_ahead and whole and all(work.decides and self._make_room(work) for work in step):
+        if (
+            self._runs_ahead
+            and len(step) == len(decodes) + len(prompts)
+            and all(work.decides and self._make_room(work) for work in step)
+        ):
             for work in step:
                 work.runs_ahead = True
         return step
 
-    def complete(self, work: Work) -> bool:
-        """Account for work that has returned. False if its request has since gone or started again."""
-        request, lease = work.request, work.lease
-        lease.in_flight = False
-        if request.lease is not lease:
-            self._free(lease)
-            return False
-        if (decision := work.decision).failure is None:
-            lease.computed, usage = work.end, request.usage
-            usage.prompt_tokens += decision.taken
-            usage.computed_tokens += work.end - work.start + decision.taken
+    def complete(self, step: Sequence[Work]) -> list[Work]:
+        """Account for a step that has returned, and give the work of requests that have not gone or started again."""
+        size, now, current = self.pool.block_size, time.monotonic(), []
+        for work in step:
+            request, lease, decision = work.request, work.lease, work.decision
+            lease.in_flight = False
+            if request.lease is not lease:
+                self._free(lease)
+                continue
+            current.append(work)
+            request.pace.served(now)
+            if decision.failure:
+                continue
+            rows, usage = work.end - work.start, request.usage
+            request.computed = work.end
+            request.pending -= rows
+            usage.computed_tokens += rows
             usage.generated_tokens += decision.generated
-            for media in work.media:
-                if media.length and media.offset + media.length <= work.end:
-                    lease.encoded.pop(media, None)
-            size = self.pool.block_size
-            if work.end // size > work.start // size and self._capacity.prefix_caching:
+            if decision.taken:
+                usage.prompt_tokens += decision.taken
+                usage.computed_tokens += decision.taken
+            if lease.encoded:
+                for media in work.media:
+                    if media.length and media.offset + media.length <= work.end:
+                        lease.encoded.pop(media, None)
+            if work.end % size < rows and self._capacity.prefix_caching:
                 keys = request.history.block_keys(work.end, size)
                 for index in range(work.start // size, len(keys)):
                     self.pool.publish(lease.blocks[index], keys[index])
-        return True
+        return current
 
     def release(self, request: Request) -> None:
         """The one way out for a lease. What a step in flight still uses is freed when that step returns."""
         lease, request.lease = request.lease, None
-        if lease is not None:
-            request.settled = lease.computed
-            if not lease.in_flight:
-                self._free(lease)
+        if lease is not None and not lease.in_flight:
+            self._free(lease)
 
     def supersede(self, old: History, new: list[int]) -> None:
         """Nobody will ask again for what a new prompt has left behind; in a long call it would fill the cache."""
@@ -138,7 +130,7 @@ class Scheduler:
             if not victims:
                 return False
             self._preempt(victims[-1])
-        request.lease.blocks += blocks
+        request.lease.blocks.extend(blocks)
         return True
 
     def _make_room(self, work: Work) -> bool:
@@ -148,7 +140,7 @@ class Scheduler:
         if work.end < len(work.lease.blocks) * self.pool.block_size:
             return True
         if len(work.token_ids) == 1 and (blocks := self.pool.take(1)):
-            work.lease.blocks += blocks
+            work.lease.blocks.extend(blocks)
             return True
         return False
 
@@ -162,12 +154,13 @@ class Scheduler:
         ahead: list[Request] = []
         now = time.monotonic()
         for request in requests:
-            lease = request.lease
-            if lease and not (lease.in_flight or request.pace.paused) and (pending := request.pending):
-                if request.pace.dry_at and pending == 1 and request.pace.far_ahead(now, self._replayable):
-                    ahead.append(request)
-                else:
-                    (decodes if pending == 1 else prompts).append(request)
+            lease, pace = request.lease, request.pace
+            if lease is None or lease.in_flight or pace.paused:
+                continue
+            if request.pending == 1:
+                (ahead if pace.dry_at and pace.far_ahead(now, self._replayable) else decodes).append(request)
+            elif request.pending:
+                prompts.append(request)
         if not (decodes or prompts):
             decodes = ahead
         if len(decodes) > self._step_size or not self._replayable:  # Else they all run at once.
@@ -180,8 +173,8 @@ class Scheduler:
                 self._nearly_read = None
         return decodes, prompts
 
-    def _admit(self, waiting: list[Request], requests: Collection[Request]) -> None:
-        now = time.monotonic()
+    def _admit(self, requests: Collection[Request]) -> None:
+        waiting, now = self._waiting(requests), time.monotonic()
         for request in sorted((r for r in waiting if not r.pace.paused), key=lambda request: request.pace.due(now)):
             while not self._lease(request):
                 # A request that waits for input in the middle of an answer will have it soon, so it keeps its place.
@@ -202,28 +195,47 @@ class Scheduler:
         blocks = self.pool.take(self.pool.blocks_for(len(history)) - len(found), found)
         if blocks is None:
             return False
-        request.lease = Lease(blocks, computed=len(found) * self.pool.block_size)
+        request.lease, request.computed = Lease(array("i", blocks)), len(found) * self.pool.block_size
+        request.count_pending()
         self.slots_used += 1
         if not request.replayed:
-            request.usage.cached_tokens += request.lease.computed
+            request.usage.cached_tokens += request.computed
         if request.admitted_at is None:
             request.admitted_at = time.monotonic()
         return True
 
-    def _cut(self, request: Request, rows: int, encodes: int) -> Work | None:
-        """As much of a request as fits in `rows` rows and `encodes` runs of the encoder."""
-        lease, history = request.lease, request.history
-        assert lease is not None
-        start, length = lease.computed, len(history.token_ids)
-        end = length if length < start + rows else start + rows
-        if media := history.media_in(start, end):
-            for index, item in enumerate(media):
-                if not item.encoded and item not in lease.encoded:
-                    if not encodes:
-                        end, media = item.offset, media[:index]
-                        break
-                    encodes -= 1
-        if end <= start and not request.stepping:
-            return None
-        tokens = history.token_ids[start:end]
-        return Work(request, lease, request.state, request.input, start, end, tokens, media, end == length)
+    def _cut(self, requests: list[Request]) -> list[Work]:
+        """As much of each request in turn as fits in a step's rows and runs of the encoder."""
+        rows, encodes = self._step_size, self._encode_batch
+        step: list[Work] = []
+        for request in requests:
+            lease, history = request.lease, request.history
+            assert lease is not None
+            start, length = request.computed, len(history.token_ids)
+            end = length if request.pending <= rows else start + rows
+            media: Sequence[Media] = ()
+            if history.has_media:
+                media = history.media_in(start, end)
+                unencoded = lease.unencoded(media)
+                if len(unencoded) > encodes:
+                    first_left = unencoded[encodes]
+                    end, media = first_left.offset, media[: media.index(first_left)]
+                    if end <= start:
+                        continue
+                encodes = max(0, encodes - len(unencoded))
+            if end < length:
+                if self._rows_are_dear and any(len(other.token_ids) > 1 and other.decides for other in step):
+                    break  # Part of a prompt would only delay the first token of a whole one.
+                if length - end <= _LAST_STEPS * self._step_size:
+                    self._nearly_read = request.id
+            lease.in_flight, tokens = True, history.token_ids[start:end]
+            work = Work(
+                request, lease, request.state, request.input, start, end, tokens, media, end == length, _UNDECIDED
+            )
+            if lease.ahead:
+                (work.hidden, work.last), lease.ahead = lease.ahead, None
+            step.append(work)
+            rows -= end - start or 1
+            if not rows:
+                break
+        return step

@@ -40,7 +40,9 @@ class Leader:
 
     def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         hidden, positions = hidden.contiguous(), positions.float().contiguous()
-        self._shard.group.announce(msgspec.msgpack.encode((batch.host, hidden.shape[1], list(positions.shape))))
+        self._shard.group.announce(
+            msgspec.msgpack.encode((batch.host, hidden.shape[1], list(positions.shape)), enc_hook=list)
+        )
         return _together(self._shard, hidden, positions, lambda: self._shard(hidden, positions, cache, batch))
 
 

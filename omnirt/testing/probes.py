@@ -99,6 +99,8 @@ class Actor(Autoregressive[Script, _Part]):
             decisions.append(decision := Decision([Text(state.script.voice, token)], generated=1))
             if state.length == state.sampler.params.max_tokens:
                 state.length, decision.end = 0, "length"
+            elif state.script.lines is None and not state.lines:
+                decision.token = token
             else:
                 state.token = token
                 decision.feed = self._next_row(state)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 Send = Callable[[Address, list[Carry | Receipt]], None]
 
-_FOR_EDGES = (Hidden, Cue)
+_FOR_EDGES = frozenset({Hidden, Cue})
 
 
 @dataclass(slots=True)
@@ -157,10 +157,10 @@ class Router:
                 polled = stage.poll()
             except EngineError as error:
                 raise EngineError(f"stage {index}: {error}") from error
+            self.carried += len(polled)
             for output in polled:
                 if leg := self._legs.get(output.request_id):
                     self._carry(leg, index, output)
-                    self.carried += 1
         transfers = self._post() if self._fed or self._parcels else []
         outputs, ended, self._outputs, self._ended = self._outputs, self._ended, [], []
         loads = {index: stage.load() for index, stage in self.stages.items()}
@@ -184,14 +184,8 @@ class Router:
         return transfers
 
     def _carry(self, leg: _Leg, stage: int, output: StageOutput) -> None:
-        name, finish = leg.start.leg, output.finish
-        if finish:
-            leg.unfinished.discard(stage)
-        if finish and finish.reason == "error":
-            about = {"fields": {"request_id": leg.start.request_id, "stage": stage}}
-            logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=about)
-        elif finish and not finish.failed and stage == leg.last:
-            self._cut_off(leg, leg.unfinished)
+        if finish := output.finish:
+            self._note_finish(leg, stage, finish)
         if stage in leg.emitting:
             shown = output
             for item in output.items:
@@ -202,7 +196,7 @@ class Router:
         elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
         if finish and finish.failed:
-            self.abort(name)
+            self.abort(leg.start.leg)
         elif stage != leg.last:
             self._cross(leg, stage, output)
         elif leg.outlet:
@@ -210,9 +204,17 @@ class Router:
             self._parcels[address].append(leg.outlet.send(output, size))
             self._sizes[address, stage] += size
         elif finish:
-            self.conclude(name)
+            self.conclude(leg.start.leg)
         if leg.start.playback_speed:
             self._keep_pace(leg, stage, output)
+
+    def _note_finish(self, leg: _Leg, stage: int, finish: Finish) -> None:
+        leg.unfinished.discard(stage)
+        if finish.reason == "error":
+            about = {"fields": {"request_id": leg.start.request_id, "stage": stage}}
+            logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=about)
+        elif not finish.failed and stage == leg.last:
+            self._cut_off(leg, leg.unfinished)
 
     def _keep_pace(self, leg: _Leg, stage: int, output: StageOutput) -> None:
         for item in output.items:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from omnirt.runtime.detokenizer import Detokenizer, spelling
+from omnirt.runtime.detokenizer import Detokenizer, spellings
 
 
 def stream(pieces, stop=()):
@@ -45,9 +45,10 @@ def byte_level():
 
 @given(st.lists(st.integers(0, 99)))
 def test_remembered_spellings_give_the_pieces_that_decoding_does(byte_level, picks):
-    ids, spell = [pick % byte_level.get_vocab_size() for pick in picks], spelling(byte_level)
-    remembering, decoding = Detokenizer(byte_level.decode, spell=spell), Detokenizer(byte_level.decode)
-    assert spell and list(map(remembering.push, ids)) == list(map(decoding.push, ids))
+    known = spellings(byte_level)
+    ids = [pick % (len(known) + 1) for pick in picks]  # A head may have more rows than there are tokens.
+    remembering, decoding = Detokenizer(byte_level.decode, spellings=known), Detokenizer(byte_level.decode)
+    assert known and list(map(remembering.push, ids)) == list(map(decoding.push, ids))
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 2, 3, 4, 1], [0, 5, 5, 1]])
@@ -56,5 +57,5 @@ def test_sentencepiece_spaces_and_byte_fallback_survive(ids):
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    detokenizer = Detokenizer(tokenizer.decode, spell=spelling(tokenizer))
+    detokenizer = Detokenizer(tokenizer.decode, spellings=spellings(tokenizer))
     assert "".join(map(detokenizer.push, ids)) == tokenizer.decode(ids)

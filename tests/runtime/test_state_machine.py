@@ -76,7 +76,7 @@ class Ledger(Autoregressive):
         for state, cells, token in zip(states, read, tokens, strict=True):
             state["left"] -= 1
             text = Text(f"{cells} {state['labels']}", token)
-            going = {"feed": Rows([token])} if state["left"] else {"end": "stop"}
+            going = {"token": token} if state["left"] else {"end": "stop"}
             decisions.append(Decision([text], generated=1, **going))
         return decisions
 
@@ -223,6 +223,10 @@ class Machine(RuleBasedStateMachine):
         assert pool._holders == [held[block] for block in range(pool.size)]
         assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.size))
         assert scheduler.slots_used == len(leases) <= 3
+
+    @invariant()
+    def pending_rows_are_those_not_computed(self):
+        assert all(r.pending == len(r.history) - r.computed for r in self.runner._requests.values())
 
     def teardown(self):
         self.output_is_current_and_right()

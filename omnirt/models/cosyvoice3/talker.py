@@ -116,6 +116,6 @@ def _advance(state: _Speech, token: int) -> Decision:
     state.length += 1
     items: list[Item] = [Frames(torch.tensor([token]))]
     if state.length < state.most:
-        return Decision(items, generated=1, feed=Rows([token]))
+        return Decision(items, generated=1, token=token)
     state.cut_short = True
     return Decision(items, generated=1, end="length")

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.errors import ConfigError
@@ -97,7 +96,7 @@ class Decoder:
         return self if self.group.size == 1 else Leader(self)
 
     def embed(self, batch: RowBatch) -> Tensor:
-        hidden = F.embedding(batch.token_ids, self.embedding)
+        hidden = self.embedding.index_select(0, batch.token_ids)
         for row, embeddings in batch.embeddings:
             hidden[row : row + len(embeddings)] = embeddings
         return hidden

@@ -12,7 +12,7 @@ from omnirt.models.decoder.guide import Guide, Guides
 from omnirt.models.decoder.network import Decoder
 from omnirt.models.decoder.writer import Writer
 from omnirt.platforms.base import Linear, Platform
-from omnirt.runtime.detokenizer import spelling
+from omnirt.runtime.detokenizer import spellings
 from omnirt.runtime.messages import Item, Logprob, Media, Payload, Rows, SamplingParams
 from omnirt.runtime.model import Autoregressive, Decision, Input, NoPayload, Proposal, RowBatch
 from omnirt.runtime.sampler import Sampler, draw, report
@@ -44,7 +44,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
         self._platform = platform
         self.trunk, self._decoder = decoder.whole(), decoder
         self._head = head
-        self._decode, self._spell = tokenizer.decode, spelling(tokenizer)
+        self._decode, self._spellings = tokenizer.decode, spellings(tokenizer)
         self._end_tokens = end_tokens
         self._guides = guides
         self._embed_media = embed_media
@@ -57,7 +57,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
 
     def open(self, sampling: SamplingParams) -> Reply:
         end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
-        return Reply(Sampler(sampling), end_tokens, Writer(self._decode, sampling, end_tokens, self._spell))
+        return Reply(Sampler(sampling), end_tokens, Writer(self._decode, sampling, end_tokens, self._spellings))
 
     def receive(self, state: Reply, update: Input[NoPayload] | None) -> Decision:
         if update is None or not (rows := update.rows).token_ids:
@@ -66,7 +66,7 @@ class TextModel(Autoregressive[NoPayload, Reply]):
             rows = Rows([state.unfed, *rows.token_ids], [replace(m, offset=m.offset + 1) for m in rows.media])
         state.sampler.note_prompt(rows.token_ids)
         params = state.sampler.params
-        state.writer, state.unfed = Writer(self._decode, params, state.end_tokens, self._spell), None
+        state.writer, state.unfed = Writer(self._decode, params, state.end_tokens, self._spellings), None
         state.guide = self._guides.compile(params.constraint.grammar).copy() if params.constraint else None
         return Decision(feed=rows)
 
@@ -86,23 +86,26 @@ class TextModel(Autoregressive[NoPayload, Reply]):
 
     def decide(self, hidden: Tensor, states: Sequence[Reply]) -> Proposal:
         platform, logits, logprobs = self._platform, self.logits(hidden), {}
-        for row, state in enumerate(states):
-            params = state.sampler.params
+        samplers = [state.sampler for state in states]
+        for row in [row for row, sampler in enumerate(samplers) if not sampler.plain]:
+            state, params = states[row], samplers[row].params
             if params.logprobs is not None:
                 logprobs[row] = logits[row].log_softmax(0), params.logprobs
             if state.guide:
                 logits[row].masked_fill_(platform.upload(state.guide.forbidden()), -float("inf"))
             if state.writer.length < params.min_tokens and state.end_tokens:
                 logits[row].index_fill_(0, platform.upload(torch.tensor(list(state.end_tokens))), -float("inf"))
-        drawn = draw(logits, [state.sampler for state in states], platform)
+        drawn = draw(logits, samplers, platform)
         reports = {
             row: report(values, drawn.tokens[row : row + 1], alternatives, platform)
             for row, (values, alternatives) in logprobs.items()
         }
 
         def conclude(tokens: list[int]) -> list[Decision]:
-            entries = {row: wait() for row, wait in reports.items()}
-            return [self.advance(state, tokens[row], entries.get(row)) for row, state in enumerate(states)]
+            entries: list[Logprob | None] = [None] * len(states)
+            for row, wait in reports.items():
+                entries[row] = wait()
+            return list(map(self.advance, states, tokens, entries))
 
         return Proposal(drawn, conclude)
 
@@ -114,4 +117,4 @@ class TextModel(Autoregressive[NoPayload, Reply]):
             return Decision(items, generated=1, end=end)
         if state.guide:
             state.guide.accept(token)
-        return Decision(items, generated=1, feed=Rows([token]))
+        return Decision(items, generated=1, token=token)

@@ -63,7 +63,7 @@ class Speech:
         if not stopped and self._codes < self._most:
             self.chooser.accept(code)
             self._codes, self._rows = self._codes + 1, self._rows + 1
-            return Decision([Frames(torch.tensor([code]))], generated=1, feed=Rows([code]))
+            return Decision([Frames(torch.tensor([code]))], generated=1, token=code)
         self.chooser.discard(code)
         if condition.duplex and not condition.last:
             return Decision(end="stop")

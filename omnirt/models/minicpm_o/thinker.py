@@ -125,7 +125,7 @@ class Thinker(TextModel):
         decision.items += spoken.cues()
         if decision.end and spoken.owed:
             state.ending, state.unfed = decision.end, None
-            return Decision(decision.items, decision.generated, feed=Rows([token]))
+            return Decision(decision.items, decision.generated, token=token)
         return decision
 
 
@@ -137,6 +137,6 @@ def _given(state: Answer, fed: Tensor) -> Decision | None:
         return None
     items: list[Item] = [cue(state.script.popleft(), fed)]
     if state.script:
-        return Decision(items, feed=Rows([state.script[0]]))
+        return Decision(items, token=state.script[0])
     state.ending = "stop"
     return Decision(items, end="stop")
