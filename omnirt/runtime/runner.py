@@ -2,7 +2,7 @@
 
 import time
 from copy import copy
-from typing import final
+from typing import Any, cast, final
 
 import msgspec
 import torch
@@ -73,8 +73,7 @@ class ModelRunner:
 
     def forward(self, batch: RowBatch) -> Tensor:
         """Run the model. This is where a device captures and replays graphs."""
-        assert isinstance(self.model, Autoregressive)
-        return self.model.forward(batch)
+        return cast("Autoregressive[Any, Any]", self.model).forward(batch)
 
     @final
     def prepared(self, payload: Payload) -> object | None:

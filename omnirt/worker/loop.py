@@ -23,14 +23,15 @@ class StepLoop:
         self.device = threading.Lock()  # held for a step; a rank of another process's stage takes turns with it
         self._router = router
         self._send = send
-        self._changed = threading.Condition()  # guards the router, the stages, `send` and what follows
+        self._lock = threading.RLock()  # guards the router, the stages, `send` and what follows
+        self._changed = threading.Condition(self._lock)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "prepare")
         self._preparing: dict[str, tuple[int, float]] = {}  # by leg: the stage, and since when
         self._stepping: tuple[int, float] | None = None
         self._reported: object = None
 
     def handle(self, command: Command) -> None:
-        with self._changed:
+        with self._lock:
             if isinstance(command, Parcel):
                 for message in command.messages:
                     self._router.receive(message)
@@ -55,14 +56,14 @@ class StepLoop:
 
     def run(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 index, step = self._next_step()
                 stage, began = self._router.stages[index], time.monotonic()
             with self.device:
                 self._stepping = index, time.monotonic()
                 stage.run_step(step)
                 self._stepping = None
-            with self._changed:
+            with self._lock:
                 stage.finish_step(step)
                 self._report((index, time.monotonic() - began))
             del step  # An idle worker keeps nothing of its last requests.
@@ -71,7 +72,7 @@ class StepLoop:
         """Pass on the output of stages that work elsewhere, without waiting for a step of another stage to end."""
         while woken.wait():
             woken.clear()
-            with self._changed:
+            with self._lock:
                 self._report()
                 self._changed.notify()
 
@@ -80,7 +81,7 @@ class StepLoop:
         process, carried, idle_pulses = psutil.Process(), 0, 0
         while True:
             time.sleep(PULSE_S)
-            with self._changed:
+            with self._lock:
                 idle_pulses = 0 if len(self._router) or carried != self._router.carried else idle_pulses + 1
                 carried = self._router.carried
                 self._check_stalls(stall_timeouts_s)
@@ -93,7 +94,7 @@ class StepLoop:
 
     def give_up(self, cause: str) -> None:
         """It never returns. A step that ended would let the next request in, before the engine has ended the worker."""
-        with self._changed:
+        with self._lock:
             self._send(Broken(cause))
         threading.Event().wait()
 
@@ -129,13 +130,13 @@ class StepLoop:
         for hop in start.route:
             try:
                 if hop.prepare is not None:
-                    with self._changed:
+                    with self._lock:
                         self._preparing[start.leg] = hop.stage, time.monotonic()
                     ready.append(self._router.stages[hop.stage].prepare(hop.prepare))
             except Exception as error:
-                with self._changed:
+                with self._lock:
                     self._router.fail(start.leg, hop.stage, error)
-        with self._changed:
+        with self._lock:
             del self._preparing[start.leg]
             self._router.begin(start.leg, ready)
             self._report()
