@@ -98,3 +98,8 @@ def test_every_weight_comes_back_to_the_bit(library, spread):
         "outliers": usual * 2 ** (torch.rand(440) ** 8 * 90).floor().bfloat16(),
     }[spread]
     assert torch.equal(PackedLinear(library, weight)(torch.eye(weight.shape[1])), weight.T.float())
+
+
+def test_every_int8_level_comes_back_in_every_place(library):
+    levels = ((torch.arange(255) + 7 * torch.arange(40)[:, None]) % 255 - 127).bfloat16()
+    assert torch.equal(PackedLinear(library, levels, int8=True)(torch.eye(255)), levels.T.float())

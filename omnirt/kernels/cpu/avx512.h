@@ -16,9 +16,3 @@ INLINE void store_activations(activation *to, floats x) {
     __m256bh narrow = _mm512_cvtneps_pbh(x);
     memcpy(to, &narrow, sizeof narrow);
 }
-
-// Every int8 is exactly a bfloat16.
-INLINE floats load_int8_weights(const int8_t *pair, int part) {
-    (void)part;
-    return (floats)((words)load_int8(pair) >> 16 | (words)load_int8(pair + PANEL));
-}

@@ -13,6 +13,12 @@ INLINE floats load_weights(const bf16 *pairs, int part) {
     return (floats)load_words(pairs);
 }
 
+// Every int8 is exactly a bfloat16.
+INLINE floats load_int8_weights(const int8_t *pair, int part) {
+    (void)part;
+    return (floats)((words)load_int8(pair) >> 16 | (words)load_int8(pair + PANEL));
+}
+
 INLINE floats spread_activation(const activation *pair, int part) {
     (void)part;
     int32_t both;

@@ -35,14 +35,20 @@ static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
 
 INLINE bytes narrow(shorts first, shorts second) { return (bytes)_mm512_packus_epi16((__m512i)first, (__m512i)second); }
 
+// Makes 64 weights of their bytes, in the order that `narrow` takes them.
+INLINE void interleave(bytes lows, bytes highs, bf16 *to) {
+    store_floats((float *)to, (floats)_mm512_unpacklo_epi8((__m512i)lows, (__m512i)highs));
+    store_floats((float *)(to + RUN / 4), (floats)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs));
+}
+
+// Only the low six bits of a place count.
+INLINE bytes look_up(bytes table, bytes places) { return (bytes)_mm512_permutexvar_epi8((__m512i)places, (__m512i)table); }
+
 // The inverse of `compact_run`, but for strays. `highs` is repeated to fill a vector.
 INLINE void expand_run(const Run *run, bytes highs, bf16 *to) {
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; half++, to += RUN / 2) {
-        const __m512i high = _mm512_permutexvar_epi8((__m512i)((shorts)run->codes >> 4 * half), (__m512i)highs);
-        store_floats((float *)to, (floats)_mm512_unpacklo_epi8((__m512i)run->lows[half], high));
-        store_floats((float *)(to + RUN / 4), (floats)_mm512_unpackhi_epi8((__m512i)run->lows[half], high));
-    }
+    const bytes codes = run->codes;
+    interleave(run->lows[0], look_up(highs, codes), to);
+    interleave(run->lows[1], look_up(highs, (bytes)((shorts)codes >> 4)), to + RUN / 2);
 }
 
 static Run compact_run(const bf16 *from, const uint8_t highs[HIGHS]) {

@@ -1,8 +1,10 @@
 // Weights that are expanded for AMX a piece at a time. A strip is int8, compact, or plain where that is the smaller.
 #pragma once
 
+#include <pthread.h>
+
 #include "amx_tile.h"
-#include "compact.h"
+#include "levels.h"
 #include "matrix.h"
 
 enum {
@@ -13,6 +15,11 @@ enum {
     COMPACT_BYTES = PIECE / RUN * sizeof(Run),
     PLAIN_BYTES = PIECE * sizeof(bf16),
 };
+
+static bool start_strips(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    return allow_tiles() && !pthread_once(&once, name_levels);
+}
 
 static void fill_piece(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t strip, int64_t chunk) {
     memset(to, 0, PLAIN_BYTES);
@@ -42,6 +49,10 @@ static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) 
     const Strip *own = matrix->strips + strip;
     const int64_t chunks = ceil_div(matrix->inputs, CHUNK);
     char *start = (char *)matrix->panels + own->start, *end = (char *)matrix->panels + own[1].start;
+    if (matrix->scales) {
+        for (char *line = start; line < end; line += sizeof(bytes)) recode_levels((uint8_t *)line);
+        return;
+    }
     if (end - start == chunks * PLAIN_BYTES) {
         for (int64_t chunk = 0; chunk < chunks; chunk++)
             fill_piece((bf16 *)start + chunk * PIECE, matrix, weight, strip, chunk);
@@ -87,12 +98,15 @@ INLINE void expand_piece(Reader *from, bf16 *to, const bool streams) {
         from->stray = restore_strays(from->stray, from->chunk++, to);
         from->next += COMPACT_BYTES;
     } else if (from->kind == INT8) {
-#pragma GCC unroll 16
-        for (int at = 0; at < PIECE; at += CACHE_LINE) {
-            const int8_t *line = (const int8_t *)from->next + at / (PIECE / 2) * from->size / 2 + at % (PIECE / 2);
-            if (streams) prefetch((uintptr_t)line + from->size);
-            for (int pair = 0; pair < CACHE_LINE; pair += 2 * PANEL)
-                store_floats((float *)(to + at + pair), load_int8_weights(line + pair, 0));
+        const bytes highs = levels.highs, lows = levels.lows;
+#pragma GCC unroll 8
+        for (int at = 0; at < PIECE / 2; at += sizeof(bytes)) {
+#pragma GCC unroll 2
+            for (int side = 0; side < 2; side++) {
+                const char *line = from->next + side * (from->size >> 1) + at;
+                if (streams) prefetch((uintptr_t)line + from->size);
+                expand_levels(*(const bytes *)line, highs, lows, to + side * PIECE / 2 + at);
+            }
         }
         from->next += PIECE / 2;
     } else {
@@ -138,7 +152,7 @@ static void multiply_strip(Activations x, const Matrix *matrix, Product out, int
             else if (groups == 1) expand_and_multiply(&from, pieces, &tile, true, true);
             else expand_and_multiply(&from, pieces, &tile, false, true);
             if (chunk + SLAB < x.chunks) continue;
-            if (matrix->scales) scale_sums(tile.sums, x.height, matrix->scales + strip * STRIP);
+            if (matrix->scales) scale_sums(tile.sums, x.height, matrix->scales + strip * STRIP, 0.5);
             store_product(tile.sums, &x, matrix, &out, group, strip);
         }
     }

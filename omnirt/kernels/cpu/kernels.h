@@ -9,7 +9,7 @@
 
 EXPORT Status omnirt_start(int64_t threads) {
     (void)threads;
-    return allow_tiles() ? OK : NO_TILES;
+    return start_strips() ? OK : NO_TILES;
 }
 
 // Fills in `strips`, as `omnirt_pack` needs them.

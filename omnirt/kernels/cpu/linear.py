@@ -43,14 +43,13 @@ class PackedMatrix:
     def _fill(self, panels: Tensor) -> None:
         weight, self._panels, self.struct.panels = self._weight, panels, panels.data_ptr()
         del self._weight
-        if not self._int8:
-            self._library.call("pack", addressof(self.struct), weight.data_ptr())
-            return
-        levels, scales = reference.quantize(weight)
-        levels = _in_panels(F.pad(levels, (0, -self.struct.inputs % abi.WIDEST_CHUNK)), self._halves).transpose(1, 2)
-        panels.view(levels.shape).copy_(levels)
-        self._scales = _in_panels(scales[:, None], self._halves).contiguous()
-        self.struct.scales = self._scales.data_ptr()
+        if self._int8:
+            levels, scales = reference.quantize(weight)
+            levels = _in_panels(F.pad(levels, (0, -self.struct.inputs % abi.WIDEST_CHUNK)), self._halves).mT
+            panels.view(levels.shape).copy_(levels)
+            self._scales = _in_panels(scales[:, None], self._halves).contiguous()
+            self.struct.scales = self._scales.data_ptr()
+        self._library.call("pack", addressof(self.struct), weight.data_ptr())
 
     @staticmethod
     def pack(matrices: Sequence["PackedMatrix"]) -> None:

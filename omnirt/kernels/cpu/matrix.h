@@ -10,10 +10,13 @@ typedef struct {
     Activations gated;
 } Product;
 
+// Before anything else. False if the system refuses what the tiles need.
+static bool start_strips(void);
+
 // Returns the bytes that the strip will take.
 static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t strip);
 
-// Writes it over zeros, once all are measured.
+// Writes it over zeros, once all are measured. With scales the levels are there already, and it may recode them.
 static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip);
 
 // One strip times the groups of rows from `first` to `end`, which are at most BAND_GROUPS.

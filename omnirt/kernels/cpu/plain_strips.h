@@ -6,12 +6,15 @@
 
 enum { SHORT_LEAD = 2048, LONG_STRIP = 128 << 10 }; // In bytes.
 
+static bool start_strips(void) { return true; }
+
 static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
     (void)weight, (void)strip;
     return 2 * panel_size(matrix) * sizeof(bf16);
 }
 
 static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
+    if (matrix->scales) return;
     for (int64_t panel = 2 * strip; panel < 2 * strip + 2; panel++)
         fill_panel((bf16 *)matrix->panels + panel * panel_size(matrix), matrix, weight, panel, 0, matrix->inputs);
 }

@@ -24,14 +24,11 @@ typedef struct {
 INLINE void prefetch(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 1); }
 
 // What int8 weights leave to do. `sums` is [rows][STRIP].
-INLINE void scale_sums(float *sums, int rows, const float *scales) {
+INLINE void scale_sums(float *sums, int rows, const float *scales, float factor) {
     for (; rows--; sums += STRIP)
         for (int lane = 0; lane < STRIP; lane += LANES)
-            store_floats(sums + lane, load_floats(sums + lane) * load_floats(scales + lane));
+            store_floats(sums + lane, factor * load_floats(sums + lane) * load_floats(scales + lane));
 }
-
-// Once in a process, before any tile. False if the system refuses.
-static bool allow_tiles(void);
 
 // Only the first `rows` sums mean anything.
 static void multiply_tile(const Tile *tile, int rows);

@@ -86,9 +86,7 @@ static __attribute__((noinline)) void multiply_tile(const Tile *tile, int rows) 
 
 static __attribute__((noinline)) void multiply_int8_tile(const Tile *tile, int rows, const float *scales) {
     multiply_any_rows(tile, 1, rows);
-    scale_sums(tile->sums, rows, scales);
+    scale_sums(tile->sums, rows, scales, 1);
 }
-
-static bool allow_tiles(void) { return true; }
 
 static void end_tiles(void) {}
