@@ -74,7 +74,7 @@ class Seats:
         except TimeoutError:
             raise OverloadedError(
                 f"the server is speaking to as many listeners as it can in real time ({len(self._taken)}), and had no "
-                f"room for {patience_s:g} s; try again shortly, or ask without streaming"
+                f"room for {patience_s:g} s; try again shortly"
             ) from None
 
     def _grant(self) -> None:

@@ -11,12 +11,11 @@ from omnirt.engine.metrics import Metrics
 from omnirt.engine.plan import Plan
 from omnirt.engine.seats import Seat
 from omnirt.engine.sessions import slots
-from omnirt.engine.trace import Trace
+from omnirt.engine.trace import Trace, outcome_of
 from omnirt.errors import EngineError, InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.models.base import Hop, Task
 from omnirt.runtime.messages import Audio, EndReason, Finish, Item, Usage
 
-_FAILURES: dict[type, str] = {InvalidRequestError: "invalid", OverloadedError: "overloaded"}
 _DEAR = ("image", "video")  # Never begun again: loading takes minutes, and the request may be what killed the worker.
 
 
@@ -82,8 +81,7 @@ class Traffic:
                     if seen or task in _DEAR or not await self.may_retry(trace, stages):
                         raise
         except BaseException as error:
-            reason = _FAILURES.get(type(error), "error")
-            self._metrics.failed(reason if isinstance(error, Exception) else "aborted", trace, error)
+            self._metrics.failed(outcome_of(error), trace, error)
             raise
         finally:
             heard_s = self._admitted.pop(trace)

@@ -174,10 +174,10 @@ class Autoregressive(_Model[PayloadT, StateT]):
 
 
 class Stepwise(_Model[PayloadT, StateT]):
-    """No KV. A chunked model ends each update in one step; a denoising one takes a step per noise level."""
+    """No KV. A chunked model ends each update in a step or a few; a denoising one takes a step per noise level."""
 
     batch_size = 1
-    # A slot stands for the state that `step` builds up. Without any, a request can give way after each update.
+    # A slot stands for the state that `step` builds up. With little or none, a request gives way after each step.
     keeps_slot = True
 
     @abstractmethod

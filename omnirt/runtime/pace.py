@@ -22,7 +22,7 @@ class Toil(Struct, frozen=True, array_like=True):
 
 
 class Pace:
-    __slots__ = ("_audience", "_chunk_s", "_speed", "deadline", "dry_at", "margin_s", "paused", "queued_s")
+    __slots__ = ("_audience", "_begun_s", "_chunk_s", "_speed", "deadline", "dry_at", "margin_s", "paused", "queued_s")
 
     def __init__(self, audience: "Audience | None" = None, speed: float = 1.0) -> None:
         self.deadline = time.monotonic() + _PATIENCE_S
@@ -30,7 +30,8 @@ class Pace:
         self.margin_s = _PATIENCE_S  # with less sound left, the listener goes first
         self.queued_s = 0.0  # about how much is written and waits to be voiced
         self.paused = False  # a later stage has all the input that it can hold
-        self._audience, self._speed, self._chunk_s = audience, speed, 0.0
+        self._audience, self._speed = audience, speed
+        self._chunk_s = self._begun_s = 0.0  # the sound of the last chunk of input, and of the one under way
 
     def running_dry(self, now: float) -> bool:
         return self.deadline == self.dry_at and self.deadline < now + self.margin_s
@@ -55,10 +56,12 @@ class Pace:
 
     def heard(self, seconds: float, now: float) -> None:
         """Sound went to a listener, who plays it as it comes."""
-        self._chunk_s = seconds / self._speed
-        self._lasts_until(max(self.dry_at or now, now) + self._chunk_s, seconds)
+        self._begun_s += seconds / self._speed
+        self._lasts_until(max(self.dry_at or now, now) + seconds / self._speed, seconds)
 
-    def queued(self, chunks: int) -> None:
+    def queued(self, chunks: int, ended_one: bool) -> None:
+        if ended_one and self._begun_s:
+            self._chunk_s, self._begun_s = self._begun_s, 0.0
         self.queued_s = chunks * self._chunk_s
 
     def told(self, buffered_s: float, queued_s: float, now: float) -> None:
@@ -73,7 +76,7 @@ class Pace:
 
     def interrupted(self, now: float) -> None:
         self.ended()
-        self.dry_at, self.queued_s = None, 0.0
+        self.dry_at, self.queued_s, self._begun_s = None, 0.0, 0.0
         self.take_turns(now)
 
     def _lasts_until(self, dry_at: float, speech_s: float) -> None:

@@ -169,9 +169,9 @@ class ModelRunner:
             request = work.request
             if work.media or request.hidden_from is not None:
                 self._send_hidden(work)
-            if request.stepping and work.decision.end:
+            if request.stepping:
                 assert isinstance(self.model, Stepwise)
-                request.stepping = False
+                request.stepping = not work.decision.end
                 request.count_pending()
                 if not self.model.keeps_slot:
                     self._scheduler.release(request)

@@ -221,7 +221,7 @@ class Router:
             if isinstance(item, Audio):
                 leg.pace.heard(len(item.samples) / item.sample_rate, time.monotonic())
         if not leg.outlet:
-            leg.pace.queued(self.stages[leg.last].backlog(leg.start.leg))
+            leg.pace.queued(self.stages[leg.last].backlog(leg.start.leg), stage == leg.last and bool(output.end))
         if (output.turn and stage == leg.last) or leg.start.leg not in self._legs:
             leg.pace.ended()
 

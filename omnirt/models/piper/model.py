@@ -1,16 +1,18 @@
-"""Piper as a chunked model. Each snapshot is a clause to speak."""
+"""Piper as a chunked model. A snapshot is a clause. A step speaks only a few seconds of it, since others wait."""
 
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from omnirt.runtime.messages import Audio, Payload, SamplingParams
+from omnirt.runtime.messages import Audio, Item, Payload, SamplingParams
 from omnirt.runtime.model import Decision, Input, Stepwise
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ class Clause(Struct):
 class _Speech:
     seed: int
     clauses: int = 0
+    rest: Iterator[tuple[NDArray[np.float32], float]] | None = None  # of the clause under way
+    sample_rate: int = 0
 
 
 class PiperModel(Stepwise[Clause, _Speech]):
@@ -64,8 +68,17 @@ class PiperModel(Stepwise[Clause, _Speech]):
         ((state, update),) = jobs
         if update is None or not update.payload.text:
             return [Decision(end="stop")]
-        voice = self.prepare({"voice": update.payload.voice})
-        samples = voice.speak(update.payload.text, (state.seed, state.clauses))
-        state.clauses += 1
-        audio = Audio(torch.from_numpy(samples), voice.sample_rate, update.payload.text_end)
-        return [Decision([audio] if len(samples) else [], end="stop")]
+        clause = update.payload
+        if state.rest is None:
+            voice = self.prepare({"voice": clause.voice})
+            state.rest, state.sample_rate = voice.speak(clause.text, (state.seed, state.clauses)), voice.sample_rate
+            state.clauses += 1
+        samples, left = next(state.rest, (None, 0))
+        items: list[Item] = []
+        if samples is not None:
+            text_end = clause.text_end and max(0, clause.text_end - round(left * len(clause.text)))
+            items.append(Audio(torch.from_numpy(samples), state.sample_rate, text_end))
+        if left:
+            return [Decision(items)]
+        state.rest = None
+        return [Decision(items, end="stop")]

@@ -75,7 +75,7 @@ class PiperSpec(StageSpec):
                 raise InvalidRequestError(f"{name} could not be fetched: {error}", "voice", "unavailable") from error
             try:
                 voice = Voice(path, platform.host_threads())
-                voice.speak("a", [0])
+                list(voice.speak("a", [0]))
             except ImportError as error:
                 raise InvalidRequestError(f"{name} needs a package that is not installed: {error}", "voice") from error
             except Exception as error:

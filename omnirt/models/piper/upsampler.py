@@ -4,17 +4,14 @@ A whole clause takes hundreds of megabytes, which the system would have to map a
 """
 
 import math
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
-
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import helper
 
 _WINDOW_FRAMES = 256
@@ -34,15 +31,14 @@ class Upsampler:
     session: onnxruntime.InferenceSession
     reach: int  # how many frames on each side bear on a sample
 
-    def __call__(self, frames: NDArray[np.float32]) -> NDArray[np.float32]:
-        """From [1, channels, frames], the samples that the whole graph would give."""
-        length, name, pieces = frames.shape[-1], self.session.get_inputs()[0].name, []
+    def __call__(self, frames: NDArray[np.float32]) -> Iterator[tuple[NDArray[np.float32], float]]:
+        """From [1, channels, frames], the whole graph's samples by windows, each with the share that is left."""
+        length, name = frames.shape[-1], self.session.get_inputs()[0].name
         windows = math.ceil(length / _WINDOW_FRAMES)
         for start, end in pairwise(length * index // windows for index in range(windows + 1)):
             first, last = max(0, start - self.reach), min(length, end + self.reach)
             samples = self.session.run(None, {name: frames[..., first:last]})[0].reshape(last - first, -1)
-            pieces.append(samples[start - first : end - first].flatten())
-        return np.concatenate(pieces)
+            yield samples[start - first : end - first].flatten(), 1 - end / length
 
 
 def detach(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> Upsampler | None:

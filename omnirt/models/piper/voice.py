@@ -1,18 +1,14 @@
 """One Piper voice in an ONNX session."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 import numpy as np
-from numpy.typing import NDArray
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
-
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from piper import PiperConfig, PiperVoice
 
@@ -37,11 +33,15 @@ class Voice:
         self._front = PiperVoice(self._session, self._config)
         self.sample_rate: int = self._config.sample_rate
 
-    def speak(self, text: str, seed: Sequence[int]) -> NDArray[np.float32]:
-        """Pieces are not normalised one by one, which would make the level jump between clauses."""
-        config, pieces = self._config, [np.zeros(0, np.float32)]
-        random = np.random.default_rng(seed)
-        for phonemes in self._phrases(text):
+    def speak(self, text: str, seed: Sequence[int]) -> Iterator[tuple[NDArray[np.float32], float]]:
+        """A few seconds at a time, each with the share of the text that is left.
+
+        Pieces are not normalised one by one, which would make the level jump between clauses.
+        """
+        config, random, phrases = self._config, np.random.default_rng(seed), list(self._phrases(text))
+        total = later = sum(map(len, phrases))
+        for phonemes in phrases:
+            later -= len(phonemes)
             ids = self._front.phonemes_to_ids(phonemes)
             inputs = {
                 "input": np.array([ids], np.int64),
@@ -52,8 +52,8 @@ class Voice:
             if config.num_speakers > 1:
                 inputs["sid"] = np.zeros(1, np.int64)
             made = self._session.run(None, inputs)[0]
-            pieces.append(self._upsampler(made) if self._upsampler else made.ravel())
-        return np.concatenate(pieces).clip(-1, 1)
+            for samples, left in self._upsampler(made) if self._upsampler else [(made.ravel(), 0)]:
+                yield samples.clip(-1, 1), (later + left * len(phonemes)) / total
 
     def _phrases(self, text: str) -> Iterator[list[str]]:
         # Piper would read what stands in double brackets as phonemes.
