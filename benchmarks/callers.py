@@ -37,7 +37,7 @@ class _Dropped(Exception):
     """A caller was not held."""
 
 
-def measure(first_sound_s: float = FIRST_SOUND_S, search_s: float = 110) -> dict[str, Any]:
+def measure(first_sound_s: float = FIRST_SOUND_S, search_s: float = 240) -> dict[str, Any]:
     """Each side's search takes at most `search_s`. What it leaves open lies between `held` and `dropped`."""
     load = asking(spoken_questions(_QUESTIONS), VOICES[:1])
     with _server(load, first_come=False) as (server, bodies):
@@ -129,7 +129,7 @@ async def _trial(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-sound", type=float, default=FIRST_SOUND_S, help="the bound, in seconds")
-    parser.add_argument("--search", type=float, default=110, help="seconds for each side")
+    parser.add_argument("--search", type=float, default=240, help="seconds for each side")
     args = parser.parse_args()
     print(json.dumps(measure(args.first_sound, args.search), indent=2))
 
