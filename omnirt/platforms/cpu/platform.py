@@ -1,7 +1,7 @@
 """The CPU: native kernels where they were built and the processor has their instructions, torch elsewhere."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -91,6 +91,12 @@ class CpuPlatform(Platform):
         narrow = dtype is torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
         return dtype if narrow else torch.float32
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+        return lambda: tensors
+
     def allocate_kv(self, shape: KvShape, blocks: int, dtype: torch.dtype) -> list[KvLayer]:
         size = torch.Size((blocks, self.block_size, shape.kv_heads, shape.head_dim))
         parts = (map_sparse(size.numel(), dtype).view(size) for _ in range(2 * shape.layers))
@@ -136,6 +142,6 @@ class CpuPlatform(Platform):
         return sampling.least_kept(weights, top_k, top_p)
 
     def argmax(self, logits: Tensor) -> Tensor:
-        if logits.dtype is torch.float32:  # numpy's is vectorised, and torch's is not.
-            return torch.as_tensor(logits.detach().numpy().argmax(-1))
+        if logits.dtype is torch.float32 and logits.ndim > 1:  # numpy's is vectorised, and torch's is not.
+            return torch.from_numpy(logits.numpy().argmax(-1))
         return super().argmax(logits)
