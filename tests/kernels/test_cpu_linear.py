@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from omnirt.kernels import reference
-from omnirt.kernels.cpu.linear import PackedLinear
+from omnirt.kernels.cpu.linear import PackedLinear, PackedMatrix
 
 
 def random_weight(outputs, inputs):
@@ -103,3 +103,28 @@ def test_every_weight_comes_back_to_the_bit(library, spread):
 def test_every_int8_level_comes_back_in_every_place(library):
     levels = ((torch.arange(255) + 7 * torch.arange(40)[:, None]) % 255 - 127).bfloat16()
     assert torch.equal(PackedLinear(library, levels, int8=True)(torch.eye(255)), levels.T.float())
+
+
+def test_usual_weights_shrink_for_amx_and_none_grow(library, request):
+    usual, noise = random_weight(64, 576), torch.randint(-(2**15), 2**15, (64, 576)).short().view(torch.bfloat16)
+    share = 0.76 if request.node.callspec.id == "amx" else 1
+    assert 0.75 * usual.nbytes <= PackedMatrix(library, usual, None).size <= share * usual.nbytes
+    assert PackedMatrix(library, noise, None).size == noise.nbytes
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_long_rows_are_summed_alike_at_every_height(library, int8):
+    weight, x = random_weight(40, 4200), torch.randn(70, 4200).bfloat16().float()
+    linear = PackedLinear(library, weight, int8=int8)
+    levels, scales = reference.quantize(weight)
+    together = linear(x)
+    assert_close(together, x @ (levels * scales[:, None] if int8 else weight.float()).T, atol=3e-5, rtol=0)
+    assert all(torch.equal(linear(x[:rows]), together[:rows]) for rows in (1, 16, 17, 32, 33))
+
+
+def test_torch_and_the_kernels_take_turns_with_the_same_registers(library):
+    weight, x = random_weight(256, 256), torch.randn(5, 256).bfloat16()
+    linear, other = PackedLinear(library, weight), torch.randn(64, 256).bfloat16()
+    ours, theirs = linear(x), other @ weight.T
+    for _ in range(3):
+        assert torch.equal(linear(x), ours) and torch.equal(other @ weight.T, theirs)

@@ -12,7 +12,7 @@ enum {
     PANEL = 16,        // Outputs whose weights lie side by side.
     STRIP = 2 * PANEL, // Outputs that one tile computes.
     WIDEST_CHUNK = 32, // A weight's inputs are padded to a multiple of this.
-    HIGHS = 16,
+    HIGHS = 16,        // High bytes that a compact strip has codes for.
     BLOCK = STRIP,     // Tokens in a KV block, so that one head's keys are one strip.
 };
 

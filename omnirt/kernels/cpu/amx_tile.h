@@ -58,7 +58,8 @@ INLINE void open_sums(const Tile *tile, const bool tall) {
 }
 
 INLINE void multiply_chunk(const activation *x, const bf16 *first, const bf16 *second, const bool tall) {
-    _tile_stream_loadd(4, x, ROW_BYTES);
+    if (tall) _tile_stream_loadd(4, x, ROW_BYTES); // Many rows would push the weights out of the first cache.
+    else _tile_loadd(4, x, ROW_BYTES);
     _tile_loadd(6, first, ROW_BYTES);
     _tile_dpbf16ps(0, 4, 6);
     _tile_loadd(7, second, ROW_BYTES);
@@ -80,7 +81,8 @@ INLINE void close_sums(const Tile *tile, const bool tall) {
 }
 
 INLINE void prefetch_span(uintptr_t from, int64_t bytes) {
-    for (uintptr_t line = (from + CACHE_LINE - 1) & -CACHE_LINE; line < from + bytes; line += CACHE_LINE) prefetch(line);
+    for (uintptr_t line = (from + CACHE_LINE - 1) & -CACHE_LINE; line < from + bytes; line += CACHE_LINE)
+        prefetch(line);
 }
 
 INLINE void multiply_chunks(const Tile *tile, int64_t chunk_stride, const bool tall) {

@@ -11,6 +11,7 @@ typedef struct {
     int64_t heads, sharing; // `sharing` query heads read each KV head.
     int64_t head_dim;
     int64_t longest; // The longest context, in whole blocks' tokens.
+    int64_t scores_stride; // An odd number of cache lines, so that a tile's rows do not compete for places.
     float scale;
     int64_t *first_tasks; // [sequences + 1]
     char *scratch;
@@ -24,7 +25,7 @@ typedef struct {
 } Attended;
 
 typedef struct {
-    float *scores;             // [TILE_ROWS][longest]
+    float *scores;             // [TILE_ROWS][scores_stride]
     float *sums;               // [TILE_ROWS][head_dim + PANEL]
     activation *queries;       // [head_dim / CHUNK][count][CHUNK]
     activation *probabilities; // [longest / CHUNK][count][CHUNK]
@@ -40,13 +41,14 @@ typedef struct {
 } Queries;
 
 static int64_t scratch_bytes(const Attention *plan) {
-    int64_t dim = padded(plan->head_dim), row = (plan->longest + dim + PANEL) * (sizeof(float) + sizeof(activation));
+    const int64_t dim = padded(plan->head_dim);
+    const int64_t row = (plan->scores_stride + dim + PANEL) * (sizeof(float) + sizeof(activation));
     return ceil_div(TILE_ROWS * row + BLOCK * dim * sizeof(bf16), CACHE_LINE) * CACHE_LINE;
 }
 
 static Scratch find_scratch(const Attention *plan, int thread) {
     Scratch scratch = {.scores = (float *)(plan->scratch + thread * plan->scratch_bytes)};
-    scratch.sums = scratch.scores + TILE_ROWS * plan->longest;
+    scratch.sums = scratch.scores + TILE_ROWS * plan->scores_stride;
     scratch.queries = (activation *)(scratch.sums + TILE_ROWS * (plan->head_dim + PANEL));
     scratch.probabilities = scratch.queries + TILE_ROWS * padded(plan->head_dim);
     scratch.last_values = (bf16 *)(scratch.probabilities + TILE_ROWS * plan->longest);
@@ -68,6 +70,7 @@ static Status plan_attention(Attention *plan, const Cache *cache, int threads) {
         plan->first_tasks[sequence + 1] = plan->first_tasks[sequence] + tasks;
         plan->longest = most(plan->longest, ceil_div(batch->context_lengths[sequence], BLOCK) * BLOCK);
     }
+    plan->scores_stride = plan->longest + PANEL;
     plan->scratch_bytes = scratch_bytes(plan);
     plan->scratch = allocate(threads * plan->scratch_bytes);
     return plan->scratch ? OK : NO_MEMORY;
@@ -111,7 +114,7 @@ INLINE int64_t block_offset(const Cache *cache, const Queries *queries, int64_t 
 static void score_keys(const Attention *plan, const Cache *cache, const Queries *queries, Scratch scratch) {
     Tile tile = {
         .x = scratch.queries, .inputs = plan->head_dim, .height = queries->count,
-        .panel_stride = plan->head_dim * PANEL, .sums_stride = plan->longest, .ahead_step = PAIR_BYTES,
+        .panel_stride = plan->head_dim * PANEL, .sums_stride = plan->scores_stride, .ahead_step = PAIR_BYTES,
     };
     for (int64_t index = 0; index < queries->blocks; index++) {
         bool last = index + 1 == queries->blocks;
@@ -125,12 +128,12 @@ static void score_keys(const Attention *plan, const Cache *cache, const Queries 
 
 // Turns one query's scores into probabilities that are yet to be divided by their sum, which it returns.
 static float weigh_scores(const Attention *plan, const Queries *queries, int q, Scratch scratch) {
-    float *scores = scratch.scores + q * plan->longest;
-    const int64_t tokens = queries->blocks * BLOCK, height = queries->count;
-    const float top = scale_scores(scores, tokens, queries->visible[q], plan->scale);
+    const int64_t tokens = queries->blocks * BLOCK, height = queries->count, visible = queries->visible[q];
+    const float *scores = scratch.scores + q * plan->scores_stride;
+    const float scale = plan->scale, top = top_score(scores, visible, scale);
     floats total = {0};
     for (int64_t token = 0; token < tokens; token += LANES) {
-        floats probability = exp_negative(load_floats(scores + token) - top);
+        floats probability = shares_of(scores + token, visible - token, scale, top);
         store_activations(scratch.probabilities + q * CHUNK + activation_column(height, token), probability);
         total += probability;
     }

@@ -5,11 +5,12 @@
 #include "abi.h"
 
 #define LANES 8
-#define CHUNK 16     // Inputs of a row that lie side by side.
+#define CHUNK 16       // Inputs of a row that lie side by side.
 #define BAND_GROUPS 24 // The tiles of a task: few enough rows to stay in cache from one strip to the next.
-#define TILE_ROWS 6  // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
-#define STRIP_ROWS 2 // Up to this many rows, the sums of both panels fit at once.
-#define PAIR_PARTS 2 // Multiplications that a pair of inputs takes.
+#define TILE_ROWS 6    // With one panel: 12 sums, 2 weights, an activation and a mask fill the 16 registers.
+#define STRIP_ROWS 2   // Up to this many rows, the sums of both panels fit at once.
+#define PAIR_PARTS 2   // Multiplications that a pair of inputs takes.
+#define LARGER _mm256_max_ps
 #define ZERO_EXTEND(x) _mm256_cvtepu16_epi32((__m128i)(x))
 #define SIGN_EXTEND(x) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(x)))
 

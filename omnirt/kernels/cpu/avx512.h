@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 16
+#define LARGER _mm512_max_ps
 #define ZERO_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
 #define SIGN_EXTEND(x) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(x)))
 

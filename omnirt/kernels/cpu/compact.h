@@ -42,7 +42,9 @@ INLINE void interleave(bytes lows, bytes highs, bf16 *to) {
 }
 
 // Only the low six bits of a place count.
-INLINE bytes look_up(bytes table, bytes places) { return (bytes)_mm512_permutexvar_epi8((__m512i)places, (__m512i)table); }
+INLINE bytes look_up(bytes table, bytes places) {
+    return (bytes)_mm512_permutexvar_epi8((__m512i)places, (__m512i)table);
+}
 
 // The inverse of `compact_run`, but for strays. `highs` is repeated to fill a vector.
 INLINE void expand_run(const Run *run, bytes highs, bf16 *to) {
@@ -57,7 +59,8 @@ static Run compact_run(const bf16 *from, const uint8_t highs[HIGHS]) {
         const shorts first = (shorts)load_words(from), second = (shorts)load_words(from + RUN / 4);
         const bytes high = narrow(first >> 8, second >> 8);
         run.lows[half] = narrow(first & 0xff, second & 0xff);
-        for (int code = 1; code < HIGHS; code++) run.codes |= (bytes)(high == highs[code]) & (uint8_t)(code << 4 * half);
+        for (int code = 1; code < HIGHS; code++)
+            run.codes |= (bytes)(high == highs[code]) & (uint8_t)(code << 4 * half);
     }
     return run;
 }

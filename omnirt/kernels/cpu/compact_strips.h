@@ -8,10 +8,10 @@
 #include "matrix.h"
 
 enum {
-    SLAB = 64,   // Pieces that are expanded at once for several groups of rows.
-    LEAD = 6144, // Bytes between reading and prefetching, for one group.
-    LAG = 2,     // Pieces between expanding and multiplying, since a tile's load waits for the stores before it.
-    RING = 4,    // Pieces that one group of rows needs.
+    SLAB = 64, // Pieces that are expanded at once for several groups of rows.
+    // In bytes. With one group, a line is fetched from memory and later into the first cache, so far ahead of its use.
+    FAR_LEAD = 6144,
+    NEAR_LEAD = 2048,
     COMPACT_BYTES = PIECE / RUN * sizeof(Run),
     PLAIN_BYTES = PIECE * sizeof(bf16),
 };
@@ -82,57 +82,61 @@ INLINE Reader open_strip(const Matrix *matrix, int64_t strip, int64_t chunks) {
     const int64_t size = own[1].start - own->start;
     if (matrix->scales || size == chunks * PLAIN_BYTES)
         return (Reader){.kind = matrix->scales ? INT8 : PLAIN, .next = start, .size = size};
-    return (Reader){COMPACT, start + size - chunks * COMPACT_BYTES, 0, size, (const Stray *)start, repeat_highs(own->highs)};
+    const char *pieces = start + size - chunks * COMPACT_BYTES;
+    return (Reader){COMPACT, pieces, .size = size, .stray = (const Stray *)start, .highs = repeat_highs(own->highs)};
+}
+
+INLINE void stream(const char *line, int64_t far, int64_t near) {
+    prefetch((uintptr_t)line + far);
+    __builtin_prefetch((const void *)((uintptr_t)line + near));
 }
 
 // `streams` has it prefetch what follows, in step with its reading.
 INLINE void expand_piece(Reader *from, bf16 *to, const bool streams) {
-    const uintptr_t ahead = (uintptr_t)from->next + LEAD;
     if (from->kind == COMPACT) {
 #pragma GCC unroll 8
-        for (int run = 0; run < PIECE / RUN; run++) {
+        for (int at = 0; at < PIECE; at += RUN, from->next += sizeof(Run)) {
 #pragma GCC unroll 3
-            for (size_t line = 0; line < streams * sizeof(Run); line += CACHE_LINE) prefetch(ahead + run * sizeof(Run) + line);
-            expand_run((const Run *)from->next + run, from->highs, to + run * RUN);
+            for (size_t line = 0; streams && line < sizeof(Run); line += CACHE_LINE)
+                stream(from->next + line, FAR_LEAD, NEAR_LEAD);
+            expand_run((const Run *)from->next, from->highs, to + at);
         }
         from->stray = restore_strays(from->stray, from->chunk++, to);
-        from->next += COMPACT_BYTES;
-    } else if (from->kind == INT8) {
+    } else if (from->kind == INT8) { // Its two panels lie apart.
         const bytes highs = levels.highs, lows = levels.lows;
 #pragma GCC unroll 8
-        for (int at = 0; at < PIECE / 2; at += sizeof(bytes)) {
+        for (int at = 0; at < PIECE / 2; at += CACHE_LINE, from->next += CACHE_LINE) {
 #pragma GCC unroll 2
             for (int side = 0; side < 2; side++) {
-                const char *line = from->next + side * (from->size >> 1) + at;
-                if (streams) prefetch((uintptr_t)line + from->size);
+                const char *line = from->next + side * (from->size >> 1);
+                if (streams) stream(line, from->size, NEAR_LEAD / 2);
                 expand_levels(*(const bytes *)line, highs, lows, to + side * PIECE / 2 + at);
             }
         }
-        from->next += PIECE / 2;
     } else {
         memcpy(to, from->next, PLAIN_BYTES);
         from->next += PLAIN_BYTES;
     }
 }
 
-// A tile whose weights are expanded as it goes, into `pieces`. Unless it is `alone` they stay there for other tiles.
-INLINE void expand_and_multiply(Reader *from, bf16 (*pieces)[PIECE], const Tile *tile, const bool alone, const bool tall) {
-    const int64_t chunks = tile->inputs / CHUNK, mask = alone ? RING - 1 : -1, step = CHUNK * tile->ahead_step;
+// A tile whose weights are expanded as it goes. Unless it is `alone`, all stay in `pieces` for the other tiles.
+// It multiplies one piece behind, since a register's load waits for the stores that it reads.
+INLINE void expand_and_multiply(Reader *from, bf16 (*pieces)[PIECE], const Tile *tile, const bool alone,
+                                const bool tall) {
+    const int64_t chunks = tile->inputs / CHUNK, mask = alone ? 1 : -1, step = CHUNK * tile->ahead_step;
     open_sums(tile, tall);
-    for (int64_t at = 0; at < chunks + LAG; at++) {
-        if (at < chunks) {
-            expand_piece(from, pieces[at & mask], alone);
-            if (!alone) prefetch_span(tile->ahead + at * step, step);
-        }
+    for (int64_t at = -1; at < chunks; at++) {
+        if (at + 1 < chunks) expand_piece(from, pieces[(at + 1) & mask], alone);
         fence();
-        if (at < LAG) continue;
-        const bf16 *piece = pieces[(at - LAG) & mask];
-        multiply_chunk(tile->x + (at - LAG) * tile->height * CHUNK, piece, piece + PIECE / 2, tall);
+        if (at < 0) continue;
+        multiply_chunk(tile->x + at * tile->height * CHUNK, pieces[at & mask], pieces[at & mask] + PIECE / 2, tall);
+        if (!alone) prefetch_span(tile->ahead + at * step, step);
     }
     close_sums(tile, tall);
 }
 
-static void multiply_strip(Activations x, const Matrix *matrix, Product out, int64_t strip, int64_t first, int64_t end) {
+static void multiply_strip(Activations x, const Matrix *matrix, Product out, int64_t strip, int64_t first,
+                           int64_t end) {
     _Alignas(CACHE_LINE) bf16 pieces[SLAB][PIECE];
     _Alignas(CACHE_LINE) float sums[BAND_GROUPS][TILE_ROWS * STRIP];
     Reader from = open_strip(matrix, strip, x.chunks);

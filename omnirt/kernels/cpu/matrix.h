@@ -24,10 +24,13 @@ static void multiply_strip(Activations x, const Matrix *matrix, Product out, int
 
 INLINE int64_t count_strips(const Matrix *matrix) { return ceil_div(matrix->outputs, matrix->gated ? PANEL : STRIP); }
 
-INLINE int64_t panel_size(const Matrix *matrix) { return ceil_div(matrix->inputs, WIDEST_CHUNK) * WIDEST_CHUNK * PANEL; }
+INLINE int64_t panel_size(const Matrix *matrix) {
+    return ceil_div(matrix->inputs, WIDEST_CHUNK) * WIDEST_CHUNK * PANEL;
+}
 
 // Lays out some inputs of a panel over zeros, from `weight` of [outputs, inputs]; if gated, [2 * outputs, inputs].
-INLINE void fill_panel(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t panel, int64_t start, int64_t count) {
+INLINE void fill_panel(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t panel, int64_t start,
+                       int64_t count) {
     int64_t first = (matrix->gated ? panel / 2 : panel) * PANEL;
     const int64_t outputs = least(PANEL, matrix->outputs - first);
     if (matrix->gated && panel % 2) first += matrix->outputs;

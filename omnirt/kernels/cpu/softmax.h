@@ -1,17 +1,23 @@
-// The first half of a softmax. Its callers take the exponentials, each into the layout that it needs.
+// The parts of a softmax. Its callers put the shares each into the layout that it needs.
 #pragma once
 
 #include "vectors.h"
 
-// Scales the first `visible` scores and returns the largest. The rest, up to `tokens`, become minus infinity
-// whatever they held. `tokens` is a multiple of LANES.
-static float scale_scores(float *scores, int64_t tokens, int64_t visible, float scale) {
-    floats tops = splat(-INFINITY);
-    for (int64_t token = 0; token < tokens; token += LANES) {
-        floats score = load_floats(scores + token) * scale;
-        if (token + LANES > visible) score = choose(first_lanes(visible - token), score, splat(-INFINITY));
-        store_floats(scores + token, score);
-        tops = choose(score > tops, score, tops);
-    }
-    return max_lanes(tops);
+// The largest of the first `visible` scores, once scaled. It reads whole vectors, whatever the last one ends with.
+static float top_score(const float *scores, int64_t visible, float scale) {
+    floats tops[2] = {splat(-INFINITY), splat(-INFINITY)};
+    int64_t token = 0;
+    for (; token + 2 * LANES <= visible; token += 2 * LANES)
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++)
+            tops[half] = larger(load_floats(scores + token + half * LANES) * scale, tops[half]);
+    for (; token < visible; token += LANES)
+        tops[0] = larger(choose(first_lanes(visible - token), load_floats(scores + token) * scale, tops[0]), tops[0]);
+    return max_lanes(larger(tops[0], tops[1]));
+}
+
+// Yet to be divided by their sum. Those from `visible` on are zero.
+INLINE floats shares_of(const float *scores, int64_t visible, float scale, float top) {
+    const floats shares = exp_negative(load_floats(scores) * scale - top);
+    return visible >= LANES ? shares : choose(first_lanes(visible), shares, splat(0));
 }

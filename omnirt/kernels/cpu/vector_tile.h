@@ -5,8 +5,8 @@
 
 enum { PANEL_VECTORS = PANEL / LANES };
 
-// `size`, a weight's bytes, `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and the
-// sums stay in registers.
+// `size`, a weight's bytes, `rows` and `panels` are constants wherever this is inlined, so that the loops unroll and
+// the sums stay in registers.
 INLINE void multiply_panels(const Tile *tile, const int size, const int rows, const int first_panel, const int panels) {
     const int vectors = panels * PANEL_VECTORS;
     const int64_t stride = tile->panel_stride * size, x_stride = tile->height * CHUNK, step = tile->ahead_step;

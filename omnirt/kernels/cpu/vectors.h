@@ -40,6 +40,9 @@ INLINE ints first_lanes(int64_t count) {
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 
+// `b` where either is a NaN.
+INLINE floats larger(floats a, floats b) { return LARGER(a, b); }
+
 // To the nearest bfloat16, ties to even. The carry would turn some NaNs into zeros, so NaNs are set apart.
 INLINE floats round_to_bf16(floats x) {
     words bits = (words)x;

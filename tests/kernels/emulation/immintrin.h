@@ -28,6 +28,8 @@ EMULATED __m512i _mm512_cvtepu16_epi32(__m256i x) { return __builtin_convertvect
 
 EMULATED __m512i _mm512_set1_epi32(int32_t x) { return (__m512i){0} + x; }
 
+EMULATED __m512 _mm512_max_ps(__m512 a, __m512 b) { return (__m512)(((a > b) & (__m512i)a) | (~(a > b) & (__m512i)b)); }
+
 // To the nearest even. Subnormals become zeros, and NaNs quiet.
 EMULATED __m256bh _mm512_cvtneps_pbh(__m512 x) {
     __m256bh out;

@@ -1,6 +1,7 @@
 import os
 import platform as machine
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -54,6 +55,21 @@ def test_the_best_kernels_that_the_processor_has_are_chosen(monkeypatch, best):
     assert platform.describe(torch.bfloat16) == f"cpu, native {best.title} kernels"
     assert "take bfloat16, not float32" in platform.describe(torch.float32)
     assert list(platform.dtypes()) == DTYPES
+
+
+@needs_kernels
+@pytest.mark.skipif(not AMX.runs_here(), reason="the processor has no AMX")
+@pytest.mark.parametrize(("signal_stack", "title"), [(1 << 16, "AMX"), (6000, "AVX-512 BF16")])
+def test_amx_is_used_unless_linux_refuses_it(signal_stack, title):
+    """Linux refuses a process whose signal stack has no room for the registers."""
+    program = f"""
+import ctypes, torch
+from omnirt.platforms.cpu.platform import CpuPlatform
+stack = ctypes.create_string_buffer({signal_stack})
+assert not ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
+print(CpuPlatform().describe(torch.bfloat16))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"cpu, native {title} kernels\n"
 
 
 @needs_kernels
