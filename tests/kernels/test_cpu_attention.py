@@ -98,6 +98,12 @@ def test_dense_attention_matches_the_reference(library, sequences, rows, context
     assert_close(dense_attention(library, *parts, SCALE).float(), expected, atol=0.01, rtol=0.01)
 
 
+def test_huge_scores_pick_one_value(library):
+    queries, keys, values = ((size * torch.randn(1, 9, 4, 48)).bfloat16() for size in (1e6, 1e6, 1))
+    expected = reference.dense_attention(queries.float(), keys.float(), values.float(), SCALE)
+    assert_close(dense_attention(library, queries, keys, values, SCALE).float(), expected)
+
+
 def test_dense_attention_refuses_operands_that_disagree(library):
     queries, keys = torch.ones(1, 1, 2, 16).bfloat16(), torch.ones(1, 9, 2, 16).bfloat16()
     with pytest.raises(ValueError, match="values must be"):

@@ -82,6 +82,8 @@ def test_a_wrong_input_is_refused(library, x):
 def test_a_wrong_weight_or_bias_is_refused(library):
     with pytest.raises(ValueError, match="weight must be"):
         PackedLinear(library, torch.ones(4, 8))
+    with pytest.raises(ValueError, match="at least one input"):
+        PackedLinear(library, torch.ones(4, 0).bfloat16())
     with pytest.raises(ValueError, match="bias must be"):
         PackedLinear(library, random_weight(4, 8), torch.ones(3))
 

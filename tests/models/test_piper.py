@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.models.cascade.speech import SpeechEdge
 from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.piper import upsampler
 from omnirt.models.piper.model import LOADED_VOICES, PiperModel
@@ -89,3 +90,15 @@ def test_a_long_clause_gives_way_to_a_newcomer_and_marks_its_text_as_it_goes(fol
     assert len(marks) >= 3 and marks == sorted(set(marks)) and marks[0] > 500 - len(text) and marks[-1] == 500
     whole = np.concatenate([samples for samples, _ in Voice(folder / "mine.onnx", 2).speak(text, [0])])
     np.testing.assert_allclose(np.concatenate(stage.chunks("long")), whole, atol=1e-5)
+
+
+def test_marks_never_go_back_where_more_is_spoken_than_was_written(folder):
+    cpu = load_platform("cpu")
+    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = Driver(model, cpu, Capacity(1, 1), torch.float32)
+    stage.submit(
+        "a", *SpeechEdge("mine").write("Here is the product. 11*2*3*4*5*6*7*8*9*2*3*4*5*6*7*8*9. Then"), EndInput()
+    )
+    stage.drain()
+    marks = [item.text_end for item in stage.items("a")]
+    assert len(marks) > 3 and marks == sorted(marks)

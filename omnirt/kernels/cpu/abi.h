@@ -26,7 +26,7 @@ typedef struct {
 } Strip;
 
 // A weight as [panels][inputs / 2][PANEL][2] of bfloat16, padded with zeros to whole strips and chunks, or as
-// compact.h has it. With scales, as [panels][inputs][PANEL] of int8.
+// compact.h has it. With scales, as [panels][inputs][PANEL] of int8, or as levels.h has it.
 typedef struct {
     void *panels;
     Strip *strips;       // One more than there are, whose start is the size.

@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     float *scores;             // [TILE_ROWS][scores_stride]
     float *sums;               // [TILE_ROWS][head_dim + PANEL]
-    activation *queries;       // [head_dim / CHUNK][count][CHUNK]
+    activation *queries;       // [chunks of head_dim][count][CHUNK]
     activation *probabilities; // [longest / CHUNK][count][CHUNK]
     bf16 *last_values;         // [BLOCK * head_dim]
 } Scratch;
@@ -130,7 +130,7 @@ static void score_keys(const Attention *plan, const Cache *cache, const Queries 
 static float weigh_scores(const Attention *plan, const Queries *queries, int q, Scratch scratch) {
     const int64_t tokens = queries->blocks * BLOCK, height = queries->count, visible = queries->visible[q];
     const float *scores = scratch.scores + q * plan->scores_stride;
-    const float scale = plan->scale, top = top_score(scores, visible, scale);
+    const float scale = plan->scale, top = top_score(scores, visible);
     floats total = {0};
     for (int64_t token = 0; token < tokens; token += LANES) {
         floats probability = shares_of(scores + token, visible - token, scale, top);

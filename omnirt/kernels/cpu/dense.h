@@ -41,7 +41,7 @@ static void attend_dense(const Heads *queries, const Heads *keys, const Heads *v
         for (int64_t d = 0; d < dim; d += 32) __builtin_prefetch(value + token * values->row_stride + d, 0, 2);
     }
 
-    const float top = top_score(scores, tokens, scale);
+    const float top = top_score(scores, tokens);
     floats total = {0};
     for (int64_t token = 0; token < padded; token += LANES) {
         floats share = shares_of(scores + token, tokens - token, scale, top);

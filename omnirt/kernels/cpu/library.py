@@ -69,7 +69,7 @@ def load_library(instruction_set: InstructionSet) -> Library:
     spec = find_spec(f"{__package__}._{instruction_set.name}")
     if spec is None or spec.origin is None:
         raise ConfigError(
-            f"the {title} kernels were not built, because no C compiler with OpenMP was found; "
-            "install gcc, then omnirt again"
+            f"the {title} kernels were not built, because no C compiler with OpenMP and those instructions was found; "
+            "install gcc 11 or later, then omnirt again"
         )
     return Library(Path(spec.origin), title)

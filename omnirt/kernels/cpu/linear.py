@@ -26,6 +26,8 @@ class PackedMatrix:
     ) -> None:
         self._library, self._halves, self._int8 = library, 2 if gated else 1, int8
         outputs, inputs = len(weight) // self._halves, weight.shape[-1]
+        if not inputs:
+            raise ValueError("weight must be a matrix with at least one input")
         self._weight = checked("weight", weight, torch.bfloat16, self._halves * outputs, inputs)
         strips = -(-outputs * self._halves // abi.STRIP)
         self._strips = torch.zeros(strips + 1, abi.STRIP_WORDS, dtype=torch.int64)

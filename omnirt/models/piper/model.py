@@ -33,6 +33,7 @@ class _Speech:
     clauses: int = 0
     rest: Iterator[tuple[NDArray[np.float32], float]] | None = None  # of the clause under way
     sample_rate: int = 0
+    text_end: int = 0  # of the clause before
 
 
 class PiperModel(Stepwise[Clause, _Speech]):
@@ -76,9 +77,15 @@ class PiperModel(Stepwise[Clause, _Speech]):
         samples, left = next(state.rest, (None, 0))
         items: list[Item] = []
         if samples is not None:
-            text_end = clause.text_end and max(0, clause.text_end - round(left * len(clause.text)))
-            items.append(Audio(torch.from_numpy(samples), state.sample_rate, text_end))
+            items.append(Audio(torch.from_numpy(samples), state.sample_rate, _mark(clause, state.text_end, left)))
         if left:
             return [Decision(items)]
-        state.rest = None
+        state.rest, state.text_end = None, clause.text_end or 0
         return [Decision(items, end="stop")]
+
+
+def _mark(clause: Clause, before: int, left: float) -> int | None:
+    """A clause may be longer as it is spoken than as it was written. Each turn counts from zero."""
+    if (end := clause.text_end) is None:
+        return None
+    return end - round(left * min(len(clause.text), end - before if before < end else end))

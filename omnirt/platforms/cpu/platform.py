@@ -143,5 +143,5 @@ class CpuPlatform(Platform):
 
     def argmax(self, logits: Tensor) -> Tensor:
         if logits.dtype is torch.float32 and logits.ndim > 1:  # numpy's is vectorised, and torch's is not.
-            return torch.from_numpy(logits.numpy().argmax(-1))
+            return torch.from_numpy(logits.detach().numpy().argmax(-1))
         return super().argmax(logits)
