@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from omnirt.errors import EngineError
 
-_X264 = {"crf": "18", "preset": "veryfast"}
+# With AVX-512, x264's rate control otherwise depends on unwritten memory, and the same frames give different files.
+_X264 = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 _AAC_BIT_RATE = 192_000
 _KEYFRAME_S = 2  # A player seeks to a keyframe, and decodes from there.
 # The scaler's fast path rounds down, which darkens and tints the picture.

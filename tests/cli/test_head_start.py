@@ -62,7 +62,8 @@ def test_memory_that_it_has_taken_is_not_counted_twice_in_the_hosts_plan(tiny_mo
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_server_that_is_ended_while_it_imports_leaves_no_worker_and_no_folder(tiny_model, ending):
-    with subprocess.Popen([*OMNIRT, "serve", "--port", "0", str(tiny_model)]) as server:
+    # A shell's background job, as these tests may be, ignores SIGINT and passes that on.
+    with subprocess.Popen(["env", "--default-signal", *OMNIRT, "serve", "--port", "0", str(tiny_model)]) as server:
         worker = wait_until(lambda: worker_below(server.pid, 0), "the worker")
         folder = Path(worker.cmdline()[-1])
         server.send_signal(ending)

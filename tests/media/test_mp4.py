@@ -1,5 +1,6 @@
 """The MP4 writer, read back by FFmpeg."""
 
+import ctypes
 import resource
 from contextlib import closing
 
@@ -82,3 +83,15 @@ def test_disk_that_fills_at_any_point_is_an_os_error(tmp_path):
 def test_sound_that_is_not_finite_is_an_error_and_not_silence(tmp_path):
     with pytest.raises(EngineError, match="not finite"):
         write(tmp_path / "a.mp4", noise(2), np.full((2, 100), np.nan, np.float32))
+
+
+def test_the_same_frames_give_the_same_file_whatever_memory_held(tmp_path):
+    fill_new_memory, files = -6, set()  # glibc's M_PERTURB
+    frames = np.stack([np.roll(np.tile(noise(1)[0], (2, 2, 1))[:48, :64], n, 1) for n in range(60)])
+    try:
+        for byte in (1, 65, 129, 193, 250):
+            ctypes.CDLL(None).mallopt(fill_new_memory, byte)
+            files.add(write(tmp_path / "a.mp4", frames).read_bytes())
+    finally:
+        ctypes.CDLL(None).mallopt(fill_new_memory, 0)
+    assert len(files) == 1
