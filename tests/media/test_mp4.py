@@ -87,9 +87,11 @@ def test_sound_that_is_not_finite_is_an_error_and_not_silence(tmp_path):
 
 def test_the_same_frames_give_the_same_file_whatever_memory_held(tmp_path):
     fill_new_memory, files = -6, set()  # glibc's M_PERTURB
-    frames = np.stack([np.roll(np.tile(noise(1)[0], (2, 2, 1))[:48, :64], n, 1) for n in range(60)])
+    random = np.random.default_rng(0)
+    scene = random.integers(0, 150, (48, 64, 3), np.uint8)
+    frames = np.stack([np.roll(scene, n, 1) + random.integers(0, 100, scene.shape, np.uint8) for n in range(107)])
     try:
-        for byte in (1, 65, 129, 193, 250):
+        for byte in range(1, 255, 16):
             ctypes.CDLL(None).mallopt(fill_new_memory, byte)
             files.add(write(tmp_path / "a.mp4", frames).read_bytes())
     finally:
