@@ -44,6 +44,6 @@ def _panel(axes: Axes, race: Verdict, bars: int) -> None:
     lead = "" if race.ratio is None else f", {race.ratio:.2f}×"
     ours.set(text=ours.get_text() + lead, color=_ACCENT, fontweight="bold")
     axes.set_title(race.measure, loc="left", fontsize=10, fontweight="bold", pad=3)
-    axes.set(xlim=(0, 1.75 * max(race.sides.values())), ylim=(bars - 0.3, -0.5), xticks=[])
+    axes.set(xlim=(0, 1.95 * max(race.sides.values())), ylim=(bars - 0.3, -0.5), xticks=[])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
