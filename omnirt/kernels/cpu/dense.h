@@ -25,7 +25,7 @@ INLINE void add_values(float *sums, const bf16 *values, int64_t stride, int64_t 
 // `index` counts through [sequences][rows][heads], as `out` does.
 static void attend_dense(const Heads *queries, const Heads *keys, const Heads *values, float scale, int64_t index,
                          float *scratch, bf16 *out) {
-    const int64_t dim = keys->head_dim, tokens = keys->rows, padded = ceil_div(tokens, LANES) * LANES;
+    const int64_t dim = keys->head_dim, tokens = keys->rows;
     const int64_t head = index % queries->heads, row = index / queries->heads % queries->rows;
     const int64_t sequence = index / queries->heads / queries->rows, kv_head = head / (queries->heads / keys->heads);
     const bf16 *query = find_head(queries, sequence, row, head);
@@ -43,7 +43,7 @@ static void attend_dense(const Heads *queries, const Heads *keys, const Heads *v
 
     const float top = top_score(scores, tokens);
     floats total = {0};
-    for (int64_t token = 0; token < padded; token += LANES) {
+    for (int64_t token = 0; token < tokens; token += LANES) {
         floats share = shares_of(scores + token, tokens - token, scale, top);
         store_floats(scores + token, share);
         total += share;
