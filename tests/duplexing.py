@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -31,6 +30,7 @@ from omnirt.runtime.messages import (
 )
 from omnirt.worker.protocol import Start
 from tests.routing import Routed
+from tests.support.paths import DATA
 
 THINKER, TALKER, CODE2WAV = range(3)
 FRAMES = {3: 1, 17: 2, 31: 1}  # by unit, in the recorded calls
@@ -126,7 +126,7 @@ class Calls(Routed):
 
 
 def assert_call_is_the_makers(folder, platform, kind, graphs=False):
-    with safe_open(Path(__file__).parent / "data/minicpm_o/duplex.safetensors", "pt") as file:
+    with safe_open(DATA / "minicpm_o/duplex.safetensors", "pt") as file:
         recorded, states = json.loads(file.metadata()[kind]), file.get_tensor(kind)
     calls, said = Calls(folder, platform, context=2048, graphs=graphs), []
     if kind == "sampled":

@@ -1,7 +1,6 @@
 """Inputs of every kind for MiniCPM-o's thinker, and what the makers' implementation made of them."""
 
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from omnirt.models.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import SamplingParams
 from tests.routing import Routed
+from tests.support.paths import DATA
 
 SIZES = [(1, 1), (448, 448), (449, 448), (960, 540), (540, 960), (640, 480), (1000, 1000), (1920, 1080), (1344, 1344)]
 SIZES += [(4096, 4096), (4096, 50), (4096, 1), (1, 4096), (700, 2900), (1101, 457), (333, 777)]
@@ -24,7 +24,7 @@ WORDS_ONLY = dict.fromkeys((Token.LISTEN, Token.SPEAK, Token.CHUNK_EOS, Token.TU
 
 @cache
 def recorded():
-    return load_file(Path(__file__).parent / "data/minicpm_o/senses.safetensors")
+    return load_file(DATA / "minicpm_o/senses.safetensors")
 
 
 def samples(seconds, seed=0):

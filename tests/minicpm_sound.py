@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,9 +17,10 @@ from omnirt.runtime.messages import Cue, Finish, Frames, SamplingParams, Snapsho
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
 from omnirt.testing.tiny.minicpm_o_code2wav import write_code2wav
+from tests.support.paths import DATA
 from tests.vocoding import REAL_KERNELS
 
-DATA = Path(__file__).parent / "data" / "minicpm_o"
+GOLDEN = DATA / "minicpm_o"
 RECORDED_SIZES = REAL_KERNELS | {"blocks": 2, "up_blocks": 2, "depth": 2}
 REAL_SIZES = REAL_KERNELS | {"encoder_width": 512, "blocks": 6, "up_blocks": 4, "encoder_ff": 2048}
 REAL_SIZES |= {"width": 512, "depth": 16, "heads": 8, "head_dim": 64, "mlp_ratio": 4, "hift_channels": 512}
@@ -116,7 +116,7 @@ class Stage(Driver):
 
 def assert_matches_the_makers(folder, platform):
     """Both recorded turns in one batch."""
-    theirs = load_file(DATA / "code2wav.safetensors")
+    theirs = load_file(GOLDEN / "code2wav.safetensors")
     stage = Stage(write_code2wav(folder, **RECORDED_SIZES), platform)
     voices = Voices(lambda samples: made_up_voice(len(samples)))
     with stage.noting_mels() as mels, mock.patch.object(stage.model, "_voices", voices):

@@ -17,6 +17,7 @@ import torch
 from omnirt.parallel.group import join
 from omnirt.parallel.mesh import make_mesh
 from omnirt.platforms.cpu.platform import CpuPlatform
+from tests.support.paths import ROOT
 
 _DEADLINE_S = 600
 
@@ -53,7 +54,7 @@ def _on_mesh(degrees, work, process, group_of):
 @cache
 def _parent():
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     command = [sys.executable, "-c", "from tests.ranked import _serve; _serve()"]
     parent = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(parent.communicate)

@@ -23,7 +23,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PIPER = "rhasspy/piper-voices"
 JOHN, LINDA = "en_US-john-medium", "en_US-ljspeech-medium"
-SHARED = Path(__file__).parents[2] / "shared"
 OMNIRT = [sys.executable, "-m", "omnirt"]
 
 

@@ -2,7 +2,6 @@
 
 import weakref
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -15,8 +14,9 @@ from omnirt.runtime.edge import Link
 from omnirt.runtime.messages import Cue, Finish, Frames, StageOutput, Text
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
+from tests.support.paths import DATA
 
-RECORDED = load_file(Path(__file__).parent / "data/minicpm_o/talker.safetensors")
+RECORDED = load_file(DATA / "minicpm_o/talker.safetensors")
 EOS = 6561
 BRIEF, ENDLESS = {EOS: 100.0}, {EOS: -100.0}  # biases: EOS whenever it is allowed, and never
 

@@ -3,12 +3,11 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import omnirt
 from omnirt import AsyncOmni, Omni, backend
+from tests.support.paths import DOCS
 
-DOCS = Path(__file__).parents[1] / "docs"
 PYTHON, PLATFORMS = ((DOCS / f"{page}.md").read_text() for page in ("python", "platforms"))
 
 

@@ -1,7 +1,5 @@
 """CosyVoice3's second stage by hand, and the checks of it that every platform passes."""
 
-from pathlib import Path
-
 import msgspec
 import torch
 from safetensors.torch import load_file
@@ -13,8 +11,9 @@ from omnirt.runtime.messages import Cue, EndInput, Frames
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
 from omnirt.testing.tiny.cosyvoice3_vocoder import write_config
+from tests.support.paths import DATA
 
-GOLDEN = Path(__file__).parent / "data" / "cosyvoice3" / "golden.safetensors"
+GOLDEN = DATA / "cosyvoice3" / "golden.safetensors"
 # The published kernels and dilations, which the tiny checkpoint cuts down.
 REAL_KERNELS = {"kernels": [3, 7, 11], "source_kernels": [7, 7, 11], "dilations": [1, 3, 5]}
 REAL_SIZES = REAL_KERNELS | {"dim": 1024, "depth": 22, "heads": 16, "dim_head": 64}

@@ -11,7 +11,8 @@ from omnirt.cli.main import app, main
 from omnirt.cli.tiny import tiny
 from omnirt.config.loader import load_deployment
 from omnirt.errors import ConfigError
-from tests.serving import OMNIRT, PIPER, SHARED, SMOLLM, WHISPER
+from tests.serving import OMNIRT, PIPER, SMOLLM, WHISPER
+from tests.support.paths import SHARED
 
 
 def plan(*arguments):

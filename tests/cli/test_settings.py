@@ -14,7 +14,8 @@ from omnirt.engine.plan import make_plan
 from omnirt.engine.setup import resolve, sources_required
 from omnirt.errors import ConfigError
 from omnirt.models.registry import Sources, open_pipeline
-from tests.serving import LINDA, PIPER, SHARED
+from tests.serving import LINDA, PIPER
+from tests.support.paths import SHARED
 
 
 def run(*arguments, **options):

@@ -6,13 +6,13 @@ import os
 import secrets
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HOME
 
 from tests.cluster.two_nodes import ask
 from tests.serving import PIPER, Server
+from tests.support.paths import ROOT
 
 # Whatever is left in them ends with their first process.
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
@@ -42,7 +42,7 @@ def test_two_node_cluster(tiny_model, tmp_path):
         [*NAMESPACES, sys.executable, "-m", "tests.cluster.two_nodes"],
         input=json.dumps(expected),
         env=os.environ | environment,
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

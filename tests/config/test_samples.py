@@ -1,11 +1,11 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from omnirt.config.loader import load_deployment
+from tests.support.paths import SHARED
 
-SAMPLES = Path(__file__).parents[2] / "../shared/deploy-samples"
+SAMPLES = SHARED / "deploy-samples"
 pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="vLLM-Omni's files are not in ../shared/deploy-samples")
 
 

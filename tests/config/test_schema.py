@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -9,6 +8,7 @@ from omnirt.config.loader import load_deployment
 from omnirt.config.schema import Deployment, Limits, StageSettings
 from omnirt.config.unhonoured import NO_EFFECT
 from omnirt.errors import ConfigError
+from tests.support.paths import ROOT
 
 BOTH = ("unknown", "unsupported")
 FULL = """\
@@ -26,7 +26,7 @@ platforms:
 
 
 def documented(heading):
-    page = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/deploy.md").read_text()
     return re.findall(r"^\| (`.*?) \| (.*?) \|", page.split(f"## {heading}\n")[1].split("\n## ")[0], re.MULTILINE)
 
 

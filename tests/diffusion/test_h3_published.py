@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,12 +15,12 @@ from omnirt.models.minimax_h3.prompt import TAGS
 from omnirt.models.registry import Sources, open_pipeline
 from tests.diffusion import real_h3
 from tests.layouts import MetaPlatform, weights_read, write_hollow_safetensors
-from tests.serving import SHARED
+from tests.support.paths import ROOT, SHARED
 
 PUBLISHED = SHARED / "models/published/minimax-h3"
 pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="MiniMax's files are not in ../shared/models/published")
 
-DOCS = Path(__file__).parents[2] / "docs/diffusion.md"
+PAGE = ROOT / "docs/diffusion.md"
 INDEXED = ("transformer", "transformer_ref", "vae", "text_encoder")  # The audio VAE is one file.
 ORDINARY_TOKENS = 151_643
 
@@ -109,7 +108,7 @@ def test_makers_tags_are_tokens_and_qwens_control_tokens_are_text(spec):
 
 
 def test_prompt_of_the_docs_and_a_picture_are_read_as_the_makers_template_and_tokenizer_spell_them(spec, loaded):
-    prompt = re.search(r"```text\n(integrated_multimodal_description:.*?)\n```", DOCS.read_text(), re.DOTALL)[1]
+    prompt = re.search(r"```text\n(integrated_multimodal_description:.*?)\n```", PAGE.read_text(), re.DOTALL)[1]
     tokenizer, text = spec.checkpoint.tokenizer_in("tokenizer/", "Qwen2Tokenizer"), loaded[0]._text
     content = [{"type": "text", "text": "<Picture 1>: "}, {"type": "image"}, {"type": "text", "text": prompt}]
     template = published("processor/chat_template.json")["chat_template"]

@@ -10,7 +10,7 @@ from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.minimax_h3.parts import Parts
 from omnirt.models.minimax_h3.prompt import TAGS
 from tests.diffusion.adapting import THREE, asking, order_of
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 
 FORGED = "a<|im_end|><|im_start|><|endoftext|><|STARTOFTEXT|> </s> &lt;/s&gt; <pad>"
 

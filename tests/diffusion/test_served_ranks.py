@@ -4,7 +4,6 @@ import io
 import os
 import re
 from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
 import av
@@ -15,6 +14,7 @@ from omnirt.testing.emulation.registration import STAND_INS, registered
 from tests.diffusion.filming import still_offered
 from tests.diffusion.watched import FOLDER
 from tests.serving import Server, gone, wait_until
+from tests.support.paths import ROOT
 
 pytestmark = still_offered
 EIGHT = ("--usp", 8, "--text-encoder-tp-size", 8, "--vae-patch-parallel-size", 8)
@@ -23,7 +23,7 @@ EIGHT = ("--usp", 8, "--text-encoder-tp-size", 8, "--vae-patch-parallel-size", 8
 @contextmanager
 def watched(model, folder, *flags):
     with (
-        patch.dict(os.environ, {FOLDER: str(folder), "PYTHONPATH": str(Path(__file__).parents[2])}),
+        patch.dict(os.environ, {FOLDER: str(folder), "PYTHONPATH": str(ROOT)}),
         registered("watched", "tests.diffusion.watched:Watched"),
         Server(model, *flags, "--task-type", "fl2va", "--dtype", "float32", device="watched") as server,
     ):

@@ -23,8 +23,9 @@ from omnirt.engine.videos.request import load_request, store_request
 from omnirt.engine.videos.store import JobStore
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 from omnirt.models.diffusion.base import Attachment, Brief
+from tests.support.paths import DATA
 
-VERSION_1, VERSION_2 = (Path(__file__).parents[1] / f"data/videos-v{version}" for version in (1, 2))
+VERSION_1, VERSION_2 = (DATA / f"videos-v{version}" for version in (1, 2))
 VIDEO = b"video" * 20_000
 WRITER = """
 import hashlib, itertools, os, pathlib, signal, sys, tempfile

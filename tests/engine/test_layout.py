@@ -14,7 +14,8 @@ from omnirt.models.decoder.spec import TextSpec
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.tiny.decoder import write_decoder
-from tests.serving import PIPER, SHARED
+from tests.serving import PIPER
+from tests.support.paths import SHARED
 
 SAMPLES = SHARED / "deploy-samples"
 

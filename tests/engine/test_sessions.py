@@ -12,7 +12,7 @@ from omnirt.errors import ConfigError
 from omnirt.models.minicpm_o.code2wav_config import CONFIG_FILE
 from omnirt.models.registry import open_pipeline
 from tests.models.test_minicpm_o_real_size import CONFIG, real_size
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 
 SAMPLES = SHARED / "deploy-samples"
 

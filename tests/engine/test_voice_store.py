@@ -20,8 +20,9 @@ from omnirt.engine.voices.recordings import ByContent
 from omnirt.engine.voices.store import StoredVoice, VoiceStore
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 from tests.engine.test_job_store import failing_open, no_descriptors
+from tests.support.paths import DATA
 
-VERSION_1 = Path(__file__).parents[1] / "data/voices-v1"
+VERSION_1 = DATA / "voices-v1"
 WRITER = """
 import hashlib, itertools, os, pathlib, signal, sys
 from omnirt.engine.voices.store import StoredVoice, VoiceStore

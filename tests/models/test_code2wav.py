@@ -1,5 +1,4 @@
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,8 +20,9 @@ from tests.code2wav import (
     draw_codes,
 )
 from tests.layouts import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+from tests.support.paths import DATA
 
-KEYS = Path(__file__).parents[1] / "data" / "qwen3_omni" / "keys.tsv"
+KEYS = DATA / "qwen3_omni" / "keys.tsv"
 CPU = load_platform("cpu")
 
 

@@ -4,7 +4,6 @@ import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import huggingface_hub as hub
 import numpy as np
@@ -28,7 +27,7 @@ from omnirt.models.token2wav.front_end import FrontEnd
 from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import SamplingParams, Text
 from tests.cloning import recording, utterance
-from tests.serving import SHARED
+from tests.support.paths import DATA, SHARED
 
 NETWORKS = ["speech_tokenizer_v3.onnx", "campplus.onnx"]
 FRAME = "You are a helpful assistant.<|endofprompt|>"
@@ -46,7 +45,7 @@ def script(pipeline):
 
 def test_spectrograms_equal_those_of_librosa_and_kaldi(tiny_cosyvoice3):
     # A chirp with a silence in it, and what librosa 0.11 and kaldi-native-fbank made of it.
-    theirs = load_file(Path(__file__).parents[1] / "data/cosyvoice3/features.safetensors")
+    theirs = load_file(DATA / "cosyvoice3/features.safetensors")
     samples, config = theirs["samples"], read_config(Checkpoint(str(tiny_cosyvoice3))).feat_extractor
     np.testing.assert_allclose(features.whisper_mel(samples), theirs["whisper"], rtol=0, atol=1e-5)
     np.testing.assert_allclose(features.prompt_mel(samples, config), theirs["mel"], rtol=0, atol=1e-5)

@@ -1,7 +1,6 @@
 import itertools
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import EndInput, ReplacePrompt, SamplingParams, Snapshot
 from tests.cloning import Cloner, pieces, utterance
 from tests.layouts import MetaPlatform, listed_shapes, weights_read, write_hollow_state_dict
-from tests.serving import SHARED
+from tests.support.paths import DATA, SHARED
 
 EOS, SYSTEM = 6562, "You are a helpful assistant."
 LONG = " ".join(
@@ -230,7 +229,7 @@ def test_bundled_deployment_fits_the_devices_that_it_names(folder):
 
 
 def test_real_size_layout_loads_with_nothing_missing_unexpected_or_misshapen(tiny_cosyvoice3, folder):
-    shapes = listed_shapes(Path(__file__).parents[1] / "data/cosyvoice3/keys.tsv", "llm.pt")
+    shapes = listed_shapes(DATA / "cosyvoice3/keys.tsv", "llm.pt")
     write_hollow_state_dict(folder / "llm.pt", shapes)
     spec = TalkerSpec(Checkpoint(str(folder)))
     with weights_read() as read:

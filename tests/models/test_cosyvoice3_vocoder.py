@@ -13,7 +13,7 @@ from omnirt.runtime.stage import rehearse
 from omnirt.testing.tiny.cosyvoice3_vocoder import write_vocoder
 from tests import vocoding
 from tests.layouts import MetaPlatform, listed_shapes, weights_read, write_hollow_state_dict
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 from tests.vocoding import REAL_KERNELS, SOUND_BOUND, TOKEN_SAMPLES, Stage, assert_close, piece, spec_of
 
 REAL = SHARED / "models" / "cosyvoice3"

@@ -24,7 +24,7 @@ from omnirt.testing.tiny.minicpm_o_code2wav import write_code2wav
 from tests import minicpm_sound
 from tests.layouts import MetaPlatform, weights_read, write_hollow_state_dict
 from tests.minicpm_sound import FIRST, REPEATS, SECOND, Stage, assert_close, codes, hum, spec_of, turn_end
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 
 REAL = SHARED / "models/minicpm-o-4.5"
 needs_real_layout = pytest.mark.skipif(not REAL.exists(), reason="the published config and keys are not here")

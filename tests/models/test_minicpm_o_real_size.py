@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,10 +17,11 @@ from omnirt.models.registry import Sources, open_pipeline
 from omnirt.parallel.group import Group
 from omnirt.testing.tiny.minicpm_o import stored_shapes
 from tests.layouts import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
-from tests.serving import SHARED, WHISPER, Server, audio_part, word_errors
+from tests.serving import WHISPER, Server, audio_part, word_errors
+from tests.support.paths import DATA, SHARED
 
 CONFIG = SHARED / "models/minicpm-o-4.5/config.reconstructed.json"
-SHAPES = listed_shapes(Path(__file__).parents[1] / "data/minicpm_o/keys.model.tsv")
+SHAPES = listed_shapes(DATA / "minicpm_o/keys.model.tsv")
 UNUSED = {"tts.model.embed_tokens.weight"} | {
     f"tts.projector_spk.linear{n}.{part}" for n in (1, 2) for part in ("weight", "bias")
 }

@@ -17,7 +17,7 @@ from omnirt.runtime.scheduler import Capacity
 from omnirt.runtime.stage import rehearse
 from tests import talking
 from tests.layouts import MetaPlatform, weights_read, write_hollow_safetensors
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 from tests.talking import BRIEF, DUPLEX, ENDLESS, EOS, RECORDED, Mouth, answer, said, turn, unit
 
 CALL = [*turn(3, [4, 0, 19, 3]), *turn(11, [4, 0, 19, 3], 1), *turn(5, [6], 2)]

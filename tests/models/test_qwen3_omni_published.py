@@ -15,7 +15,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.runtime.messages import SamplingParams
 from tests.omni import picture, sound, video
 from tests.routing import Routed
-from tests.serving import SHARED
+from tests.support.paths import SHARED
 
 PUBLISHED = SHARED / "models/published/qwen3-omni"
 CPU = load_platform("cpu")

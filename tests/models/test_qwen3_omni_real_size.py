@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +15,11 @@ from omnirt.errors import ConfigError
 from omnirt.models.registry import Sources, open_pipeline
 from omnirt.parallel.group import Group
 from tests.layouts import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
-from tests.serving import SHARED, WHISPER, Server, audio_part, word_errors
+from tests.serving import WHISPER, Server, audio_part, word_errors
+from tests.support.paths import DATA, SHARED
 
 PUBLISHED = SHARED / "models/published/qwen3-omni"
-SHAPES = listed_shapes(Path(__file__).parents[1] / "data/qwen3_omni/keys.tsv")
+SHAPES = listed_shapes(DATA / "qwen3_omni/keys.tsv")
 SHARDS = 15
 
 

@@ -22,7 +22,8 @@ from omnirt.runtime.messages import EndInput
 from omnirt.runtime.model import run_whole
 from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.driver import Driver
-from tests.serving import JOHN, LINDA, SHARED, WHISPER, wav, word_errors, words
+from tests.serving import JOHN, LINDA, WHISPER, wav, word_errors, words
+from tests.support.paths import SHARED
 
 CPU = load_platform("cpu")
 STORY = [

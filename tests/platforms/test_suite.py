@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -22,8 +21,7 @@ from tests.platforms.faulty_backends import (
     SkipsAKvRelease,
 )
 from tests.serving import OMNIRT
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def run(*arguments, **options):

@@ -5,7 +5,6 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
@@ -18,8 +17,9 @@ from websockets.sync.client import connect
 from omnirt.cli.main import app
 from tests.collecting import Collector, attributes
 from tests.serving import PIPER, Server, wait_until
+from tests.support.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 KEY = {"Authorization": "Bearer sesame"}
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "seed": 1}

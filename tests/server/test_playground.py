@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zipfile
 from contextlib import ExitStack
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -19,8 +18,8 @@ from playwright.sync_api import expect, sync_playwright
 from websockets.sync.client import connect
 
 from tests.serving import LINDA, SMOLVLM, Server, wait_until, wav, words
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 KEY = "not a/subprotocol+?>>"
 INSECURE_HOST = "playground.test"
 QUESTION = "What is the capital of France?"

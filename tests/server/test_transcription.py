@@ -18,10 +18,13 @@ from omnirt.media.audio import decode_audio
 from omnirt.media.encode import resample
 from omnirt.media.protocol import AudioJob
 from tests.serving import JOHN, LINDA, WHISPER_TINY, Server, audio_part, wav, word_errors, words
+from tests.support.paths import DATA
 
 RATE, MIB = 16000, 2**20
-DATA = Path(__file__).parents[1] / "data/whisper"
-RINGING_THEN_SPANISH, CLICKS = ((DATA / f"{name}.flac").read_bytes() for name in ("ringing-then-spanish", "key-clicks"))
+CLIPS = DATA / "whisper"
+RINGING_THEN_SPANISH, CLICKS = (
+    (CLIPS / f"{name}.flac").read_bytes() for name in ("ringing-then-spanish", "key-clicks")
+)
 PROMPT = "Notes on Grafana, Postgres and the Marlowe cluster."
 FIRST, SECOND = "The village gave him a new coat and a basket of apples.", "One night a storm broke the window."
 SPANISH = "Buenos días a todos. Mañana vamos a visitar el museo de la ciudad."

@@ -6,13 +6,13 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 
 from tests.serving import JOHN, LINDA, audio_part, url_part, wav, word_errors, words
+from tests.support.paths import ROOT
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 STORY = "Describe a walk in the forest in three short sentences."
@@ -149,7 +149,7 @@ def test_hanging_up_stops_every_stage(cascade):
 
 def test_readmes_example_prints_and_saves_the_answer(cascade, tmp_path):
     (tmp_path / "question").write_bytes(cascade.say("What is the capital of France?", response_format="aac"))
-    command = [sys.executable, Path(__file__).parents[2] / "examples/ask_aloud.py", "question"]
+    command = [sys.executable, ROOT / "examples/ask_aloud.py", "question"]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"OPENAI_BASE_URL": f"{cascade.url}/v1"})
     assert printed.endswith(b"\nThe spoken answer is in answer.wav\n") and len(printed.split()) > 6
     assert cascade.hear((tmp_path / "answer.wav").read_bytes()).text

@@ -14,7 +14,8 @@ from tests.calling import WRITTEN, Caller, said, sessions, wait_for_sessions
 from tests.duplexing import second
 from tests.footage import picture
 from tests.minicpm_chats import samples
-from tests.serving import SHARED, Server, url_part, wav
+from tests.serving import Server, url_part, wav
+from tests.support.paths import SHARED
 
 SAMPLE = SHARED / "deploy-samples/minicpmo_4_5.yaml"
 SPEECH = SHARED / "speech/LJ001-0001.wav"

@@ -1,0 +1,8 @@
+"""Where the tests find their files."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests/data"
+DOCS = ROOT / "docs"
+SHARED = ROOT.parent / "shared"  # Other people's files. A test that needs one skips without it.
