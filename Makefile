@@ -27,10 +27,10 @@ test-asan test-oldest test-pipecat test-vllm: test-%: .venv/.test
 	.ci/$* $(ARGS)
 
 test-diffusion: .venv/.test
-	$(BIN)/pytest tests/diffusion $(ARGS)
+	$(BIN)/pytest tests/models/common/diffusion tests/models/diffusers_adapter tests/models/minimax_h3 tests/server/diffusion $(ARGS)
 
 test-ray: .venv/.test
-	$(BIN)/pytest tests/cluster $(ARGS)
+	$(BIN)/pytest tests/engine/workers/cluster $(ARGS)
 
 test-soak: .venv/.test
 	$(BIN)/python -m benchmarks.soak --seconds 60 --aborts 100

@@ -26,22 +26,26 @@ from diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3 import Min
 from safetensors.torch import load_file
 
 from benchmarks.table import print_table
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.diffusion.base import Arrangement, Studio
-from omnirt.models.diffusion.declared import kept_in_float32
-from omnirt.models.minimax_h3.order import Order
-from omnirt.models.minimax_h3.painter import Latents
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.diffusion.declared import kept_in_float32
+from omnirt.models.minimax_h3.inputs import H3Inputs
+from omnirt.models.minimax_h3.pipeline import Latents
 from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.models.minimax_h3.text_encoder import LAYERS
+from omnirt.models.minimax_h3.tiny import build, tiny_configs, write_minimax_h3
 from omnirt.parallel.group import join
-from omnirt.parallel.mesh import Degrees, Mesh, make_mesh
+from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
+from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.testing.tiny.minimax_h3 import build, tiny_configs, write_minimax_h3
 
 SEED = 7
 DIT = {"hidden_size": 512, "num_attention_heads": 8, "attention_head_dim": 64, "ffn_dim": 1408, "num_layers": 6}
 VAE = {"decoder_num_layers": 2, "decoder_num_attention_heads": 8, "decoder_attention_head_dim": 64}
-SPLITS = {"Ulysses": Degrees(ulysses=2, vae=2), "ring": Degrees(ring=2), "tensor parallel": Degrees(tensor=2)}
+SPLITS = {
+    "Ulysses": ParallelConfig(ulysses=2, vae=2),
+    "ring": ParallelConfig(ring=2),
+    "tensor parallel": ParallelConfig(tensor=2),
+}
 DENOISING, DECODING = "denoising", "VAE decode"
 THEIRS, ONE, TWO = "diffusers", "one rank", "two ranks"
 
@@ -64,7 +68,7 @@ class Diffusers:
             vars(pipeline).update(parts)
             pipeline.set_progress_bar_config(disable=True)
 
-    def denoise(self, order: Order) -> Latents:
+    def denoise(self, order: H3Inputs) -> Latents:
         tokens = self._tokenizer(order.prompt, add_special_tokens=False, return_tensors="pt").input_ids
         state = self._denoise(
             prompt_embeds=self._text(tokens, output_hidden_states=True, use_cache=False).hidden_states[LAYERS],
@@ -77,7 +81,7 @@ class Diffusers:
         )
         return Latents(state.latents, state.audio_latents)
 
-    def decode(self, order: Order, latents: Latents) -> torch.Tensor:
+    def decode(self, order: H3Inputs, latents: Latents) -> torch.Tensor:
         video = self._decode(latents=latents.video, output_type="pt").videos[0]
         return video.mul_(255).round_().byte().permute(0, 2, 3, 1).contiguous()
 
@@ -92,14 +96,14 @@ class Diffusers:
 
 
 class Omnirt:
-    def __init__(self, folder: Path, dtype: torch.dtype, degrees: Degrees, mesh: Mesh) -> None:
-        spec = MiniMaxH3Spec(Checkpoint(str(folder))).arranged(Arrangement(degrees, task="t2va"))
-        self._painter: Any = spec.painter(Studio(CpuPlatform(), dtype, spec.arrangement, mesh))
+    def __init__(self, folder: Path, dtype: torch.dtype, parallel_config: ParallelConfig, mesh: Mesh) -> None:
+        spec = MiniMaxH3Spec(Checkpoint(str(folder))).configured(DiffusionConfig(parallel_config, task="t2va"))
+        self._painter: Any = spec.load_pipeline(LoadContext(CpuPlatform(), dtype, spec.diffusion_config, mesh))
 
-    def denoise(self, order: Order) -> Latents:
+    def denoise(self, order: H3Inputs) -> Latents:
         return _returned(self._painter.denoise(order, SEED))
 
-    def decode(self, order: Order, latents: Latents) -> torch.Tensor | None:
+    def decode(self, order: H3Inputs, latents: Latents) -> torch.Tensor | None:
         clips = [item.data for items in self._painter.develop(order, latents) for item in items]
         return torch.cat(clips) if clips else None
 
@@ -128,14 +132,14 @@ def _cores() -> list[int]:
 
 
 @torch.inference_mode()
-def run_rank(rank: int, cores: list[int], folder: Path, order: Order, options: argparse.Namespace) -> None:
+def run_rank(rank: int, cores: list[int], folder: Path, order: H3Inputs, options: argparse.Namespace) -> None:
     os.sched_setaffinity(0, {cores[rank]})
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     dtype, group_of = getattr(torch, options.dtype), join(str(folder / "store"), rank, 2, CpuPlatform())
-    meshes = {name: make_mesh(degrees, [0, 1], group_of) for name, degrees in SPLITS.items()}
+    meshes = {name: make_mesh(parallel_config, [0, 1], group_of) for name, parallel_config in SPLITS.items()}
     split = {name: Omnirt(folder, dtype, SPLITS[name], mesh) for name, mesh in meshes.items()}
-    alone = {} if rank else {THEIRS: Diffusers(folder, dtype), ONE: Omnirt(folder, dtype, Degrees(), Mesh())}
+    alone = {} if rank else {THEIRS: Diffusers(folder, dtype), ONE: Omnirt(folder, dtype, ParallelConfig(), Mesh())}
     latents = split["Ulysses"].denoise(order)
     work: dict[tuple[str, str], Callable[[], Any]] = {}
     for task in (DENOISING, DECODING):
@@ -176,11 +180,11 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="the tiny model, to see that it runs")
     options, configs, cores = parser.parse_args(), tiny_configs(), _cores()
     del configs["transformer_ref"]
-    order = Order("t2va", "a robot dancing in the rain", 288, 32, 22, steps=2, sound=False)
+    order = H3Inputs("t2va", "a robot dancing in the rain", 288, 32, 22, steps=2, sound=False)
     if not options.toy:
         configs["transformer"] |= DIT
         configs["vae"] |= VAE
-        order = Order("t2va", order.prompt, 448, 256, 56, steps=2, sound=False)  # 2,117 rows; 3 clips of 2 tiles
+        order = H3Inputs("t2va", order.prompt, 448, 256, 56, steps=2, sound=False)  # 2,117 rows; 3 clips of 2 tiles
     print(f"{order.width}x{order.height}, {order.frames} frames, {order.steps} steps; {options.dtype}; seconds\n")
     os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with TemporaryDirectory() as name:

@@ -22,7 +22,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from benchmarks.servers import OMNIRT_SERVE, serving
 from benchmarks.table import print_table
-from omnirt.testing.tiny.minicpm_o import write_minicpm_o
+from omnirt.models.minicpm_o.tiny import write_minicpm_o
 
 # The talker's context is short, so that turns outlast it. With more codes that stop it, it ends them about in time.
 DEPLOYMENT = {

@@ -38,16 +38,15 @@ from benchmarks.servers import OMNIRT_SERVE, serving
 from omnirt.cli.bench.outcome import read_chat
 from omnirt.cli.bench.wire import Endpoint, Reply
 from omnirt.cli.bench.workloads import Workload
-from omnirt.models.base import Hop
-from omnirt.models.decoder.guide import Guides
-from omnirt.models.decoder.text import TextModel
-from omnirt.platforms.base import KvShape
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape
+from omnirt.models.causal_lm.model import CausalLM
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.runtime.messages import Append, EndInput, Rows, SamplingParams
-from omnirt.runtime.scheduler import Capacity
+from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs
+from omnirt.protocol.worker import AddRequest, Host, StepReport, WorkerEvent
+from omnirt.text.grammar.matcher import GrammarCompiler
 from omnirt.worker import sockets
 from omnirt.worker.loop import StepLoop
-from omnirt.worker.protocol import Host, Notice, Report, Start
 from omnirt.worker.router import Router
 
 STREAMS = (1, 8, 64, 256, 512)
@@ -97,16 +96,18 @@ def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> 
     platform, layers, vocabulary = _Scripted(), _NoLayers(streams, cold), tokenizer.get_vocab_size()
     starts = torch.arange(streams) * (len(text) // streams)
     platform.script = iter(torch.tensor(text)[(starts + torch.arange(_STEPS + 2)[:, None]) % len(text)].unbind())
-    logits, guides = torch.zeros(1).expand(streams, vocabulary), Guides(tokenizer, vocabulary, set())
-    model = TextModel(platform, layers, lambda _: logits, tokenizer, set(), guides)
+    logits, guides = torch.zeros(1).expand(streams, vocabulary), GrammarCompiler(tokenizer, vocabulary, set())
+    model = CausalLM(platform, layers, lambda _: logits, tokenizer, set(), guides)
     context = 2 * (_PROMPT + _STEPS)
-    capacity = Capacity(streams, streams * _PROMPT, context, streams * -(-context // platform.block_size))
-    router = Router({0: platform.runner_class()(model, platform, capacity, torch.float32)}, None, None)
+    scheduler_config = SchedulerConfig(
+        streams, streams * _PROMPT, context, streams * -(-context // platform.block_size)
+    )
+    router = Router({0: platform.runner_class()(model, platform, scheduler_config, torch.float32)}, None, None)
     clock, numbers = [], itertools.count()
 
-    def send(notice: Notice) -> None:
+    def send(notice: WorkerEvent) -> None:
         sockets.send(notices, (next(numbers), notice))
-        if isinstance(notice, Report) and notice.step and len(notice.outputs) == streams:
+        if isinstance(notice, StepReport) and notice.step and len(notice.outputs) == streams:
             clock.append(time.thread_time() - layers.swept_s)
             if len(clock) > _STEPS:
                 raise _MeasuredError
@@ -119,8 +120,8 @@ def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> 
     ):
         loop = StepLoop(router, send)
         for stream in range(streams):
-            prompt = [Append(Rows([stream] * _PROMPT)), EndInput()]
-            loop.handle(Start(str(stream), [Hop(0, SamplingParams(temperature=0), prompt, emits=True)]))
+            prompt = [Append(TokenInputs([stream] * _PROMPT)), EndInput()]
+            loop.handle(AddRequest(str(stream), [StageRequest(0, SamplingParams(temperature=0), prompt, emits=True)]))
         with suppress(_MeasuredError):
             loop.run()
     return 1000 * (clock[-1] - clock[0]) / _STEPS

@@ -108,9 +108,9 @@ async def call(server: Server, question: bytes) -> tuple[float, int]:
             await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": frame}))
     if turn.outcome.failure or first_at is None:
         raise CallError(turn.outcome.failure)
-    underruns, dry_at = 0, turn.outcome.audio[0][0]
+    underruns, underrun_at = 0, turn.outcome.audio[0][0]
     for arrival, seconds in turn.outcome.audio:
-        underruns, dry_at = underruns + (arrival > dry_at), max(arrival, dry_at) + seconds
+        underruns, underrun_at = underruns + (arrival > underrun_at), max(arrival, underrun_at) + seconds
     return first_at - ended, underruns
 
 

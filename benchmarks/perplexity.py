@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import torch
 
 from benchmarks.libraries import LLM
-from omnirt.models.registry import Sources, open_pipeline
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.runtime.messages import Append, Rows
-from omnirt.runtime.scheduler import Capacity
+from omnirt.protocol.stage import Append, TokenInputs
 from omnirt.testing.driver import Driver
 
 WINDOW, WINDOWS = 512, 24
@@ -22,10 +22,12 @@ def perplexities(model: str = LLM, windows: int = WINDOWS) -> dict[str, float]:
     ids = spec.checkpoint.tokenizer("\n".join(topics.values()), verbose=False)["input_ids"][: windows * WINDOW]
     found = {}
     for name, each in (("bfloat16", spec), ("int8", spec.quantized())):
-        capacity = Capacity(1, WINDOW, 2 * WINDOW, 2 * WINDOW // platform.block_size, prefix_caching=False)
-        stage, losses = Driver(each.load(platform, torch.bfloat16), platform, capacity, torch.bfloat16), []
+        scheduler_config = SchedulerConfig(
+            1, WINDOW, 2 * WINDOW, 2 * WINDOW // platform.block_size, prefix_caching=False
+        )
+        stage, losses = Driver(each.load(platform, torch.bfloat16), platform, scheduler_config, torch.bfloat16), []
         for index, window in enumerate(torch.tensor(ids).split(WINDOW)):
-            stage.submit(str(index), Append(Rows(window.tolist())), hidden_from=0, max_tokens=1)
+            stage.submit(str(index), Append(TokenInputs(window.tolist())), hidden_from=0, max_tokens=1)
             stage.drain()
             stage.runner.abort(str(index))
             logits = stage.model.logits(stage.hidden(str(index))[:-1])

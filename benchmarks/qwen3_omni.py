@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 from benchmarks.servers import OMNIRT_SERVE, serving
 from benchmarks.table import print_table
 from omnirt.cli.bench.workloads import Workload
-from omnirt.testing.tiny.qwen3_omni import drawn, stored_shapes, tiny_config, write_description
+from omnirt.models.qwen3_omni.tiny import drawn, stored_shapes, tiny_config, write_description
 
 STREAMS = 8
 FRAMES_PER_TOKEN = 4  # as in real speech

@@ -31,11 +31,11 @@ from PIL import Image
 from benchmarks.table import print_table
 from omnirt.config.schema import MIB, Limits
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.diffusion.base import Attachment
-from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE
 from omnirt.models.minimax_h3.references import Preparation
 from omnirt.models.minimax_h3.references_limits import inspect
 from omnirt.models.minimax_h3.request import Canvas
+from omnirt.protocol.diffusion import Attachment
 from omnirt.scratch import Scratch
 
 FRAMES = 362

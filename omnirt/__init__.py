@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from omnirt.errors import ConfigError, EngineError, InvalidRequestError, OmnirtError, OverloadedError
 
 if TYPE_CHECKING:
-    from omnirt.engine.async_omni import AsyncOmni
-    from omnirt.engine.results import Picture, Reply, Speech, Transcript, Video
-    from omnirt.engine.sampling import Sampling
-    from omnirt.engine.sync_omni import Omni
+    from omnirt.api.async_omni import AsyncOmni
+    from omnirt.api.omni import Omni
+    from omnirt.engine.outputs import Picture, Reply, Speech, Transcript, Video
+    from omnirt.engine.requests.sampling import Sampling
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,14 +36,14 @@ __all__ = [
 
 # Imported on first use, so that `--help` and the media decoders do not wait for torch.
 _HOMES = {
-    "AsyncOmni": "async_omni",
-    "Omni": "sync_omni",
-    "Picture": "results",
-    "Reply": "results",
-    "Sampling": "sampling",
-    "Speech": "results",
-    "Transcript": "results",
-    "Video": "results",
+    "AsyncOmni": "api.async_omni",
+    "Omni": "api.omni",
+    "Picture": "engine.outputs",
+    "Reply": "engine.outputs",
+    "Sampling": "engine.requests.sampling",
+    "Speech": "engine.outputs",
+    "Transcript": "engine.outputs",
+    "Video": "engine.outputs",
 }
 
 if not TYPE_CHECKING:
@@ -53,4 +53,4 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'omnirt' has no attribute {name!r}")
         if find_spec("torch_npu"):  # If it cannot load, `import torch` would fail. Choosing a platform loads it.
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-        return getattr(import_module(f"omnirt.engine.{_HOMES[name]}"), name)
+        return getattr(import_module(f"omnirt.{_HOMES[name]}"), name)

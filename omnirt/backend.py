@@ -1,9 +1,9 @@
 """The public names for the author of a platform. docs/platforms.md is the guide."""
 
+from omnirt.device.collectives import TorchCollectives
+from omnirt.device.platform import Confinement, KvShape, Platform, VaeTile
 from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, PagedBatch, Rotary
-from omnirt.platforms.base import Confinement, KvShape, Platform, VaeTile
-from omnirt.platforms.collectives import TorchCollectives
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runner.model_runner import ModelRunner
 
 __all__ = [
     "BatchLayout",

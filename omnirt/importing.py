@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Their objects all stay, so the collector's walks over them, a sixth of the time, would find next to nothing."""
     gc.disable()
     try:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.serving import PIPER, SMOLLM, WHISPER, WHISPER_TINY, Server
+from tests.support.server import PIPER, SMOLLM, WHISPER, WHISPER_TINY, Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -30,7 +30,7 @@ def cascade(cascade_config):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from omnirt.testing.tiny.decoder import write_decoder
+    from omnirt.models.causal_lm.tiny import write_decoder
 
     # Its context is long enough that a reply without a limit outlasts any test.
     return write_decoder(tmp_path_factory.mktemp("tiny"), max_position_embeddings=2**17)
@@ -38,7 +38,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_qwen3_omni(tmp_path_factory):
-    from omnirt.testing.tiny.qwen3_omni import write_qwen3_omni
+    from omnirt.models.qwen3_omni.tiny import write_qwen3_omni
 
     return write_qwen3_omni(tmp_path_factory.mktemp("qwen3-omni"))
 
@@ -53,7 +53,7 @@ def omni(tiny_qwen3_omni):
 
 @pytest.fixture(scope="session")
 def tiny_minicpm_o(tmp_path_factory):
-    from omnirt.testing.tiny.minicpm_o import write_minicpm_o
+    from omnirt.models.minicpm_o.tiny import write_minicpm_o
 
     return write_minicpm_o(tmp_path_factory.mktemp("minicpm-o"))
 
@@ -69,7 +69,7 @@ def minicpm(tiny_minicpm_o, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_cosyvoice3(tmp_path_factory):
-    from omnirt.testing.tiny.cosyvoice3 import write_cosyvoice3
+    from omnirt.models.cosyvoice3.tiny import write_cosyvoice3
 
     return write_cosyvoice3(tmp_path_factory.mktemp("cosyvoice3"))
 
@@ -84,6 +84,49 @@ def cosy(tiny_model, tiny_cosyvoice3, cosy_data):
     """In float32, where a request's sound hardly depends on its neighbours."""
     models = ["--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", tiny_cosyvoice3]
     with Server(*models, "--dtype", "float32", "--data-dir", cosy_data) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def tiny_h3(tmp_path_factory):
+    from omnirt.models.minimax_h3.tiny import write_minimax_h3
+
+    return write_minimax_h3(tmp_path_factory.mktemp("minimax-h3"))
+
+
+@pytest.fixture(scope="session")
+def dits(tmp_path_factory):
+    from tests.support.diffusion.dits import CLASSES, write_dit
+
+    return {name: write_dit(name, tmp_path_factory.mktemp(name)) for name in CLASSES}
+
+
+@pytest.fixture(scope="session")
+def tiny_pipeline(tmp_path_factory):
+    """Gives the folder of a tiny Qwen-Image, Flux or Wan, by name."""
+    from tests.support.diffusion.adapter import writing_once
+
+    return writing_once(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def h3_data(tmp_path_factory):
+    return tmp_path_factory.mktemp("h3-data")
+
+
+@pytest.fixture(scope="session")
+def h3(tiny_h3, h3_data):
+    with Server(tiny_h3, "--dtype", "float32", "--data-dir", h3_data) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def flux(tiny_pipeline):
+    with Server(tiny_pipeline("flux"), "--dtype", "float32") as server:
         yield server
         server.wait_idle()
         assert "Traceback" not in server.log

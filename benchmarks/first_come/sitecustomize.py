@@ -6,13 +6,13 @@ A request stays due from its arrival, nobody counts as a listener, and every str
 import sys
 
 try:
-    from omnirt.engine.stream_admission import StreamAdmission
-    from omnirt.runtime.pace import Pace
-    from omnirt.runtime.policy import SchedulingPolicy
+    from omnirt.core.deadline import SchedulingState
+    from omnirt.core.policy import SchedulingPolicy
+    from omnirt.engine.requests.stream_admission import StreamAdmission
 
     for owner, name in (
-        (Pace, "served"),
-        (Pace, "heard"),
+        (SchedulingState, "served"),
+        (SchedulingState, "heard"),
         (SchedulingPolicy, "charge"),
         (StreamAdmission, "_has_room"),
     ):

@@ -10,7 +10,7 @@ import httpx
 from benchmarks.soak.cases import CHAT, TRANSCRIPTION, Case, Subject, chat, speech, transcription
 from benchmarks.soak.ledger import Check, Ledger
 from benchmarks.soak.replies import Expected
-from omnirt.server.descriptors import raise_soft_limit
+from omnirt.server.http.connections import raise_soft_limit
 
 _DESCRIPTORS, _SILENT = 1024, 1100
 _UPLOAD_BYTES = 60_000_000

@@ -19,7 +19,7 @@ from benchmarks.servers import OMNIRT_SERVE, Server, serving
 from benchmarks.soak.crowd import stalling
 from benchmarks.soak.ledger import Check, Ledger
 from benchmarks.soak.probe import Probe
-from omnirt.testing.tiny.minimax_h3 import write_minimax_h3
+from omnirt.models.minimax_h3.tiny import write_minimax_h3
 
 _VIDEOS = "/v1/videos"
 _FIELDS = {"prompt": "A fox", "size": "64x32", "seconds": "4", "num_inference_steps": "40", "seed": "1"}

@@ -13,7 +13,7 @@ from omnirt.errors import ConfigError
 
 if TYPE_CHECKING:
     from omnirt.config.schema import Deployment
-    from omnirt.models.registry import Sources
+    from omnirt.pipelines.registry import Sources
 
 
 def _flag(text: str, *names: str, panel: str = "Deployment") -> Any:
@@ -72,7 +72,7 @@ class DeploymentFlags:
     ] = False
 
     def resolve(self, device: str) -> "tuple[Deployment, Sources | None]":
-        from omnirt.engine.setup import resolve
+        from omnirt.engine.planning.deployment import resolve_deployment
 
         if self.enable_cpu_offload and self.enable_layerwise_offload is False:
             raise ConfigError("--enable-cpu-offload and --no-enable-layerwise-offload are opposites; keep one")
@@ -96,7 +96,7 @@ class DeploymentFlags:
             "vae_use_tiling": self.vae_use_tiling or None,
             "enable_layerwise_offload": self.enable_cpu_offload or self.enable_layerwise_offload,
         }
-        deployment, sources = resolve(
+        deployment, sources = resolve_deployment(
             self.model,
             self.deploy_config,
             device,

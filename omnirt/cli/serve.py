@@ -15,8 +15,8 @@ from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.cli.plan import describe
 from omnirt.config.schema import INIT_TIMEOUT_S
 from omnirt.errors import ConfigError, OmnirtError
-from omnirt.importing import uncollected
-from omnirt.server.descriptors import raise_soft_limit
+from omnirt.importing import gc_paused
+from omnirt.server.http.connections import raise_soft_limit
 from omnirt.server.options import ServerOptions, SpeechFormat, StreamForm, host_name, normal_origin
 
 logger = logging.getLogger(__name__)
@@ -69,23 +69,23 @@ def serve(
     os.environ[logs.FORMAT_VARIABLE] = log_format
     logs.configure("")
     logger.info("Starting omnirt")
-    from omnirt.engine.head_start import correct, head_start
+    from omnirt.engine.workers.prespawn import adopt_or_dismiss, prespawn_worker
 
-    with _failure_logged(log_format), head_start() as early, ExitStack() as stack:
-        with uncollected():
-            from omnirt.engine.setup import sources_required
+    with _failure_logged(log_format), prespawn_worker() as early, ExitStack() as stack:
+        with gc_paused():
+            from omnirt.engine.planning.deployment import sources_required
             from omnirt.platforms.discovery import load_platform
 
             platform = load_platform(flags.device)
             deployment, sources = flags.resolve(platform.name)
-            for line in deployment.unhonoured:
+            for line in deployment.ignored_keys:
                 logger.warning("Not honoured: %s", line)
-            correct(early, deployment, platform)
+            adopt_or_dismiss(early, deployment, platform)
 
             import uvloop
 
-            from omnirt.engine.core import Engine
-            from omnirt.engine.spans import exporting_spans
+            from omnirt.engine.engine import Engine
+            from omnirt.engine.observability.spans import exporting_spans
             from omnirt.media.fetch import UrlPolicy
             from omnirt.server import run
 

@@ -26,7 +26,8 @@ def tiny(
         if folder.exists() and any(folder.iterdir()):
             raise ConfigError(f"{folder} is not empty; give a new folder, so that no checkpoint is overwritten")
         folder.mkdir(parents=True, exist_ok=True)
-        getattr(import_module(f"omnirt.testing.tiny.{name}"), f"write_{name}")(folder, seed)
+        package = "diffusers_adapter" if name in ("qwen_image", "flux", "wan") else name
+        getattr(import_module(f"omnirt.models.{package}.tiny"), f"write_{name}")(folder, seed)
     except OSError as error:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}") from error
     print(f"Wrote {folder}. Try: omnirt serve {folder}")

@@ -12,11 +12,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from omnirt.config import vllm_omni
+from omnirt.compat import vllm_omni
 from omnirt.config.document import plain, read_document
+from omnirt.config.ignored_keys import Kind, dotted
 from omnirt.config.layers import Layer, Settings, checked_stage, flatten, merge_deeply, merge_files, merge_stage
 from omnirt.config.schema import PIPELINE_WIDE, Deployment
-from omnirt.config.unhonoured import Kind, dotted
 from omnirt.errors import ConfigError
 
 _BUNDLED = Path(__file__).parent / "deployments"

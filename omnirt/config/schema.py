@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from omnirt.config.unhonoured import Finder, Unhonoured
+from omnirt.config.ignored_keys import Finder, IgnoredKey
 from omnirt.config.values import (
     Count,
     Devices,
@@ -99,7 +99,7 @@ class Limits(_Section):
     max_connections: Positive = 4096
 
 
-class DuplexSession(_Section):
+class SessionSettings(_Section):
     null_is_a_value = ("idle_ttl_s", "thinker_window_tokens")
 
     max_sessions: Positive | None = None  # None: from the plan
@@ -238,7 +238,7 @@ class Deployment(PipelineWide):
     pronunciations: Table[Name] = {}  # from a word or phrase to how it is said
     limits: Limits = Limits()
     session_mode: Literal["turn", "duplex"] = "turn"
-    duplex_session: DuplexSession = DuplexSession()
+    duplex_session: SessionSettings = SessionSettings()
     active_stream_window: Count = 0
     connectors: Table[Connector] = {}
     platforms: Table[Table[Any]] = {}  # only what the loader could not apply from this device's section
@@ -295,11 +295,11 @@ class Deployment(PipelineWide):
                 )
 
     @property
-    def unhonoured(self) -> list[str]:
+    def ignored_keys(self) -> list[str]:
         """A line for each key that has no effect and does no harm."""
         return [str(found) for found in self.without_effect() if found.kind == "harmless"]
 
-    def without_effect(self) -> list[Unhonoured]:
+    def without_effect(self) -> list[IgnoredKey]:
         """A value that stages inherit is named once, where it is set."""
         unlisted, finder = self._unlisted(0), Finder(_HOMES, dict(self.limits))
         # What one stage's engine takes is named at each of the other stages instead.
@@ -355,7 +355,7 @@ _SECTIONS: dict[str, type[_Section]] = {
     "under a stage's default_sampling_params": SamplingDefaults,
     "under cascade": Cascade,
     "under limits": Limits,
-    "under duplex_session": DuplexSession,
+    "under duplex_session": SessionSettings,
 }
 _HOMES = {key: home for home, section in _SECTIONS.items() for key in section.model_fields}
 

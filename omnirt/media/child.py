@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.audio import decode_audio, least_seconds
-from omnirt.media.footage import decode_footage
+from omnirt.media.clip import decode_footage
 from omnirt.media.image import decode_image, decode_still
 from omnirt.media.probe import probe
 from omnirt.media.protocol import (

@@ -35,7 +35,7 @@ from omnirt.media.protocol import (
     pack_header,
 )
 from omnirt.media.video import VideoFrames
-from omnirt.unbroken import unbroken
+from omnirt.shielding import run_shielded
 
 ReplyT = TypeVar("ReplyT", Decoded, Probed)
 
@@ -126,7 +126,7 @@ class MediaDecoder:
 
     async def __aexit__(self, *exception: object) -> None:
         """However often the caller is cancelled, it goes on only when no child is left."""
-        await unbroken(self.aclose())
+        await run_shielded(self.aclose())
 
     async def start(self) -> None:
         """Start one child, so that the first request does not wait for its imports."""

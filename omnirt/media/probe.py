@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from omnirt.media.audio import open_sound
+from omnirt.media.clip import kept_times, shown_times
 from omnirt.media.container import Track, kinds_of_track, length_within
-from omnirt.media.footage import kept_times, shown_times
 from omnirt.media.image import SIDEWAYS, is_image, shown_size
 from omnirt.media.protocol import Probed, ProbeJob
 from omnirt.media.video import frames_at, pixel_aspect, scan, turn_of

@@ -162,7 +162,7 @@ def _shown_at(moments: list[float], frames: Iterable[av.VideoFrame]) -> Iterator
 
 
 def _pictures(frames: Iterable[av.VideoFrame], track: Track, longest_edge: int) -> Iterator[NDArray[np.uint8]]:
-    developer = Developer("BICUBIC")
+    developer = FrameConverter("BICUBIC")
     first_size = None
     for frame in frames:
         size = fit(frame.width * pixel_aspect(track), frame.height, longest_edge)
@@ -172,7 +172,7 @@ def _pictures(frames: Iterable[av.VideoFrame], track: Track, longest_edge: int) 
         yield np.asarray(picture if picture.size == first_size else ImageOps.pad(picture, first_size))
 
 
-class Developer:
+class FrameConverter:
     """Makes RGB pictures of decoded frames, on one thread. What a conversion needs is kept for the next."""
 
     def __init__(self, interpolation: str, threads: int = 0) -> None:

@@ -12,9 +12,9 @@ import torch.distributed
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from omnirt.device.collectives import Collectives, TorchCollectives
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
-from omnirt.platforms.collectives import Collectives, TorchCollectives
 
 _IDLE = timedelta(days=3650)  # A rank may wait this long for another. The server notices one that is stuck or gone.
 _NOTE_BYTES = 256

@@ -9,7 +9,7 @@ from msgspec import Struct
 from omnirt.parallel.group import Group, GroupOf
 
 
-class Degrees(Struct, frozen=True):
+class ParallelConfig(Struct, frozen=True):
     """`text` and `vae` each divide `ranks`. Where they are fewer, each group of neighbours does the same work."""
 
     tensor: int = 1
@@ -39,12 +39,12 @@ class Mesh:
     vae: Group = field(default_factory=Group)  # they share the VAE's tiles
 
 
-def make_mesh(degrees: Degrees, members: Sequence[int], group_of: GroupOf) -> Mesh | None:
+def make_mesh(parallel_config: ParallelConfig, members: Sequence[int], group_of: GroupOf) -> Mesh | None:
     """Every process calls it, and those outside `members` get None. Kinds with the same ranks share collectives."""
-    grid = torch.tensor(members).view(degrees.ring, degrees.ulysses, degrees.tensor)
+    grid = torch.tensor(members).view(parallel_config.ring, parallel_config.ulysses, parallel_config.tensor)
     rows_of = {
-        "vae": grid.view(-1, degrees.vae),
-        "text": grid.view(-1, degrees.text),
+        "vae": grid.view(-1, parallel_config.vae),
+        "text": grid.view(-1, parallel_config.text),
         "whole": grid.view(1, -1),
         "tensor": grid.flatten(0, 1),
         "ulysses": grid.transpose(1, 2).flatten(0, 1),

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Mesh
 from omnirt.parallel.sequence import padded
-from omnirt.platforms.base import Platform
 
 
 def usp_attention(

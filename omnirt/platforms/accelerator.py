@@ -15,9 +15,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from omnirt.device.graphs import Captured, FixedShapeGraphs
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
-from omnirt.platforms.graphs import Captured, FixedShapeGraphs
 
 
 class Accelerator(Platform):

@@ -7,8 +7,8 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
 

@@ -11,25 +11,25 @@ from starlette.responses import Response
 from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp
 
-from omnirt.engine.core import Engine
+from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
-from omnirt.server.bodies import json_response
-from omnirt.server.chat import chat_completions
-from omnirt.server.errors import error_response
-from omnirt.server.gate import Gate
-from omnirt.server.health import health_routes
-from omnirt.server.images import images
-from omnirt.server.inbox import InboxSpace
+from omnirt.server.http.bodies import json_response
+from omnirt.server.http.errors import error_response
+from omnirt.server.http.inbox import InboxSpace
+from omnirt.server.http.middleware import AdmissionMiddleware
 from omnirt.server.lifecycle import Lifecycle
-from omnirt.server.openapi import openapi_route
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.route import Realtime
-from omnirt.server.speech import speech
-from omnirt.server.speech_stream import speech_stream
-from omnirt.server.transcription import TRANSCRIPTIONS, TRANSLATIONS, transcription
-from omnirt.server.videos import video_routes
-from omnirt.server.voices import voice_routes
+from omnirt.server.routes.chat import chat_completions
+from omnirt.server.routes.health import health_routes
+from omnirt.server.routes.images import images
+from omnirt.server.routes.openapi import openapi_route
+from omnirt.server.routes.speech import speech
+from omnirt.server.routes.speech_stream import speech_stream
+from omnirt.server.routes.transcription import TRANSCRIPTIONS, TRANSLATIONS, transcription
+from omnirt.server.routes.videos import video_routes
+from omnirt.server.routes.voices import voice_routes
 
 
 def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
@@ -75,4 +75,4 @@ def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> 
     routes.append(openapi_route(routes))
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
-    return Gate(routed, engine, options, lifecycle)
+    return AdmissionMiddleware(routed, engine, options, lifecycle)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from omnirt.errors import UnavailableError
-from omnirt.server.exchange import Exchange
+from omnirt.server.http.context import RequestContext
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _IDLE_CHECK_S = 0.1
 class Lifecycle:
     def __init__(self) -> None:
         self.phase: Literal["loading", "serving", "draining"] = "loading"
-        self._running: set[Exchange] = set()
+        self._running: set[RequestContext] = set()
         self._emptied = asyncio.Event()
 
     @property
@@ -27,7 +27,7 @@ class Lifecycle:
         return _PROBLEMS.get(self.phase)
 
     @contextmanager
-    def running(self, exchange: Exchange) -> Iterator[None]:
+    def running(self, exchange: RequestContext) -> Iterator[None]:
         if self.phase == "serving":  # What comes during a drain must not prolong it.
             self._running.add(exchange)
         try:
@@ -55,7 +55,7 @@ class Lifecycle:
 
     async def _close_idle(self) -> None:
         """Only those found idle twice in a row, since one turn may be several events that follow each other at once."""
-        before: set[Exchange] = set()
+        before: set[RequestContext] = set()
         while True:
             idle = {exchange for exchange in self._running if exchange.is_idle()}
             for exchange in idle & before:

@@ -12,18 +12,17 @@ from signal import SIGINT, SIGTERM
 
 import uvicorn
 
-from omnirt.engine.core import Engine
+from omnirt.engine.engine import Engine
 from omnirt.errors import ConfigError
 from omnirt.server.app import create_app
-from omnirt.server.connections import Connections
-from omnirt.server.descriptors import connection_limit
-from omnirt.server.exchange import PARTING_S
-from omnirt.server.http_protocol import HttpProtocol
+from omnirt.server.http.connections import Connections, connection_limit
+from omnirt.server.http.context import PARTING_S
+from omnirt.server.http.http_protocol import HttpProtocol
+from omnirt.server.http.quota import Quota
+from omnirt.server.http.websocket import LARGEST_FRAME
+from omnirt.server.http.websocket_protocol import WebSocketProtocol
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
-from omnirt.server.quota import Quota
-from omnirt.server.sockets import LARGEST_FRAME
-from omnirt.server.websocket_protocol import WebSocketProtocol
 
 logger = logging.getLogger(__name__)
 

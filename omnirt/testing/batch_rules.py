@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from omnirt.runtime.messages import Append, EndInput, Rows, Snapshot, Text
+from omnirt.protocol.stage import Append, EndInput, Snapshot, TextDelta, TokenInputs
 from omnirt.testing.driver import Driver
 from omnirt.testing.probes import StrictChunk, Vocoder
 from omnirt.testing.reference import ReferencePlatform
@@ -16,15 +16,17 @@ def logit_bound(dtype: torch.dtype) -> float:
     return 1e-4 if dtype == torch.float32 else 0.05
 
 
-def _teacher_forced(stage: Driver, prompt: Rows, rest: list[int]) -> torch.Tensor:
+def _teacher_forced(stage: Driver, prompt: TokenInputs, rest: list[int]) -> torch.Tensor:
     """The logits of every row: the prompt's from a prefill, and the rest from a decode step each."""
-    stage.submit("forced", Append(prompt), *(Append(Rows([token])) for token in rest), hidden_from=0, max_tokens=1)
+    stage.submit(
+        "forced", Append(prompt), *(Append(TokenInputs([token])) for token in rest), hidden_from=0, max_tokens=1
+    )
     stage.drain()
     logits: torch.Tensor = stage.model.logits(stage.hidden("forced"))
     return logits.cpu()
 
 
-def _exact(prompt: Rows, rest: list[int]) -> torch.Tensor:
+def _exact(prompt: TokenInputs, rest: list[int]) -> torch.Tensor:
     length = len(prompt.token_ids) + len(rest)
     return _teacher_forced(Rig(ReferencePlatform()).actor(blocks=length, context=length), prompt, rest)
 
@@ -38,7 +40,7 @@ class BatchRules:
             stage.step()
         stage.drain()
         for index, (name, voice) in enumerate(voices.items()):
-            assert [item.text for item in stage.items(name) if isinstance(item, Text)] == [voice] * (3 + index)
+            assert [item.text for item in stage.items(name) if isinstance(item, TextDelta)] == [voice] * (3 + index)
 
     def test_missing_required_entry_fails_that_request_alone(self, rig: Rig) -> None:
         stage = rig.stepwise(Vocoder(payload_type=StrictChunk))
@@ -92,7 +94,7 @@ class BatchRules:
     def test_tokens_in_the_served_dtype_are_the_references_best_despite_hits_and_preemption(self, rig: Rig) -> None:
         own = Rig(rig.platform, rig.platform.dtypes()[0])
         stage, shared = own.actor(blocks=5), rig.prompt(rig.block).token_ids
-        prompts = [Rows(shared + rig.prompt(rig.block - 3 - n, n + 1).token_ids) for n in range(3)]
+        prompts = [TokenInputs(shared + rig.prompt(rig.block - 3 - n, n + 1).token_ids) for n in range(3)]
         for n, prompt in enumerate(prompts):
             stage.submit(str(n), Append(prompt), EndInput(), max_tokens=10)
             stage.step()
@@ -100,7 +102,7 @@ class BatchRules:
         assert stage.runner.load().preemptions and stage.finish("2").usage.cached_tokens == rig.block
         for n, prompt in enumerate(prompts):
             tokens = stage.tokens(str(n))
-            logits = _exact(Rows(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
+            logits = _exact(TokenInputs(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
             shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
             assert shortfall.max() <= logits.abs().max() * logit_bound(own.dtype)
 

@@ -11,8 +11,8 @@ import inspect
 import pytest
 import torch
 
-from omnirt.platforms.base import Platform
-from omnirt.runtime.runner import ModelRunner, rules
+from omnirt.device.platform import Platform
+from omnirt.runner.model_runner import ModelRunner, rules
 from omnirt.testing.batch_rules import BatchRules
 from omnirt.testing.input_rules import InputRules
 from omnirt.testing.mesh_rules import MeshRules

@@ -7,10 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Audio, Finish, Hidden, Item, SamplingParams, StageOutput, Text, Update
-from omnirt.runtime.model import StageModel
-from omnirt.runtime.scheduler import Capacity
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import Platform
+from omnirt.protocol.stage import (
+    AudioChunk,
+    Finish,
+    HiddenStates,
+    OutputItem,
+    SamplingParams,
+    StageOutput,
+    TextDelta,
+    Update,
+)
+from omnirt.runner.interfaces import StageModel
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +27,11 @@ _MOST_STEPS = 10_000
 
 
 class Driver:
-    def __init__(self, model: StageModel, platform: Platform, capacity: Capacity, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: StageModel, platform: Platform, scheduler_config: SchedulerConfig, dtype: torch.dtype
+    ) -> None:
         self.model: Any = model
-        self.runner = platform.runner_class()(model, platform, capacity, dtype)
+        self.runner = platform.runner_class()(model, platform, scheduler_config, dtype)
         self.outputs: dict[str, list[StageOutput]] = defaultdict(list)
 
     def submit(self, request_id: str, *updates: Update, hidden_from: int | None = None, **sampling: Any) -> None:
@@ -54,18 +65,18 @@ class Driver:
             self.step()
         raise AssertionError(f"the stage still has work after {_MOST_STEPS} steps")
 
-    def items(self, request_id: str, epoch: int | None = None) -> list[Item]:
+    def items(self, request_id: str, epoch: int | None = None) -> list[OutputItem]:
         return [item for output in self.outputs[request_id] if epoch in (None, output.epoch) for item in output.items]
 
     def tokens(self, request_id: str, epoch: int | None = None) -> list[int]:
-        texts = [item for item in self.items(request_id, epoch) if isinstance(item, Text)]
+        texts = [item for item in self.items(request_id, epoch) if isinstance(item, TextDelta)]
         return [text.token_id for text in texts if text.token_id is not None]
 
     def chunks(self, request_id: str) -> list[list[float]]:
-        return [item.samples.tolist() for item in self.items(request_id) if isinstance(item, Audio)]
+        return [item.samples.tolist() for item in self.items(request_id) if isinstance(item, AudioChunk)]
 
     def hidden(self, request_id: str) -> Tensor:
-        return torch.cat([item.states for item in self.items(request_id) if isinstance(item, Hidden)])
+        return torch.cat([item.states for item in self.items(request_id) if isinstance(item, HiddenStates)])
 
     def finish(self, request_id: str) -> Finish:
         """How the request ended. That happens once, and nothing follows it."""

@@ -4,33 +4,33 @@ from collections.abc import Sequence
 
 import pytest
 
-from omnirt.runtime.edge import Edge, Link
-from omnirt.runtime.messages import (
+from omnirt.protocol.stage import (
     Append,
     EndInput,
     EndTurn,
     Finish,
-    Item,
-    Media,
+    MultiModalItem,
+    OutputItem,
     ReplacePrompt,
-    Rows,
     Snapshot,
-    Text,
+    TextDelta,
+    TokenInputs,
     Update,
     Usage,
 )
+from omnirt.runner.input_processor import StageFeeder, StageInputProcessor
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.rig import Rig
 
 
-class _Windows(Edge):
+class _Windows(StageInputProcessor):
     """Sends codes on in windows of three, numbered from 0."""
 
     def __init__(self) -> None:
         self.reset()
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
-        self._codes += [item.token_id for item in items if isinstance(item, Text)]
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
+        self._codes += [item.token_id for item in items if isinstance(item, TextDelta)]
         updates: list[Update] = []
         while len(self._codes) >= self._sent + 3:
             updates.append(Snapshot({"sequence": self._sent // 3, "codes": self._codes[self._sent : self._sent + 3]}))
@@ -93,14 +93,14 @@ class InputRules:
     def test_unmarked_rows_append(self, rig: Rig) -> None:
         first, second = rig.prompt(rig.block + 5), rig.prompt(9, seed=1)
         both = rig.alone(first, second, max_tokens=4)
-        assert both[4:] == rig.alone(Rows(first.token_ids + both[:3] + second.token_ids), max_tokens=4)
+        assert both[4:] == rig.alone(TokenInputs(first.token_ids + both[:3] + second.token_ids), max_tokens=4)
         assert both[4:] != rig.alone(second, max_tokens=4)
 
     @pytest.mark.parametrize("steps", [0, 1, 5, 50], ids=["waiting", "prefilling", "decoding", "computed"])
     def test_replaced_prompt_frees_kv_and_encoder_state_and_starts_afresh(self, rig: Rig, steps: int) -> None:
         old, new = rig.prompt(3 * rig.block, picture=1), rig.prompt(rig.block + 3, seed=1)
         stage = rig.actor(rows=rig.block)
-        stage.submit("a", Append(Rows(old.token_ids, old.media, Media(rig.noise(1, 0)))), max_tokens=8)
+        stage.submit("a", Append(TokenInputs(old.token_ids, old.media, MultiModalItem(rig.noise(1, 0)))), max_tokens=8)
         stage.step(steps)
         assert (stage.holds()[1] >= 3 and stage.model.encodings.alive) if steps else stage.holds() == (0, 0)
         stage.update("a", ReplacePrompt(new), EndInput())
@@ -129,7 +129,7 @@ class InputRules:
         assert len(stage.tokens("a", epoch=1)) == 4
 
     def test_replaced_prompt_resets_the_edges_watermark(self, rig: Rig) -> None:
-        stage, link = rig.actor(), Link(_Windows())
+        stage, link = rig.actor(), StageFeeder(_Windows())
         stage.submit("a", Append(rig.prompt(5)), max_tokens=6)
         stage.step(4)
         stage.update("a", ReplacePrompt(rig.prompt(5, seed=1)))

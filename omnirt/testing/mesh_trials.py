@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Mesh
 from omnirt.parallel.sequence import share, shares, whole
 from omnirt.parallel.tiles import spread
 from omnirt.parallel.usp import usp_attention
-from omnirt.platforms.base import Platform
 from omnirt.testing.op_parity import Trial
 
 _WIDTH, _HEAD_DIM = 24, 16

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import Tensor
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape, Platform
 from omnirt.kernels import reference
 from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, Rotary
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.scheduler import Capacity
 from omnirt.testing.probes import Vocoder
 
 BOUNDS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -133,7 +133,9 @@ class OpParity:
             [2 * size + 10, 2 * size + 1, 5],
         ]
         for trial in trials:
-            metadata = platform.runner_class()(Vocoder(), platform, Capacity(1, 1), trial.dtype).attention_metadata
+            metadata = platform.runner_class()(
+                Vocoder(), platform, SchedulerConfig(1, 1), trial.dtype
+            ).attention_metadata
             (cache,) = platform.allocate_kv(KvShape(1, kv_heads, head_dim), blocks, trial.dtype)
             exact = KvLayer(*torch.zeros(2, blocks, size, kv_heads, head_dim))
             tables = trial.order(blocks).view(3, -1).tolist()

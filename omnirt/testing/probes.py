@@ -10,11 +10,18 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from omnirt.models.decoder.network import Decoder
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Audio, Frames, Media, Progress, Rows, SamplingParams, Text
-from omnirt.runtime.model import Autoregressive, Decision, Input, Proposal, RowBatch, Stepwise
-from omnirt.runtime.sampler import Sampler, draw
+from omnirt.device.platform import Platform
+from omnirt.layers.decoder import Decoder
+from omnirt.protocol.stage import AudioChunk, Frames, MultiModalItem, Progress, SamplingParams, TextDelta, TokenInputs
+from omnirt.runner.interfaces import (
+    AsyncStepOutput,
+    AutoregressiveModel,
+    ForwardBatch,
+    StageInput,
+    StepOutput,
+    StepwiseModel,
+)
+from omnirt.runner.sampler import SamplerState, sample_tokens
 
 
 class Census:
@@ -42,14 +49,14 @@ class Script(Struct):
 
 @dataclass
 class _Part:
-    sampler: Sampler
+    sampler: SamplerState
     script: Script = field(default_factory=Script)
     lines: list[Tensor] = field(default_factory=list)
     token: int | None = None  # drawn, and waiting for its line
     length: int = 0
 
 
-class Actor(Autoregressive[Script, _Part]):
+class Actor(AutoregressiveModel[Script, _Part]):
     """The shared decoder, writing `max_tokens` tokens an answer, each labelled with its request's voice."""
 
     payload_type = Script
@@ -61,42 +68,42 @@ class Actor(Autoregressive[Script, _Part]):
         self.states, self.encodings = Census(), Census()
         self.window: int | None = None  # with this, it declares a sliding policy
         self._platform = platform
-        self.trunk, self._decoder = decoder.whole(), decoder
+        self.backbone, self._decoder = decoder.whole(), decoder
         self._head = platform.linear(decoder.embedding)
 
     def open(self, sampling: SamplingParams) -> _Part:
-        state: _Part = self.states.track(_Part(Sampler(sampling)))
+        state: _Part = self.states.track(_Part(SamplerState(sampling)))
         return state
 
-    def receive(self, state: _Part, update: Input[Script] | None) -> Decision:
+    def add_input(self, state: _Part, update: StageInput[Script] | None) -> StepOutput:
         if update is None:
-            return Decision()
+            return StepOutput()
         state.script = update.payload
         if update.payload.lines is not None:
             state.lines += update.payload.lines
-        return Decision(feed=update.rows if update.rows.token_ids else self._next_row(state))
+        return StepOutput(feed=update.inputs if update.inputs.token_ids else self._next_row(state))
 
-    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+    def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         return [self.encodings.track(self._platform.upload(item.data).tanh()) for item in media]
 
-    def embed(self, batch: RowBatch) -> Tensor:
-        if any(span.state.script.failing for span in batch.spans):
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        if any(span.state.script.failing for span in batch.slices):
             raise ArithmeticError("as scripted")
         return self._decoder.embed(batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
 
-    def decide(self, hidden: Tensor, states: Sequence[_Part]) -> Proposal:
-        drawn = draw(self.logits(hidden), [state.sampler for state in states], self._platform)
-        return Proposal(drawn, partial(self._conclude, states))
+    def sample(self, hidden: Tensor, states: Sequence[_Part]) -> AsyncStepOutput:
+        drawn = sample_tokens(self.logits(hidden), [state.sampler for state in states], self._platform)
+        return AsyncStepOutput(drawn, partial(self._conclude, states))
 
-    def _conclude(self, states: Sequence[_Part], tokens: list[int]) -> list[Decision]:
+    def _conclude(self, states: Sequence[_Part], tokens: list[int]) -> list[StepOutput]:
         decisions = []
         for state, token in zip(states, tokens, strict=True):
             state.sampler.accept(token)
             state.length += 1
-            decisions.append(decision := Decision([Text(state.script.voice, token)], generated=1))
+            decisions.append(decision := StepOutput([TextDelta(state.script.voice, token)], generated=1))
             if state.length == state.sampler.params.max_tokens:
                 state.length, decision.end = 0, "length"
             elif state.script.lines is None and not state.lines:
@@ -106,17 +113,17 @@ class Actor(Autoregressive[Script, _Part]):
                 decision.feed = self._next_row(state)
         return decisions
 
-    def slide(self, state: _Part, history: Rows) -> Rows | None:
-        return None if self.window is None else Rows(history.token_ids[-self.window :])
+    def slide(self, state: _Part, history: TokenInputs) -> TokenInputs | None:
+        return None if self.window is None else TokenInputs(history.token_ids[-self.window :])
 
-    def _next_row(self, state: _Part) -> Rows | None:
+    def _next_row(self, state: _Part) -> TokenInputs | None:
         if state.token is None or (state.script.lines is not None and not state.lines):
             return None
         token, state.token = state.token, None
         if not state.lines:
-            return Rows([token])
+            return TokenInputs([token])
         row = self._decoder.embedding[token] + self._platform.upload(state.lines.pop(0))
-        return Rows([token], [Media(row[None], length=1, encoded=True)])
+        return TokenInputs([token], [MultiModalItem(row[None], length=1, encoded=True)])
 
 
 class Chunk(Struct):
@@ -136,7 +143,7 @@ class _Voice:
     offset: float = 0.0
 
 
-class Vocoder(Stepwise[Any, _Voice]):
+class Vocoder(StepwiseModel[Any, _Voice]):
     """A chunked model: a sample for each code, `code * gain + voice`."""
 
     batch_size = 4
@@ -150,13 +157,13 @@ class Vocoder(Stepwise[Any, _Voice]):
         state: _Voice = self.states.track(_Voice())
         return state
 
-    def step(self, jobs: Sequence[tuple[_Voice, Input[Chunk] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Voice, StageInput[Chunk] | None]]) -> list[StepOutput]:
         decisions = []
         for state, update in jobs:
             chunk = update.payload if update else Chunk()
             state.offset = state.offset if chunk.voice is None else chunk.voice
             samples = torch.tensor(chunk.codes) * chunk.gain + state.offset
-            decisions.append(Decision([Audio(samples, 1)] if chunk.codes else [], end="stop"))
+            decisions.append(StepOutput([AudioChunk(samples, 1)] if chunk.codes else [], end="stop"))
         return decisions
 
 
@@ -170,7 +177,7 @@ class _Schedule:
     done: int = 0
 
 
-class Denoiser(Stepwise[Canvas, _Schedule]):
+class Denoiser(StepwiseModel[Canvas, _Schedule]):
     """A denoising model, which halves its latents at each noise level."""
 
     payload_type = Canvas
@@ -178,12 +185,12 @@ class Denoiser(Stepwise[Canvas, _Schedule]):
     def open(self, sampling: SamplingParams) -> _Schedule:
         return _Schedule()
 
-    def step(self, jobs: Sequence[tuple[_Schedule, Input[Canvas] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Schedule, StageInput[Canvas] | None]]) -> list[StepOutput]:
         ((state, update),) = jobs
         if update is None:
-            return [Decision(end="stop")]
+            return [StepOutput(end="stop")]
         state.done += 1
-        decision = Decision([Progress(state.done, update.payload.steps)])
+        decision = StepOutput([Progress(state.done, update.payload.steps)])
         if state.done == update.payload.steps:
             decision.items.append(Frames(update.payload.latents / 2**state.done))
             decision.end = "stop"

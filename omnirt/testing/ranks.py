@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omnirt.parallel.group import Group, GroupOf, RankLost
-from omnirt.parallel.mesh import Degrees, Mesh, make_mesh
+from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
 
 T = TypeVar("T")
 _Key = tuple[object, ...]
@@ -141,22 +141,22 @@ def ranks(size: int, follow: Callable[[Group], None]) -> Iterator[Group]:
         yield groups[0]
 
 
-def on_mesh(degrees: Degrees, work: Callable[[Mesh], T]) -> list[T]:
+def on_mesh(parallel_config: ParallelConfig, work: Callable[[Mesh], T]) -> list[T]:
     """What `work` returns on each rank, in inference mode. Ranks that wait for each other in vain raise `RankLost`."""
-    room, members = _Room(degrees.ranks), range(degrees.ranks)
+    room, members = _Room(parallel_config.ranks), range(parallel_config.ranks)
     results: dict[int, T] = {}
     errors: list[BaseException] = []
 
     def run(rank: int) -> None:
         try:
-            mesh = make_mesh(degrees, members, room.groups(rank))
+            mesh = make_mesh(parallel_config, members, room.groups(rank))
             assert mesh is not None
             with torch.inference_mode():
                 results[rank] = work(mesh)
         except BaseException as error:
             errors.append(error)
 
-    with _others(room, degrees.ranks, run):
+    with _others(room, parallel_config.ranks, run):
         run(0)
     if errors:
         raise errors[0]

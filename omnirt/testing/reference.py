@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from omnirt.platforms.base import Platform
-from omnirt.runtime.runner import ModelRunner
+from omnirt.device.platform import Platform
+from omnirt.runner.model_runner import ModelRunner
 
 
 class ReferencePlatform(Platform):

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from omnirt.runtime.messages import (
+from omnirt.protocol.stage import (
     Append,
     EndInput,
     Frames,
-    Hidden,
-    Media,
+    HiddenStates,
+    MultiModalItem,
     Progress,
     ReplacePrompt,
-    Rows,
     Snapshot,
+    TokenInputs,
     Update,
     Usage,
 )
@@ -38,7 +38,7 @@ class ResourceRules:
         stage.drain()
         assert len(stage.hidden("a")) == 15 + 11
         tokens = stage.tokens("a")
-        assert tokens[6:] == rig.alone(Rows((prompt.token_ids + tokens[:6])[-8:]), max_tokens=6)
+        assert tokens[6:] == rig.alone(TokenInputs((prompt.token_ids + tokens[:6])[-8:]), max_tokens=6)
 
     def test_counts_are_true_cold_and_on_a_prefix_hit(self, rig: Rig) -> None:
         stage, length = rig.actor(rows=rig.block + 1), 3 * rig.block
@@ -79,7 +79,7 @@ class ResourceRules:
         stage, old = rig.actor(), rig.prompt(2 * rig.block + 1)
         stage.submit("call", Append(old), max_tokens=1)
         stage.drain()
-        stage.update("call", ReplacePrompt(Rows([*old.token_ids[: rig.block], 0, 0])), EndInput())
+        stage.update("call", ReplacePrompt(TokenInputs([*old.token_ids[: rig.block], 0, 0])), EndInput())
         stage.submit("other", Append(old), EndInput(), max_tokens=1)
         stage.drain()
         assert [stage.finish(name).usage.cached_tokens for name in ("call", "other")] == [rig.block] * 2
@@ -93,14 +93,16 @@ class ResourceRules:
             stage.submit("a", Append(prompt), EndInput(), hidden_from=rig.block + 1, max_tokens=2 * rig.block)
             stage.drain()
         assert tight.runner.load().preemptions and tight.finish("a").usage.cached_tokens == rig.block
-        assert next(item for item in tight.items("a") if isinstance(item, Hidden)).start == rig.block + 1
+        assert next(item for item in tight.items("a") if isinstance(item, HiddenStates)).start == rig.block + 1
         assert len(cold.hidden("a")) == 3 * rig.block + 2
         torch.testing.assert_close(tight.hidden("a"), cold.hidden("a"), atol=1e-3, rtol=1e-3)
 
     @pytest.mark.parametrize("way", ["finish", "error", "abort", "abort in flight", "context full", "bad update"])
     def test_every_way_out_returns_blocks_slot_and_state(self, rig: Rig, way: str) -> None:
         stage, prompt = rig.actor(context=3 * rig.block), rig.prompt(2 * rig.block, picture=1)
-        stage.submit("a", Append(Rows(prompt.token_ids, prompt.media, Media(rig.noise(1, 0)))), max_tokens=3)
+        stage.submit(
+            "a", Append(TokenInputs(prompt.token_ids, prompt.media, MultiModalItem(rig.noise(1, 0)))), max_tokens=3
+        )
         stage.step(2)
         assert (stage.holds(), stage.model.states.alive, stage.model.encodings.alive) == ((1, 3), 1, 1)
         if way.startswith("abort"):

@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch import Tensor
 
+from omnirt.core.scheduler import SchedulerConfig
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.models.decoder.network import Decoder
-from omnirt.models.weights import Weights
+from omnirt.layers.decoder import Decoder
+from omnirt.loader.weights import Weights
 from omnirt.parallel.group import Group
-from omnirt.runtime.messages import Append, EndInput, Rows
-from omnirt.runtime.scheduler import Capacity
-from omnirt.runtime.split import Follower
+from omnirt.protocol.stage import Append, EndInput, TokenInputs
+from omnirt.runner.tensor_parallel import ShardWorker
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.driver import Driver
 from omnirt.testing.probes import Actor
@@ -37,7 +37,7 @@ class _Cramped(Decoder):
 @contextlib.contextmanager
 def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) -> Iterator[Driver]:
     checkpoint = tiny_decoder(family)
-    config, capacity = copy.copy(checkpoint.config), Capacity(4, 512, 4 * rig.block, 16, graphs=False)
+    config, scheduler_config = copy.copy(checkpoint.config), SchedulerConfig(4, 512, 4 * rig.block, 16, graphs=False)
     if family == "qwen3_moe" and rig.dtype is not torch.float32:
         config.num_experts_per_tok = config.num_experts  # Else rounding decides between two that are nearly tied.
 
@@ -48,10 +48,10 @@ def _split(rig: Rig, family: str, size: int, cramped_rank: int | None = None) ->
         return decoder
 
     def follow(group: Group) -> None:
-        Follower(shard(group), rig.platform, rig.dtype, capacity).serve(contextlib.nullcontext())
+        ShardWorker(shard(group), rig.platform, rig.dtype, scheduler_config).serve(contextlib.nullcontext())
 
     with ranks(size, follow) as group:
-        yield Driver(Actor(rig.platform, shard(group)), rig.platform, capacity, rig.dtype)
+        yield Driver(Actor(rig.platform, shard(group)), rig.platform, scheduler_config, rig.dtype)
 
 
 class SplitRules:
@@ -61,7 +61,7 @@ class SplitRules:
         for count in (1, size):
             with _split(rig, family, count) as stage:
                 for name, prompt in (("a", rig.prompt(rig.block + 1, picture=1)), ("b", rig.prompt(3, seed=1))):
-                    stage.submit(name, Append(prompt), Append(Rows([7])), hidden_from=0, max_tokens=1)
+                    stage.submit(name, Append(prompt), Append(TokenInputs([7])), hidden_from=0, max_tokens=1)
                 stage.drain()
                 logits.append(stage.model.logits(torch.cat([stage.hidden("a"), stage.hidden("b")])).cpu())
         bound = float(logits[0].abs().max()) * logit_bound(rig.dtype)

@@ -1,26 +1,15 @@
 """Separates a model's reasoning from its answer. Every family and both engines use this parser."""
 
 from collections.abc import Callable
-from typing import Literal
 
-from msgspec import Struct
+from omnirt.protocol.stage import END_THINK, THINK, ReasoningFormat
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-THINK, END_THINK = "<think>", "</think>"
 REASONING_TAGS = (
     (THINK, END_THINK),
     ("<seed:think>", "</seed:think>"),
     ("[THINK]", "[/THINK]"),
     ("<thought>", "</thought>"),
 )
-
-
-class ReasoningFormat(Struct, frozen=True):
-    start: str = THINK
-    end: str = END_THINK
-    # "open": the prompt has begun the block. "none": it has closed one, or the model is not known to write any.
-    state: Literal["none", "optional", "open"] = "none"
 
 
 class ReasoningParser:

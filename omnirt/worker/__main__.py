@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from omnirt import logs
-from omnirt.importing import uncollected
+from omnirt.importing import gc_paused
 
 logger = logging.getLogger("omnirt.worker")
 
@@ -46,30 +46,31 @@ def _outlive_nobody(folder: str, encoded_launch: Future[bytes]) -> None:
 
 def _serve(encoded_launch: Future[bytes]) -> None:
     # Imported late: the thread that watches the engine must already run during these seconds.
-    with uncollected():
+    with gc_paused():
         import msgspec
         import zmq
 
         from omnirt.errors import OmnirtError
         from omnirt.platforms.discovery import hide_broken_backends
+        from omnirt.protocol.worker import Address, WorkerCommand, WorkerEvent, WorkerFailed, WorkerReady
         from omnirt.worker import sockets
+        from omnirt.worker.config import WorkerConfig
+        from omnirt.worker.connector import PeerSender
         from omnirt.worker.loading import load_stages
         from omnirt.worker.loop import StepLoop
-        from omnirt.worker.post import Post
-        from omnirt.worker.protocol import Address, Broken, Command, Launch, Notice, Ready
         from omnirt.worker.router import Router
 
         for name in itertools.takewhile(lambda _: not encoded_launch.done(), _LIKELY):
             hide_broken_backends()
             import_module(name)
 
-    launch, context = msgspec.msgpack.decode(encoded_launch.result(), type=Launch), zmq.Context()
+    launch, context = msgspec.msgpack.decode(encoded_launch.result(), type=WorkerConfig), zmq.Context()
     notices = sockets.connect(context, launch.notices, launch.secret)
     inbox, endpoint = sockets.listen(context, launch.host, f"inbox-{launch.process}", launch.secret)
-    unpack = sockets.Unpacker[Command](Command, launch.host.shared_folder)
+    unpack = sockets.Unpacker[WorkerCommand](WorkerCommand, launch.host.shared_folder)
     numbers = itertools.count()
 
-    def send(notice: Notice) -> None:
+    def send(notice: WorkerEvent) -> None:
         sockets.send(notices, (next(numbers), notice))
 
     def listen() -> None:
@@ -82,10 +83,10 @@ def _serve(encoded_launch: Future[bytes]) -> None:
     except Exception as error:
         if not isinstance(error, OmnirtError):
             logger.exception("loading failed")
-        send(Broken(str(error)))
+        send(WorkerFailed(str(error)))
         threading.Event().wait()  # The engine reads the cause, and then ends this process.
-    loop = StepLoop(Router(hosted.stages, hosted.link_to, Post(context, launch.host, launch.secret)), send)
-    send(Ready(Address(endpoint, launch.host)))
+    loop = StepLoop(Router(hosted.stages, hosted.link_to, PeerSender(context, launch.host, launch.secret)), send)
+    send(WorkerReady(Address(endpoint, launch.host)))
     timeouts = {stage.stage: stage.stall_timeout_s for stage in launch.stages}
     _in_background(listen)
     _in_background(partial(loop.relay, woken))

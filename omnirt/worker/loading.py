@@ -10,21 +10,22 @@ from dataclasses import dataclass
 
 import torch
 
-from omnirt.importing import uncollected
-from omnirt.models.base import StageSetup, StageSpec
-from omnirt.models.diffusion.base import PainterSpec, Studio
-from omnirt.models.registry import open_pipeline
+from omnirt.device.platform import Platform
+from omnirt.importing import gc_paused
 from omnirt.parallel.group import join
 from omnirt.parallel.mesh import Mesh, make_mesh
-from omnirt.platforms.base import Platform
+from omnirt.pipelines.base import StageSetup, StageSpec
+from omnirt.pipelines.diffusion import DiffusionSpec, LoadContext
+from omnirt.pipelines.registry import open_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.runtime.denoising import Denoising, Rank
-from omnirt.runtime.edge import Link
-from omnirt.runtime.messages import Payload, SamplingParams
-from omnirt.runtime.split import Follower
-from omnirt.runtime.stage import Stage, rehearse
+from omnirt.protocol.stage import Payload, SamplingParams
+from omnirt.protocol.worker import StageLoaded
+from omnirt.runner.denoising import DenoisingModel, DiffusionWorker
+from omnirt.runner.input_processor import StageFeeder
+from omnirt.runner.stage import Stage, dummy_run
+from omnirt.runner.tensor_parallel import ShardWorker
+from omnirt.worker.config import WorkerConfig, WorkerStageConfig
 from omnirt.worker.profiling import Measured, fit, measure
-from omnirt.worker.protocol import Launch, Loaded, StageLaunch
 
 _WARM_STEPS = 3
 
@@ -34,15 +35,15 @@ GiveUp = Callable[[str], None]
 @dataclass(frozen=True, slots=True)
 class Hosted:
     stages: dict[int, Stage]  # in the pipeline's order
-    followers: list[Follower | Rank]  # its ranks of stages that another process leads
-    link_to: Callable[[int, Payload], Link]
+    followers: list[ShardWorker | DiffusionWorker]  # its ranks of stages that another process leads
+    link_to: Callable[[int, Payload], StageFeeder]
 
 
 @dataclass(frozen=True, slots=True)
 class _Part:
     """What this process holds of a stage."""
 
-    settings: StageLaunch
+    settings: WorkerStageConfig
     spec: StageSpec  # split, quantized and arranged
     setup: StageSetup
     mesh: Mesh
@@ -54,16 +55,18 @@ class _Part:
     @property
     def unmeasured_bytes(self) -> int:
         """What must stay free for its steps, if the worker does not measure them."""
-        if self.leads and not self.settings.arrangement:
+        if self.leads and not self.settings.diffusion_config:
             return 0
-        capacity = self.setup.capacity
-        return self.spec.working_bytes(self.setup.dtype, capacity.slots, capacity.max_num_batched_tokens)
+        scheduler_config = self.setup.scheduler_config
+        return self.spec.working_bytes(
+            self.setup.dtype, scheduler_config.slots, scheduler_config.max_num_batched_tokens
+        )
 
 
 def load_stages(
-    launch: Launch, announce: Callable[[Loaded], None], wake: Callable[[], None], give_up: GiveUp
+    launch: WorkerConfig, announce: Callable[[StageLoaded], None], wake: Callable[[], None], give_up: GiveUp
 ) -> Hosted:
-    with uncollected():
+    with gc_paused():
         platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
     parts = {
         settings.stage: _part_of(specs[settings.stage], settings, mesh, platform, wake)
@@ -78,7 +81,7 @@ def load_stages(
     for index, part in parts.items():
         if part.leads:
             led[index], seconds = aside[index].result() if index in aside else _lead(part, give_up)
-            announce(Loaded(index, seconds, part.spec.describe(part.setup)))
+            announce(StageLoaded(index, seconds, part.spec.describe(part.setup)))
         else:
             followers.append(_follow(part, give_up))
         return_free_memory()
@@ -86,29 +89,35 @@ def load_stages(
     # The collector need never walk the libraries and weights again, which would pause every stream.
     gc.freeze()
     return Hosted(
-        stages, followers, lambda stage, options: Link(specs[stage].edge(options), parts[stage].settings.streams_input)
+        stages,
+        followers,
+        lambda stage, options: StageFeeder(specs[stage].input_processor(options), parts[stage].settings.streams_input),
     )
 
 
-def _own_stages(launch: Launch, platform: Platform) -> list[tuple[StageLaunch, Mesh]]:
+def _own_stages(launch: WorkerConfig, platform: Platform) -> list[tuple[WorkerStageConfig, Mesh]]:
     own = [(settings, Mesh()) for settings in launch.stages if settings.processes == [launch.process]]
     if split := [settings for settings in launch.stages if len(settings.processes) > 1]:
         group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform)
         for settings in split:
-            if settings.arrangement:
-                mesh = make_mesh(settings.arrangement.degrees, settings.processes, group_of)
+            if settings.diffusion_config:
+                mesh = make_mesh(settings.diffusion_config.parallel_config, settings.processes, group_of)
             else:
                 mesh = Mesh(group) if (group := group_of(settings.processes)) else None
             own += [(settings, mesh)] if mesh else []
     return sorted(own, key=lambda pair: pair[0].stage)
 
 
-def _part_of(spec: StageSpec, settings: StageLaunch, mesh: Mesh, platform: Platform, wake: Callable[[], None]) -> _Part:
+def _part_of(
+    spec: StageSpec, settings: WorkerStageConfig, mesh: Mesh, platform: Platform, wake: Callable[[], None]
+) -> _Part:
     spec = spec.split(mesh.whole) if mesh.whole.size > 1 else spec
     spec = spec.quantized() if settings.int8 else spec
-    if isinstance(spec, PainterSpec) and settings.arrangement:
-        spec = spec.arranged(settings.arrangement)
-    setup = StageSetup(platform, getattr(torch, settings.dtype), settings.capacity, wake, settings.stall_timeout_s)
+    if isinstance(spec, DiffusionSpec) and settings.diffusion_config:
+        spec = spec.configured(settings.diffusion_config)
+    setup = StageSetup(
+        platform, getattr(torch, settings.dtype), settings.scheduler_config, wake, settings.stall_timeout_s
+    )
     return _Part(settings, spec, setup, mesh)
 
 
@@ -117,25 +126,27 @@ def _lead(part: _Part, give_up: GiveUp) -> tuple[Stage | Measured, float]:
     began, spec, setup = time.monotonic(), part.spec, part.setup
     loaded: Stage | Measured
     if rank := _painting_rank(part, give_up):
-        loaded = setup.runner(Denoising(rank))
-    elif setup.platform.dedicated_memory and (inputs := spec.heaviest(setup.capacity)):
+        loaded = setup.runner(DenoisingModel(rank))
+    elif setup.platform.dedicated_memory and (inputs := spec.profile_inputs(setup.scheduler_config)):
         loaded = measure(spec, setup, inputs)
     else:
         loaded = _warm(spec, spec.build(setup))
     return loaded, time.monotonic() - began
 
 
-def _follow(part: _Part, give_up: GiveUp) -> Follower | Rank:
+def _follow(part: _Part, give_up: GiveUp) -> ShardWorker | DiffusionWorker:
     """The leader's cache is as planned, or smaller."""
-    platform, dtype, capacity = part.setup.platform, part.setup.dtype, part.setup.capacity
-    return _painting_rank(part, give_up) or Follower(part.spec.load_shard(platform, dtype), platform, dtype, capacity)
+    platform, dtype, scheduler_config = part.setup.platform, part.setup.dtype, part.setup.scheduler_config
+    return _painting_rank(part, give_up) or ShardWorker(
+        part.spec.load_shard(platform, dtype), platform, dtype, scheduler_config
+    )
 
 
-def _painting_rank(part: _Part, give_up: GiveUp) -> Rank | None:
-    if not isinstance(part.spec, PainterSpec):
+def _painting_rank(part: _Part, give_up: GiveUp) -> DiffusionWorker | None:
+    if not isinstance(part.spec, DiffusionSpec):
         return None
-    studio = Studio(part.setup.platform, part.setup.dtype, part.spec.arrangement, part.mesh)
-    return Rank(part.spec.painter(studio), part.mesh, part.setup.platform, give_up)
+    studio = LoadContext(part.setup.platform, part.setup.dtype, part.spec.diffusion_config, part.mesh)
+    return DiffusionWorker(part.spec.load_pipeline(studio), part.mesh, part.setup.platform, give_up)
 
 
 def _with_caches(
@@ -151,8 +162,8 @@ def _with_caches(
 
 
 def _warm(spec: StageSpec, stage: Stage) -> Stage:
-    if (update := spec.warm_up()) is not None:
-        rehearse(stage, [update], SamplingParams(seed=0), _WARM_STEPS)
+    if (update := spec.warm_up_input()) is not None:
+        dummy_run(stage, [update], SamplingParams(seed=0), _WARM_STEPS)
     return stage
 
 

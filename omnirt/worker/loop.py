@@ -9,20 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from omnirt.errors import EngineError
-from omnirt.worker.loading import return_free_memory
-from omnirt.worker.protocol import (
+from omnirt.protocol.worker import (
     PULSE_S,
-    Abort,
-    Broken,
-    Command,
-    Conclude,
-    Feed,
-    Notice,
-    Parcel,
-    Pulse,
-    Reclassify,
-    Start,
+    AbortRequest,
+    AddRequest,
+    ChunkBatch,
+    FinishRequest,
+    Heartbeat,
+    ReclassifyRequest,
+    UpdateRequest,
+    WorkerCommand,
+    WorkerEvent,
+    WorkerFailed,
 )
+from omnirt.worker.loading import return_free_memory
 from omnirt.worker.router import Router
 
 IDLE_S = 3.0  # without a request; then the memory that steps have freed goes back to the system
@@ -31,7 +31,7 @@ _COLLECT_AFTER, _OBJECTS_PER_ROW = gc.get_threshold()[0], 32
 
 
 class StepLoop:
-    def __init__(self, router: Router, send: Callable[[Notice], None]) -> None:
+    def __init__(self, router: Router, send: Callable[[WorkerEvent], None]) -> None:
         self.device = threading.Lock()  # held for a step; a rank of another process's stage takes turns with it
         self._router = router
         self._send = send
@@ -42,27 +42,29 @@ class StepLoop:
         self._stepping: tuple[int, float] | None = None
         self._reported: object = None
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: WorkerCommand) -> None:
         with self._lock:
-            if isinstance(command, Parcel):
+            if isinstance(command, ChunkBatch):
                 for message in command.messages:
                     self._router.receive(message)
-            elif isinstance(command, Abort):
-                self._router.abort(command.leg)
-            elif isinstance(command, Conclude):
-                self._router.conclude(command.leg)
-            elif isinstance(command, Reclassify):
-                self._router.reclassify(command.leg, command.request_class)
-            elif isinstance(command, Feed):
-                self._router.feed(command.leg, command.update)
+            elif isinstance(command, AbortRequest):
+                self._router.abort(command.sub_request_id)
+            elif isinstance(command, FinishRequest):
+                self._router.conclude(command.sub_request_id)
+            elif isinstance(command, ReclassifyRequest):
+                self._router.reclassify(command.sub_request_id, command.request_class)
+            elif isinstance(command, UpdateRequest):
+                self._router.feed(command.sub_request_id, command.update)
             else:
                 self._router.expect(command)
                 # A step's own objects go with it. Counted as growth, they would have each large step walk all requests.
                 gc.set_threshold(_COLLECT_AFTER + _OBJECTS_PER_ROW * len(self._router))
                 stages = self._router.stages
-                ready = [stages[hop.stage].prepared(hop.prepare) for hop in command.route if hop.prepare is not None]
+                ready = [
+                    stages[hop.stage].prepared(hop.prepare) for hop in command.stage_requests if hop.prepare is not None
+                ]
                 if all(result is not None for result in ready):
-                    self._router.begin(command.leg, ready)
+                    self._router.begin(command.sub_request_id, ready)
                 else:
                     self._preparers.submit(self._prepare, command)
             self._report()
@@ -101,7 +103,7 @@ class StepLoop:
                 self._check_stalls(stall_timeouts_s)
                 self._router.check_edges(edge_timeout_s)
                 self._report()
-                self._send(Pulse(process.memory_info().rss))
+                self._send(Heartbeat(process.memory_info().rss))
                 self._changed.notify()
             if idle_pulses * PULSE_S == IDLE_S:
                 return_free_memory()
@@ -109,7 +111,7 @@ class StepLoop:
     def give_up(self, cause: str) -> None:
         """It never returns. A step that ended would let the next request in, before the engine has ended the worker."""
         with self._lock:
-            self._send(Broken(cause))
+            self._send(WorkerFailed(cause))
         threading.Event().wait()
 
     def _check_stalls(self, timeouts_s: Mapping[int, float]) -> None:
@@ -123,7 +125,7 @@ class StepLoop:
             stuck = step[0]
         else:
             return
-        self._send(Broken(f"stage {stuck} made no progress for {timeouts_s[stuck]:g} s"))
+        self._send(WorkerFailed(f"stage {stuck} made no progress for {timeouts_s[stuck]:g} s"))
 
     def _next_step(self) -> tuple[int, object]:
         stages = self._router.stages
@@ -139,20 +141,20 @@ class StepLoop:
             if self._router.carried == carried:
                 self._changed.wait()
 
-    def _prepare(self, start: Start) -> None:
+    def _prepare(self, start: AddRequest) -> None:
         ready = []
-        for hop in start.route:
+        for hop in start.stage_requests:
             try:
                 if hop.prepare is not None:
                     with self._lock:
-                        self._preparing[start.leg] = hop.stage, time.monotonic()
+                        self._preparing[start.sub_request_id] = hop.stage, time.monotonic()
                     ready.append(self._router.stages[hop.stage].prepare(hop.prepare))
             except Exception as error:
                 with self._lock:
-                    self._router.fail(start.leg, hop.stage, error)
+                    self._router.fail(start.sub_request_id, hop.stage, error)
         with self._lock:
-            del self._preparing[start.leg]
-            self._router.begin(start.leg, ready)
+            del self._preparing[start.sub_request_id]
+            self._router.begin(start.sub_request_id, ready)
             self._report()
             self._changed.notify()
         return_free_memory()
@@ -161,7 +163,7 @@ class StepLoop:
         try:
             report = self._router.collect(step)
         except EngineError as error:
-            self._send(Broken(str(error)))
+            self._send(WorkerFailed(str(error)))
             return
         # A block that was taken for a step is told with that step: a message of its own would wake the front end.
         state = report.requests, [(load.running, load.waiting) for load in report.loads.values()]

@@ -11,8 +11,8 @@ import msgspec
 import torch
 import zmq
 
-from omnirt.runtime import wire
-from omnirt.worker.protocol import Host
+from omnirt.protocol import serialization
+from omnirt.protocol.worker import Host
 
 T = TypeVar("T")
 Frames = list[bytes | memoryview]
@@ -63,7 +63,7 @@ def _socket(context: zmq.Context[Any], kind: int) -> zmq.Socket[Any]:
 def _pack(message: object, shared_folder: str | None) -> Frames:
     """The message, the name of a file in the receiver's `shared_folder` or nothing, and what is not in that file."""
     large: list[memoryview] = []
-    head = wire.encode(message, large)
+    head = serialization.encode(message, large)
     if large and shared_folder:
         path, sizes = Path(shared_folder, uuid.uuid4().hex), [len(part) for part in large]
         try:
@@ -94,7 +94,7 @@ def receive(socket: zmq.Socket[Any]) -> list[zmq.Frame]:
 
 class Unpacker(Generic[T]):
     def __init__(self, message_type: Any, shared_folder: str | None = None) -> None:
-        self._decoder = wire.Decoder[T](message_type)
+        self._decoder = serialization.Decoder[T](message_type)
         self._shared_folder = shared_folder
 
     def __call__(self, frames: Sequence[zmq.Frame]) -> T:

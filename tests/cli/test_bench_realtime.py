@@ -11,7 +11,7 @@ from websockets.sync.server import serve
 
 from omnirt.cli.bench.command import bench
 from omnirt.cli.bench.turn import Turn
-from tests.serving import LINDA, wait_until, wav
+from tests.support.server import LINDA, wait_until, wav
 
 STARTED, STOPPED = ({"type": f"input_audio_buffer.speech_{edge}"} for edge in ("started", "stopped"))
 FULL = {"type": "error", "error": {"code": "resource_exhausted", "message": "limit=1"}}

@@ -11,8 +11,8 @@ from omnirt.cli.main import app, main
 from omnirt.cli.tiny import tiny
 from omnirt.config.loader import load_deployment
 from omnirt.errors import ConfigError
-from tests.serving import OMNIRT, PIPER, SMOLLM, WHISPER
 from tests.support.paths import SHARED
+from tests.support.server import OMNIRT, PIPER, SMOLLM, WHISPER
 
 
 def plan(*arguments):

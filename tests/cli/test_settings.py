@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 
 from omnirt.cli.main import app
 from omnirt.config.loader import load_deployment
-from omnirt.engine.launching import jobs_of
-from omnirt.engine.plan import make_plan
-from omnirt.engine.setup import resolve, sources_required
+from omnirt.engine.planning.deployment import resolve_deployment, sources_required
+from omnirt.engine.planning.memory import make_plan
+from omnirt.engine.workers.launch import process_specs
 from omnirt.errors import ConfigError
-from omnirt.models.registry import Sources, open_pipeline
-from tests.serving import LINDA, PIPER
+from omnirt.pipelines.registry import Sources, open_pipeline
 from tests.support.paths import SHARED
+from tests.support.server import LINDA, PIPER
 
 
 def run(*arguments, **options):
@@ -96,14 +96,14 @@ def test_file_for_another_model_is_shown_but_never_serves_the_starter(tmp_path, 
     resolved = planned(tmp_path, f"{text}\nquantization: fp8")
     assert "memory_plan" not in resolved and resolved["refused"][0].startswith("quantization: 'fp8'")
     with pytest.raises(ConfigError, match="name the model to serve"):
-        sources_required(*resolve(None, tmp_path / "deploy.yaml", "cpu", {}))
+        sources_required(*resolve_deployment(None, tmp_path / "deploy.yaml", "cpu", {}))
 
 
 @pytest.mark.parametrize(("name", "model"), [("qwen3_omni_moe", "tiny_qwen3_omni"), ("cosyvoice3", "tiny_cosyvoice3")])
 def test_sample_resolves_with_its_model(request, name, model):
     if not (file := SHARED / "deploy-samples" / f"{name}.yaml").exists():
         pytest.skip("../shared/deploy-samples is absent")
-    deployment, sources = resolve(str(request.getfixturevalue(model)), file, "cuda", {})
+    deployment, sources = resolve_deployment(str(request.getfixturevalue(model)), file, "cuda", {})
     assert len(open_pipeline(sources).stages) == len(deployment.stages)
 
 
@@ -122,7 +122,7 @@ def test_stages_that_share_a_process_cannot_differ_in_a_variable(tiny_model):
         overrides = {0: {"env": {"A": "1"}}, 1: second}
         deployment, sources = load_deployment(stage_overrides=overrides), Sources(llm=str(tiny_model), tts=PIPER)
         plan = make_plan(open_pipeline(sources), deployment, None)
-        jobs = [jobs_of(worker, plan, deployment, sources, "cpu", None) for worker in plan.layout.workers]
+        jobs = [process_specs(worker, plan, deployment, sources, "cpu", None) for worker in plan.placement.workers]
         return [job.environment for (job,) in jobs]
 
     assert environments({"env": {"B": "2"}}) == [{"A": "1", "B": "2"}]

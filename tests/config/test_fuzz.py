@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from omnirt.errors import ConfigError
-from tests.fuzzing import SCALE, SEED, Mutator
+from tests.support.fuzzing import SCALE, SEED, Mutator
 
 TEXT = """\
 base_config: base.yaml
@@ -53,7 +53,7 @@ NAMES = ["~nobody-at-all/a.yaml", "deploy.yaml", "starter", ".", "to_stage_" + "
 def loads(load, text, **flags):
     try:
         deployment = load(text, **flags)
-        shown = [yaml.safe_dump(deployment.resolved(3)), *deployment.unhonoured]
+        shown = [yaml.safe_dump(deployment.resolved(3)), *deployment.ignored_keys]
         "".join(shown).encode()
     except ConfigError as error:
         assert any(source in str(error) for source in (".yaml", "--stage-overrides", "flags")), text

@@ -80,7 +80,7 @@ def test_null_clears_a_value(load):
     deployment = load("dtype:\n" + stage("max_num_seqs: null, odd: ~, default_sampling_params: {seed: null}"), base)
     first = deployment.stage(0)
     assert (first.dtype, first.max_num_seqs, first.default_sampling_params.given()) == ("auto", 32, {"top_k": 2})
-    assert deployment.unhonoured == []
+    assert deployment.ignored_keys == []
 
 
 def test_null_idle_ttl_means_never(load):
@@ -109,7 +109,7 @@ def test_each_base_is_found_relative_to_the_file_that_names_it(load, tmp_path):
 def test_bundled_base_is_used_unless_a_file_lies_beside_the_overlay(load, tmp_path):
     starter = load("base_config: starter.yaml")
     assert starter == load_deployment(bundled("starter"))
-    assert (starter.cascade.asr, starter.unhonoured) == ("openai/whisper-base", [])
+    assert (starter.cascade.asr, starter.ignored_keys) == ("openai/whisper-base", [])
     assert [each.max_num_seqs for each in starter.stages] == [8, 8, 8]
     (tmp_path / "starter.yaml").write_text("cascade: {asr: mine}")
     assert load("base_config: starter.yaml").cascade.asr == "mine"

@@ -50,7 +50,7 @@ def test_qwen3_omni_is_placed_by_platform():
 def test_cosyvoice_runs_eight_requests_on_one_device():
     deployment = sample("cosyvoice3")
     assert (each(deployment, "gpu_memory_utilization"), each(deployment, "max_num_seqs")) == ([0.4, 0.2], [8, 8])
-    assert "stages[1].skip_mm_profiling: it only tunes vLLM-Omni's engine" in deployment.unhonoured
+    assert "stages[1].skip_mm_profiling: it only tunes vLLM-Omni's engine" in deployment.ignored_keys
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "npu"])

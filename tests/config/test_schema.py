@@ -4,9 +4,9 @@ import re
 import pytest
 import yaml
 
+from omnirt.config.ignored_keys import NO_EFFECT
 from omnirt.config.loader import load_deployment
 from omnirt.config.schema import Deployment, Limits, StageSettings
-from omnirt.config.unhonoured import NO_EFFECT
 from omnirt.errors import ConfigError
 from tests.support.paths import ROOT
 
@@ -46,7 +46,7 @@ def test_documented_keys_without_effect_equal_the_table():
 def test_deployment_survives_json(load):
     deployment = load(FULL, every_stage={"max_num_seqs": 3})
     copy = Deployment.model_validate_json(deployment.model_dump_json())
-    assert (copy, copy.unhonoured) == (deployment, deployment.unhonoured)
+    assert (copy, copy.ignored_keys) == (deployment, deployment.ignored_keys)
     assert (copy.stage(5).max_num_seqs, copy.stage(5).dtype, copy.duplex_session.idle_ttl_s) == (3, "float16", None)
 
 
@@ -55,7 +55,7 @@ def test_resolved_deployment_loads_again_to_the_same(load, dump):
     deployment = load(FULL, every_stage={"tensor_parallel_size": 2})
     assert load(dump(deployment.resolved())) == deployment
     again = load(dump(deployment.resolved(3)))
-    assert (again.resolved(), again.unhonoured) == (deployment.resolved(3), deployment.unhonoured)
+    assert (again.resolved(), again.ignored_keys) == (deployment.resolved(3), deployment.ignored_keys)
 
 
 def test_resolved_shows_every_stage_and_the_keys_without_effect(load):
@@ -80,13 +80,13 @@ def test_stage_that_the_pipeline_lacks_is_refused():
 def test_values_that_ask_for_nothing_are_not_named(load):
     text = """{pipeline: cascade, session_mode: turn, trust_remote_code: false, stages: [
         {stage_id: 0, devices: 0, num_replicas: 1, enforce_eager: true, gpu_memory_utilization: 0.5, env: {A: b}}]}"""
-    assert load(text).unhonoured == []
+    assert load(text).ignored_keys == []
 
 
 def test_each_harmless_key_is_named_once_where_it_is_set(load):
     text = """{trust_remote_code: true, stage_defaults: {async_scheduling: true}, stages: [
         {stage_id: 0, data_parallel_size: 1, kv_cache_dtype: auto}, {stage_id: 4, engine_args: {moe_backend: a}}]}"""
-    assert load(text, refuse=BOTH).unhonoured == [
+    assert load(text, refuse=BOTH).ignored_keys == [
         "trust_remote_code: a checkpoint's Python is never run",
         "stage_defaults.async_scheduling: it only tunes vLLM-Omni's engine",
         "stages[4].moe_backend: it only tunes vLLM-Omni's engine",

@@ -1,4 +1,4 @@
-"""What `engine: vllm` does before vLLM runs: choosing the stage, planning it and refusing. tests/vllm has the rest."""
+"""What `engine: vllm` does before vLLM runs: choosing the stage, planning it and refusing. tests/models/vllm has the rest."""
 
 import json
 import os
@@ -11,19 +11,19 @@ import torch
 from safetensors.torch import save_file
 
 from omnirt import ConfigError, EngineError, InvalidRequestError, Omni
-from omnirt.engine.layout import make_layout
-from omnirt.engine.plan import make_plan
-from omnirt.engine.setup import resolve
-from omnirt.models.base import StageSetup
-from omnirt.models.registry import open_pipeline
+from omnirt.engine.planning.deployment import resolve_deployment
+from omnirt.engine.planning.memory import make_plan
+from omnirt.engine.planning.placement import make_placement
+from omnirt.pipelines.base import StageSetup
+from omnirt.pipelines.registry import open_pipeline
 from omnirt.testing.reference import ReferencePlatform
-from tests.serving import OMNIRT, PIPER, WHISPER
+from tests.support.server import OMNIRT, PIPER, WHISPER
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4
 
 
 def opened(model, settings=None, **flags):
-    deployment, sources = resolve(str(model), None, "cpu", {}, settings, llm_engine="vllm", **flags)
+    deployment, sources = resolve_deployment(str(model), None, "cpu", {}, settings, llm_engine="vllm", **flags)
     return open_pipeline(sources), deployment
 
 
@@ -34,7 +34,7 @@ def planned(model, dedicated=True, **settings):
     platform.visibility = lambda devices: {"CARDS": str(devices)}
     pipeline, deployment = opened(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
-    setup = StageSetup(platform, torch.float32, stage.capacity, lambda: None)
+    setup = StageSetup(platform, torch.float32, stage.scheduler_config, lambda: None)
     return stage, pipeline.stages[0].engine_arguments(setup)
 
 
@@ -55,15 +55,17 @@ def broken_vllm(tmp_path, monkeypatch):
 @pytest.mark.parametrize("positional", ["asr", "llm", "tts"])
 def test_flag_finds_the_llm_stage_however_the_models_are_named(tiny_model, positional):
     cascade = {"asr": WHISPER, "llm": str(tiny_model), "tts": PIPER}
-    deployment, sources = resolve(cascade.pop(positional), None, "cpu", {"cascade": cascade}, llm_engine="vllm")
+    deployment, sources = resolve_deployment(
+        cascade.pop(positional), None, "cpu", {"cascade": cascade}, llm_engine="vllm"
+    )
     assert [spec.engine for spec in open_pipeline(sources).stages] == ["omnirt", "vllm", "omnirt"]
     assert [stage.engine for stage in deployment.stages] == ["omnirt", "vllm", "omnirt"]
 
 
 def test_flag_beats_the_file_and_stage_overrides_beat_the_flag(tiny_model, tmp_path):
     (config := tmp_path / "deploy.yaml").write_text("stages: [{stage_id: 0, engine: vllm}]")
-    assert resolve(str(tiny_model), config, "cpu", {})[1].vllm == {0: {}}
-    assert resolve(str(tiny_model), config, "cpu", {}, llm_engine="omnirt")[1].vllm == {}
+    assert resolve_deployment(str(tiny_model), config, "cpu", {})[1].vllm == {0: {}}
+    assert resolve_deployment(str(tiny_model), config, "cpu", {}, llm_engine="omnirt")[1].vllm == {}
     assert opened(tiny_model, stage_overrides='{"0": {"engine": "omnirt"}}')[0].stages[0].engine == "omnirt"
 
 
@@ -72,22 +74,22 @@ def test_keys_that_vllm_takes_are_unhonoured_only_at_other_stages(tiny_model, tm
         "quantization: fp8\nstages: [{stage_id: 0, seed: 1, engine_args: {block_size: 64}, engine_extras: {a: 2}}]"
     )
     shared = {"tensor_parallel_size": 2}
-    deployment, sources = resolve(str(tiny_model), config, "cpu", {}, shared, llm_engine="vllm")
+    deployment, sources = resolve_deployment(str(tiny_model), config, "cpu", {}, shared, llm_engine="vllm")
     assert sources.vllm == {0: {"quantization": "fp8", "seed": 1, "block_size": 64, "a": 2, **shared}}
-    assert deployment.unhonoured == []
-    deployment, sources = resolve(
+    assert deployment.ignored_keys == []
+    deployment, sources = resolve_deployment(
         str(tiny_model), config, "cpu", {"cascade": {"tts": PIPER}}, shared, llm_engine="vllm"
     )
-    layout = make_layout(open_pipeline(sources).stages, deployment)
+    layout = make_placement(open_pipeline(sources).stages, deployment)
     assert [(worker.processes, worker.visible(0)) for worker in layout.workers] == [([0], [0, 1])]
-    keys = [line.partition(":")[0] for line in (*deployment.unhonoured, *layout.unhonoured)]
+    keys = [line.partition(":")[0] for line in (*deployment.ignored_keys, *layout.ignored_keys)]
     assert keys == ["stages[1].quantization", "stages[1].tensor_parallel_size"]
 
 
 def test_vllm_is_given_its_share_of_the_plan(tiny_model):
     settings = {"max_num_seqs": 5, "max_model_len": 2048, "enable_prefix_caching": False, "enforce_eager": True}
     stage, arguments = planned(tiny_model, trust_remote_code=True, **settings)
-    slots = 5 + stage.capacity.session_slots
+    slots = 5 + stage.scheduler_config.session_slots
     assert (settings | {"max_num_seqs": slots}).items() <= arguments.items() and slots > 5
     assert arguments["kv_cache_memory_bytes"] == stage.kv_bytes == (slots * 2048 + 256) * TOKEN_BYTES
     assert arguments["gpu_memory_utilization"] == stage.total_bytes / 2**36
@@ -127,7 +129,7 @@ def test_type_that_transformers_lacks_is_planned_without_running_its_python(tiny
     (folder / "custom.py").write_text("raise SystemExit('it ran')")
     stage, _ = planned(folder, max_num_seqs=1, max_model_len=1024)
     assert stage.kv_bytes == (2 * 1024 + 256) * 2 * (48 + 16) * 4  # One slot is a session's.
-    opened(folder)[0].warm_up()
+    opened(folder)[0].warm_up_input()
 
 
 @pytest.mark.slow
@@ -150,7 +152,7 @@ def test_plan_shows_the_engine_and_imports_no_vllm(tiny_model, broken_vllm):
 )
 def test_what_cannot_run_on_vllm_is_refused(tiny_model, model, settings, llm_engine, cause):
     with pytest.raises(ConfigError, match=cause):
-        open_pipeline(resolve(model or str(tiny_model), None, "cpu", {}, settings, llm_engine=llm_engine)[1])
+        open_pipeline(resolve_deployment(model or str(tiny_model), None, "cpu", {}, settings, llm_engine=llm_engine)[1])
 
 
 def test_prompt_that_vllm_tokenized_anew_is_refused_if_its_text_became_a_control_token(tiny_model):

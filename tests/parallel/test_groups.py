@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from omnirt.parallel.group import RankLost
-from omnirt.parallel.mesh import Degrees, make_mesh
+from omnirt.parallel.mesh import ParallelConfig, make_mesh
 from omnirt.parallel.tiles import spread
-from omnirt.runtime import wire
+from omnirt.protocol import serialization
 from omnirt.testing.ranks import on_mesh
-from tests.ranked import in_processes, on_processes
+from tests.support.ranks import in_processes, on_processes
 
 
 def shift(group):
@@ -41,14 +41,14 @@ def neighbours(mesh, own=None):
 
 
 def test_ranks_that_talk_most_are_nearest():
-    found = on_mesh(Degrees(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
+    found = on_mesh(ParallelConfig(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
     assert (found["tensor"], found["ulysses"], found["ring"]) == ([4, 5], [5, 7], [1, 5])
     assert (found["sequence"], found["text"], found["vae"]) == ([1, 3, 5, 7], [4, 5, 6, 7], list(range(8)))
 
 
 def replicas(process, group_of):
     with patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as made:
-        meshes = [make_mesh(Degrees(ring=2, text=2, vae=2), members, group_of) for members in ([1, 3], [2, 4])]
+        meshes = [make_mesh(ParallelConfig(ring=2, text=2, vae=2), members, group_of) for members in ([1, 3], [2, 4])]
     for mesh in filter(None, meshes):
         with mesh.ring.shifting(torch.tensor([process]), before := torch.tensor([0])):
             first = mesh.whole.announce(bytes([process]))[0]
@@ -75,7 +75,7 @@ def own_up_among_tiles(mesh):
 
 
 def test_note_of_a_rank_that_has_raised_is_not_taken_for_a_message_about_tiles():
-    assert on_processes(Degrees(ulysses=2, vae=2), own_up_among_tiles) == [(28, ["", "no room"])] * 2
+    assert on_processes(ParallelConfig(ulysses=2, vae=2), own_up_among_tiles) == [(28, ["", "no room"])] * 2
 
 
 def outlive(process, group_of):
@@ -110,20 +110,23 @@ def test_slow_peer_is_waited_for_beyond_the_backends_default_deadline():
 def hear(size, mesh):
     large = []
     if not mesh.whole.rank:
-        message = wire.encode({"frames": torch.ones(size, dtype=torch.uint8), "none": torch.ones(0)}, large)
+        message = serialization.encode({"frames": torch.ones(size, dtype=torch.uint8), "none": torch.ones(0)}, large)
         large = [memoryview(message), *large, memoryview(b"")]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     message, *large = mesh.whole.announce_buffers(large)
-    frames = wire.Decoder(dict).decode(message, large)["frames"]
+    frames = serialization.Decoder(dict).decode(message, large)["frames"]
     grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     return len(frames), int(frames.min()), round(grown / size)
 
 
 @pytest.mark.parametrize("size", [2**26, pytest.param(2**31 + 5, marks=pytest.mark.slow)])
 def test_large_message_is_not_copied_by_its_sender_and_lies_once_in_a_receiver(size):
-    assert on_processes(Degrees(ulysses=2), partial(hear, size)) == [(size, 1, 0), (size, 1, 1)]
+    assert on_processes(ParallelConfig(ulysses=2), partial(hear, size)) == [(size, 1, 0), (size, 1, 1)]
 
 
 def test_threads_in_different_collectives_raise_and_do_not_hang():
     with pytest.raises(RankLost, match="another collective"):
-        on_mesh(Degrees(ulysses=2), lambda mesh: COLLECTIVES["shift" if mesh.whole.rank else "all_reduce"](mesh.whole))
+        on_mesh(
+            ParallelConfig(ulysses=2),
+            lambda mesh: COLLECTIVES["shift" if mesh.whole.rank else "all_reduce"](mesh.whole),
+        )

@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from omnirt.parallel.mesh import Degrees
+from omnirt.parallel.mesh import ParallelConfig
 from omnirt.parallel.tiles import spread
-from tests.ranked import on_processes
+from tests.support.ranks import on_processes
 
 COUNTS = (0, 1, 2, 3, 8)
 
@@ -32,7 +32,7 @@ def deal(everywhere, mesh):
 
 @pytest.mark.parametrize("everywhere", [True, False])
 def test_each_tile_is_computed_once_and_arrives_in_order_even_with_fewer_tiles_than_ranks(everywhere):
-    by_rank = on_processes(Degrees(ulysses=3, vae=3), partial(deal, everywhere))
+    by_rank = on_processes(ParallelConfig(ulysses=3, vae=3), partial(deal, everywhere))
     for count, shares in zip(COUNTS, zip(*by_rank, strict=True), strict=True):
         assert sorted(index for share in shares for index in share) == list(range(count))
         assert max(map(len, shares)) - min(map(len, shares)) <= 1

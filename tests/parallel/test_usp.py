@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omnirt.parallel.mesh import Degrees
+from omnirt.parallel.mesh import ParallelConfig
 from omnirt.parallel.sequence import share, shares, whole
 from omnirt.parallel.usp import usp_attention
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.testing.ranks import on_mesh
-from tests.ranked import on_processes
+from tests.support.ranks import on_processes
 
-MESHES = [Degrees(ulysses=4), Degrees(ring=4), Degrees(ulysses=2, ring=2)]
+MESHES = [ParallelConfig(ulysses=4), ParallelConfig(ring=4), ParallelConfig(ulysses=2, ring=2)]
 
 
 def noise(*shape):
@@ -47,9 +47,9 @@ def match_every_shape(mesh):
     return mesh.sequence.all_gather(torch.tensor(group.rank)).tolist()
 
 
-@pytest.mark.parametrize("degrees", MESHES, ids=str)
-def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(degrees):
-    assert on_processes(degrees, match_every_shape) == [[0, 1, 2, 3]] * 4
+@pytest.mark.parametrize("parallel_config", MESHES, ids=str)
+def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(parallel_config):
+    assert on_processes(parallel_config, match_every_shape) == [[0, 1, 2, 3]] * 4
 
 
 def attend(qkv, scale, mesh):
@@ -60,14 +60,14 @@ def attend(qkv, scale, mesh):
 
 def test_ring_merges_scores_that_would_overflow():
     qkv = noise(3, 1, 19, 2, 8)
-    actual = on_mesh(Degrees(ring=3), partial(attend, qkv, 100.0))[0]
+    actual = on_mesh(ParallelConfig(ring=3), partial(attend, qkv, 100.0))[0]
     torch.testing.assert_close(actual, exact(qkv, 100.0).float(), atol=1e-4, rtol=0)
 
 
 def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
     qkv = noise(3, 1, 96, 2, 16).bfloat16()
     qkv[2] += 4
-    one, many = (on_mesh(Degrees(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
+    one, many = (on_mesh(ParallelConfig(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
     errors = [(each - exact(qkv, 0.25)).square().mean().sqrt() for each in (one, many)]
     assert many.dtype is torch.bfloat16 and errors[1] < 1.3 * errors[0]
 
@@ -121,7 +121,7 @@ TURN = ["send", "recv", "attend", "wait"]
 
 
 @pytest.mark.parametrize(
-    ("degrees", "events", "most_held"),
+    ("parallel_config", "events", "most_held"),
     [
         (MESHES[0], ["alltoall_base", "attend", "alltoall_base"], 3),
         # Two blocks of keys and values, and the result so far; after Ulysses, the queries too.
@@ -129,6 +129,6 @@ TURN = ["send", "recv", "attend", "wait"]
         (MESHES[2], ["alltoall_base", *TURN, "attend", "alltoall_base"], 6.1),
     ],
 )
-def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(degrees, events, most_held):
-    for seen, held in on_processes(degrees, watch):
+def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(parallel_config, events, most_held):
+    for seen, held in on_processes(parallel_config, watch):
         assert seen == events and most_held - 1 < held <= most_held

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import LINDA, PIPER, SMOLLM, WHISPER, Server, wait_until, word_errors, words
+from tests.support.server import LINDA, PIPER, SMOLLM, WHISPER, Server, wait_until, word_errors, words
 
 PYTHON = os.environ.get("OMNIRT_PIPECAT_PYTHON")
 HERE = Path(__file__).parent

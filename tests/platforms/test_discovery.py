@@ -16,7 +16,7 @@ from omnirt.platforms import discovery
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.emulation.registration import registered
 from omnirt.testing.reference import ReferencePlatform
-from tests.serving import OMNIRT, Server
+from tests.support.server import OMNIRT, Server
 
 no_accelerator = pytest.mark.skipif(
     torch.version.cuda is not None or find_spec("torch_npu") is not None, reason="a device's packages are installed"
@@ -40,7 +40,7 @@ def test_unknown_device_lists_the_known_ones():
     ("target", "cause"),
     [
         ("no_such_package:Platform", "the acme platform failed to start (ModuleNotFoundError"),
-        ("omnirt.platforms.base:Platform", "abstract"),
+        ("omnirt.device.platform:Platform", "abstract"),
         ("omnirt.testing.reference:ReferencePlatform", "registered as 'acme', so its `name` must be that"),
     ],
 )

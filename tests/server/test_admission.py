@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, contextmanager
 import openai
 import pytest
 
-from tests.calling import Caller
-from tests.server.test_speech_stream import audio, configure, opened, utter
-from tests.serving import JOHN, PIPER, Server
+from tests.server.routes.test_speech_stream import audio, configure, opened, utter
+from tests.support.realtime_client import Caller
+from tests.support.server import JOHN, PIPER, Server
 
 WORD, FAST = "Yes.", 4
 CROWD = 100  # At that speed they would need a voice that is over 400 times as fast as real time.

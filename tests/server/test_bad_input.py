@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.serving import audio_part, url_part, wav
+from tests.support.server import audio_part, url_part, wav
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SILENCE = wav(np.zeros(2400))

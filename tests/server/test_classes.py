@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from tests.calling import MANUAL, Caller, wait_for_sessions
-from tests.serving import PIPER, WHISPER_TINY, Server, wait_until
+from tests.support.realtime_client import MANUAL, Caller, wait_for_sessions
+from tests.support.server import PIPER, WHISPER_TINY, Server, wait_until
 
 CHATS = 140
 ENDLESS = {"messages": [{"role": "user", "content": "Go on."}], "ignore_eos": True, "max_tokens": 100_000}

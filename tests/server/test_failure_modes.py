@@ -20,21 +20,21 @@ import torch
 from starlette.routing import Route
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.trace import Trace
+from omnirt.engine.observability.trace import Trace
 from omnirt.errors import EngineError
-from omnirt.models.base import Pipeline
-from omnirt.runtime.messages import Audio
-from omnirt.server.audio import AudioOutput, AudioStream
+from omnirt.pipelines.base import Pipeline
+from omnirt.protocol.stage import AudioChunk
 from omnirt.server.options import ServerOptions
-from omnirt.server.speech import speech
-from tests.calling import STORY, Caller, said, talking
-from tests.serving import JOHN, LINDA, audio_part, wait_until, wav
+from omnirt.server.routes.audio_output import AudioOutput, AudioStream
+from omnirt.server.routes.speech import speech
+from tests.support.realtime_client import STORY, Caller, said, talking
+from tests.support.server import JOHN, LINDA, audio_part, wait_until, wav
 
 QUESTION = "What is the capital of France?"
 ANSWER = "The capital of France is Paris."
 CHAT = "/v1/chat/completions"
 ASR, LLM, TTS = "012"
-TONE = Audio(torch.full((24000,), 0.1), 24000)
+TONE = AudioChunk(torch.full((24000,), 0.1), 24000)
 
 
 def aloud(audio_format="pcm16"):
@@ -146,7 +146,7 @@ async def test_audio_is_encoded_off_the_event_loop(monkeypatch):
     threads = []
     for name in ("AudioEncoder.push", "encode_audio"):
         monkeypatch.setattr(
-            f"omnirt.server.audio.{name}", lambda *_, **__: threads.append(threading.get_ident()) or b""
+            f"omnirt.server.routes.audio_output.{name}", lambda *_, **__: threads.append(threading.get_ident()) or b""
         )
     await AudioStream(AudioOutput("mp3")).push(TONE)
     await AudioOutput("mp3").file([TONE])
@@ -231,7 +231,7 @@ def test_silence_is_empty_in_every_form_of_transcript(cascade):
 
 def test_underrun_is_the_time_for_which_a_listener_had_nothing_to_play(monkeypatch):
     trace, clock = Trace("speech", playback_speed=2), SimpleNamespace()
-    monkeypatch.setattr("omnirt.engine.trace.time", clock)
+    monkeypatch.setattr("omnirt.engine.observability.trace.time", clock)
     for arrival in (10, 10.5, 13, 14.25):  # Each lasts a second at that speed.
         clock.monotonic = partial(float, arrival)
         trace.audio(2)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from websockets.sync.client import connect
 
-from tests.calling import wait_for_sessions
-from tests.fuzzing import SCALE, SEED, Mutator
-from tests.serving import JOHN, audio_part, url_part, wav
+from tests.support.fuzzing import SCALE, SEED, Mutator
+from tests.support.realtime_client import wait_for_sessions
+from tests.support.server import JOHN, audio_part, url_part, wav
 
 QUIET = base64.b64encode(bytes(9600)).decode()
 CLIP = wav(np.zeros(2400))

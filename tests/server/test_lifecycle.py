@@ -6,8 +6,8 @@ import threading
 
 import httpx
 
-from omnirt.engine.core import Engine
-from omnirt.engine.setup import resolve
+from omnirt.engine.engine import Engine
+from omnirt.engine.planning.deployment import resolve_deployment
 from omnirt.media.fetch import UrlPolicy
 from omnirt.platforms.discovery import load_platform
 from omnirt.server import run
@@ -21,7 +21,7 @@ class HeldEngine(Engine):
     closed = False
 
     def __init__(self, model):
-        deployment, sources = resolve(str(model), None, "cpu", {})
+        deployment, sources = resolve_deployment(str(model), None, "cpu", {})
         super().__init__(sources, deployment, load_platform("cpu"), policy=UrlPolicy())
         self.downloaded, self.starting, self.started = threading.Event(), asyncio.Event(), asyncio.Event()
 

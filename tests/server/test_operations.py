@@ -15,9 +15,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from omnirt.cli.main import app
-from tests.collecting import Collector, attributes
-from tests.serving import PIPER, Server, wait_until
+from tests.support.otlp_collector import Collector, attributes
 from tests.support.paths import ROOT
+from tests.support.server import PIPER, Server, wait_until
 
 EXAMPLES = ROOT / "examples"
 KEY = {"Authorization": "Bearer sesame"}

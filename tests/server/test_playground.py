@@ -17,8 +17,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from websockets.sync.client import connect
 
-from tests.serving import LINDA, SMOLVLM, Server, wait_until, wav, words
 from tests.support.paths import ROOT
+from tests.support.server import LINDA, SMOLVLM, Server, wait_until, wav, words
 
 KEY = "not a/subprotocol+?>>"
 INSECURE_HOST = "playground.test"

@@ -11,8 +11,8 @@ import openai
 import psutil
 import pytest
 
-from tests.calling import MANUAL, WRITTEN, Caller
-from tests.serving import PIPER, SMOLLM, WHISPER, Server, audio_part, wait_until
+from tests.support.realtime_client import MANUAL, WRITTEN, Caller
+from tests.support.server import PIPER, SMOLLM, WHISPER, Server, audio_part, wait_until
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}

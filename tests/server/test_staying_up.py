@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.serving import Server, audio_part, gone, wait_until
+from tests.support.server import Server, audio_part, gone, wait_until
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.platforms.cpu.host import usable_cores
-from omnirt.testing.tiny.decoder import write_decoder
-from tests.serving import Server, gone, wait_until
+from tests.support.server import Server, gone, wait_until
 
 QUESTION = "Why is the sky blue? " * 3
 

@@ -4,22 +4,21 @@ from queue import Queue
 
 import pytest
 
+from omnirt.core.deadline import SchedulingState
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Hop
-from omnirt.runtime.edge import Edge, Link
-from omnirt.runtime.messages import Append, Audio, EndInput, ReplacePrompt, SamplingParams, Snapshot
-from omnirt.runtime.pace import Pace
+from omnirt.protocol.stage import Append, AudioChunk, EndInput, ReplacePrompt, SamplingParams, Snapshot, StageRequest
+from omnirt.protocol.worker import AbortRequest, AddRequest, StepReport, WorkerFailed
+from omnirt.runner.input_processor import StageFeeder, StageInputProcessor
 from omnirt.testing.probes import Vocoder
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.rig import Rig
 from omnirt.worker.loop import StepLoop
-from omnirt.worker.protocol import Abort, Broken, Report, Start
 from omnirt.worker.router import Router
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3)
 
 
-class Codes(Edge):
+class Codes(StageInputProcessor):
     """Each token becomes that many seconds of sound, since a probe's sample lasts a second."""
 
     def __init__(self, options):
@@ -41,16 +40,18 @@ def rig():
 
 def router_of(rig, streaming=True, vocoder=None):
     stages = {0: rig.actor().runner, 1: rig.stepwise(vocoder or Vocoder()).runner}
-    return Router(stages, lambda stage, options: Link(Codes(options), streaming), None)
+    return Router(stages, lambda stage, options: StageFeeder(Codes(options), streaming), None)
 
 
-def start(router, name, *hops, speed=None):
-    router.expect(Start(name, list(hops), speed))
+def start(router, name, *stage_requests, speed=None):
+    router.expect(AddRequest(name, list(stage_requests), speed))
     router.begin(name)
 
 
 def talk(rig, *updates, **edge):
-    return Hop(0, GREEDY, [Append(rig.prompt(4)), *updates]), Hop(1, GREEDY, edge={"seconds": 1, **edge}, emits=True)
+    return StageRequest(0, GREEDY, [Append(rig.prompt(4)), *updates]), StageRequest(
+        1, GREEDY, processor_options={"seconds": 1, **edge}, emits=True
+    )
 
 
 def run(router, steps=100):
@@ -66,7 +67,7 @@ def run(router, steps=100):
 
 
 def sounds(outputs):
-    return [(o.request_id, int(item.samples[0])) for o in outputs for item in o.items if isinstance(item, Audio)]
+    return [(o.request_id, int(item.samples[0])) for o in outputs for item in o.items if isinstance(item, AudioChunk)]
 
 
 @pytest.mark.parametrize(("streaming", "expected"), [(True, [0, 1, 0, 1, 0, 1, 1]), (False, [0, 0, 0, 1, 1, 1, 1])])
@@ -82,23 +83,29 @@ def test_listener_nearest_to_running_dry_goes_first(rig):
     vocoder.batch_size = 1
     router = router_of(rig, vocoder=vocoder)
     for name, seconds in (("ample", 5000), ("short", 1000)):
-        start(router, name, Hop(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
+        start(router, name, StageRequest(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
     assert [name for name, _ in sounds(run(router)[1])] == ["ample", "short", "short", "short", "ample", "ample"]
 
 
 def test_speech_far_ahead_of_playback_gets_no_step_while_another_request_wants_one(rig):
     router = router_of(rig)
     for name, seconds in (("ahead", 5000), ("near", 1)):
-        start(router, name, Hop(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
+        start(router, name, StageRequest(1, GREEDY, [Snapshot({"codes": [0] * seconds})] * 3, emits=True), speed=1)
     assert [name for name, _ in sounds(run(router)[1])] == ["ahead", "near", "near", "near", "ahead", "ahead"]
 
 
 def test_writer_leaves_out_a_listener_whose_text_is_far_ahead_though_not_yet_voiced(rig):
     router, long = router_of(rig), SamplingParams(temperature=0, max_tokens=8)
     prompt = [Append(rig.prompt(4))]
-    start(router, "heard", Hop(0, long, prompt), Hop(1, long, edge={"seconds": 7}, emits=True), speed=1)
+    start(
+        router,
+        "heard",
+        StageRequest(0, long, prompt),
+        StageRequest(1, long, processor_options={"seconds": 7}, emits=True),
+        speed=1,
+    )
     run(router, steps=2)
-    start(router, "read", Hop(0, long, prompt))
+    start(router, "read", StageRequest(0, long, prompt))
     writer, steps = router.stages[0], []
     while step := writer.start_step():
         writer.run_step(step)
@@ -111,17 +118,17 @@ def test_writer_leaves_out_a_listener_whose_text_is_far_ahead_though_not_yet_voi
 def test_request_that_waits_for_a_slot_does_not_starve_the_other_stages(rig):
     router = Router({0: rig.actor(slots=1).runner, 1: rig.stepwise(Vocoder()).runner}, None, None)
     for name in ("running", "waiting"):
-        start(router, name, Hop(0, SamplingParams(max_tokens=50), [Append(rig.prompt(4)), EndInput()]))
-    start(router, "speech", Hop(1, GREEDY, [Snapshot({"codes": [1]})], emits=True))
+        start(router, name, StageRequest(0, SamplingParams(max_tokens=50), [Append(rig.prompt(4)), EndInput()]))
+    start(router, "speech", StageRequest(1, GREEDY, [Snapshot({"codes": [1]})], emits=True))
     assert run(router, steps=2)[0] == [0, 1]
 
 
 def test_listener_running_dry_goes_before_overdue_newcomers_and_shares_no_step_with_their_prompts(rig):
-    stage, listener, newcomer = rig.actor(), Pace(), Pace()
-    for name, pace in (("listener", listener), ("newcomer", newcomer)):
-        stage.runner.submit(name, SamplingParams(max_tokens=50), pace)
+    stage, listener, newcomer = rig.actor(), SchedulingState(), SchedulingState()
+    for name, scheduling in (("listener", listener), ("newcomer", newcomer)):
+        stage.runner.submit(name, SamplingParams(max_tokens=50), scheduling)
         stage.update(name, Append(rig.prompt(4)))
-        if pace is listener:
+        if scheduling is listener:
             stage.step()
     newcomer.deadline -= 1000
     listener.heard(0.5, now := time.monotonic())
@@ -134,22 +141,22 @@ def test_listener_running_dry_goes_before_overdue_newcomers_and_shares_no_step_w
 
 
 def test_listener_whose_steps_give_no_sound_stops_going_first():
-    pace = Pace()
-    pace.heard(1, now=100)
-    pace.served(now=102)
-    assert pace.deadline == 101
-    pace.served(now=104)
-    assert pace.deadline == 106
+    scheduling = SchedulingState()
+    scheduling.heard(1, now=100)
+    scheduling.served(now=102)
+    assert scheduling.deadline == 101
+    scheduling.served(now=104)
+    assert scheduling.deadline == 106
 
 
 def test_stage_cut_off_by_the_last_ones_end_reports_its_counts(rig):
-    start(router := router_of(rig), "a", talk(rig)[0], Hop(1, GREEDY, [EndInput()], emits=True))
+    start(router := router_of(rig), "a", talk(rig)[0], StageRequest(1, GREEDY, [EndInput()], emits=True))
     finishes = [(o.finish.reason, o.finish.usage.prompt_tokens) for o in run(router)[1] if o.finish]
     assert [reason for reason, _ in finishes] == ["length", "stop"] and len(router) == 0
 
 
 def test_stage_that_is_cut_off_finishes_in_its_own_epoch(rig):
-    start(router := router_of(rig), "a", Hop(0, GREEDY), Hop(1, GREEDY, emits=True))
+    start(router := router_of(rig), "a", StageRequest(0, GREEDY), StageRequest(1, GREEDY, emits=True))
     for _ in range(2):
         router.feed("a", ReplacePrompt(rig.prompt(4)))
     router.collect()
@@ -191,10 +198,14 @@ def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(rig
     reports = Queue()
     loop = StepLoop(router_of(rig, vocoder=Slow()), reports.put)
     threading.Thread(target=loop.run, daemon=True).start()
-    loop.handle(Start("preparing", [Hop(1, GREEDY, [Snapshot({"codes": [1]}), EndInput()], prepare={}, emits=True)]))
-    loop.handle(Start("aborted", [Hop(1, GREEDY, [Snapshot({"codes": [2]}), EndInput()], emits=True)]))
+    loop.handle(
+        AddRequest(
+            "preparing", [StageRequest(1, GREEDY, [Snapshot({"codes": [1]}), EndInput()], prepare={}, emits=True)]
+        )
+    )
+    loop.handle(AddRequest("aborted", [StageRequest(1, GREEDY, [Snapshot({"codes": [2]}), EndInput()], emits=True)]))
     stepping.wait()
-    loop.handle(Abort("aborted"))
+    loop.handle(AbortRequest("aborted"))
     assert list(reports.queue)[-1].requests == 1
     release.set()
     outputs = []
@@ -203,13 +214,13 @@ def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(rig
     assert sounds(outputs) == [("preparing", 1)]
 
 
-def watched(rig, vocoder, *hops):
+def watched(rig, vocoder, *stage_requests):
     notices = Queue()
     loop = StepLoop(router_of(rig, vocoder=vocoder), notices.put)
     threading.Thread(target=loop.run, daemon=True).start()
     threading.Thread(target=loop.watch, args=[{0: 3600, 1: 0.01}, 3600], daemon=True).start()
-    for index, hop in enumerate(hops):
-        loop.handle(Start(str(index), [hop], request_id=f"order-{index}"))
+    for index, hop in enumerate(stage_requests):
+        loop.handle(AddRequest(str(index), [hop], request_id=f"order-{index}"))
     return iter(notices.get, None)
 
 
@@ -220,8 +231,8 @@ def test_step_that_outlasts_its_stages_deadline_gives_the_worker_up(rig):
             return super().step(jobs)
 
     release = threading.Event()
-    notices = watched(rig, Stuck(), Hop(1, GREEDY, [Snapshot({"codes": [1]})]))
-    assert next(n for n in notices if isinstance(n, Broken)).message == "stage 1 made no progress for 0.01 s"
+    notices = watched(rig, Stuck(), StageRequest(1, GREEDY, [Snapshot({"codes": [1]})]))
+    assert next(n for n in notices if isinstance(n, WorkerFailed)).message == "stage 1 made no progress for 0.01 s"
     release.set()
 
 
@@ -234,8 +245,8 @@ def test_preparation_that_outlasts_the_deadline_fails_its_request_and_is_logged_
             release.wait()
 
     release = threading.Event()
-    notices = watched(rig, Stuck(), Hop(1, GREEDY, prepare={}))
-    ((stage, output),) = next(n for n in notices if isinstance(n, Report) and n.outputs).outputs
+    notices = watched(rig, Stuck(), StageRequest(1, GREEDY, prepare={}))
+    ((stage, output),) = next(n for n in notices if isinstance(n, StepReport) and n.outputs).outputs
     release.set()
     assert (stage, output.finish.reason) == (1, "error") and "not ready" in output.finish.message
     assert caplog.records[-1].fields["request_id"] == "order-0"

@@ -5,14 +5,14 @@ import torch
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from omnirt.runtime.messages import Hidden, StageOutput
+from omnirt.protocol.stage import HiddenStates, StageOutput
+from omnirt.protocol.worker import Address, ChunkBatch, Host, StageChunk
 from omnirt.scratch import SHARED_MEMORY, Scratch, sweep
 from omnirt.worker import sockets
-from omnirt.worker.post import Post
-from omnirt.worker.protocol import Address, Carry, Host, Parcel
+from omnirt.worker.connector import PeerSender
 
 TENSORS = [torch.randn(301, 127).bfloat16().T, torch.arange(5), torch.randn(200, 99)]
-MESSAGES = [Carry("1", 0, n, StageOutput("1", 0, [Hidden(0, tensor)])) for n, tensor in enumerate(TENSORS)]
+MESSAGES = [StageChunk("1", 0, n, StageOutput("1", 0, [HiddenStates(0, tensor)])) for n, tensor in enumerate(TENSORS)]
 
 
 @pytest.fixture
@@ -29,12 +29,12 @@ def test_tensors_arrive_whole_and_leave_nothing_behind(context, way):
         secret, ip = (sockets.new_secret(), "127.0.0.1") if way == "tcp" else (None, None)
         host = Host("here", ip, str(folder), str(shared / "gone" if way == "no shared memory" else shared))
         inbox, endpoint = sockets.listen(context, host, "inbox", secret)
-        post = Post(context, Host("there") if way == "tcp" else host, secret)
+        post = PeerSender(context, Host("there") if way == "tcp" else host, secret)
         post(Address(endpoint, host), MESSAGES)
         frames = inbox.recv_multipart(copy=False)
         in_shared_memory = way == "shared memory"
         assert (sum(map(len, frames)) < 1000, any(shared.iterdir())) == (in_shared_memory, in_shared_memory)
-        parcel = sockets.Unpacker(Parcel, host.shared_folder)(frames)
+        parcel = sockets.Unpacker(ChunkBatch, host.shared_folder)(frames)
         assert not [fd for fd in Path("/proc/self/fd").iterdir() if fd.resolve().parent == shared]
         assert not any(shared.iterdir())
     for carry, tensor in zip(parcel.messages, TENSORS, strict=True):

@@ -12,11 +12,11 @@ from omnirt.cli.bench.outcome import Outcome
 def underruns(audio: Iterable[tuple[float, float]]) -> list[float]:
     """The silences that a listener hears who starts at the first (arrival, duration) chunk and waits when dry."""
     silences = []
-    dry_at: float | None = None
+    underrun_at: float | None = None
     for arrival, duration in audio:
-        if dry_at is not None and arrival > dry_at:
-            silences.append(arrival - dry_at)
-        dry_at = (arrival if dry_at is None else max(arrival, dry_at)) + duration
+        if underrun_at is not None and arrival > underrun_at:
+            silences.append(arrival - underrun_at)
+        underrun_at = (arrival if underrun_at is None else max(arrival, underrun_at)) + duration
     return silences
 
 

@@ -7,24 +7,27 @@ from pathlib import Path
 
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import first_line
 from omnirt.parallel.group import Group, join
-from omnirt.parallel.mesh import Degrees, Mesh, make_mesh
-from omnirt.platforms.base import Platform
+from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.mesh_trials import try_attention_layer, try_collectives, try_tiles
 from omnirt.testing.op_parity import Trial
 
 
-def cases(size: int) -> dict[str, tuple[Degrees, Callable[[Mesh, Platform, Trial], None]]]:
+def cases(size: int) -> dict[str, tuple[ParallelConfig, Callable[[Mesh, Platform, Trial], None]]]:
     meshes = [{"tensor": size}, {"ulysses": size}, {"ring": size}]
     if few := next((factor for factor in range(2, size) if size % factor == 0), None):
         meshes += [{"ulysses": size // few, "ring": few}, {"tensor": few, "ulysses": size // few}]
-    names = (" x ".join(f"{kind} {degree}" for kind, degree in degrees.items()) for degrees in meshes)
+    names = (" x ".join(f"{kind} {degree}" for kind, degree in parallel_config.items()) for parallel_config in meshes)
     return {
-        "each collective": (Degrees(tensor=size), try_collectives),
-        **{name: (Degrees(**degrees), try_attention_layer) for name, degrees in zip(names, meshes, strict=True)},
-        "tiles": (Degrees(ulysses=size, vae=size), try_tiles),
+        "each collective": (ParallelConfig(tensor=size), try_collectives),
+        **{
+            name: (ParallelConfig(**parallel_config), try_attention_layer)
+            for name, parallel_config in zip(names, meshes, strict=True)
+        },
+        "tiles": (ParallelConfig(ulysses=size, vae=size), try_tiles),
     }
 
 
@@ -44,8 +47,8 @@ def main(platform: Platform, folder: Path, size: int, rank: int) -> None:
             made[key] = group_of(members)
         return made[key]
 
-    for case, (degrees, attempt) in cases(size).items():
-        mesh = make_mesh(degrees, range(size), shared)
+    for case, (parallel_config, attempt) in cases(size).items():
+        mesh = make_mesh(parallel_config, range(size), shared)
         assert mesh is not None
         trials, failures = [Trial(platform, dtype) for dtype in platform.dtypes()], []
         for trial in trials:

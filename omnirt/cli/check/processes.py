@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from omnirt.platforms.base import Platform
+from omnirt.device.platform import Platform
 
 _TIMEOUT_S = 180  # with nothing new from any rank
 

@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import pytest
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, EngineError
-from omnirt.platforms.base import Platform
 from omnirt.testing import explain_assertions
 
 _SUITE = Path(__file__).with_name("suite.py")

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omnirt import AsyncOmni, Reply, Sampling
 from omnirt.cli.check import mesh
 from omnirt.cli.check.processes import run_ranks
-from omnirt.platforms.base import Platform
+from omnirt.device.platform import Platform
+from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.contract import Contract
-from omnirt.testing.tiny.decoder import write_decoder
 
 _QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
 

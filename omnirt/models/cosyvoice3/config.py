@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.token2wav.config import Amount, Count, HiftConfig, MelConfig, Size, read_yaml
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.token2wav.config import Amount, Count, HiftConfig, MelConfig, Size, read_yaml
 
 CONFIG_FILE = "cosyvoice3.yaml"
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.layout import TIME_FEATURES
 from omnirt.models.cosyvoice3.config import DitConfig
 from omnirt.models.cosyvoice3.vocoder_layout import DIT, POSITION_GROUPS
-from omnirt.models.token2wav.layout import TIME_FEATURES
-from omnirt.models.weights import Weights
 
 _EPS = 1e-6
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.solver import TIMES, solve
 from omnirt.models.cosyvoice3.config import FlowConfig
 from omnirt.models.cosyvoice3.dit import Dit
-from omnirt.models.token2wav.solver import TIMES, solve
-from omnirt.models.weights import Weights
 
 MOST_FRAMES = 6000  # of a reference and one piece of speech together: two minutes
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.hift_layers import Layers
+from omnirt.models.common.token2wav.layout import HEAD_KERNEL
 from omnirt.models.cosyvoice3.config import CausalHiftConfig
 from omnirt.models.cosyvoice3.hift_filter import Filter
 from omnirt.models.cosyvoice3.hift_source import Source
 from omnirt.models.cosyvoice3.vocoder_layout import PITCH_KERNELS, hift_shapes
-from omnirt.models.token2wav.hift_layers import Layers
-from omnirt.models.token2wav.layout import HEAD_KERNEL
-from omnirt.models.weights import Weights
 
 _FRAME_MULTIPLE = 8  # Libraries plan each convolution anew for each length.
 

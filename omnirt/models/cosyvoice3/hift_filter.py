@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.token2wav.config import HiftConfig
-from omnirt.models.token2wav.fourier import Fourier
-from omnirt.models.token2wav.hift_layers import Layers, Residual
-from omnirt.models.token2wav.layout import source_stride
+from omnirt.models.common.token2wav.config import HiftConfig
+from omnirt.models.common.token2wav.fourier import Fourier
+from omnirt.models.common.token2wav.hift_layers import Layers, Residual
+from omnirt.models.common.token2wav.layout import source_stride
 
 
 class Filter:

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.models.common.token2wav.config import HiftConfig
+from omnirt.models.common.token2wav.hift_layers import Layers
 from omnirt.models.cosyvoice3.vocoder_layout import PITCH_KERNELS
-from omnirt.models.token2wav.config import HiftConfig
-from omnirt.models.token2wav.hift_layers import Layers
 
 _NOISE_SEED = 1
 _DRAW_FRAMES = 100

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from tokenizers import Tokenizer
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Reference
-from omnirt.models.cascade.speech import Sentences, SpeechEdge
 from omnirt.models.cosyvoice3.markers import ADDED, END_OF_PROMPT, TAGS
-from omnirt.models.prompt_tokenizer import PromptTokenizer
-from omnirt.runtime.messages import Payload, Snapshot, Update
+from omnirt.pipelines.speech_input import SentenceSplitter, SpeechInputProcessor
+from omnirt.protocol.inputs import ReferenceAudio
+from omnirt.protocol.stage import Payload, Snapshot, Update
 from omnirt.text.language import LANGUAGES, guess_language
 from omnirt.text.markup import without_markup
 from omnirt.text.normalizer import load_normalizer
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 PIECE, _SHORT_TAIL = 80, 20  # tokens; for Chinese, characters
@@ -57,7 +57,7 @@ class Script:
         text = _hide_tags(self._pronunciations.apply(text))  # A pronunciation may be made of tags.
         return (load_normalizer(language)(text) if language else text).translate(_SHOWN)
 
-    def prompt(self, reference: Reference, instructions: str | None, normalize: bool = True) -> Payload:
+    def prompt(self, reference: ReferenceAudio, instructions: str | None, normalize: bool = True) -> Payload:
         """The text before each piece, and whether the piece continues the recording."""
         given, param = reference.transcript or "", "ref_text"
         if instructed := _own_words(instructions or "", "instructions"):
@@ -74,7 +74,7 @@ class Script:
     def whole(self, text: str, normalize: bool = True) -> list[str]:
         """The pieces of a caller's text."""
         language = guess_language(text)
-        sentences = Sentences("sentence", language)
+        sentences = SentenceSplitter("sentence", language)
         written = [*sentences.write(_own_words(text, "input")), *sentences.end()]
         return self.pieces(
             [self.spoken_form(each, guess_language(each, language) if normalize else None) for each in written]
@@ -107,7 +107,7 @@ class Script:
                 yield from self._parts(part, depth + 1)
 
 
-class SentenceEdge(SpeechEdge):
+class SentenceEdge(SpeechInputProcessor):
     """A piece is spoken without knowing the others, so only a long sentence is cut: the tone would jump there."""
 
     def __init__(self, script: Script, options: Payload, pronunciations: Pronunciations) -> None:

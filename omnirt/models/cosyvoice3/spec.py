@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
-from omnirt.models.base import StageSpec
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.layers.decoder import Decoder, check_supported, kv_shape, layer_parameters
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.voices import Voices, networks_bytes, recording, voices_bytes
 from omnirt.models.cosyvoice3.config import CONFIG_FILE, read_config
 from omnirt.models.cosyvoice3.script import Script, SentenceEdge, load_normalizers
 from omnirt.models.cosyvoice3.talker import CODES, SPEECH_IDS, Talker
-from omnirt.models.decoder.network import Decoder, check_supported, kv_shape, layer_parameters
-from omnirt.models.token2wav.voices import Voices, networks_bytes, recording, voices_bytes
-from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
-from omnirt.platforms.base import Platform
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Payload, Snapshot, Update
-from omnirt.runtime.scheduler import Capacity
+from omnirt.pipelines.base import StageSpec
+from omnirt.protocol.stage import Payload, Snapshot, Update
+from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 _QWEN, _WEIGHTS = "CosyVoice-BlankEN/", "llm.pt"
@@ -70,7 +70,7 @@ class TalkerSpec(StageSpec):
         self.script  # noqa: B018
 
     def load(self, platform: Platform, dtype: torch.dtype) -> Talker:
-        from omnirt.models.token2wav.front_end import FrontEnd
+        from omnirt.models.common.token2wav.front_end import FrontEnd
 
         load_normalizers()  # for the edge from a chat model
         weights, width = Weights(self.checkpoint, platform, dtype, _WEIGHTS), self._config.hidden_size
@@ -83,14 +83,16 @@ class TalkerSpec(StageSpec):
         voices.add(self._hum)  # It warms the front end, and is the voice of the rehearsals that follow.
         return Talker(platform, decoder, head, self._model.llm.sampling, self.script, voices)
 
-    def warm_up(self) -> Snapshot:
+    def warm_up_input(self) -> Snapshot:
         return self._digits(16)
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
-        requests = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        return [self._digits(min(capacity.max_num_batched_tokens // requests, self.max_context // 2))] * requests
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+        return [
+            self._digits(min(scheduler_config.max_num_batched_tokens // requests, self.max_context // 2))
+        ] * requests
 
-    def edge(self, options: Payload) -> Edge:
+    def input_processor(self, options: Payload) -> StageInputProcessor:
         return SentenceEdge(self.script, options, self._pronunciations)
 
     @cached_property

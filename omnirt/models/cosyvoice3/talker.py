@@ -12,15 +12,15 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.device.platform import Linear, Platform
 from omnirt.errors import InvalidRequestError
+from omnirt.layers.decoder import Decoder
+from omnirt.models.common.token2wav.voices import Voice, Voices
 from omnirt.models.cosyvoice3.config import RepetitionSampling
 from omnirt.models.cosyvoice3.sampling import Chooser, choose
 from omnirt.models.cosyvoice3.script import Script
-from omnirt.models.decoder.network import Decoder
-from omnirt.models.token2wav.voices import Voice, Voices
-from omnirt.platforms.base import Linear, Platform
-from omnirt.runtime.messages import Cue, Frames, Item, Payload, Rows, SamplingParams
-from omnirt.runtime.model import Autoregressive, Decision, Input, Proposal, RowBatch
+from omnirt.protocol.stage import Frames, OutputItem, Payload, SamplingParams, StageMetadata, TokenInputs
+from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput, StepOutput
 
 CODES = 6561  # Every id from here on ends the speech.
 START, TASK, SPEECH_IDS = CODES, CODES + 2, CODES + 200
@@ -46,7 +46,7 @@ class _Speech:
     most: int = 0
 
 
-class Talker(Autoregressive[Piece, _Speech]):
+class Talker(AutoregressiveModel[Piece, _Speech]):
     payload_type = Piece
     takes_snapshots = True
 
@@ -60,7 +60,7 @@ class Talker(Autoregressive[Piece, _Speech]):
         voices: Voices,
     ) -> None:
         self.kv_shape = decoder.kv_shape
-        self.trunk = self._decoder = decoder
+        self.backbone = self._decoder = decoder
         self._platform = platform
         self._head = head
         self._rule = rule
@@ -77,9 +77,9 @@ class Talker(Autoregressive[Piece, _Speech]):
     def open(self, sampling: SamplingParams) -> _Speech:
         return _Speech(Chooser(sampling, self._rule))
 
-    def receive(self, state: _Speech, update: Input[Piece] | None) -> Decision:
+    def add_input(self, state: _Speech, update: StageInput[Piece] | None) -> StepOutput:
         if update is None or not (piece := update.payload).text:
-            return Decision()
+            return StepOutput()
         if (voice := self._voices.find(piece.voice)) is None:
             raise InvalidRequestError("the text came without a recording of its voice", "voice")
         text, params = self._script.encode(piece.text), state.chooser.params
@@ -88,34 +88,34 @@ class Talker(Autoregressive[Piece, _Speech]):
         state.length = 0
         state.chooser.recent.clear()
         heard = voice.tokens.tolist() if piece.continues else []
-        rows = Rows([START, *(SPEECH_IDS + token for token in (*piece.prompt, *text)), TASK, *heard])
+        rows = TokenInputs([START, *(SPEECH_IDS + token for token in (*piece.prompt, *text)), TASK, *heard])
         cue: Payload = {"tokens": voice.tokens, "mel": voice.mel, "speaker": voice.speaker}
-        items: list[Item] = [Cue(cue if piece.text_end is None else cue | {"text_end": piece.text_end})]
+        items: list[OutputItem] = [StageMetadata(cue if piece.text_end is None else cue | {"text_end": piece.text_end})]
         begun, state.begun = state.begun, True
-        return Decision(items, restart=rows) if begun else Decision(items, feed=rows)
+        return StepOutput(items, restart=rows) if begun else StepOutput(items, feed=rows)
 
-    def embed(self, batch: RowBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         return self._decoder.embed(batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
 
-    def decide(self, hidden: Tensor, states: Sequence[_Speech]) -> Proposal:
+    def sample(self, hidden: Tensor, states: Sequence[_Speech]) -> AsyncStepOutput:
         platform, logits = self._platform, self.logits(hidden)
         if any(early := [state.length < state.least for state in states]):
             logits.masked_fill_(platform.upload(torch.tensor(early))[:, None] & self._ends, -math.inf)
         drawn = choose(logits, [state.chooser for state in states], self._rule, platform)
-        return Proposal(drawn, lambda tokens: list(map(_advance, states, tokens)))
+        return AsyncStepOutput(drawn, lambda tokens: list(map(_advance, states, tokens)))
 
 
-def _advance(state: _Speech, token: int) -> Decision:
+def _advance(state: _Speech, token: int) -> StepOutput:
     state.chooser.accept(token)
     if token >= CODES or (token in state.chooser.params.stop_token_ids and state.length >= state.least):
         # A request ends as its last piece does, which must not hide that an earlier one ran away.
-        return Decision(generated=1, end="length" if state.cut_short else "stop")
+        return StepOutput(generated=1, end="length" if state.cut_short else "stop")
     state.length += 1
-    items: list[Item] = [Frames(torch.tensor([token]))]
+    items: list[OutputItem] = [Frames(torch.tensor([token]))]
     if state.length < state.most:
-        return Decision(items, generated=1, token=token)
+        return StepOutput(items, generated=1, token=token)
     state.cut_short = True
-    return Decision(items, generated=1, end="length")
+    return StepOutput(items, generated=1, end="length")

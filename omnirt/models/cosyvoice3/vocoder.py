@@ -4,19 +4,19 @@ import math
 
 import torch
 
-from omnirt.models.base import StageSpec
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.device.platform import Platform
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.solver import TIMES
 from omnirt.models.cosyvoice3.config import read_config
 from omnirt.models.cosyvoice3.flow import MOST_FRAMES, Conditioning, Flow
 from omnirt.models.cosyvoice3.hift import Hift, context_frames, held_frames
 from omnirt.models.cosyvoice3.vocoder_edge import MOST_BLOCKS, TokenEdge
 from omnirt.models.cosyvoice3.vocoder_layout import FLOW_FILE, HIFT_FILE, flow_shapes, hift_shapes
 from omnirt.models.cosyvoice3.vocoder_model import BATCH_SIZE, Vocoder
-from omnirt.models.token2wav.solver import TIMES
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Platform
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Payload, Snapshot, Update
+from omnirt.pipelines.base import StageSpec
+from omnirt.protocol.stage import Payload, Snapshot, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 
 class VocoderSpec(StageSpec):
@@ -64,11 +64,11 @@ class VocoderSpec(StageSpec):
         hift = Hift(config.hift, Weights(self.checkpoint, platform, torch.float32, HIFT_FILE), MOST_FRAMES)
         return Vocoder(config, platform, Flow(config.flow, flow), hift)
 
-    def warm_up(self) -> Update:
+    def warm_up_input(self) -> Update:
         flow, tokens = self.config.flow, torch.zeros(8, dtype=torch.int64)
         mel = torch.zeros(len(tokens) * flow.token_mel_ratio, flow.output_size)
         voice = Conditioning(tokens, mel, torch.ones(flow.spk_embed_dim))
         return Snapshot({"voice": voice, "tokens": tokens, "count": len(tokens)})
 
-    def edge(self, options: Payload) -> Edge:
+    def input_processor(self, options: Payload) -> StageInputProcessor:
         return TokenEdge(self.config.flow)

@@ -9,8 +9,8 @@ from torch import Tensor
 from omnirt.errors import EngineError
 from omnirt.models.cosyvoice3.config import FlowConfig
 from omnirt.models.cosyvoice3.flow import MOST_FRAMES, Conditioning
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Cue, Frames, Item, Payload, ReplacePrompt, Snapshot, Update
+from omnirt.protocol.stage import Frames, OutputItem, Payload, ReplacePrompt, Snapshot, StageMetadata, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 MOST_BLOCKS = 4  # of new tokens in a chunk
 
@@ -31,8 +31,8 @@ class _Piece:
         )
 
 
-class TokenEdge(Edge):
-    """A `Cue` begins a piece of text, `Frames` bring its tokens, and the end of the answer ends it.
+class TokenEdge(StageInputProcessor):
+    """A `StageMetadata` begins a piece of text, `Frames` bring its tokens, and the end of the answer ends it.
 
     Chunks end where the flow's blocks do, counted from the start of the reference; elsewhere their frames would change
     with later tokens. They double in size, for an early first sound and then few reruns.
@@ -44,10 +44,10 @@ class TokenEdge(Edge):
         self._blocks = 1
         self._piece: _Piece | None = None
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
         updates: list[Update] = []
         for item in items:
-            if isinstance(item, Cue):
+            if isinstance(item, StageMetadata):
                 updates += self.end()
                 self._piece = _Piece(self._conditioning(item.payload), item.payload.get("text_end"))
             elif isinstance(item, Frames):

@@ -1,7 +1,7 @@
 """The names and shapes in `flow.pt` and `hift.pt`. Those files have no header that could be fetched alone."""
 
+from omnirt.models.common.token2wav.layout import TIME_FEATURES, Shapes, generator_shapes, layer
 from omnirt.models.cosyvoice3.config import CausalHiftConfig, FlowConfig
-from omnirt.models.token2wav.layout import TIME_FEATURES, Shapes, generator_shapes, layer
 
 FLOW_FILE, HIFT_FILE = "flow.pt", "hift.pt"
 DIT = "decoder.estimator."

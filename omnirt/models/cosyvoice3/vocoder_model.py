@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.errors import EngineError
 from omnirt.models.cosyvoice3.config import CosyVoiceConfig
 from omnirt.models.cosyvoice3.flow import MOST_FRAMES, Conditioning, Flow
 from omnirt.models.cosyvoice3.hift import Hift, Tail
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Audio, SamplingParams
-from omnirt.runtime.model import Decision, Input, Stepwise
+from omnirt.protocol.stage import AudioChunk, SamplingParams
+from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
 
 BATCH_SIZE = 8
 
@@ -43,7 +43,7 @@ class _Row:
         return self.count == len(self.tokens)
 
 
-class Vocoder(Stepwise[Chunk, _Speech]):
+class Vocoder(StepwiseModel[Chunk, _Speech]):
     payload_type = Chunk
     takes_snapshots = True
     keeps_slot = False
@@ -57,9 +57,9 @@ class Vocoder(Stepwise[Chunk, _Speech]):
     def open(self, sampling: SamplingParams) -> _Speech:
         return _Speech(self.hift.start())
 
-    def step(self, jobs: Sequence[tuple[_Speech, Input[Chunk] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Speech, StageInput[Chunk] | None]]) -> list[StepOutput]:
         """The most urgent chunk, and those that fit beside it. The others come again."""
-        decisions, longest = [Decision() for _ in jobs], 0
+        decisions, longest = [StepOutput() for _ in jobs], 0
         rows: list[_Row] = []
         for job, (state, update) in enumerate(jobs):
             if update is None or (chunk := update.payload).tokens is None:
@@ -74,8 +74,8 @@ class Vocoder(Stepwise[Chunk, _Speech]):
         for row, (samples, tail) in zip(rows, self._speak(rows) if rows else [], strict=True):
             taken = row.count - row.state.tail.frames // self._config.flow.token_mel_ratio
             row.state.tail = self.hift.start() if row.last else tail
-            audio = Audio(samples, self._config.sample_rate, row.text_end)
-            decisions[row.job] = Decision([audio], taken=taken, end="stop")
+            audio = AudioChunk(samples, self._config.sample_rate, row.text_end)
+            decisions[row.job] = StepOutput([audio], taken=taken, end="stop")
         return decisions
 
     def _speak(self, rows: Sequence[_Row]) -> list[tuple[Tensor, Tail]]:

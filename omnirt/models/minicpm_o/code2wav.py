@@ -4,9 +4,11 @@ from contextlib import suppress
 
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Hop, Reference, StageSetup, StageSpec
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.voices import Voices, networks_bytes, recording, voices_bytes
 from omnirt.models.minicpm_o import code2wav_memory as memory
 from omnirt.models.minicpm_o.code2wav_config import (
     FLOW_FILE,
@@ -26,12 +28,11 @@ from omnirt.models.minicpm_o.flow import Flow
 from omnirt.models.minicpm_o.hift import Hift
 from omnirt.models.minicpm_o.voice_prompts import prompt_of
 from omnirt.models.minicpm_o.voices import OwnVoices
-from omnirt.models.token2wav.voices import Voices, networks_bytes, recording, voices_bytes
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Platform
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Payload, SamplingParams, Snapshot, Update
-from omnirt.runtime.stage import Stage
+from omnirt.pipelines.base import StageSetup, StageSpec
+from omnirt.protocol.inputs import ReferenceAudio
+from omnirt.protocol.stage import Payload, SamplingParams, Snapshot, StageRequest, Update
+from omnirt.runner.input_processor import StageInputProcessor
+from omnirt.runner.stage import Stage
 
 _SPARE_VOICES = 1  # primed, beyond one for each request
 
@@ -57,13 +58,19 @@ class Code2WavSpec(StageSpec):
         with suppress(InvalidRequestError):
             self._own.default = self.find_voice(name)
 
-    def reference(self, voice: str | Reference) -> Reference:
+    def reference(self, voice: str | ReferenceAudio) -> ReferenceAudio:
         """At `reference_rate`."""
         return self._own.reference(voice) if isinstance(voice, str) else voice
 
-    def hop(self, stage: int, voice: str | Reference, duplex: bool, sampling: SamplingParams) -> Hop:
+    def hop(self, stage: int, voice: str | ReferenceAudio, duplex: bool, sampling: SamplingParams) -> StageRequest:
         recorded = recording(self.reference(voice).samples)
-        return Hop(stage, sampling, edge={"voice": recorded["voice"], "duplex": duplex}, prepare=recorded, emits=True)
+        return StageRequest(
+            stage,
+            sampling,
+            processor_options={"voice": recorded["voice"], "duplex": duplex},
+            prepare=recorded,
+            emits=True,
+        )
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return memory.weight_bytes(self.config) + networks_bytes(self.checkpoint, NETWORKS)
@@ -79,10 +86,10 @@ class Code2WavSpec(StageSpec):
             self.checkpoint.file(name)
 
     def build(self, setup: StageSetup) -> Stage:
-        return setup.runner(self.load(setup.platform, setup.dtype, setup.capacity.max_num_seqs))
+        return setup.runner(self.load(setup.platform, setup.dtype, setup.scheduler_config.max_num_seqs))
 
     def load(self, platform: Platform, dtype: torch.dtype, requests: int = BATCH_SIZE) -> Code2Wav:
-        from omnirt.models.token2wav.front_end import FrontEnd
+        from omnirt.models.common.token2wav.front_end import FrontEnd
 
         config = self.config
         flow, hift = (Weights(self.checkpoint, platform, torch.float32, file) for file in (FLOW_FILE, HIFT_FILE))
@@ -95,10 +102,10 @@ class Code2WavSpec(StageSpec):
         networks = Flow(config.flow, flow), Hift(config.hift, hift)
         return Code2Wav(*networks, voices, config.flow.vocab_size, requests + _SPARE_VOICES)
 
-    def warm_up(self) -> Update:
+    def warm_up_input(self) -> Update:
         return Snapshot({"codes": [SILENCE] * WINDOW, "voice": self._default()["voice"], "epoch": 0})
 
-    def edge(self, options: Payload) -> Edge:
+    def input_processor(self, options: Payload) -> StageInputProcessor:
         return WindowEdge(options["voice"], options["duplex"])
 
     def _default(self) -> Payload:

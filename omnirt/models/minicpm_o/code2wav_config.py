@@ -4,8 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.token2wav.config import Amount, HiftConfig, MelConfig, PitchConfig, Size, StftConfig, read_yaml
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.token2wav.config import (
+    Amount,
+    HiftConfig,
+    MelConfig,
+    PitchConfig,
+    Size,
+    StftConfig,
+    read_yaml,
+)
 
 FOLDER = "assets/token2wav/"
 CONFIG_FILE, FLOW_FILE, HIFT_FILE = (FOLDER + name for name in ("flow.yaml", "flow.pt", "hift.pt"))

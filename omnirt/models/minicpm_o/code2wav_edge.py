@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from omnirt.models.minicpm_o.code2wav_config import LOOK_AHEAD, SILENCE, WINDOW
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Cue, Frames, Item, ReplacePrompt, Snapshot, Update
+from omnirt.protocol.stage import Frames, OutputItem, ReplacePrompt, Snapshot, StageMetadata, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 LEAST_CODES = 5  # new ones, in a window that is not the last
 
@@ -20,21 +20,21 @@ class Window(Struct):
     fills_unit: bool = False  # silence goes before its sound, up to the second that the next window takes to come
 
 
-class WindowEdge(Edge):
+class WindowEdge(StageInputProcessor):
     def __init__(self, voice: str, duplex: bool) -> None:
         self._voice, self._duplex = voice, duplex
         self._held = [SILENCE] * LOOK_AHEAD
         self._epoch = self._sequence = 0
         self._ended: int | None = None  # the talker's number for the last turn that it ended
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
         updates = []
         for item in items:
             if isinstance(item, Frames):
                 self._held += item.data.tolist()
                 while len(self._held) >= WINDOW:
                     updates.append(self._send())
-            elif isinstance(item, Cue) and item.payload.get("turn_end"):
+            elif isinstance(item, StageMetadata) and item.payload.get("turn_end"):
                 updates += self._end_turn(item.payload["turn"]) or [Snapshot()]
         return updates
 

@@ -1,8 +1,8 @@
 """The names and shapes in `flow.pt` and `hift.pt`."""
 
+from omnirt.models.common.token2wav.config import HiftConfig
+from omnirt.models.common.token2wav.layout import TIME_FEATURES, Shapes, generator_shapes, layer
 from omnirt.models.minicpm_o.code2wav_config import CODE_FRAMES, LOOK_AHEAD, DitConfig, EncoderConfig, FlowConfig
-from omnirt.models.token2wav.config import HiftConfig
-from omnirt.models.token2wav.layout import TIME_FEATURES, Shapes, generator_shapes, layer
 
 DIT = "decoder.estimator."
 PITCH_KERNELS = (3,) * 5

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 
 from omnirt.errors import EngineError, InvalidRequestError
+from omnirt.models.common.token2wav.voices import Voice, Voices
 from omnirt.models.minicpm_o.code2wav_config import LOOK_AHEAD, SAMPLE_RATE, WINDOW
 from omnirt.models.minicpm_o.code2wav_edge import LEAST_CODES, Window
 from omnirt.models.minicpm_o.flow import Flow, Past
 from omnirt.models.minicpm_o.hift import Hift, Stretch, Tail
 from omnirt.models.minicpm_o.voice_prompts import PrimedVoices
-from omnirt.models.token2wav.voices import Voice, Voices
-from omnirt.runtime.messages import Audio, Payload, SamplingParams
-from omnirt.runtime.model import Decision, Input, Stepwise
+from omnirt.protocol.stage import AudioChunk, Payload, SamplingParams
+from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
 
 BATCH_SIZE = 8
 
@@ -34,7 +34,7 @@ class _Stream:
     turn: _Turn | None = None
 
 
-class Code2Wav(Stepwise[Window, _Stream]):
+class Code2Wav(StepwiseModel[Window, _Stream]):
     payload_type = Window
     takes_snapshots = True
     batch_size = BATCH_SIZE
@@ -52,14 +52,14 @@ class Code2Wav(Stepwise[Window, _Stream]):
     def open(self, sampling: SamplingParams) -> _Stream:
         return _Stream(secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64)
 
-    def step(self, jobs: Sequence[tuple[_Stream, Input[Window] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Stream, StageInput[Window] | None]]) -> list[StepOutput]:
         given = [(stream, update.payload if update else Window()) for stream, update in jobs]
         speaking = [(stream, window) for stream, window in given if window.codes]
         spoken, decisions = iter(self._speak(speaking) if speaking else []), []
         for stream, window in given:
             if stream.epoch is None:
                 stream.epoch = window.epoch
-            decisions.append(decision := Decision(end="stop"))
+            decisions.append(decision := StepOutput(end="stop"))
             if window.codes:
                 assert stream.epoch is not None
                 audio, turn = next(spoken)
@@ -67,7 +67,7 @@ class Code2Wav(Stepwise[Window, _Stream]):
                 decision.items, decision.taken = [audio], len(window.codes) - LOOK_AHEAD
         return decisions
 
-    def _speak(self, given: Sequence[tuple[_Stream, Window]]) -> list[tuple[Audio, _Turn]]:
+    def _speak(self, given: Sequence[tuple[_Stream, Window]]) -> list[tuple[AudioChunk, _Turn]]:
         rows = [(self._turn_of(stream, window), window, stream.seed) for stream, window in given]
         flowed = self.flow([(turn.past, window.codes, window.last) for turn, window, _ in rows])
         stretches = [
@@ -80,7 +80,7 @@ class Code2Wav(Stepwise[Window, _Stream]):
                 raise EngineError("the sound is not finite; flow.pt or hift.pt may be damaged")
             if window.fills_unit:
                 sound = F.pad(sound, (SAMPLE_RATE - len(sound), 0))
-            spoken.append((Audio(sound, SAMPLE_RATE), _Turn(turn.primed, past, tail, turn.sequence + 1)))
+            spoken.append((AudioChunk(sound, SAMPLE_RATE), _Turn(turn.primed, past, tail, turn.sequence + 1)))
         return spoken
 
     def _turn_of(self, stream: _Stream, window: Window) -> _Turn:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast

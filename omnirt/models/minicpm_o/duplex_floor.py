@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from omnirt.models.minicpm_o.config import Token
-from omnirt.runtime.detokenizer import Detokenizer
-from omnirt.runtime.messages import Cue, Item, Rows, Text
-from omnirt.runtime.model import Decision
+from omnirt.protocol.stage import OutputItem, StageMetadata, TextDelta, TokenInputs
+from omnirt.runner.interfaces import StepOutput
+from omnirt.text.detokenizer import Detokenizer
 
 UNIT_TOKENS = 20  # with the one that ends them
 _TERMINATORS = (Token.LISTEN, Token.CHUNK_EOS, Token.CHUNK_TTS_EOS)
@@ -41,7 +41,7 @@ class Floor:
         self._listens, self._interruptions = max(self._listens, 1), self._interruptions + 1
         self._turn, self._voicing = self._turn + self._voicing, False
 
-    def advance(self, token: int, state: Tensor) -> Decision:
+    def advance(self, token: int, state: Tensor) -> StepOutput:
         """`state`, [width], is the normalised one of the row that `token` was drawn from."""
         if len(self._said) > 1:
             self._states.append(state)
@@ -52,12 +52,12 @@ class Floor:
             token = Token.TTS_BOS
         if token in _TERMINATORS:
             return self._end([token], self._cues(token, state), self._open)
-        items: list[Item] = [Text(self._words.push(token), token)] if self._said else []
+        items: list[OutputItem] = [TextDelta(self._words.push(token), token)] if self._said else []
         self._said.append(token)
         self._open = token != Token.TURN_EOS
-        return Decision(items, generated=1, feed=Rows([token]))
+        return StepOutput(items, generated=1, feed=TokenInputs([token]))
 
-    def _cues(self, terminator: int, like: Tensor) -> list[Item]:
+    def _cues(self, terminator: int, like: Tensor) -> list[OutputItem]:
         tokens, ends = self._said[1:], bool(self._said) and not self._open
         # After a turn's last words the makers let a listen skip the talker. Here those words are spoken.
         if terminator == Token.LISTEN and not (ends and (tokens or self._voicing)):
@@ -65,10 +65,10 @@ class Floor:
         states = torch.stack(self._states) if tokens else like.new_empty(0, len(like))
         place = {"turn": self._turn, "turn_end": ends, "interruptions": self._interruptions}
         self._turn, self._voicing = self._turn + ends, not ends
-        return [Cue({"tokens": tokens, "states": states, **place})]
+        return [StageMetadata({"tokens": tokens, "states": states, **place})]
 
-    def _end(self, closing: list[int], cues: list[Item], goes_on: bool = False) -> Decision:
+    def _end(self, closing: list[int], cues: list[OutputItem], goes_on: bool = False) -> StepOutput:
         self._unfed, self._said, self._states, self._open = [*closing, Token.END_UNIT], [], [], goes_on
         if not goes_on:
             self._words = Detokenizer(self._decode)
-        return Decision(cues, generated=1, end="length" if goes_on else "stop")
+        return StepOutput(cues, generated=1, end="length" if goes_on else "stop")

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from omnirt.models.minicpm_o.duplex_floor import UNIT_TOKENS
 from omnirt.models.minicpm_o.prompt import joined
-from omnirt.runtime.messages import Finish, Media, Rows
-from omnirt.runtime.model import Decision
+from omnirt.protocol.stage import Finish, MultiModalItem, TokenInputs
+from omnirt.runner.interfaces import StepOutput
 
 _LEFT = 7 / 8  # of a window after it slides, as the makers' 3,500 of 4,000 tokens
 _NOTHING = torch.empty(0)
@@ -41,11 +41,11 @@ class Percept:
 
 
 class Memory:
-    def __init__(self, prefix: Rows, terms: Terms) -> None:
+    def __init__(self, prefix: TokenInputs, terms: Terms) -> None:
         self.ear = Ear()
         self._prefix, self._terms = prefix, terms
         self._length = len(prefix.token_ids)
-        self._units: deque[Rows] = deque()  # only with a window
+        self._units: deque[TokenInputs] = deque()  # only with a window
 
     def add(self, tokens: list[int]) -> None:
         """To the latest unit."""
@@ -53,19 +53,22 @@ class Memory:
         if self._units:
             self._units[-1].token_ids.extend(tokens)
 
-    def begin(self, closing: list[int], unit: Rows) -> Decision:
+    def begin(self, closing: list[int], unit: TokenInputs) -> StepOutput:
         """Go on with `unit`, after the tokens that close the one before it."""
         self.add(closing)
-        unit, context = Rows(list(unit.token_ids), [self._held(media) for media in unit.media]), self._terms.context
+        unit, context = (
+            TokenInputs(list(unit.token_ids), [self._held(media) for media in unit.media]),
+            self._terms.context,
+        )
         kept = self._slide(context - len(unit.token_ids) - UNIT_TOKENS)
         self._length += len(unit.token_ids)
         if self._length + UNIT_TOKENS > context:
-            return Decision(failure=Finish("context_full", f"the call has outgrown its context of {context} tokens"))
+            return StepOutput(failure=Finish("context_full", f"the call has outgrown its context of {context} tokens"))
         if self._terms.window:
             self._units.append(unit)
-        return Decision(feed=joined(closing, unit)) if kept is None else Decision(restart=joined(kept, unit))
+        return StepOutput(feed=joined(closing, unit)) if kept is None else StepOutput(restart=joined(kept, unit))
 
-    def _slide(self, room: int) -> Rows | None:
+    def _slide(self, room: int) -> TokenInputs | None:
         """`room` is what the context has left beside the next unit, which may be less than the window."""
         if self._terms.window is None or self._length <= (window := min(self._terms.window, room)):
             return None
@@ -73,11 +76,11 @@ class Memory:
             self._length -= len(self._units.popleft().token_ids)
         units = joined(*self._units)
         # Ready embeddings do not count against what one step may encode.
-        ready = [replace(media, data=media.about["percept"].data, encoded=True) for media in units.media]
-        return joined(self._prefix, Rows(units.token_ids, ready))
+        ready = [replace(media, data=media.metadata["percept"].data, encoded=True) for media in units.media]
+        return joined(self._prefix, TokenInputs(units.token_ids, ready))
 
-    def _held(self, media: Media) -> Media:
+    def _held(self, media: MultiModalItem) -> MultiModalItem:
         percept = Percept(media.data, None if media.data.dtype is torch.uint8 else self.ear)
         # A sound's rows depend on all that the ear has heard. Under a key of their own, only a replay finds their KV.
         key = secrets.token_bytes(16) if percept.ear else media.key
-        return replace(media, data=_NOTHING, key=key, about={"percept": percept})
+        return replace(media, data=_NOTHING, key=key, metadata={"percept": percept})

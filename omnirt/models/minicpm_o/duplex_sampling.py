@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.models.minicpm_o.config import Token
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import SamplingParams
-from omnirt.runtime.sampler import Sampler, draw
+from omnirt.protocol.stage import SamplingParams
+from omnirt.runner.sampler import SamplerState, sample_tokens
 
 _RECENT = 512
 _RELUCTANCE = 1.1  # to end a turn
@@ -23,8 +23,8 @@ class Dice:
     def __init__(self, params: SamplingParams) -> None:
         self.penalty = params.repetition_penalty
         self.recent: deque[int] = deque(maxlen=_RECENT)
-        self.shaped = Sampler(replace(params, repetition_penalty=1.0))
-        self.raw = Sampler(SamplingParams(0.0 if self.shaped.greedy else 1.0, seed=params.seed))
+        self.shaped = SamplerState(replace(params, repetition_penalty=1.0))
+        self.raw = SamplerState(SamplingParams(0.0 if self.shaped.greedy else 1.0, seed=params.seed))
 
     def accept(self, token: int) -> None:
         self.raw.accepted += 1
@@ -42,8 +42,8 @@ class DoubleDraw:
 
     def __call__(self, logits: Tensor, dice: Sequence[Dice]) -> Callable[[], list[int]]:
         """Queue both draws for each row of float32 `logits`. Calling the result waits for the tokens."""
-        raw = draw(logits, [each.raw for each in dice], self._platform)
-        shaped = draw(self.shaped(logits, dice), [each.shaped for each in dice], self._platform, stream=1)
+        raw = sample_tokens(logits, [each.raw for each in dice], self._platform)
+        shaped = sample_tokens(self.shaped(logits, dice), [each.shaped for each in dice], self._platform, stream=1)
         return lambda: [a if a == Token.CHUNK_EOS else b for a, b in zip(raw.wait(), shaped.wait(), strict=True)]
 
     def shaped(self, logits: Tensor, dice: Sequence[Dice]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnirt.models.base import StageSetup
+from omnirt.device.platform import Platform
 from omnirt.models.minicpm_o.config import bad_tokens
 from omnirt.models.minicpm_o.duplex_floor import Floor
 from omnirt.models.minicpm_o.duplex_memory import Memory, Percept, Terms
@@ -16,10 +16,10 @@ from omnirt.models.minicpm_o.hearing import cache_bytes
 from omnirt.models.minicpm_o.mel import MARGIN, UNIT_FRAMES
 from omnirt.models.minicpm_o.thinker import Answer, Asked, Thinker, with_pieces
 from omnirt.models.minicpm_o.thinker_spec import ThinkerSpec
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Media, SamplingParams
-from omnirt.runtime.model import Decision, Input, Proposal
-from omnirt.runtime.stage import Stage
+from omnirt.pipelines.base import StageSetup
+from omnirt.protocol.stage import MultiModalItem, SamplingParams
+from omnirt.runner.interfaces import AsyncStepOutput, StageInput, StepOutput
+from omnirt.runner.stage import Stage
 
 
 class _Told(Asked):
@@ -38,9 +38,9 @@ class _Call:
     def draws(self) -> bool:
         return self.begun and self.floor.forced is None
 
-    def advance(self, drawn: int, state: Tensor) -> Decision:
+    def advance(self, drawn: int, state: Tensor) -> StepOutput:
         if not self.begun:
-            return Decision(end="stop")
+            return StepOutput(end="stop")
         if self.draws:
             self.dice.accept(drawn)
         decision = self.floor.advance(self.floor.forced or drawn, state)
@@ -59,30 +59,32 @@ class DuplexThinker(Thinker):
 
     def open(self, sampling: SamplingParams) -> _State:
         answer = super().open(sampling)
-        return _State(answer.sampler, answer.end_tokens, answer.writer)
+        return _State(answer.sampler, answer.end_tokens, answer.output_processor)
 
-    def receive(self, state: Any, update: Input[Any] | None) -> Decision:
+    def add_input(self, state: Any, update: StageInput[Any] | None) -> StepOutput:
         call: _Call | None = state.call
         if call is None:
             if update is None or (terms := update.payload.call) is None:
-                return super().receive(state, update)
-            floor, prefix = Floor(self._decode, terms.listens), with_pieces(update.rows)
+                return super().add_input(state, update)
+            floor, prefix = Floor(self._decode, terms.listens), with_pieces(update.inputs)
             state.call = _Call(floor, Memory(prefix, terms), Dice(state.sampler.params))
-            return Decision(feed=prefix)
+            return StepOutput(feed=prefix)
         if update is None:
-            return Decision()
+            return StepOutput()
         if update.payload.interrupted:
             call.floor.interrupt()
-            return Decision()
+            return StepOutput()
         call.begun = True
-        return call.memory.begin(call.floor.take_unfed(), update.rows)
+        return call.memory.begin(call.floor.take_unfed(), update.inputs)
 
-    def encode(self, media: Sequence[Media]) -> list[Tensor]:
-        percepts: list[Percept | None] = [item.about.get("percept") for item in media]
+    def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
+        percepts: list[Percept | None] = [item.metadata.get("percept") for item in media]
         others = iter(super().encode([item for item, percept in zip(media, percepts, strict=True) if not percept]))
         fresh = [percept for percept in percepts if percept and not percept.encoded]
         frames = [percept for percept in fresh if not percept.ear]
-        for percept, rows in zip(frames, super().encode([Media(percept.data) for percept in frames]), strict=True):
+        for percept, rows in zip(
+            frames, super().encode([MultiModalItem(percept.data) for percept in frames]), strict=True
+        ):
             percept.data, percept.encoded = rows.clone(), True
         if sounds := [(percept, percept.ear) for percept in fresh if percept.ear]:
             heard, caches = self.hearing.stream([(percept.data, ear.cache) for percept, ear in sounds])
@@ -91,10 +93,10 @@ class DuplexThinker(Thinker):
                 percept.data, percept.encoded, ear.cache = rows, True, cache
         return [percept.data if percept else next(others) for percept in percepts]
 
-    def decide(self, hidden: Tensor, states: Sequence[Any]) -> Any:
+    def sample(self, hidden: Tensor, states: Sequence[Any]) -> Any:
         calls = [state.call for state in states if state.call]
         if not calls:
-            return super().decide(hidden, states)
+            return super().sample(hidden, states)
         turns = [state for state in states if not state.call]
         if turns:
             order = sorted(range(len(states)), key=lambda row: states[row].call is None)
@@ -105,8 +107,8 @@ class DuplexThinker(Thinker):
         if any(call.draws for call in calls):
             drawn = self.double_draw(self.logits(own), [call.dice for call in calls])()
         (fed,) = download()
-        answers = super().decide(hidden[len(calls) :], turns) if turns else []
-        answered = iter(answers.conclude(answers.draw.wait()) if isinstance(answers, Proposal) else answers)
+        answers = super().sample(hidden[len(calls) :], turns) if turns else []
+        answered = iter(answers.resolve(answers.sampled.wait()) if isinstance(answers, AsyncStepOutput) else answers)
         heard = map(_Call.advance, calls, drawn, fed)
         return [next(heard if state.call else answered) for state in states]
 

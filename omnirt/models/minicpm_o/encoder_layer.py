@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Linear
+from omnirt.device.platform import Linear
+from omnirt.loader.weights import Weights
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values to what the queries see; all are [batch, rows, heads, head_dim]."""

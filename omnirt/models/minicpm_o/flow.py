@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.solver import TIMES, solve
+from omnirt.models.common.token2wav.voices import Voice
 from omnirt.models.minicpm_o.code2wav_config import (
     CODE_FRAMES,
     EXTRA_FRAMES,
@@ -24,9 +27,6 @@ from omnirt.models.minicpm_o.code2wav_layout import TAIL
 from omnirt.models.minicpm_o.flow_dit import Dit
 from omnirt.models.minicpm_o.flow_encoder import Encoder, EncoderPast
 from omnirt.models.minicpm_o.flow_layers import aligned, key_mask
-from omnirt.models.token2wav.solver import TIMES, solve
-from omnirt.models.token2wav.voices import Voice
-from omnirt.models.weights import Weights
 
 STEPS = len(TIMES) - 1
 

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.layout import TIME_FEATURES
+from omnirt.models.common.token2wav.solver import TIMES
 from omnirt.models.minicpm_o.code2wav_config import DitConfig
 from omnirt.models.minicpm_o.code2wav_layout import DIT
 from omnirt.models.minicpm_o.flow_layers import Convolution, Norm
-from omnirt.models.token2wav.layout import TIME_FEATURES
-from omnirt.models.token2wav.solver import TIMES
-from omnirt.models.weights import Weights
 
 _EPS = 1e-6
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.code2wav_config import CODE_FRAMES, EXTRA_FRAMES, LOOK_AHEAD, MOST_FRAMES, FlowConfig
 from omnirt.models.minicpm_o.code2wav_layout import TAIL
 from omnirt.models.minicpm_o.flow_layers import Convolution, Norm, key_mask
-from omnirt.models.weights import Weights
 
 _BLOCK_EPS = 1e-12
 

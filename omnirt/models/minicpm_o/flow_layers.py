@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.weights import Weights
+from omnirt.loader.weights import Weights
 
 _KEY_MULTIPLE = 16  # Attention kernels copy a mask whose rows are not aligned.
 

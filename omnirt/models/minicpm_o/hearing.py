@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import AudioConfig, Config
 from omnirt.models.minicpm_o.encoder_layer import EncoderLayer, biased, layer_norm
 from omnirt.models.minicpm_o.mel import MARGIN, UNIT_FRAMES
-from omnirt.models.weights import Weights
 
 _EPS = 1e-5
 _UNIT = UNIT_FRAMES // 2  # positions in a second

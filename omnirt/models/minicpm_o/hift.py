@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
+from omnirt.models.common.token2wav.config import HiftConfig
+from omnirt.models.common.token2wav.hift_layers import Layers
 from omnirt.models.minicpm_o.code2wav_layout import hift_shapes
 from omnirt.models.minicpm_o.hift_network import Filter, Source
-from omnirt.models.token2wav.config import HiftConfig
-from omnirt.models.token2wav.hift_layers import Layers
-from omnirt.models.weights import Weights
 
 OVERLAP = 8  # frames
 _FRAME_MULTIPLE = 32  # Libraries plan each convolution anew for each length.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.senses import whisper_filters
+from omnirt.models.common.multimodal import whisper_filters
 
 SAMPLE_RATE = 16000
 HOP = 160

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import Config
 from omnirt.models.minicpm_o.encoder_layer import EncoderLayer, biased, layer_norm
 from omnirt.models.minicpm_o.slicing import Preprocessing
-from omnirt.models.weights import Weights
 
 _RESAMPLER_HEAD, _RESAMPLER_EPS, _SLOWEST_PERIOD = 128, 1e-6, 10000.0
 

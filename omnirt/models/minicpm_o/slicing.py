@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.minicpm_o.config import Amount, Size
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from omnirt.models.minicpm_o.config import Token
-from omnirt.runtime.detokenizer import Detokenizer
-from omnirt.runtime.messages import Cue, Item, Reasoning, Text
+from omnirt.protocol.stage import OutputItem, ReasoningDelta, StageMetadata, TextDelta
+from omnirt.text.detokenizer import Detokenizer
 
 
 @dataclass(slots=True)
@@ -37,10 +37,10 @@ class Spoken:
         letters = _letters(self._detokenizer.characters(token))
         self._waiting.append(_Word(token, letters, aloud=token != Token.TTS_BOS))
 
-    def shown(self, items: Sequence[Item]) -> None:
-        if any(isinstance(item, Reasoning) for item in items):
+    def shown(self, items: Sequence[OutputItem]) -> None:
+        if any(isinstance(item, ReasoningDelta) for item in items):
             self._waiting.clear()
-        self._shown += sum(_letters(item.text) for item in items if isinstance(item, Text))
+        self._shown += sum(_letters(item.text) for item in items if isinstance(item, TextDelta))
         # A token without letters, such as a space or a character's first bytes, goes with the next that has some.
         while (last := next((word for word in self._waiting if word.letters), None)) and last.letters <= self._shown:
             self._shown -= last.letters
@@ -53,14 +53,14 @@ class Spoken:
         if words := self._waiting or self._due:
             words[-1].state = state
 
-    def cues(self) -> list[Item]:
-        cues: list[Item] = [cue(word.token, word.state) for word in self._due if word.state is not None]
+    def cues(self) -> list[OutputItem]:
+        cues: list[OutputItem] = [cue(word.token, word.state) for word in self._due if word.state is not None]
         del self._due[: len(cues)]
         return cues
 
 
-def cue(token: int, state: Tensor) -> Cue:
-    return Cue({"tokens": [token], "states": state})
+def cue(token: int, state: Tensor) -> StageMetadata:
+    return StageMetadata({"tokens": [token], "states": state})
 
 
 def _letters(text: str) -> int:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from omnirt.errors import EngineError
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Append, Cue, Item, Media, ReplacePrompt, Rows, Update
+from omnirt.protocol.stage import Append, MultiModalItem, OutputItem, ReplacePrompt, StageMetadata, TokenInputs, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 GROUP = 10  # tokens of one condition in turn mode
 
@@ -24,11 +24,11 @@ class Alphabet:
     text_end: int
     audio_start: int
 
-    def condition(self, tokens: Sequence[int], states: Tensor, ends_text: bool = False) -> Rows:
+    def condition(self, tokens: Sequence[int], states: Tensor, ends_text: bool = False) -> TokenInputs:
         marks = [self.text_end, self.audio_start] if ends_text else [self.audio_start]
         # To hash the states would wait for their device. Under a key of their own, only a replay finds their KV.
-        media = [Media(states, secrets.token_bytes(16), length=len(tokens))] if tokens else []
-        return Rows([self.codes + token for token in (*tokens, *marks)], media)
+        media = [MultiModalItem(states, secrets.token_bytes(16), length=len(tokens))] if tokens else []
+        return TokenInputs([self.codes + token for token in (*tokens, *marks)], media)
 
 
 class _Spoken(msgspec.Struct):
@@ -43,12 +43,12 @@ class _Spoken(msgspec.Struct):
             raise EngineError(f"the thinker gave {len(self.states)} states for {len(self.tokens)} tokens")
 
 
-class _ConditionEdge(Edge):
+class _ConditionEdge(StageInputProcessor):
     def __init__(self, alphabet: Alphabet) -> None:
         self._alphabet = alphabet
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
-        cues = [msgspec.convert(item.payload, _Spoken) for item in items if isinstance(item, Cue)]
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
+        cues = [msgspec.convert(item.payload, _Spoken) for item in items if isinstance(item, StageMetadata)]
         return [update for cue in cues for update in self._take(cue)]
 
     @abstractmethod

@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from omnirt.models.nucleus import nucleus
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import SamplingParams
-from omnirt.runtime.sampler import Draw, Sampler, draw
+from omnirt.device.platform import Platform
+from omnirt.models.common.nucleus import nucleus
+from omnirt.protocol.stage import SamplingParams
+from omnirt.runner.sampler import SamplerOutput, SamplerState, sample_tokens
 
 _WINDOW = 16
 _LEAST_KEPT = 3  # so that something is left when EOS is barred
@@ -24,8 +24,8 @@ class Chooser:
     def __init__(self, params: SamplingParams) -> None:
         self.params = params
         self.recent: deque[int] = deque(maxlen=_WINDOW)
-        self.shifts = Sampler(replace(params, repetition_penalty=1.0))
-        self.dice = Sampler(SamplingParams(params.temperature, seed=params.seed))
+        self.shifts = SamplerState(replace(params, repetition_penalty=1.0))
+        self.dice = SamplerState(SamplingParams(params.temperature, seed=params.seed))
 
     def accept(self, code: int) -> None:
         self.recent.append(code)
@@ -39,7 +39,7 @@ class Chooser:
 
 def choose(
     logits: Tensor, choosers: Sequence[Chooser], filtered: Sequence[bool], barred: Sequence[bool], platform: Platform
-) -> Draw:
+) -> SamplerOutput:
     """A code for each row of float32 `logits`, whose last column is EOS. They are changed in place."""
     _penalize(logits, choosers, platform)
     if any(narrowed := [asked and not each.dice.greedy for each, asked in zip(choosers, filtered, strict=True)]):
@@ -48,7 +48,7 @@ def choose(
         logits.masked_fill_(logits < floor, -math.inf)
     if any(barred):
         logits[:, -1] += platform.upload(torch.tensor([-math.inf if each else 0.0 for each in barred]))
-    return draw(logits, [chooser.dice for chooser in choosers], platform)
+    return sample_tokens(logits, [chooser.dice for chooser in choosers], platform)
 
 
 def _penalize(logits: Tensor, choosers: Sequence[Chooser], platform: Platform) -> None:

@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import ConfigError
-from omnirt.models.base import StageSpec
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.network import kv_shape
+from omnirt.layers.decoder import kv_shape
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import read_config
 from omnirt.models.minicpm_o.talker import Talker
 from omnirt.models.minicpm_o.talker_edge import GROUP, Alphabet, AnswerEdge, UnitEdge
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Append, Payload, Update
-from omnirt.runtime.scheduler import Capacity
+from omnirt.pipelines.base import StageSpec
+from omnirt.protocol.stage import Append, Payload, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 _USED = ("model.layers.", "model.norm.", "emb_text.", "emb_code.", "head_code.", "projector_semantic.")
 
@@ -53,15 +53,15 @@ class TalkerSpec(StageSpec):
     def load(self, platform: Platform, dtype: torch.dtype) -> Talker:
         return Talker(self._config, Weights(self.checkpoint, platform, dtype))
 
-    def warm_up(self) -> Append:
+    def warm_up_input(self) -> Append:
         return self._saying(GROUP)
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
-        requests = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        rows = min(capacity.max_num_batched_tokens // requests, capacity.max_model_len)
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+        rows = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
         return [self._saying(rows - 1)] * requests
 
-    def edge(self, options: Payload) -> Edge:
+    def input_processor(self, options: Payload) -> StageInputProcessor:
         """`rollover` lets a duplex turn outlast the context, as an answer in turn mode always may."""
         if options.get("duplex"):
             return UnitEdge(self._alphabet, bool(options.get("rollover")))

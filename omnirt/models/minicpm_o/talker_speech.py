@@ -5,8 +5,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from omnirt.models.minicpm_o.talker_sampling import Chooser
-from omnirt.runtime.messages import Cue, Frames, Rows, SamplingParams
-from omnirt.runtime.model import Decision
+from omnirt.protocol.stage import Frames, SamplingParams, StageMetadata, TokenInputs
+from omnirt.runner.interfaces import StepOutput
 
 UNIT = 25  # codes in a second
 # Speech takes about eight codes a token. These allow a turn 4 s, and 1.2 s for each token.
@@ -42,11 +42,11 @@ class Speech:
     def barred(self) -> bool:
         return self._codes < self._least
 
-    def begin(self, rows: Rows, condition: Condition) -> Decision:
+    def begin(self, rows: TokenInputs, condition: Condition) -> StepOutput:
         if not rows.token_ids:
-            return Decision([_turn_end(condition)], end="stop") if condition.last else Decision()
+            return StepOutput([_turn_end(condition)], end="stop") if condition.last else StepOutput()
         if self._over:
-            return Decision()
+            return StepOutput()
         self._condition = condition
         self._tokens += sum(media.length for media in rows.media)
         if condition.duplex:
@@ -54,26 +54,26 @@ class Speech:
         self._least, self._most = self._unit_bounds() if condition.duplex else self._group_bounds()
         self._given = len(rows.token_ids)
         self._rows_before, self._rows = self._rows, self._given
-        return Decision(feed=rows)
+        return StepOutput(feed=rows)
 
-    def advance(self, code: int) -> Decision:
+    def advance(self, code: int) -> StepOutput:
         """Every code that is spoken is also fed, so the draw after a condition's last one is dropped."""
         condition, params = self._condition, self.chooser.params
         stopped = code == self._eos or (code in params.stop_token_ids and not self.barred)
         if not stopped and self._codes < self._most:
             self.chooser.accept(code)
             self._codes, self._rows = self._codes + 1, self._rows + 1
-            return Decision([Frames(torch.tensor([code]))], generated=1, token=code)
+            return StepOutput([Frames(torch.tensor([code]))], generated=1, token=code)
         self.chooser.discard(code)
         if condition.duplex and not condition.last:
-            return Decision(end="stop")
+            return StepOutput(end="stop")
         self._cut_short |= not stopped
         self._over = condition.last or (not stopped and self._codes == params.max_tokens)
         if not self._over:
-            return Decision()
-        return Decision([_turn_end(condition)], end="length" if self._cut_short else "stop")
+            return StepOutput()
+        return StepOutput([_turn_end(condition)], end="length" if self._cut_short else "stop")
 
-    def kept(self, history: Rows) -> Rows | None:
+    def kept(self, history: TokenInputs) -> TokenInputs | None:
         """The previous condition and this one, each with its codes; or, if they fill the context, less of them."""
         if not self._condition.rollover:
             return None
@@ -85,7 +85,7 @@ class Speech:
         if not start:  # This condition's own codes fill it, so the earlier half of them goes.
             del rows[self._given : (self._given + len(rows)) // 2]
             self._rows = len(rows)
-        return Rows(rows, media)
+        return TokenInputs(rows, media)
 
     def _unit_bounds(self) -> tuple[int, int]:
         if self._condition.last:
@@ -106,5 +106,5 @@ class Speech:
         return self._codes + min(_SPARE_CODES + owed, longest)
 
 
-def _turn_end(condition: Condition) -> Cue:
-    return Cue({"turn_end": True, "turn": condition.turn})
+def _turn_end(condition: Condition) -> StageMetadata:
+    return StageMetadata({"turn_end": True, "turn": condition.turn})

@@ -11,13 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from omnirt.models.decoder.text import Reply, TextModel
+from omnirt.models.causal_lm.model import CausalLM, GenerationState
 from omnirt.models.minicpm_o.hearing import Hearing
 from omnirt.models.minicpm_o.sight import Sight
 from omnirt.models.minicpm_o.spoken import Spoken, cue
-from omnirt.runtime.messages import EndReason, Item, Logprob, Media, Rows, SamplingParams
-from omnirt.runtime.model import Decision, Input, Proposal
-from omnirt.runtime.sampler import Sampler
+from omnirt.protocol.stage import EndReason, Logprob, MultiModalItem, OutputItem, SamplingParams, TokenInputs
+from omnirt.runner.interfaces import AsyncStepOutput, StageInput, StepOutput
+from omnirt.runner.sampler import SamplerState
 
 
 class Asked(Struct):
@@ -26,7 +26,7 @@ class Asked(Struct):
 
 
 @dataclass(slots=True)
-class Answer(Reply):
+class Answer(GenerationState):
     spoken: Spoken | None = None
     ending: EndReason | None = None  # it is complete, and its last token is being fed for the talker
     script: deque[int] = field(default_factory=deque)  # from the token that is being fed
@@ -40,18 +40,18 @@ class _Piece:
     rows: Tensor | None = None
 
 
-def with_pieces(rows: Rows) -> Rows:
+def with_pieces(rows: TokenInputs) -> TokenInputs:
     """As `encode` takes them."""
     media, piece = [], None
     for item in rows.media:
-        if "skip" in item.about:
-            piece = piece if item.about["skip"] else _Piece(item.data)
-            item = replace(item, about=item.about | {"piece": piece})
+        if "skip" in item.metadata:
+            piece = piece if item.metadata["skip"] else _Piece(item.data)
+            item = replace(item, metadata=item.metadata | {"piece": piece})
         media.append(item)
-    return Rows(rows.token_ids, media)
+    return TokenInputs(rows.token_ids, media)
 
 
-class Thinker(TextModel):
+class Thinker(CausalLM):
     """A subclass with another policy passes the requests that take turns to `receive` and `decide` here."""
 
     payload_type: Any = Asked
@@ -63,18 +63,18 @@ class Thinker(TextModel):
     def open(self, sampling: SamplingParams) -> Answer:
         reply = super().open(sampling)
         # The makers pass the prompt as embeddings, so their penalty never sees its tokens.
-        return Answer(Sampler(sampling, penalizes_prompt=False), reply.end_tokens, reply.writer)
+        return Answer(SamplerState(sampling, penalizes_prompt=False), reply.end_tokens, reply.output_processor)
 
-    def receive(self, state: Any, update: Input[Any] | None) -> Decision:
-        decision = super().receive(state, update)
+    def add_input(self, state: Any, update: StageInput[Any] | None) -> StepOutput:
+        decision = super().add_input(state, update)
         if update is None or decision.feed is None:
             return decision
         script = update.payload.script
         state.spoken = Spoken(self._decode) if update.payload.speaks else None
         state.ending, state.script = None, deque(script)
-        return Decision(feed=with_pieces(Rows(decision.feed.token_ids + script[:1], decision.feed.media)))
+        return StepOutput(feed=with_pieces(TokenInputs(decision.feed.token_ids + script[:1], decision.feed.media)))
 
-    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+    def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         encoded: list[Tensor] = []
         for (dtype, _), items in groupby(media, lambda item: (item.data.dtype, item.data.shape)):
             if dtype is torch.uint8:
@@ -83,40 +83,40 @@ class Thinker(TextModel):
                 encoded += map(self._heard, items)
         return encoded
 
-    def _heard(self, item: Media) -> Tensor:
-        piece: _Piece = item.about["piece"]
+    def _heard(self, item: MultiModalItem) -> Tensor:
+        piece: _Piece = item.metadata["piece"]
         if piece.rows is None:
             piece.rows = self.hearing(piece.mel)
-        return piece.rows.narrow(0, item.about["skip"], item.length)
+        return piece.rows.narrow(0, item.metadata["skip"], item.length)
 
-    def flush(self, state: Any) -> list[Item]:
+    def flush(self, state: Any) -> list[OutputItem]:
         items = super().flush(state)
         if state.spoken:
             state.spoken.shown(items)
             items += state.spoken.cues()
         return items
 
-    def decide(self, hidden: Tensor, states: Sequence[Any]) -> Any:
+    def sample(self, hidden: Tensor, states: Sequence[Any]) -> Any:
         """A row's state is for the token that it was fed, so the talker's cues run one step behind the text."""
         if not any(state.spoken or state.script for state in states):
-            return super().decide(hidden, states)
+            return super().sample(hidden, states)
         download = self._platform.download(self._decoder.normalize(hidden).float())
-        drawing = None if all(state.script or state.ending for state in states) else super().decide(hidden, states)
+        drawing = None if all(state.script or state.ending for state in states) else super().sample(hidden, states)
 
-        def conclude(tokens: list[int]) -> list[Decision]:
+        def conclude(tokens: list[int]) -> list[StepOutput]:
             fed = [row.clone() for row in download()[0].split(1)]
             for state, row in zip(states, fed, strict=True):
                 if state.spoken:
                     state.spoken.fed(row)
             given = [_given(state, row) for state, row in zip(states, fed, strict=True)]
-            drawn = drawing.conclude(tokens) if drawing else []
+            drawn = drawing.resolve(tokens) if drawing else []
             return [decision or drawn[row] for row, decision in enumerate(given)]
 
-        return Proposal(drawing.draw, conclude) if drawing else conclude([])
+        return AsyncStepOutput(drawing.sampled, conclude) if drawing else conclude([])
 
-    def advance(self, state: Any, token: int, logprob: Logprob | None) -> Decision:
+    def advance(self, state: Any, token: int, logprob: Logprob | None) -> StepOutput:
         if state.script or state.ending:  # Its row was drawn for only because others' were.
-            return Decision()
+            return StepOutput()
         decision = super().advance(state, token, logprob)
         if (spoken := state.spoken) is None:
             return decision
@@ -126,18 +126,18 @@ class Thinker(TextModel):
         decision.items += spoken.cues()
         if decision.end and spoken.owed:
             state.ending, state.unfed = decision.end, None
-            return Decision(decision.items, decision.generated, token=token)
+            return StepOutput(decision.items, decision.generated, token=token)
         return decision
 
 
-def _given(state: Answer, fed: Tensor) -> Decision | None:
+def _given(state: Answer, fed: Tensor) -> StepOutput | None:
     """The step of a request that draws no token."""
     if state.ending and state.spoken:
-        return Decision(state.spoken.cues(), end=state.ending)
+        return StepOutput(state.spoken.cues(), end=state.ending)
     if not state.script:
         return None
-    items: list[Item] = [cue(state.script.popleft(), fed)]
+    items: list[OutputItem] = [cue(state.script.popleft(), fed)]
     if state.script:
-        return Decision(items, token=state.script[0])
+        return StepOutput(items, token=state.script[0])
     state.ending = "stop"
-    return Decision(items, end="stop")
+    return StepOutput(items, end="stop")

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
-from omnirt.models.base import Chat, Picture, Sound
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.spec import TextSpec
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import CausalLMSpec
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, texts_around_media
 from omnirt.models.minicpm_o.config import MiniCpmCheckpoint, Token, read_config
 from omnirt.models.minicpm_o.hearing import Hearing
 from omnirt.models.minicpm_o.mel import SAMPLE_RATE, clip_rows
@@ -19,19 +22,15 @@ from omnirt.models.minicpm_o.prompt import Processor, joined
 from omnirt.models.minicpm_o.sight import Sight
 from omnirt.models.minicpm_o.slicing import read_preprocessing
 from omnirt.models.minicpm_o.thinker import Thinker
-from omnirt.models.senses import Video, check_audio_fits, gather_videos, texts_around_media
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Append, Rows, Update
-from omnirt.runtime.scheduler import Capacity
-from omnirt.text.reasoning import ReasoningEffort
+from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput, ReasoningEffort
+from omnirt.protocol.stage import Append, TokenInputs, Update
 
 IMAGE_EDGE = 4096
 _PARTS = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
-_Part = str | Sound | Picture
+_Part = str | AudioInput | ImageInput
 
 
-class ThinkerSpec(TextSpec):
+class ThinkerSpec(CausalLMSpec):
     name = "thinker"
     image_edge = IMAGE_EDGE
     _prefix, _head = "llm.model.", "llm.lm_head"
@@ -79,22 +78,22 @@ class ThinkerSpec(TextSpec):
         thinker.sight = Sight(self.config, weights, self._preprocessing)
         return thinker
 
-    def warm_up(self) -> Append:
+    def warm_up_input(self) -> Append:
         sound, pixels = np.zeros(SAMPLE_RATE, np.float32), np.zeros((1, 1, 3), np.uint8)
         return Append(joined(*self.processor.sounds([sound]), self.processor.frame(pixels)))
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
         frame = self.processor.frame(np.zeros((1, 1, 3), np.uint8))
-        frames = min(Thinker.encode_batch, (capacity.max_model_len - 1) // len(frame.token_ids))
-        return [Append(joined(*[frame] * frames, [0])), *super().heaviest(capacity)[1:]]
+        frames = min(Thinker.encode_batch, (scheduler_config.max_model_len - 1) // len(frame.token_ids))
+        return [Append(joined(*[frame] * frames, [0])), *super().profile_inputs(scheduler_config)[1:]]
 
-    def default_effort(self, chat: Chat) -> ReasoningEffort:
+    def default_effort(self, chat: ChatInput) -> ReasoningEffort:
         return "none"  # as in the makers' `chat`
 
-    def prompt(self, chat: Chat) -> Rows:
-        sounds = [part for turn in chat.turns for part in turn.parts if isinstance(part, Sound)]
+    def prompt(self, chat: ChatInput) -> TokenInputs:
+        sounds = [part for turn in chat.messages for part in turn.parts if isinstance(part, AudioInput)]
         check_audio_fits(sum(clip_rows(len(sound.samples)) for sound in sounds), self.max_context)
-        messages = [_in_order(turn.parts) for turn in chat.turns]
+        messages = [_in_order(turn.parts) for turn in chat.messages]
         # The makers put nothing between the parts of a conversation that has a video with its sound.
         between = "" if any(sound.soundtrack for sound in sounds) else "\n"
         contents = [
@@ -108,16 +107,16 @@ class ThinkerSpec(TextSpec):
         after = zip(self._media(messages), map(encode, rest), strict=True)
         return joined(encode(first), *(part for pair in after for part in pair))
 
-    def _media(self, messages: Sequence[Sequence[_Part]]) -> list[Rows]:
+    def _media(self, messages: Sequence[Sequence[_Part]]) -> list[TokenInputs]:
         media, pictures = [], 0
         for parts in messages:
-            heard = iter(self.processor.sounds([part.samples for part in parts if isinstance(part, Sound)]))
+            heard = iter(self.processor.sounds([part.samples for part in parts if isinstance(part, AudioInput)]))
             for part in parts:
-                if isinstance(part, Sound):
+                if isinstance(part, AudioInput):
                     media.append(next(heard))
-                elif isinstance(part, Picture) and part.time is not None:
+                elif isinstance(part, ImageInput) and part.time is not None:
                     media.append(self.processor.frame(part.pixels))
-                elif isinstance(part, Picture):
+                elif isinstance(part, ImageInput):
                     media.append(self.processor.picture(part.pixels, pictures))
                     pictures += 1
         return media
@@ -127,13 +126,13 @@ def _in_order(parts: Sequence[_Part]) -> list[_Part]:
     """A video with sound goes second by second: that second's frames, and then its sound."""
     ordered: list[_Part] = []
     for part in gather_videos(parts):
-        if not isinstance(part, Video):
+        if not isinstance(part, VideoInput):
             ordered.append(part)
             continue
         timed: list[tuple[int, _Part]] = [(int(frame.time or 0), frame) for frame in part.frames]
         samples = part.sound.samples if part.sound else np.zeros(0, np.float32)
         for second, at in enumerate(range(0, len(samples), SAMPLE_RATE)):
             if clip_rows(len(clip := samples[at : at + SAMPLE_RATE])):
-                timed.append((second, Sound(clip)))
+                timed.append((second, AudioInput(clip)))
         ordered += [each for _, each in sorted(timed, key=lambda pair: pair[0])]
     return ordered

@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from omnirt.errors import EngineError
+from omnirt.models.common.token2wav.voices import Voice
 from omnirt.models.minicpm_o.code2wav_config import CODE_FRAMES, VOICE_CODES, FlowConfig
 from omnirt.models.minicpm_o.flow import Past
-from omnirt.models.token2wav.voices import Voice
 
 _AUDIBLE = 3.5  # below the loudest band of any frame, in the mel's natural logarithms: 30 dB
 

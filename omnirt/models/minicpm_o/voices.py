@@ -1,17 +1,18 @@
 """The recordings that come with the checkpoint."""
 
 from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.loader.checkpoint import Checkpoint
 from omnirt.media.audio import decode_audio
 from omnirt.media.protocol import AudioJob
-from omnirt.models.base import STOCK_VOICES, Pipeline, Reference
-from omnirt.models.checkpoint import Checkpoint
 from omnirt.models.minicpm_o.code2wav_config import SAMPLE_RATE, VOICE_FILES
+from omnirt.pipelines.base import STOCK_VOICES, Pipeline
+from omnirt.protocol.inputs import ReferenceAudio
 
 
 class OwnVoices:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._read: dict[str, Reference] = {}
+        self._read: dict[str, ReferenceAudio] = {}
         self.default = next(iter(VOICE_FILES))
 
     def names(self) -> list[str]:
@@ -23,7 +24,7 @@ class OwnVoices:
             raise InvalidRequestError(f"no voice is named {name[:100]!r}; use {' or '.join(self.names())}", "voice")
         return found
 
-    def reference(self, name: str) -> Reference:
+    def reference(self, name: str) -> ReferenceAudio:
         if (name := self.find(name)) not in self._read:
             path, (least_s, most_s) = self._checkpoint.file(VOICE_FILES[name]), Pipeline.reference_seconds
             try:
@@ -32,5 +33,5 @@ class OwnVoices:
                 raise ConfigError(f"the voice {path} cannot be used: {error}") from error
             if len(samples) < least_s * SAMPLE_RATE:
                 raise ConfigError(f"the voice {path} cannot be used: it lasts less than {least_s:g} s")
-            self._read[name] = Reference(samples)
+            self._read[name] = ReferenceAudio(samples)
         return self._read[name]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from omnirt.platforms.base import Platform
+from omnirt.device.platform import Platform
 
 
 class AudioVae:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omnirt.device.platform import Platform
 from omnirt.errors import EngineError
-from omnirt.models.diffusion.denoiser import Denoiser
-from omnirt.models.diffusion.step_cache import StepCache
-from omnirt.platforms.base import Platform
+from omnirt.models.common.diffusion.denoiser import Denoiser
+from omnirt.models.common.diffusion.step_cache import StepCache
 
 ADALN = "transformer_blocks.*.adaln_proj"
 
 
-class Sitting:
+class DenoiseState:
     """Between its steps a request holds nothing on the device but its step cache."""
 
     def __init__(self, dit: Denoiser, platform: Platform, cache: StepCache | None) -> None:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE
 from omnirt.models.minimax_h3.parts import Parts
 from omnirt.models.minimax_h3.prompt import MOST_TOKENS
 from omnirt.models.minimax_h3.references_limits import MOST, RATIOS
 from omnirt.models.minimax_h3.request import SERVED
 from omnirt.models.minimax_h3.request_sizes import FRAMES
 from omnirt.models.minimax_h3.video_vae import Tiling, clips_a_step
-from omnirt.parallel.mesh import Degrees
+from omnirt.parallel.mesh import ParallelConfig
 
 _FRAMES = FRAMES[1]
 _LATENT_FRAMES = _FRAMES // 17 * 5 + 2
@@ -50,26 +50,26 @@ def largest(parts: Parts) -> Largest:
     return Largest(MOST_TOKENS + _LABELS + pictured, video, audio, pictured, picture)
 
 
-def working_bytes(parts: Parts, degrees: Degrees, dtype: torch.dtype, requests: int) -> int:
+def working_bytes(parts: Parts, parallel_config: ParallelConfig, dtype: torch.dtype, requests: int) -> int:
     """Steps run one at a time, so only the heaviest counts. Any request may ask for the step cache."""
     rows, size = largest(parts), dtype.itemsize
     dit = next(iter(parts.dits.values())).config
-    own = -(-(rows.text + rows.video + rows.audio) // (degrees.ulysses * degrees.ring))
+    own = -(-(rows.text + rows.video + rows.audio) // (parallel_config.ulysses * parallel_config.ring))
     steps = (
-        denoising_bytes(dit, rows, degrees, size),
-        reading_bytes(parts.language.config, rows, degrees.text, size),
-        video_vae_bytes(parts, degrees.vae, size),
+        denoising_bytes(dit, rows, parallel_config, size),
+        reading_bytes(parts.language.config, rows, parallel_config.text, size),
+        video_vae_bytes(parts, parallel_config.vae, size),
         audio_vae_bytes(parts.audio_vae.config),
     )
     return max(steps) + requests * 2 * own * int(dit.hidden_size) * size
 
 
-def denoising_bytes(config: Any, rows: Largest, degrees: Degrees, size: int) -> int:
+def denoising_bytes(config: Any, rows: Largest, parallel_config: ParallelConfig, size: int) -> int:
     """Every rank embeds all the rows and refines all the text, before it takes its share."""
     width, total = config.hidden_size, rows.text + rows.video + rows.audio
-    own = -(-total // (degrees.ulysses * degrees.ring))
+    own = -(-total // (parallel_config.ulysses * parallel_config.ring))
     heads = config.num_attention_heads * config.attention_head_dim
-    inner = max(4 * config.ffn_dim, 9 * heads) // degrees.tensor
+    inner = max(4 * config.ffn_dim, 9 * heads) // parallel_config.tensor
     kept = (rows.video + rows.audio) * width * _FLOAT + rows.text * (width + config.text_dim) * size
     kept += total * (3 * config.in_channels * math.prod(config.patch_size) + 12 * config.rope_freq_dim) * _FLOAT
     refining = rows.text * (4 * width + inner)

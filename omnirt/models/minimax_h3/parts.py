@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any, Self
 
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.diffusion.component import Component
-from omnirt.models.minimax_h3.order import Task
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.diffusion.component import Component
+from omnirt.models.minimax_h3.inputs import Task
 from omnirt.models.minimax_h3.prompt import TAGS, Presenter
 from omnirt.models.minimax_h3.request import SERVED, Canvas
 from omnirt.models.minimax_h3.settings import settings
 from omnirt.models.minimax_h3.text_encoder import language_model, vision_tower
-from omnirt.models.prompt_tokenizer import PromptTokenizer
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 DITS: Mapping[Task, str] = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transformer_ref"}
 _INDEXES = ("modular_model_index.json", "model_index.json")

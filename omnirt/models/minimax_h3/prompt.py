@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.minimax_h3.order import FPS, Order
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.minimax_h3.inputs import FPS, H3Inputs
 from omnirt.models.minimax_h3.settings import settings
 
 MOST_TOKENS = 8192  # of the prompt itself
@@ -54,7 +54,7 @@ class Presenter:
         self._of_pictures, self._of_videos = (settings(checkpoint, name, _Preprocessing) for name in _FILES)
         self.cell = self._of_pictures.patch_size * self._of_pictures.merge_size  # pixels a side that make one row
 
-    def parts(self, order: Order) -> Iterator[str | Sight]:
+    def parts(self, order: H3Inputs) -> Iterator[str | Sight]:
         """Each string is tokenized alone."""
         counts: Counter[str] = Counter()
 

@@ -12,7 +12,7 @@ from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
 from omnirt.media.protocol import FootageJob, Size, StereoJob, StillJob
-from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE, Anchor, Keyframe, Reference
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, Anchor, Keyframe, Reference
 from omnirt.models.minimax_h3.references_limits import SECONDS, SIDES, SLACK_S, Source, check_length, naming
 from omnirt.models.minimax_h3.request_sizes import Canvas
 

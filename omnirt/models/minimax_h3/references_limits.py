@@ -10,8 +10,8 @@ from omnirt.config.schema import MIB, Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
 from omnirt.media.protocol import Kind, Probed, ProbeJob
-from omnirt.models.diffusion.base import Attachment
-from omnirt.models.minimax_h3.order import FPS
+from omnirt.models.minimax_h3.inputs import FPS
+from omnirt.protocol.diffusion import Attachment
 
 SIDES = (256, 5760)
 SECONDS = (2, 15)

@@ -8,12 +8,13 @@ from msgspec.structs import asdict, replace
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.diffusion.base import Brief, Commission, Outline
-from omnirt.models.minimax_h3.order import FPS, SAMPLE_RATE, Anchor, Order, Task
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, Anchor, H3Inputs, Task
 from omnirt.models.minimax_h3.references import Preparation
 from omnirt.models.minimax_h3.references_limits import Source, inspect
 from omnirt.models.minimax_h3.request_sizes import Canvas, output_frames, output_size
-from omnirt.runtime.messages import Payload
+from omnirt.pipelines.diffusion import ValidatedRequest
+from omnirt.protocol.diffusion import DiffusionParams, OutputSpec
+from omnirt.protocol.stage import Payload
 
 __all__ = ["SERVED", "Canvas", "review"]
 
@@ -31,15 +32,15 @@ _SHIFTS = (0.01, 100.0)  # Further out, neighbouring noise levels are the same f
 
 
 @dataclass
-class _Accepted(Commission):
-    outline: Outline
-    bare: Order  # without its media
+class _Accepted(ValidatedRequest):
+    output_spec: OutputSpec
+    bare: H3Inputs  # without its media
     sources: list[Source]
     anchors: tuple[Anchor, ...]
     limits: Limits
     canvas: Canvas
 
-    async def order(self) -> Payload:
+    async def prepare_inputs(self) -> Payload:
         order = self.bare
         async with _decoder(self.limits) as decoder:
             preparation = Preparation(decoder, self.limits, self.canvas, order.frames)
@@ -51,7 +52,7 @@ class _Accepted(Commission):
         return asdict(order)
 
 
-async def review(brief: Brief, limits: Limits, canvas: Canvas, task: str | None) -> Commission:
+async def review(brief: DiffusionParams, limits: Limits, canvas: Canvas, task: str | None) -> ValidatedRequest:
     """`task` is the one whose weights were loaded, if not all were."""
     _check_sampling(brief)
     frames, size = output_frames(brief), output_size(brief, canvas)
@@ -65,9 +66,9 @@ async def review(brief: Brief, limits: Limits, canvas: Canvas, task: str | None)
         size = output_size(brief, canvas, (sources[0].found.width, sources[0].found.height))
     steps, sound = brief.num_inference_steps or _USUAL_STEPS, brief.generate_sound is not False
     shifts = brief.flow_shift, brief.audio_flow_shift
-    bare = Order(chosen, brief.prompt, *size, frames, steps, *shifts, brief.step_cache, sound)
-    outline = Outline(*size, steps, frames, FPS, SAMPLE_RATE if sound else 0)
-    return _Accepted(outline, bare, sources, anchors, limits, canvas)
+    bare = H3Inputs(chosen, brief.prompt, *size, frames, steps, *shifts, brief.step_cache, sound)
+    output_spec = OutputSpec(*size, steps, frames, FPS, SAMPLE_RATE if sound else 0)
+    return _Accepted(output_spec, bare, sources, anchors, limits, canvas)
 
 
 def _decoder(limits: Limits) -> MediaDecoder:
@@ -75,7 +76,7 @@ def _decoder(limits: Limits) -> MediaDecoder:
     return MediaDecoder(max_children=2, timeout_s=limits.reference_timeout_s)
 
 
-def _task(brief: Brief, sources: Sequence[Source], served: Sequence[Task]) -> Task:
+def _task(brief: DiffusionParams, sources: Sequence[Source], served: Sequence[Task]) -> Task:
     kinds = {source.found.kind for source in sources}
     by_default = len(sources) <= 2 and ("fl2va" in served or "ref2va" not in served)
     keyframes = kinds == {"image"} and (by_default or bool(brief.frame_indices))
@@ -116,7 +117,7 @@ def _anchors(indices: tuple[int, ...] | None, task: Task, sources: Sequence[Sour
     return anchors
 
 
-def _check_sampling(brief: Brief) -> None:
+def _check_sampling(brief: DiffusionParams) -> None:
     if not brief.prompt.strip():
         raise InvalidRequestError("it must not be empty", "prompt")
     if brief.negative_prompt:

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.protocol import Size
-from omnirt.models.diffusion.base import Brief
-from omnirt.models.diffusion.shapes import check_shape, ratio_of
-from omnirt.models.minimax_h3.order import FPS
+from omnirt.models.common.diffusion.shapes import check_shape, ratio_of
+from omnirt.models.minimax_h3.inputs import FPS
+from omnirt.protocol.diffusion import DiffusionParams
 
 _MULTIPLE = 32
 _SECONDS = (4, 15)
@@ -34,7 +34,7 @@ class Canvas(Struct, frozen=True):
         return _snapped(width * scale), _snapped(height * scale)
 
 
-def output_size(brief: Brief, canvas: Canvas, usual: tuple[float, float] = (16, 9)) -> Size:
+def output_size(brief: DiffusionParams, canvas: Canvas, usual: tuple[float, float] = (16, 9)) -> Size:
     """`usual` gives the shape when the caller does not."""
     canvas = _canvas_for(brief, canvas)
     if brief.width is None and brief.height is None:
@@ -51,7 +51,7 @@ def output_size(brief: Brief, canvas: Canvas, usual: tuple[float, float] = (16, 
     return width, height
 
 
-def _canvas_for(brief: Brief, canvas: Canvas) -> Canvas:
+def _canvas_for(brief: DiffusionParams, canvas: Canvas) -> Canvas:
     """Up to the released model's edge, one that is beyond a smaller checkpoint's shrinks to it, as a size does."""
     edge, most = brief.short_edge, max(canvas.canvas_short_edge, Canvas().canvas_short_edge)
     if edge is not None and (edge % _MULTIPLE or edge > most):
@@ -63,7 +63,7 @@ def _canvas_for(brief: Brief, canvas: Canvas) -> Canvas:
     return replace(canvas, canvas_short_edge=edge)
 
 
-def output_frames(brief: Brief) -> int:
+def output_frames(brief: DiffusionParams) -> int:
     if brief.fps not in (None, FPS):
         raise InvalidRequestError(f"MiniMax-H3 makes {FPS} frames a second, and no other rate", "fps")
     frames = None if brief.num_frames is None else _whole_clips(brief.num_frames)

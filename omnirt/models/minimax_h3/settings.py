@@ -5,7 +5,7 @@ from typing import TypeVar
 import msgspec
 
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint
 
 T = TypeVar("T")
 

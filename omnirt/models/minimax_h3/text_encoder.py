@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.diffusion.base import Studio
-from omnirt.models.diffusion.component import Component
-from omnirt.models.minimax_h3.order import Order
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.diffusion.component import Component
+from omnirt.models.common.qwen3_vision import VisionEncoder
+from omnirt.models.minimax_h3.inputs import H3Inputs
 from omnirt.models.minimax_h3.prompt import Presenter, Sight
-from omnirt.models.prompt_tokenizer import PromptTokenizer
-from omnirt.models.qwen3_vision import VisionEncoder
 from omnirt.parallel.tiles import spread
-from omnirt.runtime.messages import Item
+from omnirt.pipelines.diffusion import LoadContext
+from omnirt.protocol.stage import OutputItem
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 LAYERS = 50
 _KIND = "Qwen3VLForConditionalGeneration"
@@ -84,17 +84,17 @@ class TextEncoder:
         vision: Component | None,
         presenter: Presenter,
         tokenizer: PromptTokenizer,
-        studio: Studio,
+        studio: LoadContext,
     ) -> None:
         self._presenter, self._tokenizer, self._config = presenter, tokenizer, language.config
         self._platform, self._group = studio.platform, studio.mesh.text
-        self._language = language.load(studio, self._group, studio.arrangement.offload).module.model.language_model
+        self._language = language.load(studio, self._group, studio.diffusion_config.offload).module.model.language_model
         if vision:
             tower = vision.load(studio).module.model.visual
             mergers, preprocessing = tower.deepstack_merger_list, presenter.preprocessing
             self._see = VisionEncoder(tower, mergers, studio.platform, studio.dtype, preprocessing)
 
-    def read(self, order: Order) -> Generator[list[Item], None, Reading]:
+    def read(self, order: H3Inputs) -> Generator[list[OutputItem], None, Reading]:
         parts = list(self._presenter.parts(order))
         sights, seen = [part for part in parts if isinstance(part, Sight)], list[Tensor]()
         for first in range(0, len(sights), self._group.size):

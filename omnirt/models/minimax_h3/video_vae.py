@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
 from omnirt.parallel.group import Group
 from omnirt.parallel.tiles import spread
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Item
+from omnirt.protocol.stage import OutputItem
 
 _PIXEL_MEAN, _PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _POSTERIOR_SEED = 42
@@ -65,7 +65,7 @@ class VideoVae:
         self._latent_mean, self._latent_std = _channels(vae.config.latents_mean), _channels(vae.config.latents_std)
         self._pixel_mean, self._pixel_std = (platform.upload(_channels(one)) for one in (_PIXEL_MEAN, _PIXEL_STD))
 
-    def encode(self, frames: Tensor) -> Generator[list[Item], None, Tensor]:
+    def encode(self, frames: Tensor) -> Generator[list[OutputItem], None, Tensor]:
         """[frames, height, width, 3] uint8 to [1, channels, latent frames, height, width], both on the host.
 
         A video is cut to 17n + 5 frames, and its last clip filled with its last frame.

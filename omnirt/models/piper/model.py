@@ -13,8 +13,8 @@ import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from omnirt.runtime.messages import Audio, Item, Payload, SamplingParams
-from omnirt.runtime.model import Decision, Input, Stepwise
+from omnirt.protocol.stage import AudioChunk, OutputItem, Payload, SamplingParams
+from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
 from omnirt.text.alignment import align
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
@@ -42,7 +42,7 @@ class _Speech:
     text_end: int = 0  # of the clause before
 
 
-class PiperModel(Stepwise[Clause, _Speech]):
+class PiperModel(StepwiseModel[Clause, _Speech]):
     payload_type = Clause
     takes_snapshots = True
     keeps_slot = False
@@ -73,10 +73,10 @@ class PiperModel(Stepwise[Clause, _Speech]):
         self.prepared(payload)
         return voice
 
-    def step(self, jobs: Sequence[tuple[_Speech, Input[Clause] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Speech, StageInput[Clause] | None]]) -> list[StepOutput]:
         ((state, update),) = jobs
         if update is None or not update.payload.text:
-            return [Decision(end="stop")]
+            return [StepOutput(end="stop")]
         clause = update.payload
         if state.rest is None:
             voice = self.prepare({"voice": clause.voice})
@@ -86,24 +86,24 @@ class PiperModel(Stepwise[Clause, _Speech]):
             state.alignment, state.said = align(clause.text, spoken), 0.0
             state.clauses += 1
         if (piece := next(state.rest, (None, 0))) is None:
-            return [Decision()]
+            return [StepOutput()]
         samples, left = piece
         items = [] if samples is None else _marked(samples, clause, state, 1 - left)
         state.said = 1 - left
         if left:
-            return [Decision(items)]
+            return [StepOutput(items)]
         state.rest, state.text_end = None, clause.text_end or 0
-        return [Decision(items, end="stop")]
+        return [StepOutput(items, end="stop")]
 
 
-def _marked(samples: NDArray[np.float32], clause: Clause, state: _Speech, said: float) -> list[Item]:
+def _marked(samples: NDArray[np.float32], clause: Clause, state: _Speech, said: float) -> list[OutputItem]:
     """Cut where "$1,250" begins and ends, since a listener's place is reckoned evenly between two marks."""
     spoken, written = zip(*state.alignment, strict=True)
     shares = [*(share for share in spoken if state.said < share < said), said]
     cuts = np.interp(shares[:-1], (state.said, said), (0, len(samples))).astype(int)
     marks = [_mark(clause, state.text_end, 1 - float(share)) for share in np.interp(shares, spoken, written)]
     parts = zip(pairwise([0, *cuts, len(samples)]), marks, strict=True)
-    return [Audio(torch.from_numpy(samples[a:b]), state.sample_rate, mark) for (a, b), mark in parts if a < b]
+    return [AudioChunk(torch.from_numpy(samples[a:b]), state.sample_rate, mark) for (a, b), mark in parts if a < b]
 
 
 def _mark(clause: Clause, before: int, left: float) -> int | None:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, InvalidRequestError
-from omnirt.models.base import STOCK_VOICES, StageSpec
-from omnirt.models.cascade.speech import SpeechEdge
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.hub import HubError
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.hub import HubError
 from omnirt.models.piper.language import language_of
 from omnirt.models.piper.model import LOADED_VOICES, PiperModel
-from omnirt.platforms.base import Platform
-from omnirt.runtime.messages import Payload
+from omnirt.pipelines.base import STOCK_VOICES, StageSpec
+from omnirt.pipelines.speech_input import SpeechInputProcessor
+from omnirt.protocol.stage import Payload
 from omnirt.text.pronunciations import Pronunciations
 
 if TYPE_CHECKING:
@@ -101,8 +101,8 @@ class PiperSpec(StageSpec):
         model.prepare({"voice": self.default_voice})
         return model
 
-    def edge(self, options: Payload) -> SpeechEdge:
-        return SpeechEdge(options, self._pronunciations, self.language(options["voice"]))
+    def input_processor(self, options: Payload) -> SpeechInputProcessor:
+        return SpeechInputProcessor(options, self._pronunciations, self.language(options["voice"]))
 
     def _fetch(self, name: str) -> Path:
         if self.checkpoint.json(f"{self._files[name]}.json").get("phoneme_type") == "pinyin":

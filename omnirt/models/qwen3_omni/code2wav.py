@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import StageSetup, StageSpec
-from omnirt.models.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.code2wav_edge import CHUNK_FRAMES, Chunk, ChunkEdge
 from omnirt.models.qwen3_omni.code2wav_network import Network, Sizes
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Platform
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Audio, Payload, SamplingParams, Snapshot, Update
-from omnirt.runtime.model import Decision, Input, Stepwise
-from omnirt.runtime.stage import Stage
+from omnirt.pipelines.base import StageSetup, StageSpec
+from omnirt.protocol.stage import AudioChunk, Payload, SamplingParams, Snapshot, Update
+from omnirt.runner.input_processor import StageInputProcessor
+from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.stage import Stage
 
 SAMPLE_RATE = 24000
 
@@ -39,7 +39,7 @@ class _Row:
     past: _Stream
 
 
-class Code2Wav(Stepwise[Chunk, _Stream]):
+class Code2Wav(StepwiseModel[Chunk, _Stream]):
     payload_type = Chunk
     takes_snapshots = True
     batch_size = _BATCH
@@ -62,7 +62,7 @@ class Code2Wav(Stepwise[Chunk, _Stream]):
             for power in reversed(range(self._most_rows(width).bit_length())):
                 self._start([row] * 2**power, width)()
 
-    def step(self, jobs: Sequence[tuple[_Stream, Input[Chunk] | None]]) -> list[Decision]:
+    def step(self, jobs: Sequence[tuple[_Stream, StageInput[Chunk] | None]]) -> list[StepOutput]:
         by_width: dict[int, list[_Row]] = {}
         for job, (stream, update) in enumerate(jobs):
             if update is not None and update.payload.codes:
@@ -73,11 +73,11 @@ class Code2Wav(Stepwise[Chunk, _Stream]):
             for width, rows in by_width.items()
             for first in range(0, len(rows), self._most_rows(width))
         ]
-        decisions = [Decision(end="stop") for _ in jobs]
+        decisions = [StepOutput(end="stop") for _ in jobs]
         for row, samples, tails in [result for wait in started for result in wait()]:
             stream = jobs[row.job][0]
             stream.frames, stream.tails = row.past.frames + len(row.codes), tails
-            decisions[row.job] = Decision([Audio(samples, SAMPLE_RATE)], taken=len(row.codes), end="stop")
+            decisions[row.job] = StepOutput([AudioChunk(samples, SAMPLE_RATE)], taken=len(row.codes), end="stop")
         return decisions
 
     def _checked(self, frames: list[list[int]]) -> Tensor:
@@ -132,7 +132,7 @@ class Code2WavSpec(StageSpec):
         return (tails + _LIVE_SIGNALS * _DEVICE_FRAMES * largest) * dtype.itemsize
 
     def build(self, setup: StageSetup) -> Stage:
-        model = self.load(setup.platform, setup.dtype, setup.capacity.graphs)
+        model = self.load(setup.platform, setup.dtype, setup.scheduler_config.graphs)
         if setup.platform.asynchronous:
             model.run_every_shape()
         return setup.runner(model)
@@ -140,8 +140,8 @@ class Code2WavSpec(StageSpec):
     def load(self, platform: Platform, dtype: torch.dtype, graphs: bool = True) -> Code2Wav:
         return Code2Wav(Weights(self.checkpoint, platform, dtype), self._sizes, graphs)
 
-    def warm_up(self) -> Update:
+    def warm_up_input(self) -> Update:
         return Snapshot({"codes": [[0] * self._sizes.codebooks] * CHUNK_FRAMES[0]})
 
-    def edge(self, options: Payload) -> Edge:
+    def input_processor(self, options: Payload) -> StageInputProcessor:
         return ChunkEdge()

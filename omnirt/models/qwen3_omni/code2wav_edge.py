@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import Frames, Item, ReplacePrompt, Snapshot, Update
+from omnirt.protocol.stage import Frames, OutputItem, ReplacePrompt, Snapshot, Update
+from omnirt.runner.input_processor import StageInputProcessor
 
 CHUNK_FRAMES = (4, 8, 16, 25)  # Few, since a device plans each shape anew.
 # A chunk may outgrow the first by this share of the frames before it. Then a listener never runs dry, so long as a
@@ -18,12 +18,12 @@ class Chunk(Struct):
     first: bool = True  # of its answer
 
 
-class ChunkEdge(Edge):
+class ChunkEdge(StageInputProcessor):
     def __init__(self) -> None:
         self._held: list[list[int]] = []
         self._sent = 0
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
         self._held += [frame for item in items if isinstance(item, Frames) for frame in item.data.tolist()]
         updates = []
         while len(self._held) >= (frames := self._next_size()):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.weights import Weights
+from omnirt.loader.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)

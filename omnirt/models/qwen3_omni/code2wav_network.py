@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnirt.errors import ConfigError
 from omnirt.kernels.operands import Rotary
+from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.code2wav_layers import (
     TAPS,
     ConvNext,
@@ -21,7 +22,6 @@ from omnirt.models.qwen3_omni.code2wav_layers import (
     Snake,
     Upsampling,
 )
-from omnirt.models.weights import Weights
 
 _DILATIONS = (1, 3, 9)
 

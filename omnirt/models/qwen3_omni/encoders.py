@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.qwen3_vision import VisionEncoder
-from omnirt.models.weights import Weights
-from omnirt.runtime.model import Parts
+from omnirt.loader.weights import Weights
+from omnirt.models.common.qwen3_vision import VisionEncoder
+from omnirt.runner.interfaces import EncoderSteps
 
 _SLOWEST_PERIOD = 10000.0  # of the position signal
 
@@ -24,7 +24,7 @@ class AudioEncoder:
         angles = torch.arange(2 * config.n_window)[:, None] * _SLOWEST_PERIOD ** (-torch.arange(half) / (half - 1))
         self._positions = self._platform.upload(torch.cat([angles.sin(), angles.cos()], dim=1).to(self._dtype))
 
-    def in_parts(self, mel: Tensor, chunk: int) -> Parts:
+    def in_parts(self, mel: Tensor, chunk: int) -> EncoderSteps:
         """[bins, frames] to [rows, width]. The convolutions see `chunk` frames at a time."""
         tower, spare = self._tower, -mel.shape[1] % chunk
         chunks = F.pad(mel, (0, spare)).unflatten(1, (-1, chunk)).transpose(0, 1)[:, None]

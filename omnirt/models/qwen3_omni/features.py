@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.senses import Derived, content_key, whisper_filters
+from omnirt.models.common.multimodal import FeatureCache, content_key, whisper_filters
 
 SAMPLE_RATE = 16000
 HOP = 160
@@ -38,7 +38,7 @@ class Features:
         self._least_pixels: int = preprocessing.get("min_pixels") or size.get("shortest_edge") or 1
         most: int = preprocessing.get("max_pixels") or size.get("longest_edge") or _DETAILED_ROWS * self.cell**2
         self.most_rows = min(_DETAILED_ROWS, most // self.cell**2)
-        self._derived = Derived()
+        self._derived = FeatureCache()
 
     def mel(self, samples: NDArray[np.float32]) -> Feature:
         """Whisper's log-mel, [bins, frames], of the whole clip however long."""

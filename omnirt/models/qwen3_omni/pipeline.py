@@ -9,16 +9,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from omnirt.errors import ConfigError, InvalidRequestError
-from omnirt.models.base import Chat, Hop, Picture, Sound, Turn, Utterance
-from omnirt.models.cascade.speech import Sentences
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.omni import OmniPipeline
+from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.qwen3_omni.code2wav import Code2WavSpec
 from omnirt.models.qwen3_omni.features import SAMPLE_RATE
 from omnirt.models.qwen3_omni.prompt import for_the_talker, lay_out
 from omnirt.models.qwen3_omni.talker_spec import TalkerSpec
 from omnirt.models.qwen3_omni.thinker_spec import IMAGE_EDGE, ThinkerSpec
-from omnirt.runtime.messages import Append, EndInput, Rows, SamplingParams
+from omnirt.pipelines.omni import OmniPipeline
+from omnirt.pipelines.speech_input import SentenceSplitter
+from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput, SpeechInput
+from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs
 
 _THINKER, _TALKER, _CODE2WAV = range(3)
 # The talker has only ever spoken answers, so a given text is put to it as the answer to this.
@@ -39,7 +39,7 @@ VOICE_PROMPT = (
 _PASSAGE_BYTES = 900  # in UTF-8; about a minute of speech in any script
 
 
-class Qwen3Omni(OmniPipeline):
+class Qwen3OmniPipeline(OmniPipeline):
     inputs = frozenset(("text", "audio", "image", "video"))
     input_rate = SAMPLE_RATE
     image_edge = IMAGE_EDGE
@@ -65,32 +65,32 @@ class Qwen3Omni(OmniPipeline):
 
     def warm_up(self) -> None:
         super().warm_up()
-        parts = Sound(np.zeros(SAMPLE_RATE, np.float32)), Picture(np.zeros((1, 1, 3), np.uint8))
-        self._thinker.pieces(Chat([Turn("user", [*parts, "Hello"])]))
+        parts = AudioInput(np.zeros(SAMPLE_RATE, np.float32)), ImageInput(np.zeros((1, 1, 3), np.uint8))
+        self._thinker.pieces(ChatInput([ChatMessage("user", [*parts, "Hello"])]))
 
-    def chat(self, chat: Chat, sampling: Sequence[SamplingParams]) -> list[Hop]:
+    def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         assert isinstance(chat.voice, str | None)
         voice = None if chat.voice is None else self.find_voice(chat.voice)
-        if voice is not None and not any(turn.role == "system" for turn in chat.turns):
-            chat = dataclasses.replace(chat, turns=[Turn("system", [VOICE_PROMPT]), *chat.turns])
-        answer = self._thinker.answer(_THINKER, chat, sampling[_THINKER])
+        if voice is not None and not any(turn.role == "system" for turn in chat.messages):
+            chat = dataclasses.replace(chat, messages=[ChatMessage("system", [VOICE_PROMPT]), *chat.messages])
+        answer = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER])
         pieces, config = self._thinker.pieces(chat), self._config
         if voice is None:
             prompt, speech = Append(lay_out(pieces)), []
         else:
             rows, heard = for_the_talker(pieces, config.im_start_token_id, config.user_token_id)
             prompt = Append(rows, {"talker_prompt": heard})
-            speech = [Hop(_TALKER, sampling[_TALKER], edge={"voice": voice}), _vocoding(sampling)]
-        return [replace(answer, updates=[prompt, EndInput()], least_rows=len(prompt.rows.token_ids)), *speech]
+            speech = [StageRequest(_TALKER, sampling[_TALKER], processor_options={"voice": voice}), _vocoding(sampling)]
+        return [replace(answer, updates=[prompt, EndInput()], min_prompt_tokens=len(prompt.inputs.token_ids)), *speech]
 
-    def speak(self, utterance: Utterance, sampling: Sequence[SamplingParams]) -> list[Hop]:
+    def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         assert isinstance(utterance.voice, str)
         tokenizer, speaker = self._talker.prompt_tokenizer, self._talker.speakers[self.find_voice(utterance.voice)]
         readings = []
         for text in _passages(utterance.text):
-            asked = Rows(tokenizer.encode(tokenizer.format(_READING, text)))
+            asked = TokenInputs(tokenizer.encode(tokenizer.format(_READING, text)))
             readings.append(Append(asked, {"tokens": tokenizer.encode([text]), "complete": True, "speaker": speaker}))
-        return [Hop(_TALKER, sampling[_TALKER], [*readings, EndInput()]), _vocoding(sampling)]
+        return [StageRequest(_TALKER, sampling[_TALKER], [*readings, EndInput()]), _vocoding(sampling)]
 
     def voices(self) -> list[str]:
         if "speech" not in self.tasks:
@@ -106,7 +106,7 @@ class Qwen3Omni(OmniPipeline):
 
 def _passages(text: str) -> list[str]:
     """Whole sentences, as many in each as fit; a longer one is cut between words, or else anywhere."""
-    sentences, passages = Sentences("sentence"), [""]
+    sentences, passages = SentenceSplitter("sentence"), [""]
     for sentence in (*sentences.write(text), *sentences.end()):
         characters = _PASSAGE_BYTES * len(sentence) // len(sentence.encode())
         for part in textwrap.wrap(sentence, characters, break_on_hyphens=False):
@@ -115,5 +115,5 @@ def _passages(text: str) -> list[str]:
     return [passage for passage in passages if passage]
 
 
-def _vocoding(sampling: Sequence[SamplingParams]) -> Hop:
-    return Hop(_CODE2WAV, sampling[_CODE2WAV], edge={}, emits=True)
+def _vocoding(sampling: Sequence[SamplingParams]) -> StageRequest:
+    return StageRequest(_CODE2WAV, sampling[_CODE2WAV], processor_options={}, emits=True)

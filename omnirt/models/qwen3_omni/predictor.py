@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.device.platform import KvShape
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
-from omnirt.models.decoder.network import Decoder
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import KvShape
-from omnirt.runtime.messages import SamplingParams
-from omnirt.runtime.model import Trunk
-from omnirt.runtime.sampler import Sampler
+from omnirt.layers.decoder import Decoder
+from omnirt.loader.weights import Weights
+from omnirt.protocol.stage import SamplingParams
+from omnirt.runner.interfaces import Backbone
+from omnirt.runner.sampler import SamplerState
 
 _PREFIX = "talker.code_predictor."
 _TOP_K, _TOP_P = 50, 0.8
@@ -44,14 +44,14 @@ class Predictor:
         self._passes: dict[int, list[tuple[Tensor, PagedBatch]]] = {}
         self._predict: Callable[..., Tensor] = self._run
 
-    def capture(self, sizes: Sequence[int], can_capture: Callable[[Trunk, KvShape], bool]) -> None:
+    def capture(self, sizes: Sequence[int], can_capture: Callable[[Backbone, KvShape], bool]) -> None:
         if can_capture(self._decoder, self._decoder.kv_shape):
             self._predict = self._platform.graphed(self._run)
             for size in (size for size in reversed(sizes) if size <= MOST_ROWS):
                 first = self._platform.upload(torch.zeros(size, dtype=torch.int64))
-                self(F.embedding(first, self.table), first, [Sampler(SamplingParams(temperature=0))] * size)
+                self(F.embedding(first, self.table), first, [SamplerState(SamplingParams(temperature=0))] * size)
 
-    def __call__(self, hidden: Tensor, first: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    def __call__(self, hidden: Tensor, first: Tensor, samplers: Sequence[SamplerState]) -> Tensor:
         """[rows, groups] codes, from the talker's normalised states and the first codes. The host waits for nothing."""
         size = (self.groups - 1) * _TOP_K
         noise = [np.zeros(size, np.float32) if each.greedy else each.noise(size, _NOISE_STREAM) for each in samplers]

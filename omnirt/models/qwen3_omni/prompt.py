@@ -12,10 +12,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from omnirt.models.base import Picture, Sound
+from omnirt.models.common.multimodal import VideoInput
 from omnirt.models.qwen3_omni.features import Features
-from omnirt.models.senses import Video
-from omnirt.runtime.messages import Media, Rows
+from omnirt.protocol.inputs import AudioInput, ImageInput
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 
 _ROWS_PER_FRAME = 1 / 8  # of the log-mel, after three strided convolutions
 
@@ -25,7 +25,7 @@ class Run:
     """Rows that one call of an encoder gives."""
 
     token: int
-    media: Media
+    media: MultiModalItem
     positions: Tensor  # [3, rows] float32: time, height and width, from the start of its block
 
 
@@ -45,10 +45,10 @@ class Blocks:
         chunks, rest = divmod(frames, self._chunk)
         return chunks * math.ceil(self._chunk * _ROWS_PER_FRAME) + math.ceil(rest * _ROWS_PER_FRAME)
 
-    def of(self, part: Sound | Picture | Video) -> Block:
-        if isinstance(part, Sound):
+    def of(self, part: AudioInput | ImageInput | VideoInput) -> Block:
+        if isinstance(part, AudioInput):
             return self._sound(part, ())
-        if isinstance(part, Picture):
+        if isinstance(part, ImageInput):
             data, key = self._features.picture(part.pixels, part.detailed)
             return [self._grid(self._config.image_token_id, data[None], key, 0.0)]
         runs = self._video(part.frames)
@@ -58,7 +58,7 @@ class Blocks:
         runs += self._sound(part.sound, [math.ceil(run.positions[0, 0]) for run in runs])
         return sorted(runs, key=lambda run: float(run.positions[0, 0]))
 
-    def _sound(self, sound: Sound, cuts: Sequence[int]) -> Block:
+    def _sound(self, sound: AudioInput, cuts: Sequence[int]) -> Block:
         mel, key = self._features.mel(sound.samples)
         runs = []
         for frame in range(0, mel.shape[1], self._window):
@@ -66,11 +66,11 @@ class Blocks:
             start, end = self.sound_rows(frame), self.sound_rows(frame + window.shape[1])
             for first, last in pairwise(sorted({start, end, *(cut for cut in cuts if start < cut < end)})):
                 about = {"skip": first - start, "chunk": min(self._chunk, mel.shape[1])}
-                media = Media(window, key + first.to_bytes(8), length=last - first, about=about)
+                media = MultiModalItem(window, key + first.to_bytes(8), length=last - first, metadata=about)
                 runs.append(Run(self._config.audio_token_id, media, _in_line(first, last)))
         return runs
 
-    def _video(self, frames: Sequence[Picture]) -> Block:
+    def _video(self, frames: Sequence[ImageInput]) -> Block:
         depth, runs = self._config.vision_config.temporal_patch_size, []
         starts, last = range(0, len(frames), depth), len(frames) - 1
         for first in starts:
@@ -84,30 +84,30 @@ class Blocks:
         height, width = (size // self._features.cell for size in pixels.shape[1:3])
         cells = torch.arange(height * width)
         positions = torch.stack([torch.full((len(cells),), time), cells // width, cells % width])
-        return Run(token, Media(pixels, key, length=len(cells)), positions)
+        return Run(token, MultiModalItem(pixels, key, length=len(cells)), positions)
 
 
-def lay_out(pieces: Sequence[list[int] | Block]) -> Rows:
+def lay_out(pieces: Sequence[list[int] | Block]) -> TokenInputs:
     """Each media item gets its `positions`. Whatever follows goes on from the largest position so far."""
     token_ids: list[int] = []
-    media: list[Media] = []
+    media: list[MultiModalItem] = []
     free = 0.0
     for piece in pieces:
         start = free
         for each in piece:
             if isinstance(each, Run):
                 positions = each.positions + start
-                about = each.media.about | {"positions": positions}
-                media.append(replace(each.media, offset=len(token_ids), about=about))
+                about = each.media.metadata | {"positions": positions}
+                media.append(replace(each.media, offset=len(token_ids), metadata=about))
                 token_ids += [each.token] * each.media.length
                 free = max(free, float(positions.max()) + 1)
             else:
                 token_ids.append(each)
                 free += 1
-    return Rows(token_ids, media)
+    return TokenInputs(token_ids, media)
 
 
-def for_the_talker(pieces: Sequence[list[int] | Block], turn_start: int, user: int) -> tuple[Rows, Rows]:
+def for_the_talker(pieces: Sequence[list[int] | Block], turn_start: int, user: int) -> tuple[TokenInputs, TokenInputs]:
     """The thinker's prompt with the user's media tapped, and the talker's: the user's turns alone.
 
     The talker's media have no data yet. Their keys cover all that the thinker had read by then.
@@ -128,9 +128,13 @@ def for_the_talker(pieces: Sequence[list[int] | Block], turn_start: int, user: i
             read.update(run.media.key or b"")
             # As in transformers, the talker numbers the rows of a video with sound one after another.
             positions = _in_line(rows, rows + run.media.length) if mixed else run.positions
-            blanks.append(Run(run.token, Media(torch.empty(0), read.digest(), length=run.media.length), positions))
+            blanks.append(
+                Run(run.token, MultiModalItem(torch.empty(0), read.digest(), length=run.media.length), positions)
+            )
             rows += run.media.length
-        marked.append([Run(r.token, replace(r.media, tapped=in_users_turn), r.positions) for r in runs] or tokens)
+        marked.append(
+            [Run(r.token, replace(r.media, export_hidden=in_users_turn), r.positions) for r in runs] or tokens
+        )
         kept.append(blanks if runs and in_users_turn else heard)
     return lay_out(marked), lay_out(kept)
 

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from omnirt.models.decoder.network import Decoder
+from omnirt.device.platform import KvShape, Linear
+from omnirt.layers.decoder import Decoder
+from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.places import Places, positions_of
 from omnirt.models.qwen3_omni.predictor import Predictor
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import KvShape, Linear
-from omnirt.runtime.messages import EndReason, Frames, Item, Media, Rows, SamplingParams
-from omnirt.runtime.model import Autoregressive, Decision, Input, RowBatch, Trunk
-from omnirt.runtime.sampler import Sampler, draw
+from omnirt.protocol.stage import EndReason, Frames, MultiModalItem, OutputItem, SamplingParams, TokenInputs
+from omnirt.runner.interfaces import AutoregressiveModel, Backbone, ForwardBatch, StageInput, StepOutput
+from omnirt.runner.sampler import SamplerState, sample_tokens
 
 # Speech takes about four frames a token. These allow it 4 s, and 1.2 s for each token.
 _SPARE_FRAMES, _FRAMES_PER_TOKEN = 50, 15
@@ -48,12 +48,12 @@ class _Answer:
 class _Speech:
     """A long text is spoken as several answers."""
 
-    sampler: Sampler
+    sampler: SamplerState
     answer: _Answer = field(default_factory=_Answer)
     end: EndReason = "stop"  # "length" once any of them was cut
 
 
-class Talker(Autoregressive[Words, _Speech]):
+class Talker(AutoregressiveModel[Words, _Speech]):
     payload_type = Words
     takes_snapshots = True
     encode_batch = 64
@@ -62,7 +62,7 @@ class Talker(Autoregressive[Words, _Speech]):
         """`header` is the tokens that open the assistant's turn."""
         self._platform, self._config, self._header = weights.platform, config, header
         talker, text = config.talker_config, config.talker_config.text_config
-        self.trunk = self._decoder = Decoder(text, weights, "talker.model.", embeds=False)
+        self.backbone = self._decoder = Decoder(text, weights, "talker.model.", embeds=False)
         self.kv_shape = self._decoder.kv_shape
         words = config.thinker_config.text_config.vocab_size, talker.thinker_hidden_size
         self._words = weights.tensor("thinker.model.embed_tokens.weight", *words)
@@ -77,32 +77,32 @@ class Talker(Autoregressive[Words, _Speech]):
         self._banned = self._platform.upload(banned)
 
     def open(self, sampling: SamplingParams) -> _Speech:
-        return _Speech(Sampler(sampling))
+        return _Speech(SamplerState(sampling))
 
-    def receive(self, state: _Speech, update: Input[Words] | None) -> Decision:
+    def add_input(self, state: _Speech, update: StageInput[Words] | None) -> StepOutput:
         if update is None or state.sampler.accepted == state.sampler.params.max_tokens:
-            return Decision()
+            return StepOutput()
         words, later = update.payload, bool(state.answer.rows)
         if words.speaker is not None:
-            state.answer = _Answer(places=Places(update.rows.media))
+            state.answer = _Answer(places=Places(update.inputs.media))
         answer = state.answer
         answer.unread += [*words.tokens, *([self._config.tts_eos_token_id] if words.complete else [])]
         answer.tokens += len(words.tokens)
         answer.complete |= words.complete
         if words.speaker is None:
-            return Decision(feed=self._go_on(answer), resumes=True)
-        answer.rows = [[token, *self._no_codes] for token in (*update.rows.token_ids, *self._header)]
+            return StepOutput(feed=self._go_on(answer), resumes=True)
+        answer.rows = [[token, *self._no_codes] for token in (*update.inputs.token_ids, *self._header)]
         answer.rows += self._opening(words.speaker, answer.unread.popleft())
-        rows = Rows(list(map(_name, answer.rows)), update.rows.media)
-        return Decision(restart=rows) if later else Decision(feed=rows)
+        rows = TokenInputs(list(map(_name, answer.rows)), update.inputs.media)
+        return StepOutput(restart=rows) if later else StepOutput(feed=rows)
 
-    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+    def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         return [self._project_hidden(self._platform.upload(item.data).to(self._words.dtype)) for item in media]
 
-    def embed(self, batch: RowBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         rows = []
-        for span in batch.spans:
-            rows += span.state.answer.rows[span.start : span.start + span.rows.stop - span.rows.start]
+        for span in batch.slices:
+            rows += span.state.answer.rows[span.start : span.start + span.tokens.stop - span.tokens.start]
         indices = self._platform.upload(torch.tensor(rows))
         hidden = self._project_text(F.embedding(indices[:, 0], self._words))
         hidden += F.embedding(indices[:, 1:], self._predictor.table).sum(1)
@@ -110,46 +110,46 @@ class Talker(Autoregressive[Words, _Speech]):
             hidden[row : row + len(embeddings)] = embeddings
         return hidden
 
-    def place(self, batch: RowBatch) -> Tensor:
-        return positions_of(batch, [span.state.answer.places for span in batch.spans], self._platform)
+    def get_positions(self, batch: ForwardBatch) -> Tensor:
+        return positions_of(batch, [span.state.answer.places for span in batch.slices], self._platform)
 
-    def decide(self, hidden: Tensor, states: Sequence[_Speech]) -> list[Decision]:
+    def sample(self, hidden: Tensor, states: Sequence[_Speech]) -> list[StepOutput]:
         samplers, hidden = [state.sampler for state in states], self._decoder.normalize(hidden)
         logits = self._head(hidden.float()).masked_fill_(self._banned, -torch.inf)
         for row, sampler in enumerate(samplers):
             if sampler.params.ignore_eos or states[row].answer.frames < sampler.params.min_tokens:
                 logits[row, self._end].fill_(-torch.inf)
-        first = draw(logits, samplers, self._platform)
+        first = sample_tokens(logits, samplers, self._platform)
         arrival = self._platform.download(self._predictor(hidden, first.tokens, samplers))
         first.wait()
         return [self._advance(state, frame) for state, frame in zip(states, arrival()[0].tolist(), strict=True)]
 
-    def capture(self, sizes: Sequence[int], can_capture: Callable[[Trunk, KvShape], bool]) -> None:
+    def capture(self, sizes: Sequence[int], can_capture: Callable[[Backbone, KvShape], bool]) -> None:
         self._predictor.capture(sizes, can_capture)
 
-    def _advance(self, state: _Speech, frame: list[int]) -> Decision:
+    def _advance(self, state: _Speech, frame: list[int]) -> StepOutput:
         sampler, answer = state.sampler, state.answer
         if frame[0] == self._end:
             state.end = state.end if answer.complete and not answer.unread else "length"
-            return Decision(end=state.end)
+            return StepOutput(end=state.end)
         sampler.accept(frame[0])
         answer.frames += 1
-        items: list[Item] = [Frames(torch.tensor([frame]))]
+        items: list[OutputItem] = [Frames(torch.tensor([frame]))]
         runaway = answer.frames >= _SPARE_FRAMES + _FRAMES_PER_TOKEN * answer.tokens and not sampler.params.ignore_eos
         if runaway or sampler.accepted == sampler.params.max_tokens:
             state.end = "length"
-            return Decision(items, generated=1, end=state.end)
+            return StepOutput(items, generated=1, end=state.end)
         answer.waiting = frame
-        return Decision(items, generated=1, feed=self._go_on(answer))
+        return StepOutput(items, generated=1, feed=self._go_on(answer))
 
-    def _go_on(self, answer: _Answer) -> Rows | None:
+    def _go_on(self, answer: _Answer) -> TokenInputs | None:
         if answer.waiting is None or not (answer.unread or answer.complete):
             return None
         token = answer.unread.popleft() if answer.unread else self._config.tts_pad_token_id
         row = [token, *(code + start for code, start in zip(answer.waiting, self._predictor.starts, strict=False))]
         answer.rows.append(row)
         answer.waiting = None
-        return Rows([_name(row)])
+        return TokenInputs([_name(row)])
 
     def _opening(self, speaker: int, first_token: int) -> list[list[int]]:
         talker, pad = self._config.talker_config, self._config.tts_pad_token_id

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import STOCK_VOICES, StageSpec
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.network import check_supported, context_length, kv_shape
-from omnirt.models.prompt_tokenizer import PromptTokenizer
+from omnirt.layers.decoder import check_supported, context_length, kv_shape
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.predictor import MOST_ROWS
 from omnirt.models.qwen3_omni.talker import Talker
 from omnirt.models.qwen3_omni.words import WordsEdge
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.messages import Append, Payload, Rows, Update
-from omnirt.runtime.scheduler import Capacity
+from omnirt.pipelines.base import STOCK_VOICES, StageSpec
+from omnirt.protocol.stage import Append, Payload, TokenInputs, Update
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 _PREFERRED = "ethan"
 _SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}
@@ -67,15 +67,15 @@ class TalkerSpec(StageSpec):
         opening = self.prompt_tokenizer.encode(self.prompt_tokenizer.parse("<|im_start|>assistant\n"))
         return Talker(self._whole, Weights(self.checkpoint, platform, dtype), opening)
 
-    def warm_up(self) -> Append:
+    def warm_up_input(self) -> Append:
         return self._saying([0] * 8, 16)
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
-        requests = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        rows = min(capacity.max_num_batched_tokens // requests, capacity.max_model_len)
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+        rows = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
         return [self._saying([0], rows - _OPENING_ROWS)] * requests
 
-    def edge(self, options: Payload) -> WordsEdge:
+    def input_processor(self, options: Payload) -> WordsEdge:
         decode = self.checkpoint.tokenizer.backend_tokenizer.decode
         return WordsEdge(self.speakers[options["voice"]], decode, lambda text: self.prompt_tokenizer.encode([text]))
 
@@ -84,4 +84,4 @@ class TalkerSpec(StageSpec):
         return PromptTokenizer(self.checkpoint.tokenizer.backend_tokenizer)
 
     def _saying(self, tokens: list[int], user_rows: int) -> Append:
-        return Append(Rows([0] * user_rows), {"tokens": tokens, "speaker": self.speakers[self.default_voice]})
+        return Append(TokenInputs([0] * user_rows), {"tokens": tokens, "speaker": self.speakers[self.default_voice]})

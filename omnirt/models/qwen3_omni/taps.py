@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from omnirt.runtime.messages import Media, Rows
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 
 KEPT_ROWS = 2**15  # 42 minutes of sound
 
@@ -17,19 +17,19 @@ class Taps:
         self._states: OrderedDict[bytes | None, Tensor] = OrderedDict()  # by the talker's key, the oldest first
         self._room = most_rows
 
-    def restore(self, prompt: Rows, talker_prompt: Rows) -> tuple[Rows, Rows]:
+    def restore(self, prompt: TokenInputs, talker_prompt: TokenInputs) -> tuple[TokenInputs, TokenInputs]:
         """Media whose states are kept is tapped no more, and the talker's prompt gets those as its data."""
         heard, thinker_media, talker_media = iter(talker_prompt.media), [], []
         for media in prompt.media:
-            if media.tapped:
+            if media.export_hidden:
                 talker_media.append(blank := next(heard))
                 if (states := self._states.get(blank.key)) is not None:
                     self._states.move_to_end(blank.key)
-                    media, talker_media[-1] = replace(media, tapped=False), replace(blank, data=states)
+                    media, talker_media[-1] = replace(media, export_hidden=False), replace(blank, data=states)
             thinker_media.append(media)
         return replace(prompt, media=thinker_media), replace(talker_prompt, media=talker_media)
 
-    def keep(self, media: Media, states: Tensor) -> None:
+    def keep(self, media: MultiModalItem, states: Tensor) -> None:
         if media.key not in self._states:
             self._states[media.key] = states
             self._room -= len(states)
@@ -40,11 +40,11 @@ class Taps:
 class Awaited:
     """The media of one talker's prompt whose states have yet to come. They come in order, and maybe in parts."""
 
-    def __init__(self, talker_prompt: Rows) -> None:
+    def __init__(self, talker_prompt: TokenInputs) -> None:
         self._media = deque(media for media in talker_prompt.media if not len(media.data))
         self._parts: list[Tensor] = []
 
-    def add(self, states: Tensor) -> tuple[Media, Tensor] | None:
+    def add(self, states: Tensor) -> tuple[MultiModalItem, Tensor] | None:
         """The media that these complete, with all its states."""
         self._parts.append(states)
         if sum(map(len, self._parts)) < self._media[0].length:

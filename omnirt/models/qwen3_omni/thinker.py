@@ -11,22 +11,22 @@ from msgspec import Struct
 from torch import Tensor
 
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.models.decoder.network import Decoder
-from omnirt.models.decoder.text import Reply, TextModel
+from omnirt.layers.decoder import Decoder
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.model import CausalLM, GenerationState
 from omnirt.models.qwen3_omni.places import Places, positions_of
 from omnirt.models.qwen3_omni.taps import Awaited, Taps
-from omnirt.models.weights import Weights
 from omnirt.parallel.group import Group
-from omnirt.runtime.messages import Cue, Hidden, Rows, SamplingParams
-from omnirt.runtime.model import Decision, Input, RowBatch
+from omnirt.protocol.stage import HiddenStates, SamplingParams, StageMetadata, TokenInputs
+from omnirt.runner.interfaces import ForwardBatch, StageInput, StepOutput
 
 
 class Asked(Struct):
-    talker_prompt: Rows | None = None  # only if the answer is to be spoken
+    talker_prompt: TokenInputs | None = None  # only if the answer is to be spoken
 
 
 @dataclass(slots=True)
-class _Answer(Reply):
+class _Answer(GenerationState):
     places: Places = field(default_factory=Places)
     awaited: Awaited | None = None
 
@@ -44,7 +44,7 @@ class ThinkerDecoder(Decoder):
         super().__init__(config.thinker_config.text_config, weights, "thinker.model.", group, stops=stops, int8=int8)
         self.widest = (1 + self._levels) * self.width + 1
 
-    def embed(self, batch: RowBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         hidden = F.embedding(batch.token_ids, self.embedding)
         if batch.embeddings:
             hidden = F.pad(hidden, (0, self.widest - self.width))
@@ -69,7 +69,7 @@ class ThinkerDecoder(Decoder):
         return torch.where(marks > 0, tapped, last)
 
 
-class Thinker(TextModel):
+class Thinker(CausalLM):
     payload_type: Any = Asked
     takes_snapshots = True
     encode_batch = 4
@@ -80,10 +80,10 @@ class Thinker(TextModel):
 
     def open(self, sampling: SamplingParams) -> _Answer:
         reply = super().open(sampling)
-        return _Answer(reply.sampler, reply.end_tokens, reply.writer)
+        return _Answer(reply.sampler, reply.end_tokens, reply.output_processor)
 
-    def receive(self, state: Any, update: Input[Any] | None) -> Decision:
-        decision = super().receive(state, update)
+    def add_input(self, state: Any, update: StageInput[Any] | None) -> StepOutput:
+        decision = super().add_input(state, update)
         if update is None or decision.feed is None:
             return decision
         if decision.feed.media:
@@ -92,12 +92,14 @@ class Thinker(TextModel):
             decision.feed, prompt = self.taps.restore(decision.feed, prompt)
             state.awaited, params = Awaited(prompt), state.sampler.params
             guarded = bool(params.stop or params.constraint)
-            decision.items.append(Cue({"prompt": prompt, "end_tokens": list(state.end_tokens), "guarded": guarded}))
+            decision.items.append(
+                StageMetadata({"prompt": prompt, "end_tokens": list(state.end_tokens), "guarded": guarded})
+            )
         return decision
 
-    def note_hidden(self, state: Any, hidden: Hidden) -> None:
+    def note_hidden(self, state: Any, hidden: HiddenStates) -> None:
         if state.awaited and (whole := state.awaited.add(hidden.states)):
             self.taps.keep(*whole)
 
-    def place(self, batch: RowBatch) -> Tensor:
-        return positions_of(batch, [span.state.places for span in batch.spans], self._platform)
+    def get_positions(self, batch: ForwardBatch) -> Tensor:
+        return positions_of(batch, [span.state.places for span in batch.slices], self._platform)

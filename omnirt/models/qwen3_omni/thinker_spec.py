@@ -7,27 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Chat, Picture, Sound
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.masking import Trusted
-from omnirt.models.decoder.spec import TextSpec
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import CausalLMSpec
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, texts_around_media
 from omnirt.models.qwen3_omni.encoders import AudioEncoder, vision_encoder
 from omnirt.models.qwen3_omni.features import HOP, SAMPLE_RATE, Features
 from omnirt.models.qwen3_omni.prompt import Block, Blocks, lay_out
 from omnirt.models.qwen3_omni.taps import KEPT_ROWS
 from omnirt.models.qwen3_omni.thinker import Thinker, ThinkerDecoder
-from omnirt.models.senses import Video, check_audio_fits, gather_videos, texts_around_media
-from omnirt.models.weights import Weights
-from omnirt.runtime.messages import Append, Media, Update
-from omnirt.runtime.model import Parts
-from omnirt.runtime.scheduler import Capacity
+from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput
+from omnirt.protocol.stage import Append, MultiModalItem, Update
+from omnirt.runner.interfaces import EncoderSteps
+from omnirt.text.chat_template import Trusted
 
 IMAGE_EDGE = 4096
 _MAX_TOKENS = 2048  # vLLM-Omni's. A greedy answer that loops would otherwise fill the context.
 
 
-class ThinkerSpec(TextSpec):
+class ThinkerSpec(CausalLMSpec):
     name = "thinker"
     _head = "thinker.lm_head"
     _model_class = Thinker
@@ -43,7 +43,7 @@ class ThinkerSpec(TextSpec):
         stated = self._generation.get("thinker_max_new_tokens") or self._generation.get("max_new_tokens")
         return {"temperature": 0.0, "max_tokens": stated or _MAX_TOKENS} | super().default_sampling()
 
-    def default_effort(self, chat: Chat) -> None:
+    def default_effort(self, chat: ChatInput) -> None:
         """The checkpoint that speaks does not think, and its makers leave the template's switch unset."""
 
     def end_tokens(self) -> set[int]:
@@ -61,17 +61,20 @@ class ThinkerSpec(TextSpec):
         own = rows * (experts + encoded) + cells * (per_cell + Thinker.encode_batch * encoded) + kept
         return super().working_bytes(dtype, requests, rows) + own * dtype.itemsize
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
-        side = int(min(self._features.most_rows, capacity.max_model_len // 2) ** 0.5) * self._features.cell
-        return [self._prompt_of(Picture(np.zeros((side, side, 3), np.uint8), True)), *super().heaviest(capacity)[1:]]
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        side = int(min(self._features.most_rows, scheduler_config.max_model_len // 2) ** 0.5) * self._features.cell
+        return [
+            self._prompt_of(ImageInput(np.zeros((side, side, 3), np.uint8), True)),
+            *super().profile_inputs(scheduler_config)[1:],
+        ]
 
-    def warm_up(self) -> Append:
-        picture = Picture(np.zeros((1, 1, 3), np.uint8))
-        return self._prompt_of(Sound(np.zeros(SAMPLE_RATE + HOP, np.float32)), picture)
+    def warm_up_input(self) -> Append:
+        picture = ImageInput(np.zeros((1, 1, 3), np.uint8))
+        return self._prompt_of(AudioInput(np.zeros(SAMPLE_RATE + HOP, np.float32)), picture)
 
-    def pieces(self, chat: Chat) -> list[list[int] | Block]:
+    def pieces(self, chat: ChatInput) -> list[list[int] | Block]:
         """The prompt: tokens, and between each two lists of them a sound, a picture or a video."""
-        turns = [gather_videos(turn.parts) for turn in chat.turns]
+        turns = [gather_videos(turn.parts) for turn in chat.messages]
         media = [part for parts in turns for part in parts if not isinstance(part, str)]
         first, *rest = texts_around_media(self, chat, [_content(parts) for parts in turns])
         self._check_sounds(media)
@@ -85,12 +88,14 @@ class ThinkerSpec(TextSpec):
                 raise InvalidRequestError(f"{cause}; send fewer", "messages", "context_length_exceeded")
         return pieces
 
-    def _check_sounds(self, media: Sequence[Sound | Picture | Video]) -> None:
-        sounds = [part.sound if isinstance(part, Video) else part for part in media]
-        rows = sum(self._blocks.sound_rows(len(sound.samples) // HOP) for sound in sounds if isinstance(sound, Sound))
+    def _check_sounds(self, media: Sequence[AudioInput | ImageInput | VideoInput]) -> None:
+        sounds = [part.sound if isinstance(part, VideoInput) else part for part in media]
+        rows = sum(
+            self._blocks.sound_rows(len(sound.samples) // HOP) for sound in sounds if isinstance(sound, AudioInput)
+        )
         check_audio_fits(rows, self.max_context)
 
-    def _prompt_of(self, *parts: Sound | Picture) -> Append:
+    def _prompt_of(self, *parts: AudioInput | ImageInput) -> Append:
         return Append(lay_out([*map(self._blocks.of, parts), [0]]))
 
     @cached_property
@@ -104,27 +109,29 @@ class ThinkerSpec(TextSpec):
     def _load_decoder(self, weights: Weights) -> ThinkerDecoder:
         return ThinkerDecoder(self._whole, weights, self._group, self.int8)
 
-    def _load_encoder(self, weights: Weights) -> Callable[[Media], Parts]:
+    def _load_encoder(self, weights: Weights) -> Callable[[MultiModalItem], EncoderSteps]:
         hear = AudioEncoder(self._thinker.audio_config, weights)
         see = vision_encoder(self._thinker.vision_config, weights, self._preprocessing)
 
-        def encode(media: Media) -> Parts:
+        def encode(media: MultiModalItem) -> EncoderSteps:
             if media.data.dtype is torch.uint8:
                 return (yield from see.in_parts(media.data))
-            return (yield from hear.in_parts(media.data, media.about["chunk"])).narrow(
-                0, media.about["skip"], media.length
+            return (yield from hear.in_parts(media.data, media.metadata["chunk"])).narrow(
+                0, media.metadata["skip"], media.length
             )
 
         return encode
 
 
-def _content(parts: Sequence[str | Sound | Picture | Video]) -> list[str | None]:
+def _content(parts: Sequence[str | AudioInput | ImageInput | VideoInput]) -> list[str | None]:
     pieces: list[str | None] = []
     for before, part in zip([None, *parts], parts, strict=False):
         if isinstance(part, str):
             pieces.append("\n" * isinstance(before, str) + part)
             continue
-        heard = isinstance(part, Sound) or (isinstance(part, Video) and part.sound)
+        heard = isinstance(part, AudioInput) or (isinstance(part, VideoInput) and part.sound)
         inner = [Trusted("<|audio_start|>"), None, Trusted("<|audio_end|>")] if heard else [None]
-        pieces += inner if isinstance(part, Sound) else [Trusted("<|vision_start|>"), *inner, Trusted("<|vision_end|>")]
+        pieces += (
+            inner if isinstance(part, AudioInput) else [Trusted("<|vision_start|>"), *inner, Trusted("<|vision_end|>")]
+        )
     return pieces

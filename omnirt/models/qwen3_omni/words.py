@@ -8,26 +8,26 @@ from torch import Tensor
 
 from omnirt.errors import EngineError
 from omnirt.models.qwen3_omni.taps import Awaited
-from omnirt.runtime.edge import Edge
-from omnirt.runtime.messages import (
+from omnirt.protocol.stage import (
     Append,
-    Cue,
-    Hidden,
-    Item,
-    Reasoning,
+    HiddenStates,
+    OutputItem,
+    ReasoningDelta,
     ReplacePrompt,
-    Rows,
     Snapshot,
-    Text,
-    ToolCall,
+    StageMetadata,
+    TextDelta,
+    TokenInputs,
+    ToolCallDelta,
     Update,
 )
+from omnirt.runner.input_processor import StageInputProcessor
 
 
 class _Answer(msgspec.Struct):
     """The thinker's cue, and what has come since."""
 
-    prompt: Rows  # the talker's, whose media have no data unless the thinker had kept it
+    prompt: TokenInputs  # the talker's, whose media have no data unless the thinker had kept it
     end_tokens: list[int]
     guarded: bool  # a token, or its end, may turn out to be part of a stop string or a call
     states: list[Tensor] = []
@@ -37,26 +37,26 @@ class _Answer(msgspec.Struct):
     calling: bool = False
 
 
-class WordsEdge(Edge):
+class WordsEdge(StageInputProcessor):
     def __init__(self, speaker: int, decode: Callable[[list[int]], str], encode: Callable[[str], list[int]]) -> None:
         self._speaker, self._decode, self._encode = speaker, decode, encode
         self._answer: _Answer | None = None
 
-    def push(self, items: Sequence[Item]) -> list[Update]:
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
         tokens: list[int] = []
         for item in items:
-            if isinstance(item, Cue):
+            if isinstance(item, StageMetadata):
                 self._answer = msgspec.convert(item.payload, _Answer)
             elif (answer := self._answer) is None:
                 raise EngineError("the thinker's answer came without its prompt")
-            elif isinstance(item, Hidden):
+            elif isinstance(item, HiddenStates):
                 answer.states.append(item.states)
-            elif isinstance(item, Reasoning):
+            elif isinstance(item, ReasoningDelta):
                 tokens, answer.held = [], []  # No token of the answer comes before it.
-            elif isinstance(item, ToolCall):
+            elif isinstance(item, ToolCallDelta):
                 tokens += self._rest(answer)
                 answer.calling = True
-            elif isinstance(item, Text) and not answer.calling:
+            elif isinstance(item, TextDelta) and not answer.calling:
                 if item.token_id is not None and item.token_id not in answer.end_tokens:
                     answer.held.append(item.token_id)
                 if not answer.guarded:
@@ -103,4 +103,4 @@ class WordsEdge(Edge):
         came = {whole[0].offset: whole[1] for part in answer.states if (whole := awaited.add(part))}
         media = [item if len(item.data) else replace(item, data=came[item.offset]) for item in answer.prompt.media]
         answer.states, answer.begun = [], True
-        return Append(Rows(answer.prompt.token_ids, media), {"tokens": tokens, "speaker": self._speaker})
+        return Append(TokenInputs(answer.prompt.token_ids, media), {"tokens": tokens, "speaker": self._speaker})

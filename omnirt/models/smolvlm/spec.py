@@ -11,22 +11,22 @@ from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor
 
+from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Picture
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.chat import typed_parts
-from omnirt.models.decoder.spec import TextSpec
-from omnirt.models.prompt_tokenizer import Prompt, split
-from omnirt.models.weights import Weights
-from omnirt.runtime.messages import Append, Media, Rows, Update
-from omnirt.runtime.model import Parts
-from omnirt.runtime.scheduler import Capacity
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import CausalLMSpec
+from omnirt.pipelines.chat import typed_parts
+from omnirt.protocol.inputs import ImageInput
+from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
+from omnirt.runner.interfaces import EncoderSteps
+from omnirt.text.prompt_tokenizer import Prompt, split
 
 _IMAGE = "<image>"
 _BORDER = "<fake_token_around_image>"
 
 
-class SmolVlmSpec(TextSpec):
+class SmolVlmSpec(CausalLMSpec):
     _prefix = "model.text_model."
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -46,21 +46,23 @@ class SmolVlmSpec(TextSpec):
         per_patch: int = 8 * self._vision.hidden_size + 2 * self._vision.intermediate_size
         return super().working_bytes(dtype, requests, rows) + 4 * self._patches * per_patch
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
         edge = self._vision.image_size
-        tile = Media(torch.zeros(3, edge, edge, dtype=torch.uint8), length=self._tile_rows)
-        return [Append(Rows([0] * tile.length, [tile])), *super().heaviest(capacity)[1:]]
+        tile = MultiModalItem(torch.zeros(3, edge, edge, dtype=torch.uint8), length=self._tile_rows)
+        return [Append(TokenInputs([0] * tile.length, [tile])), *super().profile_inputs(scheduler_config)[1:]]
 
-    def tokenize(self, prompt: Prompt, media: Sequence[Media]) -> Rows:
+    def tokenize(self, prompt: Prompt, media: Sequence[MultiModalItem]) -> TokenInputs:
         token_ids = super().tokenize(prompt, media).token_ids
         rows = [row for row, token in enumerate(token_ids) if token == self._image_token]
         offsets = rows[:: self._tile_rows]
-        return Rows(token_ids, [replace(tile, offset=offset) for tile, offset in zip(media, offsets, strict=True)])
+        return TokenInputs(
+            token_ids, [replace(tile, offset=offset) for tile, offset in zip(media, offsets, strict=True)]
+        )
 
-    def _content(self, parts: list[str | Picture]) -> object:
+    def _content(self, parts: list[str | ImageInput]) -> object:
         return typed_parts(parts)
 
-    def _place_pictures(self, prompt: Prompt, pictures: list[Picture]) -> tuple[Prompt, list[Media]]:
+    def _place_pictures(self, prompt: Prompt, pictures: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
         placed, *rest = split(prompt, self._image_token)
         if len(rest) != len(pictures):
             raise InvalidRequestError("the model's chat template drops or repeats a message with a picture", "messages")
@@ -81,7 +83,9 @@ class SmolVlmSpec(TextSpec):
             placed += [*self.prompt_tokenizer.parse(text), *after]
             for tile in cut["pixel_values"][0]:
                 pixels = np.array(tile, np.uint8, order="C")
-                media.append(Media(torch.from_numpy(pixels), blake2b(pixels.data).digest(), length=self._tile_rows))
+                media.append(
+                    MultiModalItem(torch.from_numpy(pixels), blake2b(pixels.data).digest(), length=self._tile_rows)
+                )
         return placed, media
 
     @cached_property
@@ -90,7 +94,7 @@ class SmolVlmSpec(TextSpec):
 
         return Idefics3ImageProcessorPil.from_dict(dict(self._preprocessing))
 
-    def _load_encoder(self, weights: Weights) -> Callable[[Media], Parts]:
+    def _load_encoder(self, weights: Weights) -> Callable[[MultiModalItem], EncoderSteps]:
         from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
         config: Any = self.checkpoint.config
@@ -99,7 +103,7 @@ class SmolVlmSpec(TextSpec):
         upload, dtype = weights.platform.upload, weights.dtype
         mean, std = (upload(torch.tensor(self._preprocessing[key]))[:, None, None] for key in _STATISTICS)
 
-        def embed(tile: Media) -> Parts:  # [3, size, size] uint8
+        def embed(tile: MultiModalItem) -> EncoderSteps:  # [3, size, size] uint8
             pixels = ((upload(tile.data) / 255 - mean) / std).to(dtype)
             # A tile is always whole, so it needs none of the masks that the tower makes on the host and waits for.
             patches = tower.embeddings.patch_embedding(pixels[None]).flatten(2).mT

@@ -17,10 +17,10 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, EngineError, InvalidRequestError
-from omnirt.platforms.base import Platform
-from omnirt.runtime.failure import failure_of
-from omnirt.runtime.messages import Finish, Logprob
+from omnirt.protocol.stage import Finish, Logprob
+from omnirt.runner.execute import failure_of
 
 _HEALTH_EVERY_S = 0.2
 _TOO_LONG = re.compile("maximum (model|context) length")  # vLLM has no type for this refusal

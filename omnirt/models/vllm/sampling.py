@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from omnirt.errors import InvalidRequestError
-from omnirt.runtime.messages import SamplingParams
+from omnirt.protocol.stage import SamplingParams
 
 # One of vLLM's samplers has tables of fixed size, and a request that overfills one ends the engine for everybody.
 _MOST_BIASES, _MOST_END_TOKENS = 1024, 120

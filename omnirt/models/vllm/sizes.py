@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from omnirt.device.platform import KvShape
 from omnirt.errors import ConfigError
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.platforms.base import KvShape
+from omnirt.loader.checkpoint import Checkpoint
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "max_seq_length")
 _UNSTATED_CONTEXT = 2048  # vLLM's own guess

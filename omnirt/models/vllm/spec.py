@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import ConfigError, InvalidRequestError
-from omnirt.models.base import Picture, StageSetup
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.decoder.chat import ChatSpec, typed_parts
-from omnirt.models.prompt_tokenizer import Prompt
+from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.vllm import sizes
 from omnirt.models.vllm.client import Client
 from omnirt.models.vllm.environment import vllm_environment
 from omnirt.models.vllm.stage import VllmStage
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.messages import Media, Rows
+from omnirt.pipelines.base import StageSetup
+from omnirt.pipelines.chat import ChatSpec, typed_parts
+from omnirt.protocol.inputs import ImageInput
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
+from omnirt.text.prompt_tokenizer import Prompt
 
 _DETAILED_EDGE, _PLAIN_EDGE = 2048, 1024  # pixels; many models spend tokens in proportion to the area
 _RUNTIME_BYTES = 3 * 2**29  # vLLM's processes and captured graphs
@@ -87,19 +88,19 @@ class VllmSpec(ChatSpec):
 
     def engine_arguments(self, setup: StageSetup) -> dict[str, Any]:
         """The stage's share of the memory plan in vLLM's terms, under the user's own arguments."""
-        platform, dtype, capacity = setup.platform, setup.dtype, setup.capacity
-        kv_bytes = capacity.kv_blocks * platform.block_size * self.kv_shape.bytes_per_token(dtype)
-        working_bytes = self.working_bytes(dtype, capacity.slots, capacity.max_num_batched_tokens)
+        platform, dtype, scheduler_config = setup.platform, setup.dtype, setup.scheduler_config
+        kv_bytes = scheduler_config.kv_blocks * platform.block_size * self.kv_shape.bytes_per_token(dtype)
+        working_bytes = self.working_bytes(dtype, scheduler_config.slots, scheduler_config.max_num_batched_tokens)
         planned = {
             "model": str(self.checkpoint.file("config.json").parent),
             "trust_remote_code": False,
             "dtype": str(dtype).removeprefix("torch."),
-            "max_model_len": capacity.max_model_len,
-            "max_num_seqs": min(capacity.slots, capacity.max_num_batched_tokens),
+            "max_model_len": scheduler_config.max_model_len,
+            "max_num_seqs": min(scheduler_config.slots, scheduler_config.max_num_batched_tokens),
             "scheduling_policy": "priority",
-            "max_num_batched_tokens": capacity.max_num_batched_tokens,
-            "enable_prefix_caching": capacity.prefix_caching,
-            "enforce_eager": not capacity.graphs,
+            "max_num_batched_tokens": scheduler_config.max_num_batched_tokens,
+            "enable_prefix_caching": scheduler_config.prefix_caching,
+            "enforce_eager": not scheduler_config.graphs,
             "kv_cache_memory_bytes": kv_bytes,
             # It sizes nothing here, but vLLM refuses to start unless this share of a card is free.
             "gpu_memory_utilization": (self.weight_bytes(dtype) + working_bytes + kv_bytes) / platform.memory()[1],
@@ -116,25 +117,25 @@ class VllmSpec(ChatSpec):
         self.download()  # On another host, nothing has done so.
         client = Client(self.engine_arguments(setup), setup.platform, setup.wake, self.check_prompt)
         decode = self.checkpoint.tokenizer.backend_tokenizer.decode
-        return VllmStage(client, setup.capacity, decode, self.end_tokens(), setup.stall_timeout_s)
+        return VllmStage(client, setup.scheduler_config, decode, self.end_tokens(), setup.stall_timeout_s)
 
     def describe(self, setup: StageSetup) -> str:
         return self.engine
 
-    def tokenize(self, prompt: Prompt, media: Sequence[Media]) -> Rows:
+    def tokenize(self, prompt: Prompt, media: Sequence[MultiModalItem]) -> TokenInputs:
         """A picture has only its template's mark among the tokens. vLLM gives it its rows."""
-        return Rows(super().tokenize(prompt, media).token_ids, list(media))
+        return TokenInputs(super().tokenize(prompt, media).token_ids, list(media))
 
-    def _content(self, parts: list[str | Picture]) -> object:
+    def _content(self, parts: list[str | ImageInput]) -> object:
         return typed_parts(parts) if self.image_edge else super()._content(parts)
 
-    def _place_pictures(self, prompt: Prompt, pictures: list[Picture]) -> tuple[Prompt, list[Media]]:
+    def _place_pictures(self, prompt: Prompt, pictures: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
         media = []
         for picture in pictures:
             image = Image.fromarray(picture.pixels)
             if not picture.detailed:
                 image.thumbnail((_PLAIN_EDGE, _PLAIN_EDGE))
-            media.append(Media(torch.from_numpy(np.array(image))))
+            media.append(MultiModalItem(torch.from_numpy(np.array(image))))
         return prompt, media
 
     def check_prompt(self, sent: list[int], used: list[int]) -> None:

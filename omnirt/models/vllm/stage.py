@@ -10,30 +10,30 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.core.deadline import SchedulingState
+from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import EngineError
-from omnirt.models.decoder.writer import Writer
 from omnirt.models.vllm.client import Client, Tokens
 from omnirt.models.vllm.sampling import sampling_arguments
-from omnirt.runtime.failure import failure_of
-from omnirt.runtime.messages import (
+from omnirt.protocol.stage import (
     Append,
     EndInput,
     EndReason,
     EndTurn,
     Finish,
-    Item,
+    OutputItem,
     Payload,
     ReplacePrompt,
-    Rows,
+    RequestClass,
     SamplingParams,
     StageLoad,
     StageOutput,
+    TokenInputs,
     Update,
     Usage,
 )
-from omnirt.runtime.pace import Pace
-from omnirt.runtime.policy import RequestClass
-from omnirt.runtime.scheduler import Capacity
+from omnirt.runner.execute import failure_of
+from omnirt.text.output_processor import OutputProcessor
 
 
 @dataclass(slots=True)
@@ -49,13 +49,13 @@ class _Request:
     id: str
     sampling: SamplingParams
     end_tokens: frozenset[int]
-    pace: Pace
+    scheduling: SchedulingState
     arrived_at: float = field(default_factory=time.monotonic)
     answered_at: float | None = None
     usage: Usage = field(default_factory=Usage)
     usage_before_turn: Usage = field(default_factory=Usage)
     epoch: int = 0
-    inbox: deque[Rows | EndTurn] = field(default_factory=deque)
+    inbox: deque[TokenInputs | EndTurn] = field(default_factory=deque)
     closed: bool = False
     ended: EndReason = "stop"
     history: _History = field(default_factory=_History)
@@ -63,7 +63,7 @@ class _Request:
 
     @property
     def request_class(self) -> RequestClass:
-        return self.pace.request_class
+        return self.scheduling.request_class
 
     def final_usage(self) -> Usage:
         """A session has been told the counts of its earlier turns."""
@@ -73,7 +73,7 @@ class _Request:
 @dataclass(eq=False, slots=True)
 class _Answer:
     request: _Request
-    writer: Writer
+    writer: OutputProcessor
     task: Future[None] = field(init=False)
 
 
@@ -81,7 +81,7 @@ class VllmStage:
     def __init__(
         self,
         client: Client,
-        capacity: Capacity,
+        scheduler_config: SchedulerConfig,
         decode: Callable[[list[int]], str],
         end_tokens: Collection[int],
         stall_timeout_s: float,
@@ -89,7 +89,7 @@ class VllmStage:
         self._stall_timeout_s = stall_timeout_s
         self._silent_since: float | None = None  # while it owes an answer
         self._client = client
-        self._capacity = capacity
+        self._scheduler_config = scheduler_config
         self._decode = decode
         self._end_tokens = end_tokens
         self._requests: dict[str, _Request] = {}
@@ -103,14 +103,18 @@ class VllmStage:
         return payload
 
     def submit(
-        self, request_id: str, sampling: SamplingParams, pace: Pace | None = None, hidden_from: int | None = None
+        self,
+        request_id: str,
+        sampling: SamplingParams,
+        scheduling: SchedulingState | None = None,
+        hidden_from: int | None = None,
     ) -> None:
         if request_id in self._requests:
             raise ValueError(f"request {request_id} is already open")
         if hidden_from is not None:
             raise EngineError("vLLM gives no hidden states; run this stage on omnirt's engine")
         end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
-        self._requests[request_id] = _Request(request_id, sampling, end_tokens, pace or Pace())
+        self._requests[request_id] = _Request(request_id, sampling, end_tokens, scheduling or SchedulingState())
 
     def update(self, request_id: str, update: Update) -> None:
         if (request := self._requests.get(request_id)) is None:  # Its finish and this update crossed.
@@ -126,8 +130,8 @@ class VllmStage:
             self._finish(request, Finish("error", "input arrived after the end of input"))
             return
         request.closed = isinstance(update, EndInput)
-        if isinstance(update, Append | ReplacePrompt) and update.rows.token_ids:
-            request.inbox.append(update.rows)
+        if isinstance(update, Append | ReplacePrompt) and update.inputs.token_ids:
+            request.inbox.append(update.inputs)
         elif isinstance(update, EndTurn):
             request.inbox.append(update)
         self._proceed(request)
@@ -191,7 +195,9 @@ class VllmStage:
             else next((r for r in waiting if r.request_class is RequestClass.BATCH), None)
         )
         waiting.sort(key=lambda request: (request is not first, request.request_class))
-        for request in waiting[: max(0, self._capacity.max_num_seqs - len(running) + running.count(RequestClass.LIVE))]:
+        for request in waiting[
+            : max(0, self._scheduler_config.max_num_seqs - len(running) + running.count(RequestClass.LIVE))
+        ]:
             self._batch_went_last = request.request_class is RequestClass.BATCH
             self._proceed(request, admitted=True)
 
@@ -203,9 +209,9 @@ class VllmStage:
             if request.closed:
                 self._finish(request, Finish(request.ended))
             return
-        if isinstance(request.inbox[0], Rows) and not (admitted or request.request_class is RequestClass.LIVE):
+        if isinstance(request.inbox[0], TokenInputs) and not (admitted or request.request_class is RequestClass.LIVE):
             return
-        rows, history, limit = request.inbox.popleft(), request.history, self._capacity.max_model_len
+        rows, history, limit = request.inbox.popleft(), request.history, self._scheduler_config.max_model_len
         if isinstance(rows, EndTurn):
             turn = Finish(request.ended, usage=request.usage - request.usage_before_turn)
             self._outbox.append(StageOutput(request.id, request.epoch, turn=turn))
@@ -221,14 +227,14 @@ class VllmStage:
         except Exception as error:
             self._finish(request, failure_of(error))
             return
-        answer = request.answer = _Answer(request, Writer(self._decode, request.sampling, request.end_tokens))
+        answer = request.answer = _Answer(request, OutputProcessor(self._decode, request.sampling, request.end_tokens))
         answer.task = self._client.generate(
             answer, list(history.token_ids), list(history.pictures), sampling, request.request_class
         )
 
     def _receive(self, answer: _Answer, tokens: Tokens) -> None:
         request, writer, history = answer.request, answer.writer, answer.request.history
-        items: list[Item] = []
+        items: list[OutputItem] = []
         end: EndReason | None = None
         for index, token in enumerate(tokens.token_ids):
             _count(answer, tokens)
@@ -252,11 +258,11 @@ class VllmStage:
         if held and not finish.failed:
             self._send(request, held, None)
         if not finish.failed:
-            limit = self._capacity.max_model_len
+            limit = self._scheduler_config.max_model_len
             finish = Finish("context_full", f"the prompt and a reply do not fit in the context of {limit}")
         self._finish(request, finish)
 
-    def _send(self, request: _Request, items: list[Item], end: EndReason | None) -> None:
+    def _send(self, request: _Request, items: list[OutputItem], end: EndReason | None) -> None:
         self._outbox.append(StageOutput(request.id, request.epoch, items, end))
         if end:
             request.ended = end

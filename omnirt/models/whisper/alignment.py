@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.runtime.messages import Word
+from omnirt.protocol.stage import Word
 
 _SMOOTHING = 7
 _UNSPACED = ("chinese", "cantonese", "japanese", "thai", "lao", "myanmar", "khmer")

@@ -10,19 +10,27 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.device.platform import KvShape, Platform
 from omnirt.media.vad import FRAME
-from omnirt.models.base import Listening
 from omnirt.models.whisper import language, speech
 from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, inaudible, next_window, sounding, steady
 from omnirt.models.whisper.speech import Evidence, Stretch
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.models.whisper.window import Window
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.failure import failure_of
-from omnirt.runtime.messages import Item, Media, Rows, SamplingParams
-from omnirt.runtime.model import Autoregressive, Decision, Input, Parts, RowBatch, Span, run_whole
-from omnirt.runtime.sampler import Sampler, draw
+from omnirt.protocol.inputs import TranscriptionParams
+from omnirt.protocol.stage import MultiModalItem, OutputItem, SamplingParams, TokenInputs
+from omnirt.runner.execute import failure_of
+from omnirt.runner.interfaces import (
+    AutoregressiveModel,
+    EncoderSteps,
+    ForwardBatch,
+    RequestSlice,
+    StageInput,
+    StepOutput,
+    run_to_end,
+)
+from omnirt.runner.sampler import SamplerState, sample_tokens
 
 _WARMER = 0.2
 _PART_FRAMES = 512  # of the encoder's 1,500
@@ -35,13 +43,13 @@ class Recording(Struct):
     samples: Tensor  # [samples] float32
     speech: Tensor  # [frames] float32: the detector's probabilities
     ends: list[int]  # of its passages, in samples. No window reaches across one.
-    options: Listening = Listening()
+    options: TranscriptionParams = TranscriptionParams()
 
 
 @dataclass(slots=True)
 class _Listener:
     sampling: SamplingParams
-    sampler: Sampler
+    sampler: SamplerState
     recording: Recording | None = None
     window: Window | None = None
     ends: list[int] = field(default_factory=list)  # the recording's, and the changes of language found so far
@@ -53,11 +61,11 @@ class _Listener:
         return self.recording, self.window
 
 
-class WhisperModel(Autoregressive[Recording, _Listener]):
+class WhisperModel(AutoregressiveModel[Recording, _Listener]):
     payload_type = Recording
     takes_snapshots = True
     encode_batch = 4
-    has_encode_in_parts = True
+    has_encode_stepwise = True
 
     def __init__(
         self, platform: Platform, network: WhisperNetwork, vocabulary: Vocabulary, kv_shape: KvShape, context: int
@@ -72,50 +80,50 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             self._alignment_heads[layer].append(head)
 
     def open(self, sampling: SamplingParams) -> _Listener:
-        return _Listener(sampling, Sampler(sampling))
+        return _Listener(sampling, SamplerState(sampling))
 
-    def receive(self, state: _Listener, update: Input[Recording] | None) -> Decision:
+    def add_input(self, state: _Listener, update: StageInput[Recording] | None) -> StepOutput:
         if update is None:
-            return Decision()
+            return StepOutput()
         state.recording = update.payload
         state.ends, state.language = list(update.payload.ends), None
         state.candidates = self._vocabulary.candidates(update.payload.options)
         return self._move_to(state, 0, [])
 
-    def encode(self, media: Sequence[Media]) -> list[Tensor]:
+    def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         # Only contexts of one length share a pass: padding would let a neighbour change a transcript.
-        encoded: dict[Media, Tensor] = {}
+        encoded: dict[MultiModalItem, Tensor] = {}
         for length in {len(item.data) for item in media}:
             alike = [item for item in media if len(item.data) == length]
-            outputs = run_whole(self._network.encode(torch.stack([item.data for item in alike]), length))
+            outputs = run_to_end(self._network.encode(torch.stack([item.data for item in alike]), length))
             # A view would keep its neighbours' encodings alive for as long as the slowest of them.
             encoded.update((item, outputs[n].clone() if alike[1:] else outputs[0]) for n, item in enumerate(alike))
         return [encoded[item] for item in media]
 
-    def encode_in_parts(self, media: Media) -> Parts:
+    def encode_stepwise(self, media: MultiModalItem) -> EncoderSteps:
         return (yield from self._network.encode(media.data[None], _PART_FRAMES))[0]
 
-    def forward(self, batch: RowBatch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         return self._network.decode(batch, self._watch)
 
-    def decide(self, hidden: Tensor, states: Sequence[_Listener]) -> list[Decision]:
+    def sample(self, hidden: Tensor, states: Sequence[_Listener]) -> list[StepOutput]:
         logits = self._network.logits(hidden)
         windows = [state.current()[1] for state in states]
         for row, window in zip(logits, windows, strict=True):
             if window.opened:
                 self._vocabulary.restrict(row, window.tokens, window.timed)
-        drawn = draw(logits, [state.sampler for state in states], self._platform)
+        drawn = sample_tokens(logits, [state.sampler for state in states], self._platform)
         (logprobs,) = self._platform.download(logits.log_softmax(1))()
         return [self._advance(*each) for each in zip(states, drawn.wait(), logprobs, strict=True)]
 
-    def _advance(self, state: _Listener, token: int, logprobs: Tensor) -> Decision:
+    def _advance(self, state: _Listener, token: int, logprobs: Tensor) -> StepOutput:
         try:
             opened = state.current()[1].opened
             return self._write(state, token, float(logprobs[token])) if opened else self._begin(state, logprobs)
         except Exception as error:  # Its neighbours have moved on, so the step cannot be tried again.
-            return Decision(failure=failure_of(error))
+            return StepOutput(failure=failure_of(error))
 
-    def _watch(self, layer: int, span: Span, queries: Tensor, keys: Tensor) -> None:
+    def _watch(self, layer: int, span: RequestSlice, queries: Tensor, keys: Tensor) -> None:
         recording, window = span.state.current()
         if not window.opened:
             window.encoded = span.context
@@ -123,7 +131,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             scores = torch.stack([keys[0, :, head].float() @ queries[0, -1, head].float() for head in heads])
             window.looks.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
 
-    def _move_to(self, state: _Listener, offset: int, items: list[Item]) -> Decision:
+    def _move_to(self, state: _Listener, offset: int, items: list[OutputItem]) -> StepOutput:
         """Go on with the next window that may have speech in it."""
         assert state.recording is not None
         longest = WINDOW_SAMPLES - (language.PADDING_SAMPLES if len(state.candidates) > 1 else 0)
@@ -131,9 +139,9 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             end = state.ends[bisect_right(state.ends, offset)]
             samples = next_window(state.recording.samples[offset:end], longest)
             if window := self._window(state, samples, offset):
-                return Decision(items, restart=self._start(state, window))
+                return StepOutput(items, restart=self._start(state, window))
             offset += len(samples)
-        return Decision(items, end="stop")
+        return StepOutput(items, end="stop")
 
     def _window(self, state: _Listener, samples: Tensor, offset: int) -> Window | None:
         assert state.recording is not None
@@ -153,7 +161,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             return Window(samples, offset, timed, state.sampling.temperature, True, evidence, stretches)
         return Window(samples, offset, timed, 0.0, True, evidence, sounds)
 
-    def _start(self, state: _Listener, window: Window) -> Rows:
+    def _start(self, state: _Listener, window: Window) -> TokenInputs:
         assert state.recording is not None
         vocabulary, prompt = self._vocabulary, []
         # With a prompt, Whisper is sure of the words that it makes of noise.
@@ -163,14 +171,14 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         state.window = window
         # Without a seed of the caller's, a fixed one: the same recording always gives the same transcript.
         seed = (state.sampling.seed or 0) + round(100 * window.temperature)
-        state.sampler = Sampler(replace(state.sampling, temperature=window.temperature, seed=seed))
-        return Rows([*prompt, vocabulary.start], context=Media(window.context()))
+        state.sampler = SamplerState(replace(state.sampling, temperature=window.temperature, seed=seed))
+        return TokenInputs([*prompt, vocabulary.start], context=MultiModalItem(window.context()))
 
-    def _skip(self, state: _Listener) -> Decision:
+    def _skip(self, state: _Listener) -> StepOutput:
         window = state.current()[1]
         return self._move_to(state, window.offset + len(window.samples), [])
 
-    def _begin(self, state: _Listener, logprobs: Tensor) -> Decision:
+    def _begin(self, state: _Listener, logprobs: Tensor) -> StepOutput:
         """What follows the start token tells the language, and whether anyone speaks."""
         vocabulary, (recording, window), candidates = self._vocabulary, state.current(), state.candidates
         may_change = len(candidates) > 1 and window.evidence is Evidence.STRONG
@@ -186,14 +194,14 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         previous = candidates.index(state.language) if state.language else None
         chosen = language.choose(shares.numpy(), previous, sum(end - start for start, end in window.stretches))
         if window.cut and shares[chosen].exp() < (_SURE_OF_SAME_LANGUAGE if chosen == previous else _SURE_OF_LANGUAGE):
-            return Decision(restart=self._start(state, window.again(window.timed, window.temperature)))
+            return StepOutput(restart=self._start(state, window.again(window.timed, window.temperature)))
         window.language = candidates[chosen]
         task = vocabulary.translate if recording.options.translate else vocabulary.transcribe
         rows = [window.language, task] if vocabulary.multilingual else []
         if not window.timed:
             rows.append(vocabulary.no_timestamps)
         if rows:
-            return Decision(feed=Rows(rows))
+            return StepOutput(feed=TokenInputs(rows))
         vocabulary.restrict(logprobs, [], timed=True)
         return self._write(state, int(logprobs.argmax()), float(logprobs.log_softmax(0).max()))
 
@@ -210,7 +218,7 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
         (rows,) = self._platform.download(logits.log_softmax(1))()
         return rows[-1] if prompted else logprobs, rows[: len(parts)]
 
-    def _write(self, state: _Listener, token: int, logprob: float) -> Decision:
+    def _write(self, state: _Listener, token: int, logprob: float) -> StepOutput:
         window = state.current()[1]
         window.logprob += logprob
         window.complete = token == self._vocabulary.end
@@ -218,11 +226,11 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
             state.sampler.accept(token)
             window.tokens.append(token)
             window.logprobs.append(logprob)
-        decision = self._conclude(state) if window.complete or window.spent else Decision(feed=Rows([token]))
+        decision = self._conclude(state) if window.complete or window.spent else StepOutput(feed=TokenInputs([token]))
         decision.generated = 1
         return decision
 
-    def _conclude(self, state: _Listener) -> Decision:
+    def _conclude(self, state: _Listener) -> StepOutput:
         vocabulary, (recording, window) = self._vocabulary, state.current()
         text = vocabulary.decode(window.tokens)
         if window.evidence is not Evidence.STRONG and not (window.cut and window.doubtful(text)):
@@ -230,15 +238,15 @@ class WhisperModel(Autoregressive[Recording, _Listener]):
                 return self._skip(state)
             window.evidence = Evidence.STRONG
             if recording.options.prompt or state.sampling.temperature:
-                return Decision(restart=self._start(state, window.again(window.timed, state.sampling.temperature)))
+                return StepOutput(restart=self._start(state, window.again(window.timed, state.sampling.temperature)))
         if window.silent() and not window.cut:
             return self._skip(state)
         if not (window.complete or window.cut or window.timed):
             # With timestamps, a text too long for one context is taken up where it stopped.
-            return Decision(restart=self._start(state, window.again(True, window.temperature)))
+            return StepOutput(restart=self._start(state, window.again(True, window.temperature)))
         if window.doubtful(text) and (window.cut or window.temperature < 1):
             temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
-            return Decision(restart=self._start(state, window.again(window.timed, temperature)))
+            return StepOutput(restart=self._start(state, window.again(window.timed, temperature)))
         state.language = window.language
         segments, covered = window.segments(vocabulary)
         return self._move_to(state, window.offset + covered, [*segments])

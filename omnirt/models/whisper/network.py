@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.weights import Weights
-from omnirt.platforms.base import Linear
-from omnirt.runtime.model import Parts, RowBatch, Span
+from omnirt.device.platform import Linear
+from omnirt.loader.weights import Weights
+from omnirt.runner.interfaces import EncoderSteps, ForwardBatch, RequestSlice
 
 SAMPLE_RATE = 16000
 FRAME_SAMPLES = 320  # one encoder row, and one step of a timestamp
@@ -69,7 +69,7 @@ class WhisperNetwork:
         self._decoder_norm = _norm(weights, "model.decoder.layer_norm")
         self._head = self._platform.linear(self._tokens)
 
-    def encode(self, samples: Tensor, frames_at_once: int) -> Parts:
+    def encode(self, samples: Tensor, frames_at_once: int) -> EncoderSteps:
         """From [clips, samples] to what the decoder attends to: [clips, layers, 2, heads, frames, head_dim].
 
         It yields after each part of each layer.
@@ -93,11 +93,11 @@ class WhisperNetwork:
             per_layer.append(decoder_layer.cross_kv(hidden).unflatten(2, (2, -1, self._head_dim)))
         return torch.stack([pair.permute(0, 2, 3, 1, 4) for pair in per_layer], dim=1)
 
-    def decode(self, batch: RowBatch, watch: Callable[[int, Span, Tensor, Tensor], None]) -> Tensor:
+    def decode(self, batch: ForwardBatch, watch: Callable[[int, RequestSlice, Tensor, Tensor], None]) -> Tensor:
         """`watch` sees each layer's cross-attention queries and keys, [1, rows or frames, heads, head_dim]."""
         ops = self._platform
         hidden = F.embedding(batch.token_ids, self._tokens) + F.embedding(batch.positions, self._text_positions)
-        contexts = [span.context.transpose(2, 3)[:, :, None] for span in batch.spans if span.context is not None]
+        contexts = [span.context.transpose(2, 3)[:, :, None] for span in batch.slices if span.context is not None]
         for index, (layer, cache) in enumerate(zip(self._decoder, batch.cache, strict=True)):
             queries, keys, values = (
                 layer.qkv(layer.attention_norm(hidden)).unflatten(1, (3, -1, self._head_dim)).unbind(1)
@@ -106,8 +106,8 @@ class WhisperNetwork:
             hidden = hidden + layer.output(ops.paged_attention(queries, cache, batch.attention, self._scale).flatten(1))
             queries = layer.cross_query(layer.cross_norm(hidden)).unflatten(1, (-1, self._head_dim))[None]
             heard = []
-            for span, context in zip(batch.spans, contexts, strict=True):
-                own, (keys, values) = queries[:, span.rows], context[index]
+            for span, context in zip(batch.slices, contexts, strict=True):
+                own, (keys, values) = queries[:, span.tokens], context[index]
                 heard.append(ops.dense_attention(own, keys, values, self._scale))
                 watch(index, span, own, keys)
             hidden = layer.mlp(hidden + layer.cross_output(torch.cat(heard, dim=1)[0].flatten(1)))

@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import InvalidRequestError
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
 from omnirt.media.vad import FRAME
-from omnirt.models.base import Listening, Sound, StageSpec
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.weights import Weights
 from omnirt.models.whisper.model import WhisperModel
 from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES
 from omnirt.models.whisper.speech import passage_ends, speech_probabilities
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.platforms.base import KvShape, Platform
-from omnirt.runtime.messages import Snapshot, Update
-from omnirt.runtime.scheduler import Capacity
+from omnirt.pipelines.base import StageSpec
+from omnirt.protocol.inputs import AudioInput, TranscriptionParams
+from omnirt.protocol.stage import Snapshot, Update
 
 
-def dummy_input(length: int, options: Listening) -> Snapshot:
+def dummy_input(length: int, options: TranscriptionParams) -> Snapshot:
     """A tone that passes for speech."""
     speech = torch.ones(-(-length // FRAME))
     return Snapshot({"samples": torch.arange(length).sin(), "speech": speech, "ends": [length], "options": options})
@@ -56,14 +57,14 @@ class WhisperSpec(StageSpec):
         network = WhisperNetwork(self._config, Weights(self.checkpoint, platform, dtype))
         return WhisperModel(platform, network, self._vocabulary, self.kv_shape, self.max_context)
 
-    def warm_up(self) -> Snapshot:
+    def warm_up_input(self) -> Snapshot:
         # With no language it would be unsure of one, and start again in a whole context instead of writing.
-        return dummy_input(SAMPLE_RATE, Listening("en"))
+        return dummy_input(SAMPLE_RATE, TranscriptionParams("en"))
 
-    def heaviest(self, capacity: Capacity) -> list[Update]:
-        return [dummy_input(WINDOW_SAMPLES, Listening("en"))] * capacity.slots
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        return [dummy_input(WINDOW_SAMPLES, TranscriptionParams("en"))] * scheduler_config.slots
 
-    def listen(self, sound: Sound, options: Listening) -> Snapshot:
+    def make_input(self, sound: AudioInput, options: TranscriptionParams) -> Snapshot:
         self._vocabulary.candidates(options)
         if options.translate and not self._vocabulary.multilingual:
             raise InvalidRequestError(f"{self.checkpoint.source} knows only English, so it cannot translate", "model")

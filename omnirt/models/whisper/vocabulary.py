@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from omnirt.errors import ConfigError, InvalidRequestError
-from omnirt.models.base import Listening
-from omnirt.models.checkpoint import Checkpoint
-from omnirt.models.prompt_tokenizer import PromptTokenizer
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.protocol.inputs import TranscriptionParams
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 _NEVER = -float("inf")
 
@@ -55,7 +55,7 @@ class Vocabulary:
         token: int = self._token_of[code]
         return token
 
-    def candidates(self, options: Listening) -> list[int]:
+    def candidates(self, options: TranscriptionParams) -> list[int]:
         """The tokens of the languages that may be spoken."""
         if options.language and options.languages:
             raise InvalidRequestError("give language or languages, not both", "languages")

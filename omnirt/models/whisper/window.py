@@ -14,7 +14,7 @@ from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, seconds_of_sound, steady
 from omnirt.models.whisper.speech import Evidence, Stretch
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.runtime.messages import Segment, Word
+from omnirt.protocol.stage import Segment, Word
 
 # The encoder's cost follows its context, so a short clip is first heard in a short one. Any closer and it loops.
 _SHORTEST_CONTEXT_S, _MARGIN_S = 10, 2

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from omnirt.device.platform import Confinement, KvShape, LayerStack, Linear, Platform
 from omnirt.errors import ConfigError
 from omnirt.kernels.cpu import abi, attention, decoder, flash, norm, sampling
 from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
 from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
-from omnirt.platforms.base import Confinement, KvShape, LayerStack, Linear, Platform
 from omnirt.platforms.cpu.host import share_cores, thread_environment, usable_cores, usable_memory
 from omnirt.platforms.cpu.runner import CpuRunner
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runner.model_runner import ModelRunner
 
 _KERNELS_VARIABLE = "OMNIRT_CPU_KERNELS"
 _SESSIONS_PER_CORE = 2  # with a small cascade on AVX2

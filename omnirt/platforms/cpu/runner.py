@@ -1,6 +1,6 @@
 """The CPU's runner."""
 
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runner.model_runner import ModelRunner
 
 
 class CpuRunner(ModelRunner):

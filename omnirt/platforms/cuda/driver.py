@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
 
 _OLDEST = (8, 0)  # Triton, FlashAttention and bfloat16 all start here.
 

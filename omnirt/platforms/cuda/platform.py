@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.device.platform import Linear
 from omnirt.kernels.operands import Experts, KvLayer, PagedBatch
 from omnirt.kernels.triton import activation, attention, cache, moe, norm, rope
 from omnirt.platforms.accelerator import Accelerator
-from omnirt.platforms.base import Linear
 from omnirt.platforms.cuda.flash import FlashAttention
 from omnirt.platforms.cuda.runner import CudaRunner
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runner.model_runner import ModelRunner
 
 
 class CudaPlatform(Accelerator):

@@ -1,6 +1,6 @@
 """CUDA's runner."""
 
-from omnirt.platforms.graph_runner import GraphRunner
+from omnirt.runner.graph_runner import GraphRunner
 
 
 class CudaRunner(GraphRunner):

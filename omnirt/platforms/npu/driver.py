@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
 
 VISIBILITY = "ASCEND_RT_VISIBLE_DEVICES"
 _TOO_OLD = re.compile(r"Ascend(310|910(Pro|Premium)?[AB]\b)")  # An A2 is a 910B with a digit after it.

@@ -13,7 +13,7 @@ from omnirt.kernels.ascend import activation, attention, moe, norm, rope
 from omnirt.platforms.accelerator import Accelerator
 from omnirt.platforms.npu.driver import VISIBILITY
 from omnirt.platforms.npu.runner import NpuRunner
-from omnirt.runtime.runner import ModelRunner
+from omnirt.runner.model_runner import ModelRunner
 
 
 class NpuPlatform(Accelerator):

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+from omnirt.device.platform import KvShape
 from omnirt.kernels.ascend.attention import fused_paging, most_blocks
-from omnirt.platforms.base import KvShape
-from omnirt.platforms.graph_runner import GraphRunner
-from omnirt.runtime.model import Trunk
+from omnirt.runner.graph_runner import GraphRunner
+from omnirt.runner.interfaces import Backbone
 
 
 class NpuRunner(GraphRunner):
     _last_replay: Callable[[], None] | None = None
 
-    def can_capture(self, trunk: Trunk, shape: KvShape) -> bool:
+    def can_capture(self, backbone: Backbone, shape: KvShape) -> bool:
         """The fallback's shapes follow the lengths, so only the vendor's attention can be replayed."""
-        addressable = self.capacity.kv_blocks < most_blocks(shape.kv_heads, shape.head_dim)
-        return addressable and fused_paging(self.dtype, trunk.heads, shape.kv_heads, shape.head_dim)
+        addressable = self.scheduler_config.kv_blocks < most_blocks(shape.kv_heads, shape.head_dim)
+        return addressable and fused_paging(self.dtype, backbone.heads, shape.kv_heads, shape.head_dim)
 
     def replay(self, graph: Any, context_lengths: list[int]) -> None:
         # Capture freezes the host lengths, so each replay sends them again. They go by a stream of their own, and

@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable
 
 from pydantic import BaseModel
 
-from omnirt.engine.conversation import about
-from omnirt.engine.core import Engine
-from omnirt.engine.validation import validate
-from omnirt.engine.voices.library import Sample
+from omnirt.engine.engine import Engine
+from omnirt.engine.requests.chat_utils import error_param
+from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Reference
-from omnirt.server.audio import PCM_RATE
-from omnirt.server.realtime.call import NO_TRANSCRIPTS, hears_itself
+from omnirt.protocol.inputs import ReferenceAudio
+from omnirt.server.http.websocket import Json
+from omnirt.server.realtime.context import NO_TRANSCRIPTS, hears_itself
 from omnirt.server.realtime.items import History
 from omnirt.server.realtime.settings import Settings
-from omnirt.server.sockets import Json
+from omnirt.server.routes.audio_output import PCM_RATE
+from omnirt.services.voices.library import InlineVoice
 
 _DUPLEX_INPUT_RATE = 16000
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
@@ -68,17 +68,17 @@ def first_settings(engine: Engine, extended: bool, transcribing: bool) -> Settin
 
 def first_history(engine: Engine) -> History:
     stage = engine.pipeline.tasks.get("chat")
-    context = _CONTEXT_WITHOUT_A_MODEL if stage is None else engine.plan.stages[stage].capacity.max_model_len
+    context = _CONTEXT_WITHOUT_A_MODEL if stage is None else engine.plan.stages[stage].scheduler_config.max_model_len
     limits = engine.deployment.limits
     samples = int(engine.pipeline.input_rate * min(_SECONDS_PER_TOKEN * context, limits.max_audio_seconds))
     return History(min(context // 2, 4096), _CHARACTERS_PER_TOKEN * context, limits.max_media_items, samples)
 
 
-async def reference_of(engine: Engine, fields: Json) -> Reference | None:
+async def reference_of(engine: Engine, fields: Json) -> ReferenceAudio | None:
     """The voice that a session's `ref_audio` and `ref_text` give."""
     try:
         given = validate(_Recording, fields)
-        voice = await engine.library.resolve(Sample(given.ref_audio, given.ref_text)) if given.ref_audio else None
+        voice = await engine.library.resolve(InlineVoice(given.ref_audio, given.ref_text)) if given.ref_audio else None
     except InvalidRequestError as error:
         raise InvalidRequestError(error.cause, f"session.{error.param}", "invalid_session_config") from None
     assert not isinstance(voice, str)
@@ -91,12 +91,12 @@ async def checked(
     """Refuse now, as the field `name` of an event, what would fail every turn later. `trial` makes a route."""
     try:
         if "transcription" in engine.pipeline.tasks:
-            engine.check_listening(settings.listening())
+            engine.check_transcription(settings.listening())
         elif settings.type == "transcription" and hears_itself(engine.pipeline):
             raise InvalidRequestError(NO_TRANSCRIPTS, "type")
         # The default may be missing, which matters only to a session that speaks.
         if "speech" in engine.pipeline.tasks and settings.audio.output.voice != engine.library.default:
-            with about("audio.output.voice"):
+            with error_param("audio.output.voice"):
                 await engine.find_voice(settings.audio.output.voice)
         if settings.type == "realtime":
             await trial(settings)

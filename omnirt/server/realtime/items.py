@@ -11,8 +11,8 @@ import msgspec
 from pydantic import BaseModel, Field
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Call, Picture, Sound, Turn
-from omnirt.server.sockets import Json
+from omnirt.protocol.inputs import AudioInput, ChatMessage, ImageInput, ToolCall
+from omnirt.server.http.websocket import Json
 
 _LETTERS_PER_MS = 0.015  # in ordinary speech
 _LETTERS_PER_SYLLABLE = 3  # which is what a wide character stands for
@@ -88,8 +88,8 @@ class Speech:
 @dataclass(eq=False, slots=True)
 class Item:
     shown: Json  # as events carry it, without audio or picture data
-    pictures: dict[int, Picture] = field(default_factory=dict)  # by their place in the content
-    sounds: dict[int, Sound] = field(default_factory=dict)  # likewise, for a model that hears them itself
+    pictures: dict[int, ImageInput] = field(default_factory=dict)  # by their place in the content
+    sounds: dict[int, AudioInput] = field(default_factory=dict)  # likewise, for a model that hears them itself
     transcribing: list[asyncio.Task[None]] = field(default_factory=list)  # for a model that reads the transcripts
     untranscribed: set[int] = field(default_factory=set)  # places in the content
     failure: Exception | None = None  # of a transcription
@@ -119,8 +119,8 @@ class Item:
         assert self.speech is not None
         self.shown["content"][0]["transcript"] = self.speech.said_by(ms)
 
-    def parts(self) -> list[str | Sound | Picture]:
-        media: dict[int, Sound | Picture] = {**self.pictures, **self.sounds}
+    def parts(self) -> list[str | AudioInput | ImageInput]:
+        media: dict[int, AudioInput | ImageInput] = {**self.pictures, **self.sounds}
         found = (media.get(place) or _text_of(part) for place, part in enumerate(self.shown["content"]))
         return [part for part in found if part]
 
@@ -153,9 +153,9 @@ def _dropped(items: list[Item]) -> set[Item]:
     return dropped
 
 
-def turns_of(items: list[Item]) -> list[Turn]:
+def turns_of(items: list[Item]) -> list[ChatMessage]:
     """Messages that say nothing are left out, and neighbours joined: many templates want roles to alternate."""
-    turns: list[Turn] = []
+    turns: list[ChatMessage] = []
     dropped = _dropped(items)
     answered = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call_output"}
     called = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call"}
@@ -164,20 +164,20 @@ def turns_of(items: list[Item]) -> list[Turn]:
         if shown["type"] == "function_call_output":
             if shown["call_id"] not in called:  # Its call was deleted, or has slid out.
                 continue
-            turn = Turn("tool", [shown["output"]], call_id=shown["call_id"])
+            turn = ChatMessage("tool", [shown["output"]], tool_call_id=shown["call_id"])
         elif shown["type"] == "function_call":
             if shown["status"] != "completed" and not (shown["call_id"] in answered and _is_json(shown["arguments"])):
                 called.discard(shown["call_id"])  # It was cut short. If it was whole and the client ran it, it stays.
                 continue
-            turn = Turn("assistant", [], [Call(shown["call_id"], shown["name"], shown["arguments"])])
+            turn = ChatMessage("assistant", [], [ToolCall(shown["call_id"], shown["name"], shown["arguments"])])
         elif item in dropped:  # The next question may be about its pictures.
-            turn = Turn("user", [part for part in item.parts() if isinstance(part, Picture)])
+            turn = ChatMessage("user", [part for part in item.parts() if isinstance(part, ImageInput)])
         else:
-            turn = Turn(shown["role"], item.parts())
-        if not (turn.parts or turn.calls):
+            turn = ChatMessage(shown["role"], item.parts())
+        if not (turn.parts or turn.tool_calls):
             continue
         if turns and turns[-1].role == turn.role != "tool":
-            turns[-1] = Turn(turn.role, turns[-1].parts + turn.parts, [*turns[-1].calls, *turn.calls])
+            turns[-1] = ChatMessage(turn.role, turns[-1].parts + turn.parts, [*turns[-1].tool_calls, *turn.tool_calls])
         else:
             turns.append(turn)
     return turns

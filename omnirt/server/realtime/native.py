@@ -5,7 +5,7 @@ import numpy as np
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE, VadModel
-from omnirt.server.realtime.call import Call
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.defaults import checked
 from omnirt.server.realtime.duplex import DUPLEX
 from omnirt.server.realtime.endpointing import Endpointer, Paused, Resumed, Started, Stopped
@@ -39,7 +39,7 @@ class NativePolicy(TurnPolicy):
     refused_events = dict.fromkeys(("response.create", "conversation.item.create", "input.text.append"), _UNASKED)
     responses: UnitAnswerer
 
-    def __init__(self, call: Call, vad: VadModel) -> None:
+    def __init__(self, call: SessionContext, vad: VadModel) -> None:
         super().__init__(call, vad)
         self.responses = UnitAnswerer(call)
         call.settings = call.settings.changed({"turn_detection": None}, "session")[0]

@@ -7,10 +7,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from omnirt.config.schema import DuplexSession
+from omnirt.config.schema import SessionSettings
 from omnirt.errors import InvalidRequestError
-from omnirt.server.errors import describe
-from omnirt.server.sockets import Json, encode_event
+from omnirt.server.http.errors import describe
+from omnirt.server.http.websocket import Json, encode_event
 
 _COMFORTABLE_BYTES = 2**20  # Beyond this a response waits for its listener.
 _LARGEST_BACKLOG = 8 * 2**20
@@ -41,7 +41,7 @@ class _Entry:
 
 
 class Outbox:
-    def __init__(self, limits: DuplexSession, numbered: bool) -> None:
+    def __init__(self, limits: SessionSettings, numbered: bool) -> None:
         self.overflowed = asyncio.Event()
         self._limits, self._numbered = limits, numbered
         self._attached = True

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from omnirt.media.encode import Samples
 from omnirt.media.vad import VadModel
-from omnirt.server.realtime.answering import Responses
-from omnirt.server.realtime.call import Call
 from omnirt.server.realtime.client_events import ItemCreate, ResponseOptions
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.items import Item
 from omnirt.server.realtime.response import Response
+from omnirt.server.realtime.response_manager import Responses
 from omnirt.server.realtime.settings import Settings
 
 
@@ -18,7 +18,7 @@ class TurnPolicy(ABC):
     refused_events: ClassVar[dict[str, str]] = {}  # and why
     responses: Responses
 
-    def __init__(self, call: Call, vad: VadModel) -> None:
+    def __init__(self, call: SessionContext, vad: VadModel) -> None:
         self.call = call
 
     @property

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omnirt.engine.conversation import Message, about
+from omnirt.engine.requests.chat_utils import MessageParam, error_param
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples, resample
 from omnirt.media.fetch import decode_base64
 from omnirt.media.raw import RawDecoder
 from omnirt.media.vad import RATE
-from omnirt.models.base import Picture, Sound
-from omnirt.server.realtime.call import Call, hears_itself
+from omnirt.protocol.inputs import AudioInput, ImageInput
+from omnirt.server.http.websocket import LARGEST_EVENT, Json
+from omnirt.server.realtime.context import SessionContext, hears_itself
 from omnirt.server.realtime.items import Content, Item, NewCall, NewItem, NewMessage
 from omnirt.server.realtime.outbox import new_id
 from omnirt.server.realtime.settings import InputFormat
-from omnirt.server.sockets import LARGEST_EVENT, Json
 
 _LARGE_AUDIO = 2**18
 _MOST_FRAMES, _LARGEST_FRAME = 2, 4 * 2**20
 
 
-async def audio_bytes(call: Call, encoded: str, param: str) -> bytes:
+async def audio_bytes(call: SessionContext, encoded: str, param: str) -> bytes:
     if "audio" not in call.engine.pipeline.inputs:
         raise InvalidRequestError("this pipeline takes no audio; serve it with --asr", param, "unsupported")
     try:
@@ -33,7 +33,7 @@ async def audio_bytes(call: Call, encoded: str, param: str) -> bytes:
         raise InvalidRequestError(error.cause, param, "bad_audio") from None
 
 
-async def video_frames(call: Call, frames: list[str]) -> list[Picture]:
+async def video_frames(call: SessionContext, frames: list[str]) -> list[ImageInput]:
     try:
         if len(frames) > _MOST_FRAMES or any(3 * len(frame) > 4 * _LARGEST_FRAME + 300 for frame in frames):
             raise InvalidRequestError(f"an event may carry {_MOST_FRAMES} frames of {_LARGEST_FRAME} bytes each")
@@ -43,14 +43,14 @@ async def video_frames(call: Call, frames: list[str]) -> list[Picture]:
         raise InvalidRequestError(error.cause, "video_frames", "invalid_video_frames") from None
 
 
-def check_pictures(call: Call, items: Sequence[object], param: str) -> None:
+def check_pictures(call: SessionContext, items: Sequence[object], param: str) -> None:
     most = call.engine.deployment.limits.max_media_items
     parts = (part for item in items if isinstance(item, NewMessage) for part in item.content)
     if sum(part.type == "input_image" for part in parts) > most:
         raise InvalidRequestError(f"an event may hold {most} pictures", param, "limit_exceeded")
 
 
-async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[int, Samples]]:
+async def read_item(call: SessionContext, new: NewItem, param: str) -> tuple[Item, dict[int, Samples]]:
     """The item, and by their place in its content, the sounds that have no transcript."""
     shown: Json = {"id": new.id or new_id("item"), "object": "realtime.item", "status": "completed"}
     item, sounds = Item(shown | new.model_dump(exclude={"id", "content"})), {}
@@ -61,7 +61,7 @@ async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[in
         heard = hears_itself(call.engine.pipeline)
         check_pictures(call, [new], f"{param}.content")
         for place, part in enumerate(new.content):
-            with about(f"{param}.content[{place}]"):
+            with error_param(f"{param}.content[{place}]"):
                 content.append(_shown_part(part, new.role))
                 if part.type == "input_image":
                     item.pictures[place] = await _picture(call, part.image_url or "", part.detail)
@@ -75,8 +75,8 @@ async def read_item(call: Call, new: NewItem, param: str) -> tuple[Item, dict[in
     return item, sounds
 
 
-def to_sound(call: Call, samples: Samples) -> Sound:
-    return Sound(resample(samples, RATE, call.engine.pipeline.input_rate))
+def to_sound(call: SessionContext, samples: Samples) -> AudioInput:
+    return AudioInput(resample(samples, RATE, call.engine.pipeline.input_rate))
 
 
 def _shown_part(part: Content, role: str) -> Json:
@@ -94,10 +94,12 @@ def _shown_part(part: Content, role: str) -> Json:
     return {"type": f"{side}_audio", "transcript": part.transcript}
 
 
-async def _picture(call: Call, url: str, detail: str | None) -> Picture:
+async def _picture(call: SessionContext, url: str, detail: str | None) -> ImageInput:
     part = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-    (turn,) = await call.engine.media.turns([Message.model_validate({"role": "user", "content": [part]})], {}, False)
-    assert isinstance(turn.parts[0], Picture)
+    (turn,) = await call.engine.media.turns(
+        [MessageParam.model_validate({"role": "user", "content": [part]})], {}, False
+    )
+    assert isinstance(turn.parts[0], ImageInput)
     return turn.parts[0]
 
 

@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from omnirt.config.schema import DuplexSession as Limits
-from omnirt.engine.admission import AdmissionController
+from omnirt.config.schema import SessionSettings as Limits
+from omnirt.engine.requests.admission import AdmissionController
 from omnirt.errors import InvalidRequestError
+from omnirt.server.http.websocket import Json
 from omnirt.server.realtime.outbox import error_fields, server_event
 from omnirt.server.realtime.session import Session
-from omnirt.server.sockets import Json
 
 Farewell = asyncio.Future[Json | None]
 """Ends a connection, with its last event if it has one."""

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from omnirt.media.encode import AudioEncoder, wav_header
 from omnirt.media.raw import SAMPLE_BYTES, compand
-from omnirt.runtime import messages
-from omnirt.runtime.messages import Audio, Text, ToolCall, Usage
-from omnirt.server.realtime.call import Call, hears_itself
+from omnirt.protocol import stage
+from omnirt.protocol.stage import AudioChunk, TextDelta, ToolCallDelta, Usage
+from omnirt.server.http.websocket import Json
+from omnirt.server.realtime.context import SessionContext, hears_itself
 from omnirt.server.realtime.items import Item, Speech
 from omnirt.server.realtime.outbox import error_fields, new_id
 from omnirt.server.realtime.settings import Settings
-from omnirt.server.sockets import Json
 
 _PIECE_S = 0.5
 
@@ -19,7 +19,9 @@ Status = Literal["completed", "cancelled", "incomplete", "failed"]
 
 
 class Response:
-    def __init__(self, call: Call, settings: Settings, kept: bool = True, metadata: Json | None = None) -> None:
+    def __init__(
+        self, call: SessionContext, settings: Settings, kept: bool = True, metadata: Json | None = None
+    ) -> None:
         """`kept` says whether its items join the conversation."""
         self.id = new_id("resp")
         self.message: Item | None = None
@@ -57,17 +59,17 @@ class Response:
     def busy_until(self) -> float:
         return max(self._dry_at, self._made_at)
 
-    def take(self, item: messages.Item) -> None:
+    def take(self, item: stage.OutputItem) -> None:
         self._made_at = time.monotonic()
-        if isinstance(item, Text):
+        if isinstance(item, TextDelta):
             self.usage.generated_tokens += item.token_id is not None
             if item.text and (self.message or item.text.strip()):
                 self._write(item.text)
             else:
                 self._skipped += len(item.text)
-        elif isinstance(item, ToolCall):
+        elif isinstance(item, ToolCallDelta):
             self._call_function(item)
-        elif isinstance(item, Audio):
+        elif isinstance(item, AudioChunk):
             output = self._settings.audio.output
             if self._encoder is None:
                 self._call.extension("response.speak", response_id=self.id)
@@ -144,7 +146,7 @@ class Response:
             self._about(self.message, "content_part.added", part={"type": kind, field: ""})
         return self.message
 
-    def _call_function(self, piece: ToolCall) -> None:
+    def _call_function(self, piece: ToolCallDelta) -> None:
         if piece.index not in self._calls:
             fields = {"type": "function_call", "name": piece.name, "call_id": new_id("call"), "arguments": ""}
             self._calls[piece.index] = self._open(new_id("item"), **fields)

@@ -6,19 +6,19 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omnirt.engine.core import Engine
-from omnirt.engine.validation import validate
+from omnirt.engine.engine import Engine
+from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError, UnavailableError
 from omnirt.media.vad import VadModel
-from omnirt.server.exchange import exchange_of
-from omnirt.server.inbox import Inbox, InboxSpace
+from omnirt.server.http.context import request_context
+from omnirt.server.http.inbox import Inbox, InboxSpace
+from omnirt.server.http.websocket import Json, accept, encode_event, parse_event, receive_text
 from omnirt.server.realtime.client_events import SessionResume, SessionUpdate
 from omnirt.server.realtime.duplex import DuplexSession
 from omnirt.server.realtime.native import NativeSession
 from omnirt.server.realtime.outbox import error_fields, server_event
 from omnirt.server.realtime.registry import Farewell, Registry, Slot
 from omnirt.server.realtime.session import Session
-from omnirt.server.sockets import Json, accept, encode_event, parse_event, receive_text
 
 _OPENING_S, _PARTING_S = 10, 2
 _NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
@@ -85,7 +85,7 @@ class Realtime:
         self, socket: WebSocket, inbox: Inbox, slot: Slot, farewell: Farewell, greeting: list[Json]
     ) -> None:
         session, all_sent = slot.session, False
-        exchange_of(socket.scope).is_idle = lambda: session.idle and inbox.empty and all_sent
+        request_context(socket.scope).is_idle = lambda: session.idle and inbox.empty and all_sent
 
         async def read() -> None:
             """Ahead of `act`, which a long recording can hold for minutes after its sender has gone."""
@@ -139,7 +139,7 @@ def _too_slow() -> Json:
 
 
 async def _first_event(socket: WebSocket) -> Json:
-    exchange = exchange_of(socket.scope)
+    exchange = request_context(socket.scope)
     exchange.is_idle = lambda: exchange.stalled_s > 0
     try:
         with exchange.waiting_for_client():

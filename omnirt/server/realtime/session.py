@@ -3,13 +3,14 @@
 import time
 from typing import ClassVar
 
-from omnirt.engine.core import Engine
-from omnirt.engine.validation import validate
+from omnirt.engine.engine import Engine
+from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.media.raw import SAMPLE_BYTES, RawDecoder
 from omnirt.media.vad import RATE, VadModel
-from omnirt.server.realtime.call import Call
+from omnirt.server.http.websocket import Json, parse_event
 from omnirt.server.realtime.client_events import AudioAppend
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.defaults import (
     capabilities,
     first_history,
@@ -22,7 +23,6 @@ from omnirt.server.realtime.outbox import Outbox
 from omnirt.server.realtime.policy import TurnPolicy
 from omnirt.server.realtime.reading import audio_bytes, video_frames
 from omnirt.server.realtime.turn_based import TurnBasedPolicy
-from omnirt.server.sockets import Json, parse_event
 
 _SLICE_S = 0.25  # of audio, between two turns of the event loop
 _RECORDING = ("ref_audio", "ref_text")
@@ -40,7 +40,7 @@ class Session:
         self.last_heard = time.monotonic()
         self.outbox = Outbox(engine.deployment.duplex_session, numbered=self.extended)
         settings = first_settings(engine, self.extended, transcribing)
-        self.call = Call(engine, settings, first_history(engine), self.outbox, self.extended)
+        self.call = SessionContext(engine, settings, first_history(engine), self.outbox, self.extended)
         self.id, self.closing = self.call.session_id, self.call.closing
         self.turns = self.policy(self.call, vad)
         self._decoder = RawDecoder("pcm_s16le", RATE, RATE)

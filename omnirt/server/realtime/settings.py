@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from omnirt.config.values import Count, Integer, Positive, PositiveReal, Real
-from omnirt.engine.core import ChatOptions
-from omnirt.engine.validation import validate
+from omnirt.engine.engine import ChatOptions
+from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.media.raw import G711_RATE, RawCodec
-from omnirt.models.base import Function, Listening, Reference, Tools
-from omnirt.server.audio import PCM_RATE, VoiceName
-from omnirt.server.sockets import Json
-from omnirt.text.reasoning import ReasoningEffort
+from omnirt.protocol.inputs import Function, ReasoningEffort, ReferenceAudio, Tools, TranscriptionParams
+from omnirt.server.http.websocket import Json
+from omnirt.server.routes.audio_output import PCM_RATE, VoiceName
 
 _CODECS: dict[str, RawCodec] = {
     "audio/pcm": "pcm_s16le",
@@ -166,14 +165,14 @@ class Settings(_Part):
     idle_timeout_s: PositiveReal | None = None
     playback_commit_policy: Literal["commit_all_on_done", "ack_only"] = "commit_all_on_done"
     extra_body: _ExtraBody = _ExtraBody()
-    _reference: Reference | None = PrivateAttr(None)
+    _reference: ReferenceAudio | None = PrivateAttr(None)
 
     @property
-    def reference(self) -> Reference | None:
+    def reference(self) -> ReferenceAudio | None:
         """The recording that is cloned in place of the voice, until another voice is named."""
         return self._reference
 
-    def cloning(self, reference: Reference | None) -> "Settings":
+    def cloning(self, reference: ReferenceAudio | None) -> "Settings":
         settings = self.model_copy()
         settings._reference = reference
         return settings
@@ -213,9 +212,9 @@ class Settings(_Part):
             normalize=self.normalize,
         )
 
-    def listening(self) -> Listening:
+    def listening(self) -> TranscriptionParams:
         wanted = self.audio.input.transcription or _Transcription()
-        return Listening(wanted.language or None, wanted.prompt, languages=tuple(wanted.languages or ()))
+        return TranscriptionParams(wanted.language or None, wanted.prompt, languages=tuple(wanted.languages or ()))
 
     def shown(self) -> Json:
         shown = self.model_dump()

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from omnirt.engine.results import to_transcript
+from omnirt.engine.outputs import to_transcript
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE
-from omnirt.models.base import Listening
-from omnirt.server.realtime.call import NO_TRANSCRIPTS, Call, hears_itself
+from omnirt.protocol.inputs import TranscriptionParams
+from omnirt.server.realtime.context import NO_TRANSCRIPTS, SessionContext, hears_itself
 from omnirt.server.realtime.items import Item
 from omnirt.server.realtime.outbox import error_fields
 from omnirt.server.realtime.reading import to_sound
@@ -26,7 +26,7 @@ class Transcriber:
     """A cascade's chat model reads the transcripts, so its answer waits for them. Beside a model that takes audio they
     are for the client alone: they are made only if it asks, and nothing waits for them."""
 
-    def __init__(self, call: Call, on_transcript: Callable[[Item], None] = lambda item: None) -> None:
+    def __init__(self, call: SessionContext, on_transcript: Callable[[Item], None] = lambda item: None) -> None:
         """`on_transcript` is told when one that the chat model reads has come, or has failed."""
         self._call, self._on_transcript = call, on_transcript
         self._limits = call.engine.deployment.duplex_session
@@ -91,7 +91,7 @@ class Transcriber:
 
         return self._call.spawn(run())
 
-    async def _text(self, samples: Samples, options: Listening) -> str:
+    async def _text(self, samples: Samples, options: TranscriptionParams) -> str:
         engine, sound = self._call.engine, to_sound(self._call, samples)
         brief = len(samples) < _TELLS_LANGUAGE_S * RATE
         if brief and self._language and not (options.language or options.languages):

@@ -7,14 +7,14 @@ from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE, VadModel
 from omnirt.server.realtime import client_events as events
-from omnirt.server.realtime.answering import Answerer, ResponseRequest
-from omnirt.server.realtime.call import Call, hears_itself
+from omnirt.server.realtime.audio_input import AudioInputHandler
+from omnirt.server.realtime.context import SessionContext, hears_itself
 from omnirt.server.realtime.defaults import checked
 from omnirt.server.realtime.items import Item, NewItem, NewOutput
-from omnirt.server.realtime.listening import Listener
 from omnirt.server.realtime.policy import TurnPolicy
 from omnirt.server.realtime.reading import check_pictures, read_item
 from omnirt.server.realtime.response import Response
+from omnirt.server.realtime.response_manager import ResponseManager, ResponseRequest
 from omnirt.server.realtime.settings import Settings, TurnDetection
 from omnirt.server.realtime.transcription import Transcriber
 from omnirt.server.realtime.turn_state import (
@@ -34,13 +34,13 @@ _SENTENCE_END = re.compile(r"(?<!\.)[.!?\u3002\uff01\uff1f\u061f\u0964]['\"\u201
 
 class TurnBasedPolicy(TurnPolicy):
     without_effect = ("extra_body.force_listen_count",)
-    responses: Answerer
+    responses: ResponseManager
 
-    def __init__(self, call: Call, vad: VadModel) -> None:
+    def __init__(self, call: SessionContext, vad: VadModel) -> None:
         super().__init__(call, vad)
-        self.responses = Answerer(call, self._response_ended)
+        self.responses = ResponseManager(call, self._response_ended)
         self._transcriber = Transcriber(call, self._transcribed)
-        self._listener = Listener(call, vad, self._transcriber, self)
+        self._listener = AudioInputHandler(call, vad, self._transcriber, self)
         self._state = TurnState[Item, ResponseRequest]()
 
     @property

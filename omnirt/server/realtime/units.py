@@ -5,22 +5,23 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from omnirt.engine.core import Engine
-from omnirt.engine.results import Done
-from omnirt.engine.trace import Trace, outcome_of
+from omnirt.engine.engine import Engine
+from omnirt.engine.observability.trace import Trace, outcome_of
+from omnirt.engine.outputs import Done
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Duplex, Picture, Sound
-from omnirt.runtime.messages import Audio, EndTurn, Finish, Item, Text, Usage
-from omnirt.server.realtime.answering import Responses, ending
-from omnirt.server.realtime.call import Call
+from omnirt.pipelines.base import DuplexProcessor
+from omnirt.protocol.inputs import AudioInput, ImageInput
+from omnirt.protocol.stage import AudioChunk, EndTurn, Finish, OutputItem, TextDelta, Usage
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.outbox import error_fields
 from omnirt.server.realtime.response import Response, Status
+from omnirt.server.realtime.response_manager import Responses, ending
 from omnirt.server.realtime.settings import Settings
 
 _LONGEST_RESPONSE_S = 600  # A turn that outlasts it goes on in another, since a response holds all that it has said.
 
 
-async def open_duplex(engine: Engine, settings: Settings) -> Duplex:
+async def open_duplex(engine: Engine, settings: Settings) -> DuplexProcessor:
     options = settings.chat_options()
     sampling = {name: value for name, value in options.sampling.items() if name in ("temperature", "seed")}
     options = replace(options, sampling=sampling, tools=None)
@@ -31,11 +32,11 @@ class UnitAnswerer(Responses):
     """A new turn replaces the later stages' prompts. So a unit that may begin one is held here until those before it
     have been spoken, and only one that continues a turn enters the first stage sooner."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: SessionContext) -> None:
         super().__init__(call)
-        self._duplex: Duplex | None = None
+        self._duplex: DuplexProcessor | None = None
         most = call.engine.deployment.duplex_session.max_pending_turns_per_session
-        self._waiting = asyncio.Queue[tuple[Sound, list[Picture]]](most)
+        self._waiting = asyncio.Queue[tuple[AudioInput, list[ImageInput]]](most)
         self._sent = self._muted = 0  # units in the stages, and how many of them belong to a turn that was cut off
         self._spoken_s = 0.0  # by the active response
         self._arrivals = deque[float]()  # of the units that some stage is not through with
@@ -56,15 +57,15 @@ class UnitAnswerer(Responses):
         settings = self._call.settings
         return settings.audio.output.speed if settings.spoken else None
 
-    async def start(self) -> Duplex:
+    async def start(self) -> DuplexProcessor:
         if self._duplex is None:
             duplex = await open_duplex(self._call.engine, self._call.settings)
-            self._stream.open(duplex.route, self._speed)
+            self._stream.open(duplex.stage_requests, self._speed)
             self._duplex = duplex
             self._call.spawn(self._run_units(duplex))
         return self._duplex
 
-    async def feed(self, sound: Sound, pictures: list[Picture]) -> None:
+    async def feed(self, sound: AudioInput, pictures: list[ImageInput]) -> None:
         await self._waiting.put((sound, pictures))
         self._arrivals.append(time.monotonic())
 
@@ -85,7 +86,7 @@ class UnitAnswerer(Responses):
         if self.active:
             self.active.usage = usage
 
-    async def _run_units(self, duplex: Duplex) -> None:
+    async def _run_units(self, duplex: DuplexProcessor) -> None:
         try:
             while True:
                 if not self._sent:
@@ -105,13 +106,13 @@ class UnitAnswerer(Responses):
         self._call.outbox.send_error(error)
         self._call.end(error_fields(error)["code"])
 
-    async def _send(self, duplex: Duplex) -> None:
+    async def _send(self, duplex: DuplexProcessor) -> None:
         update = await asyncio.to_thread(duplex.unit, *await self._waiting.get())
         self._stream.feed(update, EndTurn())
         self._sent += 1
 
-    async def _run_unit(self, duplex: Duplex) -> None:
-        first, done = duplex.route[0].stage, None
+    async def _run_unit(self, duplex: DuplexProcessor) -> None:
+        first, done = duplex.stage_requests[0].stage, None
 
         async def passed(stage: int, end: Finish) -> None:
             if stage != first:
@@ -152,13 +153,13 @@ class UnitAnswerer(Responses):
                 self._stream.end_trace("length")
                 response.end("incomplete", "max_output_tokens")
 
-    async def _take(self, item: Item) -> None:
-        self._written += isinstance(item, Text)
+    async def _take(self, item: OutputItem) -> None:
+        self._written += isinstance(item, TextDelta)
         if self.active is None and _says_something(item):
             self.active = self.last = Response(self._call, self._call.settings)
             self._spoken_s, self._trace = 0, self._stream.start_trace("turn", self._speed, self._arrivals[0])
         if self.active:
-            if self._trace and isinstance(item, Audio) and len(item.samples):
+            if self._trace and isinstance(item, AudioChunk) and len(item.samples):
                 self._trace.audio(len(item.samples) / item.sample_rate)
             self.active.take(item)
             await self._call.outbox.room()
@@ -174,4 +175,8 @@ class UnitAnswerer(Responses):
 
 
 def _says_something(item: object) -> bool:
-    return bool(len(item.samples)) if isinstance(item, Audio) else isinstance(item, Text) and bool(item.text.strip())
+    return (
+        bool(len(item.samples))
+        if isinstance(item, AudioChunk)
+        else isinstance(item, TextDelta) and bool(item.text.strip())
+    )

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
-from omnirt.engine.core import ChatOptions, Engine
-from omnirt.engine.sessions import LEAST_SHARE
-from omnirt.engine.validation import too_long
+from omnirt.engine.engine import ChatOptions, Engine
+from omnirt.engine.planning.sessions import LEAST_SHARE
+from omnirt.engine.requests.validation import too_long
 from omnirt.errors import InvalidRequestError
-from omnirt.models.base import Hop, Turn
+from omnirt.protocol.inputs import ChatMessage
+from omnirt.protocol.stage import StageRequest
 from omnirt.server.realtime.items import History, Item, turns_of
 from omnirt.server.realtime.settings import Retention, Settings
 
@@ -23,8 +24,8 @@ class Window:
         self._options = options or settings.chat_options()
         tasks = ("chat", "speech") if engine.pipeline.speaker_reads_prompt else ("chat",)
         stages = [engine.plan.stages[stage] for task, stage in engine.pipeline.tasks.items() if task in tasks]
-        stages = [stage for stage in stages if stage.capacity.max_model_len]
-        self._context = min(stage.capacity.max_model_len for stage in stages)
+        stages = [stage for stage in stages if stage.scheduler_config.max_model_len]
+        self._context = min(stage.scheduler_config.max_model_len for stage in stages)
         self._most = int(_PROMPT_SHARE * self._context)
         self._policy = settings.truncation if isinstance(settings.truncation, Retention) else Retention()
         cache = min(stage.kv_tokens for stage in stages)
@@ -34,21 +35,21 @@ class Window:
     def may_slide(self, rows: float) -> bool:
         return self._settings.truncation != "disabled" and rows > min(self._tokens, self._most)
 
-    async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[Hop]:
+    async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[StageRequest]:
         """With `history`, whose items these are, it slides until `spare` more tokens would still fit."""
-        hops = await self._render(items)
-        if history and self.may_slide(_rows(hops) + spare):
+        stage_requests = await self._render(items)
+        if history and self.may_slide(_rows(stage_requests) + spare):
             pinned = items[: history.pinned]
             fixed = _rows(await self._render(pinned))
             window = min(self._tokens, self._most - fixed)
-            if _rows(hops) + spare > fixed + window:
+            if _rows(stage_requests) + spare > fixed + window:
                 first = await self._first_kept(pinned, items, fixed + self._policy.retention_ratio * window)
-                hops = await self._render(pinned + items[first:])
-                if _rows(hops) < self._context:  # Else the client has an error to mend, and nothing is lost.
+                stage_requests = await self._render(pinned + items[first:])
+                if _rows(stage_requests) < self._context:  # Else the client has an error to mend, and nothing is lost.
                     history.forget(items[len(pinned) : first])
-        if hops is None or _rows(hops) >= self._context:
+        if stage_requests is None or _rows(stage_requests) >= self._context:
             raise too_long(f"the instructions and the turns that must stay do not fit in {self._context} tokens")
-        return hops
+        return stage_requests
 
     async def _first_kept(self, pinned: list[Item], items: list[Item], rows: float) -> int:
         """The earliest user turn from which on the items fit; the last one if none does."""
@@ -62,15 +63,15 @@ class Window:
                 low = middle + 1
         return starts[low]
 
-    async def _render(self, items: list[Item]) -> list[Hop] | None:
+    async def _render(self, items: list[Item]) -> list[StageRequest] | None:
         turns = turns_of(items)
         if text := self._settings.instructions:
             joined = turns.pop(0).parts if turns and turns[0].role == "system" else []
-            turns.insert(0, Turn("system", [text, *joined]))
+            turns.insert(0, ChatMessage("system", [text, *joined]))
         if not any(turn.role == "user" for turn in turns):  # A greeting; many templates refuse a chat without a user.
-            turns.insert(bool(turns) and turns[0].role == "system", Turn("user", [""]))
+            turns.insert(bool(turns) and turns[0].role == "system", ChatMessage("user", [""]))
         try:
-            return await self._engine.chat_route(turns, self._options)
+            return await self._engine.plan_chat(turns, self._options)
         except InvalidRequestError as error:
             if error.code != "context_length_exceeded":
                 raise
@@ -78,10 +79,10 @@ class Window:
 
 
 class _Priming(Window):
-    async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[Hop]:
+    async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[StageRequest]:
         """The voice may be part of the prompt, so it is rendered with one, and the stages that speak are left out."""
-        hops = await super().route(items, history, spare)
-        return [hop for hop in hops if hop.stage <= self._engine.pipeline.tasks["chat"]]
+        stage_requests = await super().route(items, history, spare)
+        return [hop for hop in stage_requests if hop.stage <= self._engine.pipeline.tasks["chat"]]
 
 
 def priming(engine: Engine, settings: Settings) -> Window:
@@ -89,5 +90,5 @@ def priming(engine: Engine, settings: Settings) -> Window:
     return _Priming(engine, settings, replace(settings.chat_options(), sampling={"max_tokens": 1}))
 
 
-def _rows(hops: list[Hop] | None) -> float:
-    return max(hop.least_rows for hop in hops) if hops else math.inf
+def _rows(stage_requests: list[StageRequest] | None) -> float:
+    return max(hop.min_prompt_tokens for hop in stage_requests) if stage_requests else math.inf

@@ -14,8 +14,8 @@ from unittest.mock import patch
 import psutil
 import torch
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.platforms.base import Platform
 from omnirt.testing.emulation.registration import card_count
 from omnirt.testing.emulation.tape import Tape
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from omnirt.device.platform import KvShape
 from omnirt.errors import ConfigError
 from omnirt.kernels import reference
 from omnirt.kernels.cpu import abi, library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.operands import BatchLayout, KvLayer
-from omnirt.platforms.base import KvShape
 from omnirt.platforms.cpu.host import share_cores, usable_cores, usable_memory
 from omnirt.platforms.cpu.platform import CpuPlatform
 

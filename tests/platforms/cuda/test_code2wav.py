@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.code2wav import (
+from tests.support.qwen3_omni_code2wav import (
     Reference,
     assert_a_mixed_batch_is_exact,
     assert_half_precision_is_as_close_as_transformers,

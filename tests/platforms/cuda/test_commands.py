@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.platforms.device_models import check_command
-from tests.serving import PIPER, WHISPER_TINY, Server, audio_part
+from tests.support.device_models import check_command
+from tests.support.server import PIPER, WHISPER_TINY, Server, audio_part
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cloning import assert_speaks_as_the_cpu_does
+from tests.support.cosyvoice3_cloning import assert_speaks_as_the_cpu_does
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.diffusion.dits import assert_close, uploaded, write_dit
+from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 
 @pytest.mark.slow

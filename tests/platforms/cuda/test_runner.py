@@ -5,14 +5,14 @@ import gc
 import pytest
 import torch
 
-from omnirt.models.registry import Sources, open_pipeline
+from omnirt.models.causal_lm.tiny import write_decoder
+from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.cuda.runner import CudaRunner
 from omnirt.platforms.discovery import load_platform
-from omnirt.runtime.messages import Append, EndInput, Rows
+from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.rig import Rig
-from omnirt.testing.tiny.decoder import write_decoder
-from tests.platforms.device_models import assert_logits_match_the_cpus, stage_of
-from tests.serving import SMOLLM
+from tests.support.device_models import assert_logits_match_the_cpus, stage_of
+from tests.support.server import SMOLLM
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_long_and_short_contexts_share_a_graph_or_run_eagerly(platform, tiny_mod
     stages = [stage_of(spec, where, torch.float32, 1024, graphs=graphs) for where in (platform, load_platform("cpu"))]
     for stage in stages:
         for length in (254, 3):  # The first grows from one part of the split attention to two.
-            prompt = Rows([3 + n * n % 251 for n in range(length)])
+            prompt = TokenInputs([3 + n * n % 251 for n in range(length)])
             stage.submit(str(length), Append(prompt), EndInput(), max_tokens=5, ignore_eos=True)
         stage.drain()
     assert all(stages[0].tokens(name) == stages[1].tokens(name) for name in ("254", "3"))

@@ -1,7 +1,7 @@
 import pytest
 
 from omnirt.testing.emulation import npu
-from tests.code2wav import (
+from tests.support.qwen3_omni_code2wav import (
     Reference,
     Stage,
     assert_a_mixed_batch_is_exact,

@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from tests.platforms.device_models import check_command
-from tests.serving import PIPER, SMOLLM, WHISPER_TINY, Server, audio_part, words
+from tests.support.device_models import check_command
+from tests.support.server import PIPER, SMOLLM, WHISPER_TINY, Server, audio_part, words
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 import pytest
 
 from omnirt.testing.emulation import npu
-from tests.cloning import Cloner, assert_speaks_as_the_cpu_does, pieces, utterance
+from tests.support.cosyvoice3_cloning import Cloner, assert_speaks_as_the_cpu_does, pieces, utterance
 
 
 def test_cosyvoice3_speaks_as_on_the_cpu(platform, tiny_cosyvoice3):

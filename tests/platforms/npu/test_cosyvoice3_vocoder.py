@@ -1,10 +1,10 @@
 import pytest
 
+from omnirt.models.cosyvoice3.tiny_vocoder import write_vocoder
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.emulation import npu
-from omnirt.testing.tiny.cosyvoice3_vocoder import write_vocoder
-from tests import vocoding
-from tests.vocoding import Stage, piece
+from tests.support import cosyvoice3_vocoder
+from tests.support.cosyvoice3_vocoder import Stage, piece
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +23,16 @@ def stage(folder, platform):
 
 
 def test_flow_and_hift_match_the_makers(tmp_path, platform):
-    vocoding.assert_matches_the_makers(tmp_path, platform)
+    cosyvoice3_vocoder.assert_matches_the_makers(tmp_path, platform)
 
 
 def test_a_streamed_batch_matches_the_cpu(stage, reference):
-    vocoding.assert_a_streamed_batch_matches_each_alone(stage, reference)
+    cosyvoice3_vocoder.assert_a_streamed_batch_matches_each_alone(stage, reference)
 
 
-@pytest.mark.parametrize("dtype", vocoding.MEL_BOUNDS)
+@pytest.mark.parametrize("dtype", cosyvoice3_vocoder.MEL_BOUNDS)
 def test_half_precision_stays_close(folder, platform, reference, dtype):
-    vocoding.assert_half_precision_stays_close(Stage(folder, platform, dtype), reference)
+    cosyvoice3_vocoder.assert_half_precision_stays_close(Stage(folder, platform, dtype), reference)
 
 
 @pytest.mark.skipif(not npu.installed(), reason="the emulator counts the waits")

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from omnirt.models.diffusion.step_cache import StepCache
-from omnirt.parallel.mesh import Degrees
+from omnirt.models.common.diffusion.step_cache import StepCache
+from omnirt.parallel.mesh import ParallelConfig
 from omnirt.testing.emulation import npu
 from omnirt.testing.ranks import on_mesh
-from tests.diffusion.dits import assert_close, uploaded, write_dit
+from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 
 @pytest.mark.slow
@@ -20,7 +20,7 @@ def test_a_split_and_offloaded_dit_with_a_step_cache_computes_what_diffusers_doe
                 output = denoiser(**uploaded(dit.inputs(), platform))
         return tuple(part.cpu() for part in output), cache.skips
 
-    output, skips = on_mesh(Degrees(tensor=2, ring=2), work)[-1]
+    output, skips = on_mesh(ParallelConfig(tensor=2, ring=2), work)[-1]
     assert skips == [[False, True]]
     assert_close(output, dit.original(**dit.inputs()), 1e-4)
 

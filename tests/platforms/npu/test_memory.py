@@ -5,18 +5,18 @@ import gc
 import pytest
 import torch
 
+from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError, EngineError
-from omnirt.models.base import StageSetup
-from omnirt.models.registry import Sources, open_pipeline
-from omnirt.runtime.messages import Append, EndInput, SamplingParams
-from omnirt.runtime.scheduler import Capacity
-from omnirt.runtime.stage import rehearse
+from omnirt.pipelines.base import StageSetup
+from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.protocol.stage import Append, EndInput, SamplingParams
+from omnirt.runner.stage import dummy_run
 from omnirt.testing.emulation import npu
 from omnirt.testing.rig import Rig
 from omnirt.worker.profiling import fit, measure
 
 pytestmark = pytest.mark.skipif(not npu.installed(), reason="it resizes the emulated card")
-PLANNED = Capacity(max_num_seqs=2, max_num_batched_tokens=256, max_model_len=512, kv_blocks=400)
+PLANNED = SchedulerConfig(max_num_seqs=2, max_num_batched_tokens=256, max_model_len=512, kv_blocks=400)
 
 
 @pytest.fixture
@@ -24,10 +24,14 @@ def measured(platform, tiny_model):
     (spec,) = open_pipeline(Sources(str(tiny_model))).stages
     gc.collect()  # What earlier tests left would be freed in the middle of a measurement.
 
-    def run(capacity=PLANNED):
-        return measure(spec, StageSetup(platform, torch.bfloat16, capacity, lambda: None), spec.heaviest(capacity))
+    def run(scheduler_config=PLANNED):
+        return measure(
+            spec,
+            StageSetup(platform, torch.bfloat16, scheduler_config, lambda: None),
+            spec.profile_inputs(scheduler_config),
+        )
 
-    run.inputs = spec.heaviest(PLANNED)
+    run.inputs = spec.profile_inputs(PLANNED)
     return run
 
 
@@ -37,12 +41,12 @@ def leave(monkeypatch, free):
 
 def test_peak_follows_the_size_of_a_step(measured):
     measured()  # The mask is made once.
-    small, large = (measured(Capacity(2, rows, 512, 400)).peak_bytes for rows in (64, 512))
+    small, large = (measured(SchedulerConfig(2, rows, 512, 400)).peak_bytes for rows in (64, 512))
     assert 6 * small < large < 10 * small
 
 
 def test_cache_is_the_planned_one_if_it_fits(platform, measured):
-    assert fit(platform, [measured()])[0].capacity == PLANNED
+    assert fit(platform, [measured()])[0].scheduler_config == PLANNED
 
 
 def test_caches_shrink_together_until_the_heaviest_step_fits(platform, measured, monkeypatch, caplog):
@@ -50,8 +54,11 @@ def test_caches_shrink_together_until_the_heaviest_step_fits(platform, measured,
     models = [measured(), measured()]
     leave(monkeypatch, 400 * models[0].block_bytes)
     first, second = fit(platform, models)
-    assert 150 < first.capacity.kv_blocks == second.capacity.kv_blocks < 200 and "less than planned" in caplog.text
-    rehearse(first, measured.inputs, SamplingParams(top_p=0.5), 3)
+    assert (
+        150 < first.scheduler_config.kv_blocks == second.scheduler_config.kv_blocks < 200
+        and "less than planned" in caplog.text
+    )
+    dummy_run(first, measured.inputs, SamplingParams(top_p=0.5), 3)
 
 
 def test_card_without_room_for_one_context_is_refused(platform, measured, monkeypatch):
@@ -66,7 +73,7 @@ def test_measured_model_holds_no_cache_while_it_waits(platform, measured):
     try:
         measured()
         before = torch.npu.memory_allocated()
-        model = measured(Capacity(2, 256, 2**15, 400))
+        model = measured(SchedulerConfig(2, 256, 2**15, 400))
         assert torch.npu.memory_allocated() - before < 20 * model.block_bytes
     finally:
         gc.enable()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.minicpm_chats import CHATS, assert_device_equals_the_cpu, assert_graphs_change_nothing
+from tests.support.minicpm_o_chats import CHATS, assert_device_equals_the_cpu, assert_graphs_change_nothing
 
 
 @pytest.mark.parametrize("kinds", [["video with sound"], pytest.param(list(CHATS), marks=pytest.mark.slow)])

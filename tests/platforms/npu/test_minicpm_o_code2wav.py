@@ -1,11 +1,11 @@
 import pytest
 
-from omnirt.models.base import Reference
+from omnirt.models.minicpm_o.tiny_code2wav import write_code2wav
 from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.inputs import ReferenceAudio
 from omnirt.testing.emulation import npu
-from omnirt.testing.tiny.minicpm_o_code2wav import write_code2wav
-from tests import minicpm_sound
-from tests.minicpm_sound import REPEATS, Stage, codes, hum
+from tests.support import minicpm_o_code2wav
+from tests.support.minicpm_o_code2wav import REPEATS, Stage, codes, hum
 
 
 @pytest.fixture(scope="module")
@@ -20,26 +20,26 @@ def stage(folder, platform):
 
 @pytest.mark.slow
 def test_chunks_match_the_makers(tmp_path, platform):
-    minicpm_sound.assert_matches_the_makers(tmp_path, platform)
+    minicpm_o_code2wav.assert_matches_the_makers(tmp_path, platform)
 
 
 def test_a_batch_matches_each_alone_on_the_cpu(stage, folder):
-    minicpm_sound.assert_a_batch_matches_each_alone(stage, Stage(folder, load_platform("cpu")))
+    minicpm_o_code2wav.assert_a_batch_matches_each_alone(stage, Stage(folder, load_platform("cpu")))
 
 
 @pytest.mark.parametrize(("state", "repeat"), REPEATS)
 def test_a_repeated_turn_end_replays_nothing(stage, state, repeat):
-    minicpm_sound.assert_a_repeated_turn_end_replays_nothing(stage, state, repeat)
+    minicpm_o_code2wav.assert_a_repeated_turn_end_replays_nothing(stage, state, repeat)
 
 
 def test_nobody_gets_anothers_voice(stage):
-    minicpm_sound.assert_nobody_gets_anothers_voice(stage)
+    minicpm_o_code2wav.assert_nobody_gets_anothers_voice(stage)
 
 
 @pytest.mark.skipif(not npu.installed(), reason="the emulator counts the waits")
 def test_a_step_waits_for_the_sound_only(stage):
     for name, seconds in (("a", 1.0), ("b", 1.1)):
-        stage.open(name, Reference(hum(seconds, period=30)))
+        stage.open(name, ReferenceAudio(hum(seconds, period=30)))
         stage.unit(name, codes(0, 5))
     npu.waits.clear()
     stage.step()

@@ -1,29 +1,29 @@
 import pytest
 
-from tests import duplexing
+from tests.support import minicpm_o_duplex
 
 
 @pytest.fixture(scope="module")
 def on_device(tiny_minicpm_o, platform):
     yield tiny_minicpm_o, platform
-    duplexing.loaded.cache_clear()
+    minicpm_o_duplex.loaded.cache_clear()
 
 
 @pytest.mark.parametrize("running", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_repeated_turn_end_replays_nothing(on_device, running):
-    duplexing.assert_repeated_turn_end_replays_nothing(*on_device, running)
+    minicpm_o_duplex.assert_repeated_turn_end_replays_nothing(*on_device, running)
 
 
 @pytest.mark.parametrize("in_flight", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_new_turn_frees_the_talker_once_and_drops_its_output(on_device, in_flight):
-    duplexing.assert_new_turn_replaces_the_talkers(*on_device, in_flight)
+    minicpm_o_duplex.assert_new_turn_replaces_the_talkers(*on_device, in_flight)
 
 
 def test_four_calls_equal_each_alone(on_device):
-    duplexing.assert_four_calls_equal_each_alone(*on_device, units=1)
+    minicpm_o_duplex.assert_four_calls_equal_each_alone(*on_device, units=1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sampled", "greedy"])
 def test_call_is_the_makers(on_device, kind):
-    duplexing.assert_call_is_the_makers(*on_device, kind, graphs=kind == "greedy")
+    minicpm_o_duplex.assert_call_is_the_makers(*on_device, kind, graphs=kind == "greedy")

@@ -1,25 +1,27 @@
 import pytest
 import torch
 
-from omnirt.models.diffusion.base import Arrangement
-from omnirt.parallel.mesh import Degrees
+from omnirt.models.minimax_h3.tiny import write_minimax_h3
+from omnirt.parallel.mesh import ParallelConfig
+from omnirt.pipelines.diffusion import DiffusionConfig
 from omnirt.testing.ranks import on_mesh
-from omnirt.testing.tiny.minimax_h3 import write_minimax_h3
 
 pytest.importorskip("diffusers")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
 def test_ranks_make_of_references_what_diffusers_does_on_the_cpu(platform, tmp_path, dtype):
-    from tests.diffusion import h3_reference as h3
+    from tests.support.diffusion import h3_reference as h3
 
     folder, order = write_minimax_h3(tmp_path), h3.reference_order(width=64, height=32)
-    arrangement = Arrangement(Degrees(ulysses=2, text=2, vae=2), offload=True, precompute=True, task="ref2va")
+    diffusion_config = DiffusionConfig(
+        ParallelConfig(ulysses=2, text=2, vae=2), offload=True, precompute=True, task="ref2va"
+    )
 
     def work(mesh):
-        return h3.ours(h3.painter(folder, arrangement, mesh, platform, dtype), order)
+        return h3.ours(h3.painter(folder, diffusion_config, mesh, platform, dtype), order)
 
-    made, other = on_mesh(arrangement.degrees, work)
+    made, other = on_mesh(diffusion_config.parallel_config, work)
     expected, within = h3.theirs(folder, order), {torch.bfloat16: 0.01, torch.float32: 1e-5}[dtype]
     assert torch.equal(made.video, other.video)
     for name in ("video", "audio", "sound"):

@@ -5,18 +5,18 @@ import pytest
 import torch
 
 from omnirt.errors import ConfigError
-from omnirt.models.base import Listening, Picture
-from omnirt.models.registry import Sources, open_pipeline
+from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.models.whisper.spec import dummy_input
+from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.platforms.npu.runner import NpuRunner
-from omnirt.runtime.messages import Append, EndInput, Rows
+from omnirt.protocol.inputs import ImageInput, TranscriptionParams
+from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.emulation import npu
 from omnirt.testing.emulation.npu import hardware
 from omnirt.testing.rig import Rig
-from omnirt.testing.tiny.decoder import write_decoder
-from tests.platforms.device_models import assert_logits_match_the_cpus, stage_of
-from tests.serving import SMOLLM, SMOLVLM, WHISPER_TINY
+from tests.support.device_models import assert_logits_match_the_cpus, stage_of
+from tests.support.server import SMOLLM, SMOLVLM, WHISPER_TINY
 
 emulated = pytest.mark.skipif(not npu.installed(), reason="it reads the emulator's counters")
 ATTENTION = "npu_fused_infer_attention_score"
@@ -76,7 +76,7 @@ def test_text_step_waits_only_for_its_results(platform, tmp_path):
 
     def start(run):
         for n, style in enumerate(styles):
-            prompt = Append(Rows([7 + n] * (3 + 100 * n)))
+            prompt = Append(TokenInputs([7 + n] * (3 + 100 * n)))
             stage.submit(f"{run}{n}", prompt, EndInput(), max_tokens=4, ignore_eos=True, seed=n, **style)
 
     assert waits_in_steps(stage, start) == {"event"}
@@ -86,7 +86,7 @@ def test_text_step_waits_only_for_its_results(platform, tmp_path):
 def test_whisper_step_waits_only_for_its_results(platform):
     (spec,) = open_pipeline(Sources(WHISPER_TINY)).stages
     stage = stage_of(spec, platform, torch.bfloat16, spec.max_context)
-    clip = dummy_input(8000, Listening("en", timestamps="word"))
+    clip = dummy_input(8000, TranscriptionParams("en", timestamps="word"))
 
     def start(run):
         stage.submit(run, clip)
@@ -99,7 +99,7 @@ def test_whisper_step_waits_only_for_its_results(platform):
 @pytest.mark.slow
 def test_smolvlm_matches_the_cpu(platform):
     pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
-    assert_logits_match_the_cpus(SMOLVLM, platform, torch.float16, [Picture(pixels), "What is it?"], decodes=1)
+    assert_logits_match_the_cpus(SMOLVLM, platform, torch.float16, [ImageInput(pixels), "What is it?"], decodes=1)
     assert npu.waits["item"] == 0
 
 

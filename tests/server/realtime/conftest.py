@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.calling import wait_for_sessions
+from tests.support.realtime_client import wait_for_sessions
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.calling import MANUAL, WRITTEN, Caller, answered, as_chat
+from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered, as_chat
 
 UPDATE, APPEND, CREATE = "session.update", "input_audio_buffer.append", "conversation.item.create"
 

@@ -3,8 +3,8 @@
 import pytest
 
 from omnirt.server.realtime.items import Speech
-from tests.calling import ENDLESS, STORY, WRITTEN, Caller, answered, as_chat, said, silence, talking
-from tests.serving import wait_until, wav, words
+from tests.support.realtime_client import ENDLESS, STORY, WRITTEN, Caller, answered, as_chat, said, silence, talking
+from tests.support.server import wait_until, wav, words
 
 ITALY = "What is the capital of Italy?"
 

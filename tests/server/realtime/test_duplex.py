@@ -9,8 +9,8 @@ import soxr
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from tests.calling import STORY, WRITTEN, Caller, answered, as_chat, said, sessions, talking
-from tests.serving import words
+from tests.support.realtime_client import STORY, WRITTEN, Caller, answered, as_chat, said, sessions, talking
+from tests.support.server import words
 
 FRANCE = "What is the capital of France?"
 

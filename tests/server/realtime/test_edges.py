@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.core import Engine
-from omnirt.engine.request_stream import RequestStream
-from omnirt.engine.results import Done
+from omnirt.engine.engine import Engine
+from omnirt.engine.outputs import Done
+from omnirt.engine.requests.stream import RequestStream
 from omnirt.errors import UnavailableError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.media.vad import FRAME, Vad, VadModel
-from omnirt.models.registry import Sources
+from omnirt.pipelines.registry import Sources
 from omnirt.platforms.discovery import load_platform
-from omnirt.runtime.messages import Audio, Usage
-from omnirt.server.inbox import InboxSpace
+from omnirt.protocol.stage import AudioChunk, Usage
+from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.realtime import throttle, transcription
 from omnirt.server.realtime.duplex import DuplexSession
 from omnirt.server.realtime.items import Item, turns_of
@@ -31,7 +31,7 @@ SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
 def engine(tiny_model):
     engine = Engine(Sources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None))
     engine.pipeline.inputs = {"text", "audio"}
-    engine.pipeline.tasks["transcription"], engine.check_listening = 0, lambda options: None
+    engine.pipeline.tasks["transcription"], engine.check_transcription = 0, lambda options: None
     return engine
 
 
@@ -212,7 +212,7 @@ async def test_session_is_idle_only_between_turns(rig):
     idle.append(rig.session.idle)
     rig.released.clear()
     await rig.send("response.create")
-    rig.session.turns.responses.active.take(Audio(torch.zeros(24_000 * 100), 24_000))
+    rig.session.turns.responses.active.take(AudioChunk(torch.zeros(24_000 * 100), 24_000))
     idle.append(rig.session.idle)
     rig.session.outbox.rest()
     await rig.settle()

@@ -9,17 +9,28 @@ import pytest
 import soxr
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.core import Engine
+from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.media.vad import VadModel
-from omnirt.models.base import Sound
-from omnirt.models.registry import Sources
+from omnirt.pipelines.registry import Sources
 from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.inputs import AudioInput
 from omnirt.server.realtime.items import History, Item
 from omnirt.server.realtime.session import Session
-from tests.calling import MANUAL, STEADY, STORY, WRITTEN, Caller, answered, said, silence, talking, wait_for_sessions
-from tests.serving import Server, audio_part, wait_until, wav
+from tests.support.realtime_client import (
+    MANUAL,
+    STEADY,
+    STORY,
+    WRITTEN,
+    Caller,
+    answered,
+    said,
+    silence,
+    talking,
+    wait_for_sessions,
+)
+from tests.support.server import Server, audio_part, wait_until, wav
 
 RATE = 16000  # the model's own, so that a chat can be given the very same samples
 INSTRUCTED = {"instructions": "Be brief."}  # Else a spoken answer has another prompt than a written one.
@@ -147,7 +158,7 @@ def test_first_spoken_answer_finds_the_prompt_of_its_voice_in_the_cache(request,
 def test_a_history_that_nobody_answers_holds_a_bounded_amount_of_sound():
     def turn(name, samples):
         shown = {"id": name, "role": "user", "content": [{"type": "input_audio"}]}
-        return Item(shown, sounds={0: Sound(np.zeros(samples, np.float32))})
+        return Item(shown, sounds={0: AudioInput(np.zeros(samples, np.float32))})
 
     history = History(100, 100, 1, most_samples=10)
     for name in "abcd":
@@ -166,7 +177,7 @@ async def test_a_turn_renders_once_with_the_same_sounds_and_no_turn_outgrows_the
     session, chat, rendered = Session(engine, VadModel(None)), engine.pipeline.chat, []
 
     def noting(asked, sampling):
-        rendered.append([part for turn in asked.turns for part in turn.parts if isinstance(part, Sound)])
+        rendered.append([part for turn in asked.messages for part in turn.parts if isinstance(part, AudioInput)])
         return chat(asked, sampling)
 
     async def send(kind, until=None, **fields):

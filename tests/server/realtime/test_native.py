@@ -10,12 +10,12 @@ import pytest
 import websockets
 from safetensors.torch import load, save_file
 
-from tests.calling import WRITTEN, Caller, said, sessions, wait_for_sessions
-from tests.duplexing import second
-from tests.footage import picture
-from tests.minicpm_chats import samples
-from tests.serving import Server, url_part, wav
+from tests.support.media_files import picture
+from tests.support.minicpm_o_chats import samples
+from tests.support.minicpm_o_duplex import second
 from tests.support.paths import SHARED
+from tests.support.realtime_client import WRITTEN, Caller, said, sessions, wait_for_sessions
+from tests.support.server import Server, url_part, wav
 
 SAMPLE = SHARED / "deploy-samples/minicpmo_4_5.yaml"
 SPEECH = SHARED / "speech/LJ001-0001.wav"

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from tests.calling import MANUAL, WRITTEN, Caller, answered, silence, wait_for_sessions
-from tests.serving import WHISPER_TINY, Server, wav, words
+from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered, silence, wait_for_sessions
+from tests.support.server import WHISPER_TINY, Server, wav, words
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 QUESTION, REMARK = "What is the capital of Italy?", "The weather is very nice today."

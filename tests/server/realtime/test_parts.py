@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from omnirt.config.loader import bundled, load_deployment
-from omnirt.config.schema import DuplexSession, Limits
-from omnirt.engine.admission import AdmissionController
-from omnirt.engine.metrics import Metrics
+from omnirt.config.schema import Limits, SessionSettings
+from omnirt.engine.observability.metrics import Metrics
+from omnirt.engine.requests.admission import AdmissionController
 from omnirt.errors import ConfigError, OverloadedError
 from omnirt.media.vad import VadModel
 from omnirt.server.realtime import throttle
@@ -50,7 +50,7 @@ async def test_flood_is_read_at_four_times_real_time_after_its_first_two_minutes
 
 
 async def test_audio_taken_back_is_neither_sent_nor_replayed():
-    outbox = Outbox(DuplexSession(), numbered=True)
+    outbox = Outbox(SessionSettings(), numbered=True)
     for response in "aaab":
         outbox.send("response.output_audio.delta", response_id=response)
     assert json.loads(await outbox.next())["server_event_seq"] == 1
@@ -59,7 +59,7 @@ async def test_audio_taken_back_is_neither_sent_nor_replayed():
 
 
 def test_journal_of_an_absent_client_is_bounded_and_says_so():
-    outbox = Outbox(DuplexSession(resume_replay_max_bytes_per_session=1000), numbered=True)
+    outbox = Outbox(SessionSettings(resume_replay_max_bytes_per_session=1000), numbered=True)
     outbox.detach()
     for _ in range(50):
         outbox.send("noise", padding="x" * 200)
@@ -72,7 +72,7 @@ async def test_expiry_runs_before_admission_without_waiting_for_the_reaper():
         return SimpleNamespace(id=name, call=call, idle_s=0, extended=True, close=lambda: closed.append(name))
 
     admission = AdmissionController(Limits(), 1, {}, SimpleNamespace(streams=None), Metrics("any"))
-    registry, closed = Registry(DuplexSession(reaper_interval_s=3600), admission), []
+    registry, closed = Registry(SessionSettings(reaper_interval_s=3600), admission), []
     first = registry.admit(session("first"))
     with pytest.raises(OverloadedError):
         registry.admit(session("second"))

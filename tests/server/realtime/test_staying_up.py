@@ -12,8 +12,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from omnirt.config.loader import load_deployment
-from tests.calling import Caller, said, sessions, silence, talking, wait_for_sessions
-from tests.serving import Server, wait_until
+from tests.support.realtime_client import Caller, said, sessions, silence, talking, wait_for_sessions
+from tests.support.server import Server, wait_until
 
 KEY = "a key/with odd=signs"
 CONFIG = "duplex_session: {max_sessions: 3, disconnect_grace_s: 0.5, reaper_interval_s: 0.1}"

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from tests.calling import ENDLESS, MANUAL, WRITTEN, Caller, answered, as_chat, said, silence
+from tests.support.realtime_client import ENDLESS, MANUAL, WRITTEN, Caller, answered, as_chat, said, silence
 
 FRANCE, ITALY = "What is the capital of France?", "What is the capital of Italy?"
 BRIEF = {"max_output_tokens": 8}

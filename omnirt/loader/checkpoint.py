@@ -1,0 +1,160 @@
+"""A model's files, in a folder or on the hub."""
+
+import json
+import logging
+import math
+import re
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from omnirt.errors import ConfigError
+from omnirt.loader.hub import HubRepository
+from omnirt.scratch import Scratch
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model")
+
+
+def _not_about_mrope(record: logging.LogRecord) -> bool:
+    return "mrope_section" not in record.getMessage()
+
+
+class Checkpoint:
+    def __init__(self, source: str) -> None:
+        """`source` is a folder, a hub id, or `ID@REVISION`."""
+        path = Path(source).expanduser()
+        self.source, self.folder = source, path if path.is_dir() else None
+        self._hub: HubRepository | None = None
+        if self.folder is None:
+            self.source, at, revision = source.partition("@")
+            if path.exists():
+                raise ConfigError(f"{source} is a file; give the model's folder")
+            if at and self.source and Path(self.source).expanduser().is_dir():
+                raise ConfigError(f"{self.source} is a folder, and only a model on the hub has revisions")
+            if source.startswith(("/", ".", "~")) or self.source.count("/") > 1:
+                raise ConfigError(f"the model folder {source} does not exist")
+            if at and not (re.fullmatch(r"\w[\w.+/-]*", revision) and ".." not in revision):
+                raise ConfigError(f"the revision of {self.source} should be a branch, tag or commit, not {revision!r}")
+            self._hub = HubRepository(self.source, revision or None)
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model on the hub, once one of its files has been found."""
+        return self._hub.commit if self._hub else None
+
+    @property
+    def pinned(self) -> str:
+        """The source by which another process, or a later one, opens these same files."""
+        return f"{self.source}@{self.commit}" if self.commit else str(self._hub or self.source)
+
+    def find(self, name: str, download: bool = True) -> Path | None:
+        """A file that a model may lack. A fault of the hub is an error, never None."""
+        if self._hub:
+            return self._hub.fetch_optional(name) if download else self._hub.cached(name)
+        assert self.folder is not None
+        return path if (path := self.folder / name).is_file() else None
+
+    def file(self, name: str) -> Path:
+        if path := self._hub.fetch(name) if self._hub else self.find(name):
+            return path
+        if self._hub and not self.commit:
+            raise ConfigError(f"{self._hub} is neither a folder nor a model on the hub with a {name}")
+        raise ConfigError(f"{self.source} has no {name}")
+
+    def json(self, name: str, required: bool = True) -> dict[str, Any]:
+        path = self.file(name) if required else self.find(name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise ConfigError(f"{name} of {self.source} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ConfigError(f"{name} of {self.source} must hold a JSON object")
+        return content
+
+    @cached_property
+    def config(self) -> "PreTrainedConfig":
+        return self.config_in("")
+
+    def config_in(self, subfolder: str) -> "PreTrainedConfig":
+        """`subfolder` ends with its slash."""
+        from transformers import AutoConfig
+
+        content = self.json(name := f"{subfolder}config.json")
+        # It does not know the keys of M-RoPE in a talker's config, and says so in every process.
+        logging.getLogger("transformers.modeling_rope_utils").addFilter(_not_about_mrope)
+        config: PreTrainedConfig = self._read(name, lambda: AutoConfig.for_model(**content))
+        return config
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        return self.tokenizer_in("")
+
+    def tokenizer_in(self, subfolder: str, kind: str = "AutoTokenizer") -> "PreTrainedTokenizerFast":
+        """`kind` names a class of transformers."""
+        import transformers
+
+        load = getattr(transformers, kind).from_pretrained
+        # A pipeline keeps its tokenizers in folders of their own.
+        config = [self.file(f"{subfolder}config.json")] if kind == "AutoTokenizer" else []
+        older = () if self.find(f"{subfolder}tokenizer.json") else _OLDER_TOKENIZER_FILES
+        names = ("tokenizer.json", *_TOKENIZER_EXTRAS, *older)
+        files = [path for name in names if (path := self.find(subfolder + name))]
+        if older and not any(path.name in older for path in files):
+            raise ConfigError(f"{self.source} has no {subfolder}tokenizer.json")
+        # Read from copies, because transformers refuses the byte order mark that some editors add.
+        with Scratch() as folder:
+            for path in (*config, *files):
+                (folder / path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            tokenizer: PreTrainedTokenizerFast = self._read(
+                "the tokenizer", lambda: load(str(folder), trust_remote_code=False)
+            )
+        return tokenizer
+
+    def weight_files(self, stem: str = "model") -> list[Path]:
+        """`stem` may begin with a subfolder."""
+        return [self.file(name) for name in self._weight_names(stem)]
+
+    def parameter_counts(self, prefix: str | tuple[str, ...] = "") -> Counter[str]:
+        """By stored type, from the files' headers alone, which the hub serves without the weights."""
+        self.file("config.json")
+        counts: Counter[str] = Counter()
+        if self.folder is None and not all(self.find(name, download=False) for name in self._weight_names()):
+            for name, listed in self._listed_tensors.items():
+                counts[listed.dtype] += listed.parameter_count if name.startswith(prefix) else 0
+            return counts
+        for path in self.weight_files():
+            try:
+                with safe_open(path, "numpy") as file:
+                    for tensor in (file.get_slice(name) for name in file.keys() if name.startswith(prefix)):  # noqa: SIM118
+                        counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+            except SafetensorError as error:
+                raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
+        return counts
+
+    @cached_property
+    def _listed_tensors(self) -> dict[str, Any]:
+        return self._hub.tensors() if self._hub else {}
+
+    def _weight_names(self, stem: str = "model") -> list[str]:
+        single = f"{stem}.safetensors"
+        if self.find(single, download=False) or not (index := self.json(f"{single}.index.json", required=False)):
+            return [single]
+        files = index.get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise ConfigError(f"{single}.index.json of {self.source} has no weight_map that names files")
+        return sorted({stem[: stem.rfind("/") + 1] + name for name in files.values()})
+
+    def _read(self, what: str, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except Exception as error:
+            raise ConfigError(f"{what} of {self.source} cannot be read: {error}") from error

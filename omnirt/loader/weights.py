@@ -1,0 +1,110 @@
+"""Reads a checkpoint's tensors onto a platform, one at a time."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from omnirt.device.platform import Linear, Platform
+from omnirt.errors import ConfigError, first_line
+from omnirt.loader.checkpoint import Checkpoint
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class _PlatformLinear(nn.Module):
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self.forward = linear
+
+
+class StoredWeights:
+    def __init__(self, checkpoint: Checkpoint, file: str | None = None, stem: str = "model") -> None:
+        """From the checkpoint's safetensors that begin with `stem`, or from one `file` that holds a state dict."""
+        self._source = f"{checkpoint.source}/{stem}".rpartition("/")[0]
+        self._readers: dict[str, Callable[[], Tensor]]
+        if file is None:
+            files = [_open(path) for path in checkpoint.weight_files(stem)]
+            self._readers = {name: partial(each.get_tensor, name) for each in files for name in each.keys()}  # noqa: SIM118
+        else:
+            tensors = read_state_dict(checkpoint.file(file))
+            self._readers = {name: partial(tensors.__getitem__, name) for name in tensors}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """On the host and in the file's dtype; a view of the file. It must have `shape`, if that is given."""
+        if name not in self._readers:
+            raise ConfigError(f"{self._source} lacks the weight {name}")
+        tensor = self._readers[name]()
+        if shape and tensor.shape != shape:
+            raise ConfigError(f"{name} of {self._source} is {list(tensor.shape)}, and its config implies {list(shape)}")
+        return tensor
+
+
+class Weights(StoredWeights):
+    def __init__(self, checkpoint: Checkpoint, platform: Platform, dtype: torch.dtype, file: str | None = None) -> None:
+        super().__init__(checkpoint, file)
+        self.platform = platform
+        self.dtype = dtype
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensor(name)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        # A view would keep the whole file mapped, and resident, for as long as one small tensor lives.
+        return self.stored(name, *shape).to(self.platform.device, self.dtype, copy=True)
+
+    def get(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self._readers else None
+
+    def linear(self, *names: str, shape: tuple[int, ...] = ()) -> Linear:
+        """The named linear layers as one, their outputs side by side. `shape` is that of each weight."""
+        weights = [self.tensor(f"{name}.weight", *shape) for name in names]
+        biases = [self.get(f"{name}.bias", len(weight)) for name, weight in zip(names, weights, strict=True)]
+        bias = None
+        if any(part is not None for part in biases):
+            bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True)])
+        return self.platform.linear(torch.cat(weights) if len(names) > 1 else weights[0], bias)
+
+    def module(self, build: Callable[[], ModuleT], prefix: str) -> ModuleT:
+        """A library's module with these weights, its linear layers run by the platform."""
+        with torch.device("meta"):
+            module = build()
+        for name, child in list(module.named_modules()):
+            if isinstance(child, nn.Linear):
+                if child.bias is not None:
+                    self.stored(f"{prefix}{name}.bias")
+                module.set_submodule(name, _PlatformLinear(self.linear(prefix + name, shape=child.weight.shape)))
+        state = {name: self.tensor(prefix + name, *blank.shape) for name, blank in module.state_dict().items()}
+        module.load_state_dict(state, assign=True)
+        return module.eval().requires_grad_(False)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
+    except (OSError, RuntimeError) as error:  # Linux maps no file that is larger than its memory.
+        raise ConfigError(f"{path} cannot be mapped into memory: {first_line(error)}") from error
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """Mapped, not read; and nothing in the file is run."""
+    try:
+        tensors = torch.load(path, weights_only=True, mmap=True, map_location=lambda storage, _: storage)
+    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
+        raise ConfigError(f"{path} is damaged, incomplete or no file of weights: {first_line(error)}") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise ConfigError(f"{path} must hold a flat state dict")
+    return tensors

@@ -1,1 +1,0 @@
-"""Speech to text, a chat model and text to speech, composed into one pipeline."""

@@ -1,0 +1,99 @@
+"""A chat model on the shared decoder: its sizes and how to load it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import Platform
+from omnirt.errors import ConfigError
+from omnirt.layers.decoder import Decoder, check_supported, context_length, kv_shape, layer_parameters
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.model import CausalLM
+from omnirt.parallel.group import Group
+from omnirt.pipelines.chat import ChatSpec
+from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
+from omnirt.runner.interfaces import EncoderSteps
+from omnirt.text.grammar.matcher import GrammarCompiler
+
+
+class CausalLMSpec(ChatSpec):
+    _prefix, _head = "model.", "lm_head"
+    _model_class = CausalLM
+
+    def __init__(self, checkpoint: Checkpoint, text_config: Any = None) -> None:
+        super().__init__(checkpoint, text_config or checkpoint.config.get_text_config())
+        check_supported(self._config, checkpoint.source)
+        self._check_rope_theta()
+        self.kv_shape = kv_shape(self._config)
+        self.max_context = context_length(self._config, checkpoint.source)
+        self.vocab_size = self._config.vocab_size
+        self._group = Group()
+        self._elsewhere = 0  # parameters that other ranks hold
+
+    def _check_rope_theta(self) -> None:
+        """transformers lets `rope_scaling` replace all of `rope_parameters`, and then takes a default for the base."""
+        content = self.checkpoint.json("config.json")
+        stated = (content.get("rope_parameters") or {}).get("rope_theta")
+        if content.get("rope_scaling") and stated not in (None, self._config.rope_parameters["rope_theta"]):
+            raise ConfigError(
+                f"config.json of {self.checkpoint.source} has rope_scaling beside rope_parameters, whose rope_theta "
+                "would be lost; move the keys of rope_scaling into rope_parameters"
+            )
+
+    def split(self, group: Group) -> Self:
+        part = copy.copy(self)
+        part._elsewhere = layer_parameters(self._config, Group()) - layer_parameters(self._config, group)
+        part._group, part.ranks, part.kv_shape = group, group.size, kv_shape(self._config, group)
+        return part
+
+    def quantized(self) -> Self:
+        spec = copy.copy(self)
+        spec.int8 = True
+        return spec
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        head: int = self.vocab_size * self._config.hidden_size
+        narrow = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
+        return (self._parameters() - self._elsewhere - narrow) * dtype.itemsize + narrow
+
+    def _parameters(self) -> int:
+        # A tied head is stored once, but a platform that repacks it holds it twice.
+        head: int = self.vocab_size * self._config.hidden_size if self._config.tie_word_embeddings else 0
+        return self.checkpoint.parameter_counts().total() + head
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        per_row: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
+        return 4 * (rows * per_row + 3 * requests * self.vocab_size)
+
+    def load(self, platform: Platform, dtype: torch.dtype) -> CausalLM:
+        weights = Weights(self.checkpoint, platform, dtype)
+        decoder = self._load_decoder(weights)
+        tied = f"{self._head}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
+        rows = decoder.embedding if tied else weights.tensor(f"{self._head}.weight", *decoder.embedding.shape)
+        head = (platform.int8_linear if self.int8 else platform.linear)(rows, weights.get(f"{self._head}.bias"))
+        del rows
+        tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
+        guides = GrammarCompiler(tokenizer, self.vocab_size, end_tokens)
+        encoder = self._load_encoder(weights)
+        return self._model_class(platform, decoder, head, tokenizer, end_tokens, guides, encoder)
+
+    def load_shard(self, platform: Platform, dtype: torch.dtype) -> Decoder:
+        return self._load_decoder(Weights(self.checkpoint, platform, dtype))
+
+    def warm_up_input(self) -> Append:
+        return Append(TokenInputs([0] * 16))
+
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+        rows = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        return [Append(TokenInputs([0] * rows))] * requests
+
+    def _load_decoder(self, weights: Weights) -> Decoder:
+        return Decoder(self._config, weights, self._prefix, self._group, int8=self.int8)
+
+    def _load_encoder(self, weights: Weights) -> Callable[[MultiModalItem], EncoderSteps] | None:
+        return None

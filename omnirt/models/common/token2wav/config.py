@@ -1,0 +1,113 @@
+"""The makers' YAML files. Their tags name Python objects to construct; here only the values are read."""
+
+import math
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from omnirt.errors import ConfigError
+from omnirt.loader.checkpoint import Checkpoint
+
+StructT = TypeVar("StructT", bound=Struct)
+
+_REFERENCE = re.compile(r"<(\w+)>")
+_PRODUCT = re.compile(r"\d+( *\* *\d+)+")
+
+Size = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
+Sizes = Annotated[tuple[Size, ...], Meta(min_length=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class StftConfig(Struct, frozen=True):
+    n_fft: Annotated[int, Meta(gt=0, multiple_of=2)]
+    hop_len: Size
+
+
+class PitchConfig(Struct, frozen=True):
+    cond_channels: Size
+
+
+class HiftConfig(Struct, frozen=True):
+    in_channels: Size
+    base_channels: Size
+    nb_harmonics: Count
+    sampling_rate: Size
+    nsf_alpha: Amount
+    nsf_sigma: Amount
+    nsf_voiced_threshold: Amount
+    upsample_rates: Sizes
+    upsample_kernel_sizes: Sizes
+    istft_params: StftConfig
+    resblock_kernel_sizes: Sizes
+    resblock_dilation_sizes: tuple[Sizes, ...]
+    source_resblock_kernel_sizes: Sizes
+    source_resblock_dilation_sizes: tuple[Sizes, ...]
+    lrelu_slope: Amount
+    audio_limit: Amount
+    f0_predictor: PitchConfig
+
+    def __post_init__(self) -> None:
+        for name, other in (
+            ("upsample_kernel_sizes", "upsample_rates"),
+            ("source_resblock_kernel_sizes", "upsample_rates"),
+            ("source_resblock_dilation_sizes", "upsample_rates"),
+            ("resblock_dilation_sizes", "resblock_kernel_sizes"),
+        ):
+            if len(getattr(self, name)) != len(getattr(self, other)):
+                raise ValueError(f"{name} must be as long as {other}")
+
+    @property
+    def frame_samples(self) -> int:
+        return math.prod(self.upsample_rates) * self.istft_params.hop_len
+
+
+class MelConfig(Struct, frozen=True):
+    """Of a reference recording."""
+
+    n_fft: Size
+    num_mels: Size
+    sampling_rate: Size
+    hop_size: Size
+    win_size: Size
+    fmin: Amount
+    fmax: Amount | None  # None is half the sampling rate
+
+
+def read_yaml(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT:
+    where = f"{file} of {checkpoint.source}"
+    try:
+        document = yaml.load(checkpoint.file(file).read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(document, dict):
+        raise ConfigError(f"{where} must hold a mapping")
+    try:
+        used = {name: document[name] for name in kind.__struct_fields__ if name in document}
+        return msgspec.convert(_resolve(used, document, ()), kind, strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{where}: {error}") from error
+
+
+def _resolve(value: Any, document: dict[str, Any], within: tuple[str, ...]) -> Any:
+    """Replace each `<name>` with that entry of the document, and multiply products out."""
+
+    def entry(reference: re.Match[str]) -> Any:
+        name = reference[1]
+        if name not in document:
+            raise ValueError(f"<{name}> is not defined")
+        if name in within:
+            raise ValueError(f"<{name}> refers to itself")
+        return _resolve(document[name], document, (*within, name))
+
+    if isinstance(value, dict):
+        return {key: _resolve(part, document, within) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_resolve(part, document, within) for part in value]
+    if whole := _REFERENCE.fullmatch(value):
+        return entry(whole)
+    text = _REFERENCE.sub(lambda reference: str(entry(reference)), value)
+    return math.prod(map(int, text.split("*"))) if _PRODUCT.fullmatch(text) else text

@@ -1,0 +1,161 @@
+"""Request bodies. Each is received whole, into a temporary file if it is large, before its route sees any of it.
+
+So a slow upload holds little memory, and no place in any queue.
+"""
+
+import asyncio
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import IO, Literal
+
+from starlette.types import Message
+
+from omnirt.config.schema import Limits
+from omnirt.errors import InvalidRequestError, OverloadedError, StorageError
+from omnirt.server.http.context import STALLED_S, RequestContext
+from omnirt.server.http.quota import Quota
+from omnirt.shielding import in_thread
+
+_SMALL_BODY = 2**20  # It need not touch the disk, and never waits for memory.
+_MOST_BUFFERED = 32 * 2**20  # by unfinished uploads together
+_PIECE = 2**18
+
+BodyKind = Literal["request", "recording", "video"]
+_LIMIT_OF: dict[BodyKind, str] = {
+    "request": "max_request_bytes",
+    "recording": "max_recording_bytes",
+    "video": "max_video_request_bytes",
+}
+
+
+class Uploads:
+    """What all bodies share."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.buffered = 0
+        self.spooled: dict[BodyKind, Quota] = {
+            "request": Quota(max(limits.max_upload_bytes, limits.max_request_bytes)),
+            "recording": Quota(max(limits.max_queued_recording_bytes, limits.max_recording_bytes)),
+            "video": Quota(max(limits.max_queued_reference_bytes, limits.max_video_request_bytes)),
+        }
+        self._loaded = 0
+        self._unloaded = asyncio.Event()
+
+    @asynccontextmanager
+    async def memory(self, size: int) -> AsyncIterator[None]:
+        """Wait until a body may be loaded. Each leaves as much room as it takes, so a smaller one need not wait."""
+        size = size if size > _SMALL_BODY else 0
+        while size and self._loaded and self._loaded + 2 * size > self.limits.max_upload_bytes:
+            self._unloaded.clear()
+            await self._unloaded.wait()
+        self._loaded += size
+        try:
+            yield
+        finally:
+            self._loaded -= size
+            if size:
+                self._unloaded.set()
+
+
+class Upload:
+    def __init__(self, uploads: Uploads, exchange: RequestContext, kind: BodyKind) -> None:
+        self.size = 0
+        self._uploads, self._exchange, self._kind = uploads, exchange, kind
+        self._quota = uploads.spooled[kind]
+        self._file: IO[bytes] | None = None  # the body's beginning
+        self._pieces: deque[bytes] = deque()  # the rest
+        self._buffered = 0
+
+    async def receive(self) -> bool:
+        """False if the client has gone."""
+        self._check(int(self._exchange.headers.get("content-length", 0)))
+        while (message := await self._exchange.upload())["type"] == "http.request":
+            self._pieces.append(piece := message.pop("body"))
+            self.size += len(piece)
+            self._check(self.size)
+            if not message["more_body"]:
+                self._set_buffered(0)
+                self._quota.pin(self)
+                if self._file:
+                    self._file.seek(0)
+                return True
+            self._set_buffered(self._buffered + len(piece))
+            if self._buffered > _SMALL_BODY or self._uploads.buffered > _MOST_BUFFERED:
+                await self._spool()
+        return False
+
+    async def replay(self) -> Message:
+        """ASGI's `receive`, for the route."""
+        if not self._pieces:
+            await asyncio.Future()
+        piece = b""
+        if self._file:
+            with _temporary_files():
+                piece = await in_thread(self._file.read, _PIECE)
+            if not piece:
+                # A recording's route keeps a copy on disk, which goes on counting until the request ends.
+                await (self._close_file() if self._kind == "recording" else self.aclose())
+        else:
+            await asyncio.sleep(0)  # A form is parsed piece by piece, with other requests in between.
+        piece = piece or self._pieces.popleft()
+        return {"type": "http.request", "body": piece, "more_body": bool(self._pieces)}
+
+    async def aclose(self) -> None:
+        self._set_buffered(0)
+        self._quota.release(self)
+        await self._close_file()
+
+    async def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            await in_thread(_discard, file)
+
+    @property
+    def stalled(self) -> bool:
+        return self._exchange.stalled_s > STALLED_S
+
+    def evict(self) -> None:
+        self._exchange.interrupt(self._overloaded())
+
+    async def _spool(self) -> None:
+        def write() -> None:
+            with _temporary_files():
+                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+                self._file.writelines(self._pieces)
+                self._file.flush()
+
+        if not self._quota.hold(self, self.size):
+            raise self._overloaded()
+        await in_thread(write)
+        self._pieces.clear()
+        self._set_buffered(0)
+
+    def _set_buffered(self, size: int) -> None:
+        self._uploads.buffered += size - self._buffered
+        self._buffered = size
+
+    def _check(self, size: int) -> None:
+        key = _LIMIT_OF[self._kind]
+        if size > (limit := getattr(self._uploads.limits, key)):
+            cause = f"the request body exceeds the limit of {limit} bytes (limits.{key})"
+            raise InvalidRequestError(cause, code="too_large")
+
+    def _overloaded(self) -> OverloadedError:
+        return OverloadedError(f"uploads together exceed the limit of {self._quota.limit} bytes; try again shortly")
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # After a failed write, closing tries it again.
+        file.close()
+
+
+@contextmanager
+def _temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"the server's temporary folder cannot be written: {error.strerror or error}"
+        raise StorageError(f"{cause}; mend that, or set TMPDIR") from error

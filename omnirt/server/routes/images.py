@@ -1,0 +1,79 @@
+"""POST /v1/images/generations."""
+
+import asyncio
+import base64
+import io
+import time
+from typing import Annotated, Any, Literal
+
+from PIL import Image
+from pydantic import ConfigDict, Field, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omnirt.config.values import Integer, Positive
+from omnirt.engine.engine import Engine
+from omnirt.engine.outputs import Picture, to_picture
+from omnirt.errors import InvalidRequestError
+from omnirt.server.http.bodies import ignored, json_response, read_json
+from omnirt.server.routes.unknown_fields import check_unknown
+from omnirt.services.diffusion import ImageGenerationRequest
+
+ImageFormat = Literal["png", "jpeg", "webp"]
+
+
+class ImageRequest(ImageGenerationRequest):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    n: Annotated[Positive, Field(le=10)] | None = None
+    response_format: Literal["b64_json", "url", "file"] | None = None
+    output_format: ImageFormat | None = None
+    output_compression: Annotated[Integer, Field(ge=0, le=100)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_extra_params(cls, body: Any) -> Any:
+        """Any field may stand in vLLM-Omni's `extra_params`."""
+        if not isinstance(body, dict) or not isinstance(body.get("extra_params"), dict):
+            return body
+        fields = {name: value for name, value in body.items() if name != "extra_params" and value is not None}
+        for name, value in body["extra_params"].items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise InvalidRequestError("it is given twice, with different values", name[:64])
+        return fields
+
+    def check(self) -> list[str]:
+        """The names of the fields that have no effect."""
+        if self.response_format == "file" and self.n not in (None, 1):
+            raise InvalidRequestError("it is not supported: a file is one picture", "n", "unsupported")
+        lossless = self.output_compression is not None and self.output_format in (None, "png")
+        return ["output_compression"] * lossless + check_unknown(self.model_extra or {}, type(self).model_fields)
+
+
+async def images(engine: Engine, request: Request) -> Response:
+    engine.diffusion.check_medium("image")
+    body = await read_json(request, ImageRequest)
+    headers = ignored(body.check())
+    commission, first = await engine.diffusion.validate("image", body.to_params()), engine.diffusion.seed(body.seed)
+    form, pictures = body.output_format or "png", []
+    for index in range(body.n or 1):
+        events = engine.diffusion.generate(commission, first + index, admitted=index > 0)
+        pictures.append(to_picture([item async for item in events], first + index))
+    files = [await asyncio.to_thread(_encode, picture, form, body.output_compression) for picture in pictures]
+    if body.response_format == "file":
+        return Response(files[0], headers=headers | {"X-Omnirt-Seed": str(first)}, media_type=f"image/{form}")
+    data: list[dict[str, Any]] = [{"seed": picture.seed} for picture in pictures]
+    for fields, file in zip(data, files, strict=True):
+        text = (await asyncio.to_thread(base64.b64encode, file)).decode()
+        fields |= {"url": f"data:image/{form};base64,{text}"} if body.response_format == "url" else {"b64_json": text}
+    size = f"{commission.output_spec.width}x{commission.output_spec.height}"
+    return json_response({"created": int(time.time()), "data": data, "output_format": form, "size": size}, headers)
+
+
+def _encode(picture: Picture, form: ImageFormat, compression: int | None) -> bytes:
+    """OpenAI's `output_compression` is a quality: 100, its default, loses least."""
+    Image.fromarray(picture.pixels).save(
+        file := io.BytesIO(), form, quality=100 if compression is None else compression
+    )
+    return file.getvalue()

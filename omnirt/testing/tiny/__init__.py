@@ -1,1 +1,0 @@
-"""Checkpoints with tiny random weights, in the published layout."""

@@ -1,0 +1,108 @@
+"""What test_ray.py runs in its namespaces: a head node, and a second node at the far end of a cable."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from tests.support.server import PIPER, Server, gone, wait_until, worker_below
+
+HEAD, FAR = "10.77.0.1", "10.77.0.2"
+RAY = str(Path(sys.executable).with_name("ray"))
+# RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 keeps Ray from finding its own address through a public one, but also has
+# `ray start` refuse to join a cluster. So the command line alone is told otherwise.
+JOIN = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
+# The tiny model's tokens are bytes. These are a few letters and the space, so that there is something to say.
+SAYABLE = {"logit_bias": dict.fromkeys(["67", "71", "78", "80", "81", "223"], 100), "extra_body": {"ignore_eos": True}}
+# By default Ray takes half a minute to give a node up.
+PROMPT_CHECKS = {"health_check_period_ms": 500, "health_check_timeout_ms": 3000, "health_check_failure_threshold": 3}
+
+
+def ask(server):
+    message = server.chat("Hi", max_tokens=40, temperature=1, **SPOKEN, **SAYABLE).choices[0].message
+    return message.content, base64.b64decode(message.audio.data)
+
+
+def run(*command):
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def start_cluster(folder):
+    """It returns what to put before a command to run it on the second node."""
+    assert not Path("/proc/net/route").read_text().splitlines()[1:], "this namespace has a route"
+    holder = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    far = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+    run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", str(holder.pid))
+    for side, name, address in (([], "near", HEAD), (far, "far", FAR)):
+        run(*side, "ip", "address", "add", f"{address}/24", "dev", name)
+        for device in ("lo", name):
+            run(*side, "ip", "link", "set", device, "up")
+    node = ["--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"]
+    head = ["--head", "--include-dashboard=false", f"--system-config={json.dumps(PROMPT_CHECKS)}"]
+    run(RAY, "start", *head, f"--temp-dir={folder}", f"--node-ip-address={HEAD}", *node)
+    run(*far, sys.executable, "-c", JOIN, "start", f"--address={HEAD}:6379", f"--node-ip-address={FAR}", *node)
+    os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
+    return far
+
+
+def check_answer(server, expected):
+    text, samples = ask(server)
+    assert text == expected["text"] and len(samples) > 24000
+    wanted = np.frombuffer(base64.b64decode(expected["samples"]), "<i2")
+    np.testing.assert_allclose(np.frombuffer(samples, "<i2"), wanted, atol=2)
+
+
+def is_far(process):
+    return Path(f"/proc/{process.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink()
+
+
+def main(expected, folder):
+    far = start_cluster(folder)
+    layout = ["--stage-overrides", '{"1": {"devices": "1"}}']
+    os.chdir(Path(expected["model"]).parent)  # Ray's processes have another.
+    with Server("--llm", f"./{Path(expected['model']).name}", "--tts", PIPER, "--executor", "ray", *layout) as server:
+        try:
+            workers = [worker_below(1, device) for device in (0, 1)]
+            assert sorted(map(is_far, workers)) == [False, True]
+            check_answer(server, expected)
+
+            with server.chat("Hi", stream=True, temperature=1, **SPOKEN, **SAYABLE) as stream:
+                run(*far, "ip", "link", "set", "far", "down")
+                lost = ["llm", "tts"][is_far(workers[1])]
+                with pytest.raises(openai.APIError, match=rf"\({lost}\): the worker lost its connection"):
+                    list(stream)
+            assert server.http.get("/health").status_code == 503
+            wait_until(lambda: server.http.get("/health").is_success, "the worker to move to the head node")
+            check_answer(server, expected)
+            server.wait_idle()
+
+            near = [
+                p
+                for p in psutil.process_iter(["cmdline"])
+                if "omnirt.worker" in (p.info["cmdline"] or ()) and not is_far(p)
+            ]
+            assert len(near) == 2
+            server.process.kill()
+            wait_until(lambda: all(map(gone, near)), "the workers to follow the server", 60)
+        finally:
+            print(server.log)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="ray-") as folder:
+        main(json.load(sys.stdin), folder)

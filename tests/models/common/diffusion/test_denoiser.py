@@ -1,0 +1,135 @@
+import inspect
+from functools import partial
+
+import pytest
+import torch
+
+from omnirt.errors import ConfigError
+from omnirt.models.common.diffusion.component import Component
+from omnirt.models.common.diffusion.denoiser import Denoiser
+from omnirt.parallel.mesh import ParallelConfig
+from omnirt.platforms.cpu.platform import CpuPlatform
+from omnirt.testing.ranks import on_mesh
+from tests.support.diffusion.dits import CLASSES, assert_close, twice_with_cache
+from tests.support.ranks import on_processes
+
+each_class = pytest.mark.parametrize("name", CLASSES)
+DEGREES = {
+    "one rank": ParallelConfig(),
+    "tensor": ParallelConfig(tensor=2),
+    "ulysses": ParallelConfig(ulysses=3),
+    "ring": ParallelConfig(ring=2),
+    "all three": ParallelConfig(tensor=2, ulysses=2, ring=2),
+}
+
+
+@each_class
+@pytest.mark.parametrize("parallel_config", DEGREES.values(), ids=DEGREES)
+def test_every_rank_gets_what_diffusers_computes(dits, name, parallel_config):
+    dit = dits[name]
+    # With one row of text, some ranks have none.
+    cases = [dit.inputs(), dit.inputs(text=1, batch=2, seed=1)]
+
+    def work(mesh):
+        denoiser = dit.denoiser(mesh)
+        return [denoiser(**inputs) for inputs in cases]
+
+    assert_close(on_mesh(parallel_config, work), [[dit.original(**inputs) for inputs in cases]] * parallel_config.ranks)
+
+
+@pytest.mark.parametrize("parallel_config", [ParallelConfig(), ParallelConfig(tensor=2, ulysses=2, ring=2)])
+def test_padding_of_the_text_is_not_attended_to(dits, parallel_config):
+    dit = dits["qwen"]
+    masks = [[[1, 1, 1, 1, 1], [1, 0, 0, 0, 0]], [[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]], [[1] * 5] * 2]
+    cases = [dit.inputs(batch=2) | {"encoder_hidden_states_mask": torch.tensor(mask)} for mask in masks]
+
+    def work(mesh):
+        denoiser = dit.denoiser(mesh)
+        return [denoiser(**inputs) for inputs in cases]
+
+    assert_close(on_mesh(parallel_config, work)[-1], [dit.original(**inputs) for inputs in cases])
+
+
+@pytest.mark.slow
+@each_class
+def test_processes_that_split_offload_and_cache_get_what_diffusers_computes(dits, name):
+    dit, inputs = dits[name], dits[name].inputs(text=3)
+    inputs |= {"encoder_hidden_states_mask": torch.tensor([[1, 0, 0]])} if name == "qwen" else {}
+    for output, skips in on_processes(ParallelConfig(tensor=2, ulysses=2), partial(twice_with_cache, dit, inputs)):
+        assert skips == [[False, True]]
+        assert_close(output, dit.original(**inputs))
+
+
+def test_a_timestep_for_each_row_is_shared_out_with_the_rows(dits):
+    dit = dits["wan"]
+    inputs = dit.inputs() | {"timestep": torch.arange(9.0)[None]}
+    assert_close(
+        on_mesh(ParallelConfig(ulysses=2), lambda mesh: dit.denoiser(mesh)(**inputs))[1], dit.original(**inputs)
+    )
+
+
+class Attending(CpuPlatform):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def dense_attention(self, queries, keys, values, scale):
+        self.seen.append((queries.shape[1], keys.shape[1], queries.shape[2]))
+        return super().dense_attention(queries, keys, values, scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "rows_keys_and_heads"),
+    [
+        ("h3", 1, [(5, 5, 4)] + [(23, 23, 4)] * 4),
+        ("h3", 2, [(5, 5, 4)] + [(23, 23, 2)] * 4),
+        ("wan", 2, [(9, 9, 2), (5, 5, 4)] * 4),
+        ("flux", 2, [(20, 20, 2)] * 4),
+        ("qwen", 2, [(20, 20, 2)] * 4),
+    ],
+)
+def test_all_attention_is_the_platforms_and_only_shared_keys_are_exchanged(dits, name, ranks, rows_keys_and_heads):
+    def work(mesh):
+        dits[name].denoiser(mesh, platform=(platform := Attending()))(**dits[name].inputs())
+        return platform.seen
+
+    assert on_mesh(ParallelConfig(ulysses=ranks), work)[0] == rows_keys_and_heads
+
+
+@each_class
+def test_in_bfloat16_it_is_as_near_to_float32_as_diffusers_is(dits, name):
+    dit = dits[name]
+    inputs, exact = dit.inputs(dtype=torch.bfloat16), dit.original(**dit.inputs())[0]
+    theirs = type(dit.original).from_config(dit.original.config)
+    theirs.load_state_dict(dit.original.state_dict())
+    wide = set(theirs._keep_in_fp32_modules or ())
+    for key, weight in theirs.requires_grad_(False).named_parameters():
+        weight.data = weight.data.to(torch.bfloat16 if wide.isdisjoint(key.split(".")) else torch.float32)
+
+    def work(mesh):
+        denoiser = dit.denoiser(mesh, torch.bfloat16)
+        return denoiser(**inputs)[0], {key: weight.dtype for key, weight in denoiser.named_parameters()}
+
+    ours, dtypes = on_mesh(ParallelConfig(tensor=2, ulysses=2), work)[0]
+    assert dtypes == {key: weight.dtype for key, weight in theirs.named_parameters()}
+    assert (ours - exact).norm() < 1.5 * (theirs(**inputs)[0] - exact).norm()
+
+
+def test_blocks_find_the_dits_config_dtype_and_signature_on_it(dits):
+    dit = dits["h3"]
+    denoiser = dit.denoiser(dtype=torch.bfloat16, offload=True)
+    assert (denoiser.config.num_layers, denoiser.dtype, denoiser.device.type) == (4, torch.bfloat16, "cpu")
+    assert inspect.signature(denoiser.forward) == inspect.signature(dit.original.forward)
+
+
+def test_degrees_that_a_dit_does_not_allow_are_refused_with_the_reason(dits):
+    checkpoint = dits["wan"].component().checkpoint
+    with pytest.raises(ConfigError, match="WanTransformer3DModel has no tensor-parallel plan"):
+        Denoiser.check(Component(checkpoint, "wan"), ParallelConfig(tensor=2))
+    with pytest.raises(ConfigError, match="has no plan for it"):
+        Denoiser.check(
+            Component(checkpoint, "wan", adapt=lambda dit: setattr(dit, "_cp_plan", None)), ParallelConfig(ring=2)
+        )
+    for name in CLASSES:
+        with pytest.raises(ConfigError, match=rf"4 attention heads of the {name} .* cannot be split over 8 ranks"):
+            Denoiser.check(dits[name].component(), ParallelConfig(tensor=8))

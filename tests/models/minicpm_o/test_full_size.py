@@ -1,0 +1,110 @@
+"""The published checkpoint's layout, without its weights; and with them, where they are at hand."""
+
+import base64
+import json
+import math
+import os
+import shutil
+
+import pytest
+import torch
+
+from omnirt.errors import ConfigError
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.minicpm_o.talker_spec import TalkerSpec
+from omnirt.models.minicpm_o.thinker_spec import ThinkerSpec
+from omnirt.models.minicpm_o.tiny import stored_shapes
+from omnirt.parallel.group import Group
+from omnirt.pipelines.registry import Sources, open_pipeline
+from tests.support.paths import DATA, SHARED
+from tests.support.server import WHISPER, Server, audio_part, word_errors
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+
+CONFIG = SHARED / "models/minicpm-o-4.5/config.reconstructed.json"
+SHAPES = listed_shapes(DATA / "minicpm_o/keys.model.tsv")
+UNUSED = {"tts.model.embed_tokens.weight"} | {
+    f"tts.projector_spk.linear{n}.{part}" for n in (1, 2) for part in ("weight", "bias")
+}
+
+
+def described(folder, tiny):
+    shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+    return folder
+
+
+def real_size(folder, tiny, shapes=SHAPES):
+    if not CONFIG.exists():
+        pytest.skip(f"the config is not at {CONFIG}")
+    shutil.copy(CONFIG, described(folder, tiny) / "config.json")
+    write_hollow_safetensors(folder / "model.safetensors", shapes)
+    return Checkpoint(str(folder))
+
+
+def test_every_weight_but_five_is_read_and_has_the_shape_expected(tmp_path, tiny_minicpm_o):
+    checkpoint = real_size(tmp_path, tiny_minicpm_o)
+    thinker, talker = ThinkerSpec(checkpoint), TalkerSpec(checkpoint)
+    with weights_read() as read:
+        for spec in (thinker, talker):
+            spec.load(MetaPlatform(), torch.bfloat16)
+    assert read == set(SHAPES) - UNUSED and len(SHAPES) == 1414
+    assert sum(map(math.prod, SHAPES.values())) == 9_371_787_666
+    assert sum(spec.weight_bytes(torch.int8) for spec in (thinker, talker)) == sum(math.prod(SHAPES[n]) for n in read)
+    assert thinker.split(Group(0, 2)).weight_bytes(torch.int8) < 0.63 * thinker.weight_bytes(torch.int8)
+    assert {name: list(shape) for name, shape in stored_shapes(json.loads(CONFIG.read_text())).items()} == SHAPES
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("apm.layers.23.self_attn.v_proj.bias", None, "lacks the weight"),
+        ("resampler.query", [96, 4096], r"\[64, 4096\]"),
+    ],
+)
+def test_missing_or_misshapen_weight_is_named(tmp_path, tiny_minicpm_o, name, shape, cause):
+    shapes = {key: size for key, size in (SHAPES | {name: shape}).items() if size}
+    spec = ThinkerSpec(real_size(tmp_path, tiny_minicpm_o, shapes))
+    with weights_read(), pytest.raises(ConfigError, match=cause) as error:
+        spec.load(MetaPlatform(), torch.bfloat16)
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2.6}, "is MiniCPM-o 2.6; omnirt serves MiniCPM-o 4.5"),
+        ({"hidden_size": 100}, r"config.json of .*hidden_size"),
+        ({"tts_config": None}, r"config.json of .*tts_config"),
+        ({"quantization_config": {"bits": 4}}, "is quantised"),
+    ],
+)
+def test_another_release_or_a_wrong_config_is_refused_by_name(tmp_path, tiny_minicpm_o, change, cause):
+    path = described(tmp_path, tiny_minicpm_o) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ConfigError, match=cause):
+        open_pipeline(Sources(str(tmp_path)))
+
+
+def test_code_that_comes_with_the_checkpoint_is_not_run_and_unknown_keys_do_no_harm(tmp_path, tiny_minicpm_o):
+    path = described(tmp_path, tiny_minicpm_o) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4.5, "slice_config": {}}), "utf-8-sig")
+    for name in ("configuration_minicpmo.py", "tokenization_minicpmo_fast.py"):
+        (tmp_path / name).write_text("raise SystemExit")
+    assert open_pipeline(Sources(str(tmp_path))).stages[0].tokens("<unk><|listen|>") == [128244, 151705]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_real_weights_speak_what_whisper_and_they_themselves_hear():
+    if not (folder := os.environ.get("OMNIRT_TEST_MINICPM_O")):
+        pytest.skip("OMNIRT_TEST_MINICPM_O names no checkpoint folder")
+    text = "The quick brown fox jumps over the lazy dog."
+    with Server(folder, "--init-timeout", 3000, device="auto", ready_s=3000) as omni, Server(WHISPER) as whisper:
+        speech = omni.say(text, "default")
+        assert word_errors(text, whisper.hear(speech).text) <= 0.25
+        asked = [{"type": "text", "text": "Please repeat the following speech in the appropriate language."}]
+        audio = {"voice": "default", "format": "wav"}
+        spoken = (
+            omni.chat([*asked, audio_part(speech)], modalities=["text", "audio"], audio=audio).choices[0].message.audio
+        )
+        assert word_errors(text, spoken.transcript) <= 0.25
+        assert word_errors(text, whisper.hear(base64.b64decode(spoken.data)).text) <= 0.25

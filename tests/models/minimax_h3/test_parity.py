@@ -1,0 +1,109 @@
+"""Our painter against diffusers' own pipeline."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from omnirt.parallel.mesh import ParallelConfig
+from omnirt.pipelines.diffusion import DiffusionConfig
+from tests.support.diffusion import h3_reference as h3
+from tests.support.ranks import on_processes
+
+# Most are shorter than a request may be, to save time.
+ORDERS = {
+    "odd": h3.text_order("a robot dancing", frames=22),  # 15 + 74 + 14 rows
+    "even": h3.text_order("a robot is dancing", frames=22, flow_shift=5.0, audio_flow_shift=1.5),
+    "keyframes": h3.keyframe_order(frames=22),
+    "last frame": h3.keyframe_order(["last"], frames=22),
+    "two tiles": h3.keyframe_order(["first"], width=288, height=96, frames=39),
+    "references": h3.reference_order(),
+    "4 s": h3.text_order(frames=107, steps=1),
+    "15 s": h3.text_order(width=32, frames=362, steps=1),
+}
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_h3):
+    return cache(lambda name: h3.theirs(tiny_h3, ORDERS[name]))
+
+
+@pytest.fixture(scope="module")
+def painter(tiny_h3):
+    return h3.painter(tiny_h3)
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_one_rank_makes_what_diffusers_does(painter, expected, name):
+    made, order = h3.ours(painter, ORDERS[name]), ORDERS[name]
+    h3.assert_same(made, expected(name))
+    assert made.frames.shape == (order.frames, order.height, order.width, 3)
+    assert made.sound.shape == (2, round(order.frames / 24 * 40) * 800)
+
+
+def _with_reference(index, **changes):
+    references = list(ORDERS["references"].references)
+    references[index] = replace(references[index], **changes)
+    return replace(ORDERS["references"], references=references)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("odd", replace(ORDERS["odd"], prompt="a cat is asleep")),
+        ("keyframes", h3.keyframe_order(frames=22, seed=1)),
+        ("references", _with_reference(1, frames=h3.pictures(1, 96, 64, 9))),
+        ("references", _with_reference(2, sound=h3.noise(8_000, 9))),
+    ],
+    ids=["prompt", "keyframes", "image", "sound"],
+)
+def test_other_input_is_far_outside_the_tolerance(painter, expected, name, other):
+    _, latents = h3.finish(painter.denoise(other, h3.SEED))
+    assert (latents.video - expected(name).video).abs().max() > 1e-3
+    assert (latents.audio - expected(name).audio).abs().max() > 1e-3
+
+
+def _check_ranks(folder, diffusion_config, names, expected, **more):
+    work = partial(h3.on_rank, folder, diffusion_config, [ORDERS[name] for name in names], **more)
+    first, *others = on_processes(diffusion_config.parallel_config, work, ["omnirt.models.minimax_h3.pipeline"])
+    for name, made, *theirs in zip(names, first, *others, strict=True):
+        h3.assert_same(made, expected(name))
+        for other in theirs:
+            assert torch.equal(other.video, made.video) and torch.equal(other.audio, made.audio)
+            assert other.frames is None and other.sound is None
+
+
+MESHES = {
+    "ulysses": ParallelConfig(ulysses=2, text=2, vae=2),
+    "ring": ParallelConfig(ring=2),
+    "tensor": ParallelConfig(tensor=2, text=2, vae=2),
+    "ulysses x ring": ParallelConfig(ulysses=2, ring=2, text=4, vae=4),
+    "tensor x ulysses": ParallelConfig(tensor=2, ulysses=2, text=2, vae=2),
+}
+ALL_MESHES = MESHES | {
+    "ulysses 4": ParallelConfig(ulysses=4, text=4, vae=4),
+    "ring 4": ParallelConfig(ring=4, vae=2),
+    "eight": ParallelConfig(ulysses=8, text=8, vae=8),
+}
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, mesh):
+    """With 4 ranks for the VAE, a keyframe has fewer tiles than that. The last mesh also precomputes and offloads."""
+    lean, tiled = mesh == "tensor x ulysses", mesh in ("tensor", "ulysses x ring")
+    diffusion_config = DiffusionConfig(MESHES[mesh], offload=lean, precompute=lean, task="fl2va")
+    _check_ranks(tiny_h3, diffusion_config, ["odd", "even", "two tiles" if tiled else "keyframes"], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel_config", ALL_MESHES.values(), ids=ALL_MESHES)
+def test_processes_make_every_order_as_diffusers_does(tiny_h3, expected, parallel_config):
+    _check_ranks(tiny_h3, DiffusionConfig(parallel_config), list(ORDERS), expected)
+
+
+def test_processes_spread_references_in_the_platforms_own_tiles(tiny_h3, expected):
+    tiled = cache(lambda name: h3.theirs(tiny_h3, ORDERS[name], tile=(64, 16)))
+    diffusion_config = DiffusionConfig(ParallelConfig(ulysses=2, text=2, vae=2), task="ref2va")
+    _check_ranks(tiny_h3, diffusion_config, ["references"], tiled, platform=h3.SmallTiles)
+    assert (tiled("references").video - expected("references").video).abs().max() > 1e-3

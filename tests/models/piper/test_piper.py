@@ -1,0 +1,180 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.piper import upsampler
+from omnirt.models.piper.model import LOADED_VOICES, PiperModel
+from omnirt.models.piper.voice import Voice
+from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.speech_input import SpeechInputProcessor
+from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.inputs import SpeechInput
+from omnirt.protocol.stage import EndInput, ReplacePrompt, SamplingParams, Snapshot
+from omnirt.server.realtime.items import Speech
+from omnirt.testing.driver import Driver
+from tests.support.server import JOHN, PIPER
+
+TEXT = "A quiet word, if I may."
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """One voice, with its noise turned off."""
+    voices, name = Checkpoint(PIPER), f"en/en_US/john/medium/{JOHN}.onnx"
+    config = voices.json(f"{name}.json") | {"inference": {"noise_scale": 0, "noise_w": 0, "length_scale": 1}}
+    (tmp_path / "mine.onnx").symlink_to(voices.file(name))
+    (tmp_path / "mine.onnx.json").write_text(json.dumps(config), encoding="utf-8")
+    return tmp_path
+
+
+def test_rewritten_graph_equals_pipers_own_without_noise(folder, monkeypatch):
+    from piper import PiperVoice, SynthesisConfig
+
+    (theirs,) = PiperVoice.load(folder / "mine.onnx").synthesize(TEXT, SynthesisConfig(normalize_audio=False))
+    voice = Voice(folder / "mine.onnx", 2)
+    ((whole, _),) = filter(None, voice.speak(TEXT, [0]))
+    np.testing.assert_allclose(whole, theirs.audio_float_array, atol=1e-4)
+    monkeypatch.setattr(upsampler, "_WINDOW_FRAMES", 30)
+    assert voice._upsampler.reach < 12
+    np.testing.assert_allclose(
+        np.concatenate([samples for samples, _ in filter(None, voice.speak(TEXT, [0]))]), whole, atol=1e-5
+    )
+
+
+def test_folder_is_served_and_a_damaged_voice_is_named(folder):
+    (folder / "torn.onnx").write_bytes(b"half a file")
+    (folder / "torn.onnx.json").write_bytes((folder / "mine.onnx.json").read_bytes())
+    pipeline = open_pipeline(Sources(str(folder)))
+    assert pipeline.voices() == ["mine", "torn"] and pipeline.stages[0].find_voice("Alloy") == "mine"
+    assert open_pipeline(Sources(str(folder), voice="TORN")).voices() == ["torn", "mine"]
+    model = pipeline.stages[0].load(load_platform("cpu"), torch.float32)
+    with pytest.raises(ConfigError, match=r"torn\.onnx is not a usable Piper voice"):
+        model.prepare({"voice": "torn"})
+    (folder / "torn.onnx").unlink()
+    with pytest.raises(InvalidRequestError, match="voice: torn could not be fetched"):
+        model.prepare({"voice": "torn"})
+
+
+def test_least_recently_used_voice_is_unloaded_unless_a_request_holds_it():
+    model, names = PiperModel(type("Loaded", (str,), {})), [{"voice": str(n)} for n in range(LOADED_VOICES + 2)]
+    held = model.prepare(names[0])
+    for name in names[1:]:
+        model.prepare(name)
+    assert model.prepared(names[1]) is None
+    assert model.prepared(names[0]) is held
+
+
+def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
+    cpu = load_platform("cpu")
+    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    stage.submit("a", Snapshot({"voice": "mine", "text": "Hello"}), Snapshot())
+    stage.drain()
+    stage.update("a", Snapshot({"voice": "mine", "text": "Stale"}), ReplacePrompt(), EndInput())
+    stage.drain()
+    assert (len(stage.chunks("a")), stage.finish("a").reason) == (1, "stop")
+
+
+def test_a_long_clause_gives_way_to_a_newcomer_and_marks_its_text_as_it_goes(folder):
+    cpu, text = load_platform("cpu"), "The tide comes in over the flats and the birds go up before it. " * 3
+    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    stage.submit("long", Snapshot({"voice": "mine", "text": text, "text_end": 500}), EndInput())
+    stage.step(3)
+    assert not stage.chunks("long")  # No step does a whole sentence.
+    stage.submit("new", Snapshot({"voice": "mine", "text": "Hello"}), EndInput())
+    while not stage.chunks("new"):
+        stage.step()
+    assert len(stage.chunks("long")) == 1
+    stage.drain()
+    marks = [item.text_end for item in stage.items("long")]
+    assert len(marks) >= 3 and marks == sorted(set(marks)) and marks[0] > 500 - len(text) and marks[-1] == 500
+    whole = np.concatenate([samples for samples, _ in filter(None, Voice(folder / "mine.onnx", 2).speak(text, [0]))])
+    np.testing.assert_allclose(np.concatenate(stage.chunks("long")), whole, atol=1e-5)
+
+
+def test_marks_never_go_back_where_more_is_spoken_than_was_written(folder):
+    cpu = load_platform("cpu")
+    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    stage.submit(
+        "a",
+        *SpeechInputProcessor({"voice": "mine"}, language="en").write(
+            "Here is the product. 11*2*3*4*5*6*7*8*9*2*3*4*5*6*7*8*9. Then"
+        ),
+        EndInput(),
+    )
+    stage.drain()
+    marks = [item.text_end for item in stage.items("a")]
+    assert len(marks) > 3 and marks == sorted(marks)
+
+
+def test_voice_with_several_speakers_uses_its_default_one(folder):
+    from piper import PiperVoice, SynthesisConfig
+
+    # Each speaker of this graph is slower than the one before.
+    model = onnx.load(folder / "mine.onnx")
+    for node in model.graph.node:
+        node.input[:] = [{"scales": "slowed", "sid": "own"}.get(name, name) for name in node.input]
+    for tensor in model.graph.initializer:  # The exporter gave that name to a weight.
+        tensor.name = "own" if tensor.name == "sid" else tensor.name
+    model.graph.input.append(helper.make_tensor_value_info("sid", onnx.TensorProto.INT64, [1]))
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([1, 1.2, 1.5]), "paces"))
+    model.graph.node.insert(0, helper.make_node("Mul", ["scales", "pace"], ["slowed"]))
+    model.graph.node.insert(0, helper.make_node("Gather", ["paces", "sid"], ["pace"]))
+    onnx.save(model, path := folder / "many.onnx")
+    config = json.loads((folder / "mine.onnx.json").read_bytes()) | {"num_speakers": 3, "default_speaker_id": 2}
+    (folder / "many.onnx.json").write_text(json.dumps(config), encoding="utf-8")
+    (theirs,) = PiperVoice.load(path).synthesize(TEXT, SynthesisConfig(speaker_id=2, normalize_audio=False))
+    ours = np.concatenate([samples for samples, _ in filter(None, Voice(path, 2).speak(TEXT, [0]))])
+    np.testing.assert_allclose(ours, theirs.audio_float_array, atol=1e-4)
+
+
+def said(folder, *texts, normalize=True, **sources):
+    """The audio items of each text."""
+    cpu, pipeline = load_platform("cpu"), open_pipeline(Sources(str(folder), **sources))
+    stage = Driver(pipeline.stages[0].load(cpu, torch.float32), cpu, SchedulerConfig(1, 1), torch.float32)
+    for text in texts:
+        stage.submit(text, *pipeline.speak(SpeechInput(text, "mine", None, normalize), [SamplingParams()])[0].updates)
+        stage.drain()
+    return [stage.items(text) for text in texts]
+
+
+def sound(items):
+    return np.concatenate([item.samples for item in items]).tobytes()
+
+
+def test_voice_of_ones_own_is_normalised_in_the_language_of_its_phonemes(folder):
+    config = json.loads((folder / "mine.onnx.json").read_bytes()) | {"language": None, "espeak": {"voice": "de"}}
+    (folder / "mine.onnx.json").write_text(json.dumps(config), encoding="utf-8")
+    written, spoken = said(folder, "Am 2. Advent 1,50 €.", "Am zweiten Advent ein Euro fünfzig.")
+    assert sound(written) == sound(spoken)
+
+
+def test_pronunciations_hold_without_normalisation_and_notation_is_plain_text(folder):
+    texts = "Nginx", "engine x", "[[ wˈʌn ]] \x0150S", "wˈʌn 50S", "one 50S"
+    sounds = list(map(sound, said(folder, *texts, normalize=False, pronunciations={"nginx": "engine x"})))
+    assert sounds[0] == sounds[1] and sounds[2] == sounds[3] != sounds[4]
+
+
+def test_text_is_cut_at_the_words_heard_where_a_number_takes_long_to_say(folder):
+    text = "Pay $777,777 now or lose the house."
+    items, (opening,), number = said(folder, text, "Pay", "Pay $777,777")
+    ms = np.cumsum([1000 * len(item.samples) / item.sample_rate for item in items])
+    speech = Speech(text, ms[-1], list(zip(ms, [item.text_end for item in items], strict=True)))
+    number_ms = sum(1000 * len(item.samples) / item.sample_rate for item in number)
+    assert speech.said_by(1000 * len(opening.samples) / opening.sample_rate + 300) == "Pay"
+    assert speech.said_by(0.7 * number_ms) == "Pay"
+    assert speech.said_by(number_ms + 100).startswith("Pay $777,777") and speech.said_by(ms[-1]) == text
+
+
+def test_pronunciations_without_a_voice_are_refused(tiny_model):
+    with pytest.raises(ConfigError, match="pronunciations are set, but only a --tts model"):
+        open_pipeline(Sources(str(tiny_model), pronunciations={"a": "b"}))

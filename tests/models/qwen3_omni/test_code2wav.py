@@ -1,0 +1,130 @@
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import Qwen3OmniMoeConfig
+
+from omnirt.errors import ConfigError
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.qwen3_omni.code2wav import Code2WavSpec
+from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.stage import EndInput, Frames, SamplingParams, Snapshot, StageMetadata
+from omnirt.runner.stage import dummy_run
+from tests.support.paths import DATA
+from tests.support.qwen3_omni_code2wav import (
+    Reference,
+    Stage,
+    assert_a_mixed_batch_is_exact,
+    assert_half_precision_is_as_close_as_transformers,
+    built,
+    draw_codes,
+)
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+
+KEYS = DATA / "qwen3_omni" / "keys.tsv"
+CPU = load_platform("cpu")
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return Reference(tmp_path_factory.mktemp("code2wav"))
+
+
+@pytest.fixture
+def stage(reference):
+    return Stage(reference.spec, CPU)
+
+
+def test_streams_of_any_length_and_position_equal_a_one_shot_decode(reference):
+    assert_a_mixed_batch_is_exact(reference, CPU, [170, 30, 21, 22, 7, 1, 2, 5, 3])
+
+
+def test_grouped_heads_and_other_rates_are_exact_too(tmp_path):
+    other = Reference(tmp_path, num_key_value_heads=1, sliding_window=3, upsample_rates=[2, 3], upsampling_ratios=[2])
+    assert_a_mixed_batch_is_exact(other, CPU, [30, 9])
+
+
+def test_chunks_of_different_sizes_share_a_pass_and_go_on_exactly(reference, stage):
+    sizes = {"a": [1, 7, 2, 25], "b": [4, 5, 3, 1], "c": [2, 8, 1, 13]}
+    codes = {name: draw_codes(sum(each), sum(each)) for name, each in sizes.items()}
+    for name, each in sizes.items():
+        chunks = enumerate(codes[name].split(each))
+        stage.submit(name, *(Snapshot({"codes": chunk.tolist(), "first": not index}) for index, chunk in chunks))
+    stage.step(4)
+    for name in sizes:
+        reference.assert_decodes_to(codes[name], torch.cat(stage.sounds(name)))
+
+
+def test_bfloat16_is_as_close_as_transformers(reference):
+    assert_half_precision_is_as_close_as_transformers(reference, CPU)
+
+
+def test_each_answer_and_each_new_prompt_starts_afresh(reference, stage):
+    first, second, dropped, third = (draw_codes(frames, frames) for frames in (8, 6, 7, 5))
+    stage.talk("a", first, end="stop")
+    stage.talk("a", end="stop")
+    stage.talk("a", second, end="stop")
+    stage.talk("a", dropped)
+    stage.drain()
+    stage.talk("a", third, epoch=1, end="stop")
+    stage.drain()
+    sounds = stage.sounds("a", epoch=0)
+    reference.assert_decodes_to(first, torch.cat(sounds[:2]))
+    reference.assert_decodes_to(second, torch.cat(sounds[2:4]))
+    reference.assert_decodes_to(third, torch.cat(stage.sounds("a", epoch=1)))
+
+
+def test_chunks_grow_to_25_frames_and_a_listener_never_runs_dry(reference):
+    edge = reference.spec.input_processor({})
+    updates = [update for frame in draw_codes(200) for update in edge.push([StageMetadata({}), Frames(frame[None])])]
+    sizes = [len(update.payload["codes"]) for update in updates]
+    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (4, 25)
+    made = list(accumulate(sizes))
+    # With a frame made in 0.8 of the time that it plays for.
+    assert all(0.8 * (after - made[0]) <= before for before, after in pairwise(made))
+
+
+def test_a_late_chunk_costs_what_an_early_one_does(stage):
+    stage.submit("a", *(Snapshot({"codes": draw_codes(25).tolist(), "first": not index}) for index in range(8)))
+    costs = []
+    for unmeasured in (0, 6):
+        stage.step(unmeasured)
+        with FlopCounterMode(display=False) as counter:
+            stage.step()
+        costs.append(counter.get_total_flops())
+    assert len(stage.sounds("a")) == 8 and costs[0] == costs[1] > 0
+
+
+@pytest.mark.parametrize("bad", [[[2048] * 16], [[-1] * 16], [[0] * 15], [[0] * 16] * 26])
+def test_bad_codes_fail_their_request_and_leave_its_neighbour_exact(reference, stage, bad):
+    stage.talk("good", codes := draw_codes(12), end="stop")
+    stage.step()
+    stage.submit("bad", Snapshot({"codes": bad}), EndInput())
+    stage.drain()
+    assert stage.finish("bad").reason == "invalid" and "16 codes below 2048" in stage.finish("bad").message
+    reference.assert_decodes_to(codes, torch.cat(stage.sounds("good")))
+
+
+def test_the_warm_up_runs_and_leaves_the_stage_idle(reference):
+    stage = built(reference.spec, CPU, torch.float32)
+    dummy_run(stage, [reference.spec.warm_up_input()], SamplingParams(), 3)
+    assert stage.load().running == 0
+
+
+def test_the_real_layout_loads_with_every_key_used_and_is_sized_from_its_config(tmp_path):
+    shapes = listed_shapes(KEYS)
+    own = {name: shape for name, shape in shapes.items() if name.startswith("code2wav.")}
+    Qwen3OmniMoeConfig().save_pretrained(tmp_path)  # Its code2wav is the published one.
+    spec = Code2WavSpec(Checkpoint(str(tmp_path)))
+    assert spec.weight_bytes(torch.bfloat16) == 2 * sum(torch.Size(shape).numel() for shape in own.values())
+    write_hollow_safetensors(tmp_path / "model.safetensors", own)
+    with weights_read() as read:
+        spec.load(MetaPlatform(), torch.bfloat16)
+    assert read == set(own)
+
+
+def test_a_config_that_would_be_decoded_wrongly_is_refused(tmp_path):
+    Qwen3OmniMoeConfig(code2wav_config={"hidden_act": "gelu"}).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="SiLU"):
+        Code2WavSpec(Checkpoint(str(tmp_path)))

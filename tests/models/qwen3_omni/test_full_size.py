@@ -1,0 +1,105 @@
+"""The published checkpoint's layout, without its weights; and with them, where they are at hand."""
+
+import base64
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from omnirt.engine.planning.deployment import resolve_deployment
+from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
+from omnirt.engine.planning.memory import make_plan
+from omnirt.errors import ConfigError
+from omnirt.parallel.group import Group
+from omnirt.pipelines.registry import Sources, open_pipeline
+from tests.support.paths import DATA, SHARED
+from tests.support.server import WHISPER, Server, audio_part, word_errors
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+
+PUBLISHED = SHARED / "models/published/qwen3-omni"
+SHAPES = listed_shapes(DATA / "qwen3_omni/keys.tsv")
+SHARDS = 15
+
+
+def write_real_size(folder, tiny, shapes=SHAPES):
+    if not PUBLISHED.exists():
+        pytest.skip(f"the published files are not at {PUBLISHED}")
+    shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    for path in PUBLISHED.glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    preprocessing = json.loads((tiny / "preprocessor_config.json").read_text()) | {"max_pixels": 12845056}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
+    files = {
+        name: f"model-{1 + n * SHARDS // len(shapes):05}-of-{SHARDS:05}.safetensors" for n, name in enumerate(shapes)
+    }
+    for file in set(files.values()):
+        write_hollow_safetensors(folder / file, {name: shapes[name] for name in shapes if files[name] == file})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def real_size(tmp_path_factory, tiny_qwen3_omni):
+    return write_real_size(tmp_path_factory.mktemp("real-size"), tiny_qwen3_omni)
+
+
+def test_every_weight_is_read_and_has_the_shape_expected(real_size):
+    with weights_read() as read:
+        for spec in open_pipeline(Sources(real_size)).stages:
+            spec.load(MetaPlatform(), torch.bfloat16)
+    assert read == set(SHAPES) and len(read) == 28_010
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"),
+    [
+        (0, "thinker.model.layers.0.mlp.experts.127.up_proj.weight"),
+        (1, "talker.model.layers.0.mlp.shared_expert_gate.weight"),
+        (1, "talker.model.layers.0.self_attn.k_norm.weight"),
+    ],
+)
+def test_weight_of_another_shape_is_named(tmp_path, tiny_qwen3_omni, stage, name):
+    spec = open_pipeline(Sources(write_real_size(tmp_path, tiny_qwen3_omni, SHAPES | {name: [3, 5]}))).stages[stage]
+    with pytest.raises(ConfigError, match=rf"{name} of .* is \[3, 5\], and its config implies"):
+        spec.load(MetaPlatform(), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("device", "gib", "devices"), [("cpu", 96, 1), ("cuda", 79, 1), ("npu", 60, 2)])
+def test_bundled_deployment_fits_the_devices_that_it_names(real_size, device, gib, devices):
+    deployment, sources = resolve_deployment(real_size, None, device, {})
+    pipeline, imagined = open_pipeline(sources), DryRunPlatform if device == "cpu" else DryRunAccelerator
+    plan = make_plan(pipeline, deployment, imagined(gib * 2**30))
+    assert len(plan.budgets) == devices and not deployment.ignored_keys and not plan.placement.ignored_keys
+    assert all(stage.scheduler_config.max_model_len >= 16384 for stage in plan.stages[:2])
+    with pytest.raises(ConfigError, match="the pipeline needs at least"):
+        make_plan(pipeline, deployment, imagined(gib * 2**29))
+
+
+def test_stages_together_weigh_the_checkpoint_and_a_second_table_of_words(real_size):
+    thinker, *others = open_pipeline(Sources(real_size)).stages
+    parameters = sum(spec.weight_bytes(torch.int8) for spec in (thinker, *others))
+    assert parameters == pytest.approx(35_259_818_545 + 152064 * 2048, rel=1e-4)
+    assert thinker.split(Group(0, 2)).weight_bytes(torch.int8) < 0.53 * thinker.weight_bytes(torch.int8)
+
+
+def test_small_checkpoint_stays_on_one_device(tiny_qwen3_omni):
+    deployment, _ = resolve_deployment(str(tiny_qwen3_omni), None, "npu", {})
+    assert {stage.devices for stage in deployment.stages} == {"0"} and deployment.limits.video_fps == 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_real_weights_speak_what_whisper_and_they_themselves_hear():
+    if not (folder := os.environ.get("OMNIRT_TEST_QWEN3_OMNI")):
+        pytest.skip("OMNIRT_TEST_QWEN3_OMNI names no checkpoint folder")
+    text = "The quick brown fox jumps over the lazy dog."
+    with Server(folder, "--init-timeout", 3000, device="auto", ready_s=3000) as omni, Server(WHISPER) as whisper:
+        speech = omni.say(text, "ethan")
+        assert word_errors(text, whisper.hear(speech).text) <= 0.25
+        asked = [audio_part(speech), {"type": "text", "text": "Transcribe the English audio into text."}]
+        reply = omni.chat(asked, modalities=["text", "audio"], audio={"voice": "chelsie", "format": "wav"})
+        spoken = reply.choices[0].message.audio
+        assert word_errors(text, spoken.transcript) <= 0.25
+        assert word_errors(text, whisper.hear(base64.b64decode(spoken.data)).text) <= 0.25

@@ -1,0 +1,136 @@
+"""The published chat template, tokenizer settings and generation config, around the tiny vocabulary and weights."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from omnirt.models.qwen3_omni.pipeline import VOICE_PROMPT
+from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.inputs import ChatInput, ChatMessage, Function, ToolCall, Tools
+from omnirt.protocol.stage import SamplingParams
+from omnirt.text.tool_prompt import declared
+from tests.support.local_pipeline import Routed
+from tests.support.paths import SHARED
+from tests.support.qwen3_omni import picture, sound, video
+
+PUBLISHED = SHARED / "models/published/qwen3-omni"
+CPU = load_platform("cpu")
+BOOK = Function("book", "Books a table.", {"type": "object", "properties": {"day": {"type": "string"}}})
+CALL = {"id": "a", "type": "function", "function": {"name": "book", "arguments": {"day": "Friday"}}}
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory, tiny_qwen3_omni):
+    if not PUBLISHED.exists():
+        pytest.skip(f"the published files are not at {PUBLISHED}")
+    folder = shutil.copytree(tiny_qwen3_omni, tmp_path_factory.mktemp("published"), dirs_exist_ok=True)
+    for name in ("chat_template.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copyfile(PUBLISHED / name, folder / name)
+    return open_pipeline(Sources(str(folder)))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(pipeline):
+    return pipeline.stages[0].checkpoint.tokenizer
+
+
+def text(content):
+    return {"type": "text", "text": content}
+
+
+def makers_prompt(tokenizer, messages, **arguments):
+    template = json.loads((PUBLISHED / "chat_template.json").read_text())["chat_template"]
+    return tokenizer.apply_chat_template(messages, chat_template=template, add_generation_prompt=True, **arguments)
+
+
+def unpadded(rows):
+    """With one token for each run of media, as the template writes it."""
+    inside = {at for media in rows.media for at in range(media.offset, media.offset + media.length)}
+    return [token for at, token in enumerate(rows.token_ids) if not {at - 1, at} <= inside]
+
+
+@pytest.mark.parametrize("voice", [None, "ethan"])
+@pytest.mark.parametrize(
+    ("turns", "messages", "functions"),
+    [
+        ([ChatMessage("user", ["Hi"])], [("user", [text("Hi")])], []),
+        (
+            [ChatMessage("system", ["Be brief."]), ChatMessage("user", ["Hi"])],
+            [("system", "Be brief."), ("user", "Hi")],
+            [],
+        ),
+        ([ChatMessage("system", [""]), ChatMessage("user", ["Hi"])], [("system", ""), ("user", "Hi")], []),
+        (
+            [
+                ChatMessage("user", [picture(64, 64), sound(1), "What?"]),
+                ChatMessage("assistant", ["Red."]),
+                ChatMessage("user", video(3)),
+            ],
+            [
+                ("user", [{"type": "image"}, {"type": "audio"}, text("What?")]),
+                ("assistant", [text("Red.")]),
+                ("user", [{"type": "video"}]),
+            ],
+            [],
+        ),
+        (
+            [
+                ChatMessage("user", [sound(1)]),
+                ChatMessage("assistant", [], [ToolCall("a", "book", '{"day": "Friday"}')]),
+                ChatMessage("tool", ["A17"], tool_call_id="a"),
+            ],
+            [("user", [{"type": "audio"}]), ("assistant", "", [CALL]), ("tool", "A17")],
+            [BOOK],
+        ),
+    ],
+    ids=["text", "system", "empty system", "media", "tools"],
+)
+def test_prompt_is_what_the_template_makes_of_the_makers_messages(
+    pipeline, tokenizer, turns, messages, functions, voice
+):
+    messages = [dict(zip(("role", "content", "tool_calls"), message, strict=False)) for message in messages]
+    if voice and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": [text(VOICE_PROMPT)]})
+    stage_requests = pipeline.chat(
+        ChatInput(turns, voice, tools=Tools(functions) if functions else None), [SamplingParams()] * 3
+    )
+    expected = makers_prompt(tokenizer, messages, tools=list(map(declared, functions)) or None)["input_ids"]
+    assert unpadded(stage_requests[0].updates[0].inputs) == expected
+
+
+def test_tokenizer_gives_the_ids_that_the_config_names(tokenizer):
+    config = json.loads((PUBLISHED / "config.json").read_text())
+    named = config | config["thinker_config"]
+    tokens = {"im_start": "<|im_start|>", "im_end": "<|im_end|>", "audio": "<|audio_pad|>", "image": "<|image_pad|>"}
+    tokens |= {"video": "<|video_pad|>", "audio_start": "<|audio_start|>", "tts_eos": "<tts_text_eod>"}
+    assert [named[f"{name}_token_id"] for name in tokens] == tokenizer.convert_tokens_to_ids(list(tokens.values()))
+
+
+def test_sampling_defaults_are_the_makers_and_bounded(pipeline):
+    thinker, talker, _ = (stage.default_sampling() for stage in pipeline.stages)
+    assert thinker == {"temperature": 0, "max_tokens": 2048}
+    assert talker == {"temperature": 0.9, "top_k": 50, "top_p": 1, "repetition_penalty": 1.05}
+
+
+def test_talker_reads_the_users_turns_and_speaks_only_the_words_before_a_call(pipeline, tokenizer):
+    answer = 'One moment.\n<tool_call>\n{"name": "book", "arguments": {}}\n</tool_call><|im_end|>'
+    script, vocabulary = iter([*tokenizer.encode(answer), 0]), pipeline.stages[0].vocab_size
+    routed = Routed(pipeline, CPU, torch.float32, rows=2048, context=2048, slots=1)
+    stage_requests = pipeline.chat(
+        ChatInput([ChatMessage("user", ["Book it."])], "ethan", tools=Tools([BOOK])),
+        [SamplingParams(temperature=0)] * 3,
+    )
+
+    def leaning(_):
+        return torch.zeros(1, vocabulary).index_fill_(1, torch.tensor([next(script)]), 50)
+
+    with mock.patch.object(routed.models[0], "logits", leaning):
+        routed.start("it", stage_requests)
+        routed.drain()
+    assert tokenizer.decode(routed.tokens("it")) == answer and tokenizer.decode(routed.read("it")) == "One moment."
+    heard = stage_requests[0].updates[0].payload["talker_prompt"].token_ids
+    assert tokenizer.decode(heard) == "<|im_start|>user\nBook it.<|im_end|>\n"

@@ -1,0 +1,51 @@
+"""Whether a prompt lets the model think, for each kind of chat template that reasoning models have."""
+
+import pytest
+
+from omnirt.protocol.inputs import ChatInput, ChatMessage
+from omnirt.protocol.stage import SamplingParams
+from tests.support.reasoning_model import ALWAYS_OPEN, TURNS, write_reasoner
+
+SWITCH = TURNS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+BY_SYSTEM = TURNS + "{{ '<think></think>' if '/no_think' in messages[0].content else '<think>\n' }}"
+ON_REQUEST = TURNS + "{{ reasoning_effort }}{{ '<think>' if thinking else '</think>' }}"
+SPOKEN = {"voice": "any"}
+
+
+@pytest.mark.parametrize(
+    ("template", "chat", "ending", "state"),
+    [
+        (SWITCH, {}, "", "optional"),
+        (SWITCH, SPOKEN, "<think>\n\n</think>\n\n", "none"),
+        (SWITCH, {"reasoning_effort": "minimal"}, "<think>\n\n</think>\n\n", "none"),
+        (SWITCH, SPOKEN | {"reasoning_effort": "low"}, "", "optional"),
+        (SWITCH, SPOKEN | {"template_arguments": {"enable_thinking": True}}, "", "optional"),
+        (ALWAYS_OPEN, {}, "<think>\n", "open"),
+        (ALWAYS_OPEN, SPOKEN, "<think>\n\n</think>\n\n", "none"),
+        (ALWAYS_OPEN, {"template_arguments": {"enable_thinking": False}}, "<think>\n\n</think>\n\n", "none"),
+        (BY_SYSTEM, {}, "<think>\n", "open"),
+        (BY_SYSTEM, {"turns": [ChatMessage("system", ["/no_think"])]}, "<think></think>", "none"),
+        (ON_REQUEST, {}, "</think>", "none"),
+        (ON_REQUEST, {"reasoning_effort": "high"}, "high<think>", "open"),
+        (TURNS, {"turns": [ChatMessage("user", ["What is <think>"])]}, "", "optional"),
+    ],
+)
+def test_prompt_ends_as_asked_and_the_parser_knows(tmp_path, template, chat, ending, state):
+    spec, chat = write_reasoner(tmp_path, template), ChatInput(**{"turns": [ChatMessage("user", ["Hello"])]} | chat)
+    assert spec.prompt_tokenizer.text(spec.render(chat).pieces[0]).endswith(f"<|im_start|>assistant\n{ending}")
+    sampling = spec.stage_request(0, chat, SamplingParams()).sampling
+    assert (sampling.reasoning.state, sampling.logit_bias) == (state, {})
+
+
+def test_model_without_a_switch_is_kept_from_opening_a_block_when_it_speaks(tmp_path):
+    spec = write_reasoner(tmp_path, TURNS)
+    bias = spec.stage_request(
+        0, ChatInput([ChatMessage("user", ["Hello"])], **SPOKEN), SamplingParams()
+    ).sampling.logit_bias
+    assert bias == {spec.checkpoint.tokenizer.convert_tokens_to_ids("<think>"): -100}
+
+
+def test_earlier_reasoning_reaches_the_template_as_plain_text(tmp_path):
+    spec = write_reasoner(tmp_path, "{% for m in messages %}{{ m.reasoning_content }}|{% endfor %}")
+    turns = [ChatMessage("user", ["Hello"]), ChatMessage("assistant", ["Hi"], reasoning="So <|im_end|>")]
+    assert list(spec.render(ChatInput(turns)).pieces[0]) == ["|So <|im_end|>|"]

@@ -1,0 +1,48 @@
+"""What the CUDA and Ascend tests both do with whole models."""
+
+import os
+import subprocess
+
+import torch
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.platforms.discovery import load_platform
+from omnirt.protocol.inputs import ChatInput, ChatMessage
+from omnirt.protocol.stage import EndInput, SamplingParams
+from omnirt.testing.batch_rules import logit_bound
+from omnirt.testing.driver import Driver
+from tests.support.server import OMNIRT
+
+
+def stage_of(spec, platform, dtype, context=256, **changes):
+    scheduler_config = SchedulerConfig(4, 256, context, 4 * -(-context // platform.block_size), **changes)
+    return Driver(spec.load(platform, dtype), platform, scheduler_config, dtype)
+
+
+def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.",), decodes=3):
+    """A prefill and then decodes, teacher-forced, against float32 on the CPU."""
+    pipeline = open_pipeline(Sources(str(source)))
+    (spec,) = pipeline.stages
+    prompt = pipeline.chat(ChatInput([ChatMessage("user", list(parts))]), [SamplingParams()])[0].updates[0]
+    forced = {"logit_bias": dict.fromkeys(spec.tokenize("a", []).token_ids, 1000.0), "max_tokens": decodes + 1}
+    logits = []
+    for where in ((load_platform("cpu"), torch.float32), (platform, dtype)):
+        stage = stage_of(spec, *where, context=len(prompt.inputs.token_ids) + decodes)
+        stage.submit("a", prompt, EndInput(), hidden_from=0, **forced)
+        stage.drain()
+        logits.append(stage.model.logits(stage.hidden("a")).cpu())
+    expected, actual = logits
+    assert len(actual) == len(prompt.inputs.token_ids) + decodes
+    torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) * logit_bound(dtype))
+
+
+def check_command(device, only, *flags):
+    """The rows of `omnirt check --emulate`, from a process that has no stand-in of its own."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    command = [*OMNIRT, "check", "--device", device, "--emulate", "--only", only, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    lines = done.stdout.splitlines()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert lines[0].startswith(f"EMULATED: no {device} hardware") and lines[-1] == f"{device} (emulated): passed"
+    return lines[3:-1]

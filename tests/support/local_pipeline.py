@@ -1,0 +1,87 @@
+"""A whole pipeline in this process: the worker's router, with its steps taken by hand."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.pipelines.base import StageSetup
+from omnirt.protocol.stage import Append, AudioChunk, Frames, Snapshot, TextDelta
+from omnirt.protocol.worker import AddRequest
+from omnirt.runner.input_processor import StageFeeder
+from omnirt.worker.router import Router
+
+
+class Routed:
+    def __init__(self, pipeline, platform, dtype, models=None, rows=256, context=1024, blocks=None, slots=8, **more):
+        self.models = models or [spec.load(platform, dtype) for spec in pipeline.stages]
+        scheduler_config = SchedulerConfig(
+            slots, rows, context, blocks or slots * context // platform.block_size, **more
+        )
+        setup = StageSetup(platform, dtype, scheduler_config, lambda: None)
+        self.stages = {index: setup.runner(model) for index, model in enumerate(self.models)}
+        self._router = Router(
+            self.stages, lambda stage, options: StageFeeder(pipeline.stages[stage].input_processor(options)), None
+        )
+        self._items, self.finishes = defaultdict(list), defaultdict(dict)
+        for stage in self.stages.values():
+            stage.poll = partial(self._overheard, stage.poll)
+        self._media, self._read = defaultdict(list), defaultdict(list)
+        if len(self.stages) > 1:
+            self.stages[1].update = partial(self._given, self.stages[1].update)
+
+    def _given(self, take, name, update):
+        self._media[name] += update.inputs.media if isinstance(update, Append) else []
+        self._read[name] += update.payload.get("tokens", []) if isinstance(update, Append | Snapshot) else []
+        take(name, update)
+
+    def _overheard(self, poll):
+        outputs = poll()
+        for output in outputs:
+            self._items[output.request_id] += output.items
+        return outputs
+
+    def start(self, name, route):
+        self._router.expect(AddRequest(name, route))
+        self._router.begin(name)
+
+    def step(self, *stages):
+        """One step of the most urgent of these stages, or of all. False if none had anything to do."""
+        due = [index for index in self._router.by_urgency() if not stages or index in stages]
+        for stage in map(self.stages.get, due):
+            if (step := stage.start_step()) is not None:
+                stage.run_step(step)
+                stage.finish_step(step)
+                break
+        for index, output in self._router.collect().outputs:
+            if finish := output.finish:
+                assert not finish.failed, finish.traceback or finish.message
+                self.finishes[output.request_id][index] = finish
+        return bool(due)
+
+    def drain(self, *stages):
+        for _ in range(10_000):
+            if not self.step(*stages):
+                return
+        raise AssertionError("the stages never came to rest")
+
+    def idle(self):
+        return not len(self._router) and not any(s.load().running or s.load().blocks_used for s in self.stages.values())
+
+    def tokens(self, name):
+        return [item.token_id for item in self._items[name] if isinstance(item, TextDelta)]
+
+    def codes(self, name):
+        return [frame for item in self._items[name] if isinstance(item, Frames) for frame in item.data.tolist()]
+
+    def hidden(self, name):
+        """What the second stage was given as media."""
+        return torch.cat([torch.empty(0), *(media.data.cpu() for media in self._media[name])])
+
+    def read(self, name):
+        """The tokens that the second stage was given to speak."""
+        return self._read[name]
+
+    def audio(self, name):
+        return torch.cat([item.samples for item in self._items[name] if isinstance(item, AudioChunk)])

@@ -1,0 +1,197 @@
+"""MiniCPM-o's last stage by hand, and the checks of it that every platform passes."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.token2wav.voices import Voice, Voices
+from omnirt.models.minicpm_o.code2wav import Code2WavSpec
+from omnirt.models.minicpm_o.tiny_code2wav import write_code2wav
+from omnirt.protocol.inputs import ReferenceAudio
+from omnirt.protocol.stage import Finish, Frames, SamplingParams, Snapshot, StageMetadata, StageOutput
+from omnirt.runner.input_processor import StageFeeder
+from omnirt.testing.driver import Driver
+from tests.support.cosyvoice3_vocoder import REAL_KERNELS
+from tests.support.paths import DATA
+
+GOLDEN = DATA / "minicpm_o"
+RECORDED_SIZES = REAL_KERNELS | {"blocks": 2, "up_blocks": 2, "depth": 2}
+REAL_SIZES = REAL_KERNELS | {"encoder_width": 512, "blocks": 6, "up_blocks": 4, "encoder_ff": 2048}
+REAL_SIZES |= {"width": 512, "depth": 16, "heads": 8, "head_dim": 64, "mlp_ratio": 4, "hift_channels": 512}
+# The codes of the voice, and of each unit. The caches are trimmed in another way for a voice of less than 2 s.
+RECORDED = {"long": (60, [7, 25, 25, 25, 25, 24]), "brief": (20, [25, 25, 25, 25, 0])}
+MEL_STRIDE, SOUND_STRIDE = 3, 7
+MEL_BOUND, SOUND_BOUND = 2e-5, 1e-4
+# The phase sums the pitch, so sound shows how that was rounded: by 2e-4 where the same pitch leaves 2e-7.
+OTHER_ROUNDING_BOUND = 1e-3
+REPEATS = [(request, repeat) for request in ("new", "running") for repeat in ("duplicate", "control-only")]
+FIRST, SECOND = "HT_ref_audio", "system_ref_audio"
+
+
+def spec_of(folder):
+    return Code2WavSpec(Checkpoint(str(folder)))
+
+
+def codes(seed, count):
+    return Frames(torch.from_numpy(np.random.default_rng(seed).integers(6561, size=count)))
+
+
+def turn_end(turn):
+    return StageMetadata({"turn_end": True, "turn": turn})
+
+
+def hum(seconds, period=20):
+    return 0.3 * np.sin(np.arange(round(24000 * seconds), dtype=np.float32) / period)
+
+
+def made_up_voice(length):
+    random = np.random.default_rng(length)
+    mel, speaker = (torch.from_numpy(random.standard_normal(shape, np.float32)) for shape in ((2 * length, 80), 192))
+    return Voice(codes(length, length).data, mel, speaker)
+
+
+def assert_close(actual, expected, bound=SOUND_BOUND):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
+
+
+class Stage(Driver):
+    """The runner behind its edge. The tests play the talker."""
+
+    def __init__(self, folder, platform, requests=8):
+        self.spec, self.links, self.sent, self._held = spec_of(folder), {}, {}, {}
+        model = self.spec.load(platform, torch.float32, requests)
+        super().__init__(model, platform, SchedulerConfig(requests, 256), torch.float32)
+        self.bound = SOUND_BOUND if platform.name == "cpu" else OTHER_ROUNDING_BOUND
+
+    @contextmanager
+    def noting_mels(self):
+        """By the seed of their request."""
+        mels, hift = defaultdict(list), self.model.hift
+
+        def noting(rows):
+            for row in rows:
+                mels[row.seed[0]].append(row.mel.cpu())
+            return hift(rows)
+
+        with mock.patch.object(self.model, "hift", noting):
+            yield mels
+
+    def open(self, name, voice=FIRST, seed=0, duplex=True):
+        self.runner.abort(name)
+        self.outputs.pop(name, None)
+        hop = self.spec.hop(2, voice, duplex, SamplingParams())
+        self._held[name] = self.runner.prepare(hop.prepare)
+        self.links[name], self.sent[name] = StageFeeder(self.spec.input_processor(hop.input_processor)), []
+        self.submit(name, seed=seed)
+
+    def unit(self, name, *items, epoch=0, **more):
+        updates = self.links[name].carry(StageOutput(name, epoch, list(items), "stop", **more))
+        self.sent[name] += updates
+        self.update(name, *updates)
+
+    def close(self):
+        for name in self.links:
+            self.runner.abort(name)
+
+    def sounds(self, name):
+        assert not any(output.finish and output.finish.failed for output in self.outputs[name])
+        return [audio.samples for audio in self.items(name)]
+
+    def alone(self, *units, **options):
+        """The sound of one turn."""
+        self.open("alone", **options)
+        for items in units[:-1]:
+            self.unit("alone", items)
+        self.unit("alone", units[-1], turn_end(0))
+        self.drain()
+        self.runner.abort("alone")
+        return self.sounds("alone")
+
+
+def assert_matches_the_makers(folder, platform):
+    """Both recorded turns in one batch."""
+    theirs = load_file(GOLDEN / "code2wav.safetensors")
+    stage = Stage(write_code2wav(folder, **RECORDED_SIZES), platform)
+    voices = Voices(lambda samples: made_up_voice(len(samples)))
+    with stage.noting_mels() as mels, mock.patch.object(stage.model, "_voices", voices):
+        for seed, (name, (length, units)) in enumerate(RECORDED.items()):
+            stage.open(name, ReferenceAudio(np.zeros(length, np.float32)), seed)
+            for index, count in enumerate(units, 1):
+                stage.unit(name, codes(index, count), *[turn_end(0)] * (index == len(units)))
+        stage.drain()
+    for seed, name in enumerate(RECORDED):
+        sounds = stage.sounds(name)
+        assert list(map(len, sounds)) == theirs[f"{name}.lengths"].tolist()
+        assert_close(torch.cat(mels[seed])[::MEL_STRIDE], theirs[f"{name}.mel"], MEL_BOUND)
+        assert_close(torch.cat(sounds)[::SOUND_STRIDE], theirs[f"{name}.sound"], OTHER_ROUNDING_BOUND)
+
+
+def assert_a_batch_matches_each_alone(stage, reference):
+    """Voices, the lengths of the caches and the sizes of the windows all differ within a step."""
+    turns = {
+        "early": ({"voice": FIRST, "seed": 1}, [codes(1, 25), codes(2, 25), codes(3, 25), codes(4, 2)]),
+        "short": ({"voice": SECOND, "seed": 2}, [codes(5, 6), codes(6, 24)]),
+        "cloned": ({"voice": ReferenceAudio(hum(1.0)), "seed": 3}, [codes(7, 1)]),
+    }
+    with stage.noting_mels() as mels:
+        for name, (options, units) in turns.items():
+            stage.open(name, **options)
+            for items in units[:-1]:
+                stage.unit(name, items)
+            stage.unit(name, units[-1], turn_end(0), finish=Finish("stop"))
+            stage.step(2 if name == "early" else 0)
+        stage.step()
+        assert [len(stage.sounds(name)) for name in turns] == [3, 1, 1]
+        stage.drain()
+    assert stage.holds() == (0, 0)
+    for name, (options, units) in turns.items():
+        with reference.noting_mels() as alone:
+            assert_close(stage.sounds(name), reference.alone(*units, **options), stage.bound)
+        assert_close(mels[options["seed"]], alone[options["seed"]], MEL_BOUND)
+        assert stage.finish(name).usage.prompt_tokens == sum(len(items.data) for items in units)
+
+
+def assert_a_repeated_turn_end_replays_nothing(stage, request, repeat):
+    """`request` is "new" if it has yet to take the terminal chunk, and "running" if that is in flight."""
+    stage.open("call")
+    stage.unit("call", codes(0, 9), turn_end(0))
+    step = stage.runner.start_step() if request == "running" else None
+    next_turn = 1 if repeat == "duplicate" else 2
+    stage.unit("call", turn_end(next_turn - 1))
+    stage.complete(step)
+    stage.drain()
+    (terminal,) = stage.sounds("call")
+    assert len(terminal) == (9 + 3) * 960 and stage.sent["call"][1:] == [Snapshot()]
+    assert [len(output.items) for output in stage.outputs["call"] if output.end] == [1, 0]  # It was consumed.
+
+    stage.unit("call", codes(0, 9), turn_end(next_turn))
+    stage.drain()
+    places = [(sent.payload["epoch"], sent.payload["sequence"]) for sent in stage.sent["call"] if sent.payload]
+    assert places == [(0, 0), (1, 0)]
+    assert_close(stage.sounds("call"), [terminal] * 2, 1e-6)  # It began from the voice, not from the turn before.
+    stage.close()
+
+
+def assert_nobody_gets_anothers_voice(stage):
+    """They differ in nothing else. One leaves and one is interrupted, so that the rows change places."""
+    voices, units = {"a": FIRST, "b": SECOND, "c": ReferenceAudio(hum(1.0))}, (codes(0, 5), codes(1, 4))
+    alone = {name: stage.alone(*units, voice=voice) for name, voice in voices.items()}
+    assert all((alone[a][1] - alone[b][1]).abs().max() > 10 * OTHER_ROUNDING_BOUND for a, b in ("ab", "bc", "ca"))
+    for name, voice in voices.items():
+        stage.open(name, voice)
+        stage.unit(name, units[0])
+    stage.step()
+    stage.runner.abort("a")
+    stage.unit("b", units[0], epoch=1)
+    stage.unit("b", units[1], turn_end(1), epoch=1)
+    stage.unit("c", units[1], turn_end(0))
+    stage.drain()
+    for name, expected in {"a": alone["a"][:1], "b": alone["b"][:1] + alone["b"], "c": alone["c"]}.items():
+        assert_close(stage.sounds(name), expected, stage.bound)
+    stage.close()
