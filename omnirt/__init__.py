@@ -1,7 +1,7 @@
-"""One runtime for models that hear, see, answer and speak.
+"""omnirt serves omni-modal models: text, audio, images and video, in and out.
 
-The names in `__all__` are the public Python API. Every submodule is private, except what the author of a platform
-uses: `omnirt.backend` and `omnirt.testing.contract.Contract`.
+The names in `__all__` are the public Python API. Submodules are private, except for the two things that a platform's
+author needs: `omnirt.backend` and `omnirt.testing.contract.Contract`.
 """
 
 import os
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` and the media decoders do not wait for torch.
-_HOMES = {
+_LAZY_EXPORTS = {
     "AsyncOmni": "api.async_omni",
     "Omni": "api.omni",
     "Picture": "engine.outputs",
@@ -49,8 +49,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _LAZY_EXPORTS:
             raise AttributeError(f"module 'omnirt' has no attribute {name!r}")
-        if find_spec("torch_npu"):  # If it cannot load, `import torch` would fail. Choosing a platform loads it.
+        if find_spec("torch_npu"):  # A broken one would fail `import torch`, so leave loading it to its platform.
             os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-        return getattr(import_module(f"omnirt.{_HOMES[name]}"), name)
+        return getattr(import_module(f"omnirt.{_LAZY_EXPORTS[name]}"), name)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from omnirt.engine.engine import ChatOptions, Engine, SpeechOptions
 from omnirt.engine.outputs import (
     Events,
     Picture,
@@ -30,10 +29,10 @@ from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.diffusion import Attachment
-from omnirt.protocol.inputs import ReasoningEffort, TranscriptionParams
+from omnirt.protocol.inputs import ChatOptions, InlineVoice, ReasoningEffort, SpeechOptions, TranscriptionParams
 from omnirt.protocol.stage import AudioChunk, TextDelta
 from omnirt.services.diffusion import ImageGenerationRequest, VideoGenerationRequest
-from omnirt.services.voices.library import InlineVoice
+from omnirt.services.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ Timestamps = Literal["none", "segment", "word"]
 
 
 class AsyncOmni:
-    """A pipeline in a worker process, without HTTP. Use it with `async with`, from one event loop."""
+    """Runs a model in worker processes, without a server. Use it with `async with`, from one event loop."""
 
     def __init__(
         self,
@@ -73,28 +72,29 @@ class AsyncOmni:
         self._sources = sources_required(self._deployment, sources)
         self._policy = UrlPolicy(allow_private_media_urls, Path(root) if root else None)
         self._data_dir = None if data_dir is None else Path(data_dir).absolute()
-        self._running: Engine | None = None
+        self._running: Runtime | None = None
         for line in self._deployment.ignored_keys:
-            logger.warning("not honoured: %s", line)
+            logger.warning("ignored: %s", line)
 
     async def __aenter__(self) -> Self:
         if self._running is None:
-            engine = await asyncio.to_thread(
-                Engine, self._sources, self._deployment, self._platform, policy=self._policy, data_dir=self._data_dir
+            runtime = await asyncio.to_thread(
+                Runtime, self._sources, self._deployment, self._platform, policy=self._policy, data_dir=self._data_dir
             )
-            await asyncio.to_thread(engine.download)
-            await engine.start()
-            self._running = engine
+            await asyncio.to_thread(runtime.download)
+            await runtime.start()
+            self._running = runtime
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        engine, self._running = self._running, None
-        if engine is not None:
-            await engine.aclose()
+        runtime, self._running = self._running, None
+        if runtime is not None:
+            await runtime.aclose()
 
     def voices(self) -> list[str]:
-        """The default comes first."""
-        return self._engine.voices()
+        """The model's own voices and the stored ones, with the default first."""
+        library = self._runtime.voices
+        return library.names(library.stored())
 
     async def chat(
         self,
@@ -105,7 +105,7 @@ class AsyncOmni:
         reasoning_effort: ReasoningEffort | None = None,
         normalize: bool = True,
     ) -> Reply:
-        """Answer messages in OpenAI's form; with a `voice`, in speech as well."""
+        """Answer messages in OpenAI's format. With a `voice`, the reply is also spoken."""
         options = ChatOptions(voice=voice, reasoning_effort=reasoning_effort, normalize=normalize)
         return to_reply([event async for event in self._chat(messages, sampling, options)], voice is not None)
 
@@ -118,17 +118,17 @@ class AsyncOmni:
         reasoning_effort: ReasoningEffort | None = None,
         normalize: bool = True,
     ) -> AsyncGenerator[str | Speech | Reply, None]:
-        """Text and speech as they are made, and last the whole reply. Closing the stream stops the work."""
-        seen = []
+        """Yield text and speech as they are generated, then the whole reply. Closing the stream aborts the request."""
+        received = []
         options = ChatOptions(voice=voice, streamed=True, reasoning_effort=reasoning_effort, normalize=normalize)
         async with aclosing(self._chat(messages, sampling, options)) as events:
             async for event in events:
-                seen.append(event)
+                received.append(event)
                 if isinstance(event, TextDelta) and event.text:
                     yield event.text
                 elif isinstance(event, AudioChunk):
                     yield to_speech([event])
-        yield to_reply(seen, voice is not None)
+        yield to_reply(received, voice is not None)
 
     async def speak(
         self,
@@ -142,14 +142,14 @@ class AsyncOmni:
         x_vector_only_mode: bool = False,
         normalize: bool = True,
     ) -> Speech:
-        """`ref_audio`, a media file's content or its path, is a voice to clone in place of `voice`."""
+        """Synthesize speech. `ref_audio`, a media file's content or path, is a voice to clone in place of `voice`."""
         if ref_audio is None and ref_text is not None:
             raise InvalidRequestError("it is the transcript of ref_audio; give that too", "ref_text")
-        if instructions and not self._engine.pipeline.takes_instructions:
-            logger.warning("not honoured: this pipeline takes no instructions")
-        speaker = voice if ref_audio is None else InlineVoice(await _content(ref_audio), ref_text)
+        if instructions and not self._runtime.engine.info.takes_instructions:
+            logger.warning("ignored: instructions, which this pipeline does not take")
+        speaker = voice if ref_audio is None else InlineVoice(await _read_file(ref_audio), ref_text)
         options = SpeechOptions(speaker, instructions, x_vector_only_mode, seed, normalize=normalize)
-        return to_speech([event async for event in self._engine.speak(text, options)])
+        return to_speech([event async for event in self._runtime.engine.speak(text, options)])
 
     async def transcribe(
         self,
@@ -161,46 +161,49 @@ class AsyncOmni:
         timestamps: Timestamps = "none",
         languages: Sequence[str] = (),
     ) -> Transcript:
-        """`audio` is a media file's content or its path."""
+        """Transcribe or translate `audio`, which is a media file's content or path."""
         if timestamps not in ("none", "segment", "word"):
             raise InvalidRequestError(f"{timestamps!r} is none of 'none', 'segment' and 'word'", "timestamps")
         options = TranscriptionParams(language, prompt, translate, timestamps, tuple(languages))
-        events = self._engine.transcribe(await asyncio.to_thread(_recording, audio), options, {})
+        events = self._runtime.engine.transcribe(await asyncio.to_thread(_path_or_content, audio), options, {})
         return to_transcript([event async for event in events])
 
     async def generate_image(self, prompt: str, **options: Any) -> Picture:
-        """`options` are fields of /v1/images/generations, such as `size` and `seed`."""
-        wishes, diffusion = validate(ImageGenerationRequest, {"prompt": prompt, **options}), self._engine.diffusion
-        commission, seed = await diffusion.validate("image", wishes.to_params()), diffusion.seed(wishes.seed)
-        return to_picture([event async for event in diffusion.generate(commission, seed)], seed)
+        """Generate an image. `options` are fields of /v1/images/generations, such as `size` and `seed`."""
+        request = validate(ImageGenerationRequest, {"prompt": prompt, **options})
+        diffusion = self._runtime.diffusion
+        validated = await diffusion.validate("image", request.to_params())
+        seed = diffusion.seed(request.seed)
+        return to_picture([event async for event in diffusion.generate(validated, seed)], seed)
 
     async def generate_video(self, prompt: str, *, references: References = (), **options: Any) -> Video:
-        """`references` are media files' contents or paths, and `options` are fields of /v1/videos."""
-        wishes, videos = validate(VideoGenerationRequest, {"prompt": prompt, **options}), self._engine.videos
+        """Generate a video. `references` are media files' contents or paths; `options` are fields of /v1/videos."""
+        request = validate(VideoGenerationRequest, {"prompt": prompt, **options})
+        videos = self._runtime.videos
+        files = [references] if isinstance(references, bytes | str | os.PathLike) else references
         attachments = []
-        async with videos.reserve() as place:
-            for index, file in enumerate(
-                [references] if isinstance(references, bytes | str | os.PathLike) else references
-            ):
+        async with videos.reserve() as reservation:
+            for index, file in enumerate(files):
                 param = f"references[{index}]"
-                attachments.append(Attachment(await place.new_reference(param, await _content(file)), param))
-            return await videos.make(place, wishes.to_params(attachments), wishes.seed)
+                attachments.append(Attachment(await reservation.new_reference(param, await _read_file(file)), param))
+            return await videos.make(reservation, request.to_params(attachments), request.seed)
 
     @property
-    def _engine(self) -> Engine:
+    def _runtime(self) -> Runtime:
         if self._running is None:
             raise EngineError("the pipeline is not running; use it inside `with` or `async with`")
         return self._running
 
     def _chat(self, messages: Messages, sampling: Sampling | None, options: ChatOptions) -> Events:
-        if options.reasoning_effort not in (None, *(efforts := get_args(ReasoningEffort))):
+        efforts = get_args(ReasoningEffort)
+        if options.reasoning_effort not in (None, *efforts):
             raise InvalidRequestError(f"it must be one of {', '.join(efforts)}", "reasoning_effort")
         options = replace(options, sampling=validate(Sampling, sampling or {}).given())
-        return self._engine.chat(validate(Conversation, {"messages": messages}).messages, options)
+        return self._runtime.engine.chat(validate(Conversation, {"messages": messages}).messages, options)
 
 
-def _recording(file: bytes | PathLike) -> bytes | Path:
-    """A regular file is left on disk, for the decoder to read piece by piece."""
+def _path_or_content(file: bytes | PathLike) -> bytes | Path:
+    """Return a regular file's path, so that the decoder can stream it from disk, and the content of anything else."""
     if isinstance(file, bytes):
         return file
     with Path(file).open("rb") as stream:
@@ -208,5 +211,5 @@ def _recording(file: bytes | PathLike) -> bytes | Path:
         return path if path.is_file() and path.stat().st_size else stream.read()
 
 
-async def _content(file: bytes | PathLike) -> bytes:
+async def _read_file(file: bytes | PathLike) -> bytes:
     return file if isinstance(file, bytes) else await asyncio.to_thread(Path(file).read_bytes)

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Omni:
-    """A pipeline in a worker process, loaded when this returns. Calls from several threads are batched together."""
+    """Runs a model in worker processes, without a server. The model is loaded when the constructor returns.
+
+    The methods are those of `AsyncOmni`, but they block. Calls from several threads are batched together.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Omni:
         self.close()
 
     def close(self) -> None:
-        """End the worker. Calls in progress raise `EngineError`."""
+        """Stop the workers. Calls in progress raise `EngineError`."""
 
         async def shut_down() -> None:
             await self._omni.__aexit__()
@@ -108,7 +111,7 @@ class Omni:
             while (event := self._wait(anext(stream, None))) is not None:
                 yield event
         finally:
-            # Not awaited: the collector may close this generator on any thread, the loop's own included.
+            # Do not wait: the garbage collector may close this generator on any thread, even the loop's.
             if not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(stream.aclose(), self._loop)
 
@@ -171,4 +174,4 @@ class Omni:
         try:
             return future.result()
         finally:
-            future.cancel()  # Ctrl-C stops the work too.
+            future.cancel()  # Ctrl-C aborts the request too.

@@ -1,4 +1,4 @@
-"""`omnirt serve`."""
+"""The `omnirt serve` command: it builds the runtime and runs the HTTP server on it."""
 
 import ipaddress
 import logging
@@ -58,11 +58,11 @@ def serve(
     otlp_traces_endpoint: Annotated[
         str | None, Option(help="Send spans to this OTLP/HTTP URL, such as http://collector:4318/v1/traces.")
     ] = None,
-    omni: Annotated[bool, Option("--omni", hidden=True)] = False,  # Always so; vLLM-Omni's commands carry both.
+    omni: Annotated[bool, Option("--omni", hidden=True)] = False,  # This and the next are vLLM-Omni's, and do nothing.
     log_stats: Annotated[bool, Option("--log-stats", hidden=True)] = False,
 ) -> None:
     """Serve a model, or a cascade of --asr, --llm and --tts, through the OpenAI API."""
-    origins, hosts = tuple(map(_origin, allowed_origin or ())), tuple(map(_host, allowed_host or ()))
+    origins, hosts = tuple(map(_parse_origin, allowed_origin or ())), tuple(map(_parse_host, allowed_host or ()))
     if api_key is None and os.environ.get("OMNIRT_API_KEY") == "":
         raise ConfigError("OMNIRT_API_KEY is empty, which would let anyone call; give it a key, or unset it")
     raise_soft_limit()
@@ -71,7 +71,8 @@ def serve(
     logger.info("Starting omnirt")
     from omnirt.engine.workers.prespawn import adopt_or_dismiss, prespawn_worker
 
-    with _failure_logged(log_format), prespawn_worker() as early, ExitStack() as stack:
+    with _log_failure(log_format), prespawn_worker() as prespawned, ExitStack() as stack:
+        # The heavy imports come after the worker has been spawned, so that both processes import torch at once.
         with gc_paused():
             from omnirt.engine.planning.deployment import sources_required
             from omnirt.platforms.discovery import load_platform
@@ -79,19 +80,19 @@ def serve(
             platform = load_platform(flags.device)
             deployment, sources = flags.resolve(platform.name)
             for line in deployment.ignored_keys:
-                logger.warning("Not honoured: %s", line)
-            adopt_or_dismiss(early, deployment, platform)
+                logger.warning("Ignored: %s", line)
+            adopt_or_dismiss(prespawned, deployment, platform)
 
             import uvloop
 
-            from omnirt.engine.engine import Engine
             from omnirt.engine.observability.spans import exporting_spans
             from omnirt.media.fetch import UrlPolicy
             from omnirt.server import run
+            from omnirt.services.runtime import Runtime
 
             stack.enter_context(exporting_spans(otlp_traces_endpoint))
-            listener = stack.enter_context(run.bind(host, port))
-            engine = Engine(
+            server_socket = stack.enter_context(run.bind(host, port))
+            runtime = Runtime(
                 sources_required(deployment, sources),
                 deployment,
                 platform,
@@ -99,38 +100,42 @@ def serve(
                 name=served_model_name,
                 data_dir=data_dir,
                 init_timeout_s=init_timeout,
-                progress=logger.info,
-                early=early,
+                prespawned=prespawned,
             )
-        for line in describe(engine.plan):
+        for line in describe(runtime.engine.memory_plan):
             logger.info(line.capitalize()[0] + line[1:])
-        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
+        url_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        if ":" in url_host:
+            url_host = f"[{url_host}]"
+        url = f"http://{url_host}:{server_socket.getsockname()[1]}"
         logger.info("Starting at %s", url)
-        example = _example(url, engine.pipeline.tasks, engine.library.has_default(), bool(api_key))
-        last_line = f"Ready at {url}  Try: {example}"
-        # Such a server has no other protection than that only this machine reaches it.
-        local = not api_key and ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        names = (*hosts, host.lower()) if hosts or local else None
-        options = ServerOptions(api_key, audio_stream_form, speech_format, origins, drain_timeout, names)
-        uvloop.run(run.serve(engine, options, listener, lambda: logger.info(last_line)))
+        example = _example_command(url, runtime.engine.info.tasks, runtime.voices.has_default(), bool(api_key))
+        ready_message = f"Ready at {url}  Try: {example}"
+        # A loopback server without a key relies on being local, so it checks Host headers against DNS rebinding.
+        local = not api_key and ipaddress.ip_address(server_socket.getsockname()[0]).is_loopback
+        allowed_hosts = (*hosts, host.lower()) if hosts or local else None
+        options = ServerOptions(api_key, audio_stream_form, speech_format, origins, drain_timeout, allowed_hosts)
+        uvloop.run(run.serve(runtime, options, server_socket, lambda: logger.info(ready_message)))
 
 
-def _origin(given: str) -> str:
-    if origin := given if given == "*" else normal_origin(given):
+def _parse_origin(value: str) -> str:
+    origin = value if value == "*" else normal_origin(value)
+    if origin:
         return origin
-    cause = f"{given!r} is no origin; give a scheme, a host and no path, such as https://app.example:8443"
+    cause = f"{value!r} is no origin; give a scheme, a host and no path, such as https://app.example:8443"
     raise BadParameter(cause, param_hint="--allowed-origin")
 
 
-def _host(given: str) -> str:
-    if name := given if given == "*" else host_name(given) or host_name(f"[{given}]"):
+def _parse_host(value: str) -> str:
+    name = value if value == "*" else host_name(value) or host_name(f"[{value}]")
+    if name:
         return name
-    raise BadParameter(f"{given!r} is no host name; give one such as ai.example", param_hint="--allowed-host")
+    raise BadParameter(f"{value!r} is no host name; give one such as ai.example", param_hint="--allowed-host")
 
 
 @contextmanager
-def _failure_logged(log_format: logs.Format) -> Iterator[None]:
+def _log_failure(log_format: logs.Format) -> Iterator[None]:
+    """With JSON logs, report a fatal error as a log record too."""
     try:
         yield
     except OmnirtError as error:
@@ -140,19 +145,20 @@ def _failure_logged(log_format: logs.Format) -> Iterator[None]:
         raise Exit(1) from None
 
 
-def _example(url: str, tasks: Collection[str], has_voice: bool, keyed: bool) -> str:
-    curl = 'curl -H "Authorization: Bearer $OMNIRT_API_KEY"' if keyed else "curl"
+def _example_command(url: str, tasks: Collection[str], has_voice: bool, has_key: bool) -> str:
+    """A curl command that works on this server."""
+    curl = 'curl -H "Authorization: Bearer $OMNIRT_API_KEY"' if has_key else "curl"
     if "video" in tasks:
         return f"{curl} {url}/v1/videos/sync -F 'prompt=A fox runs through snow' -o fox.mp4"
     if "image" in tasks:
         fields = '"prompt": "A fox in snow", "response_format": "file"'
         return f"{curl} {url}/v1/images/generations -d '{{{fields}}}' -o fox.png"
-    if "chat" in tasks:  # Without a limit, a tiny random model would write until its context is full.
+    if "chat" in tasks:  # Without a limit, a tiny random model would generate until its context is full.
         fields = '"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100'
         return f"{curl} {url}/v1/chat/completions -d '{{{fields}}}'"
     if "speech" in tasks and has_voice:
         return f"""{curl} {url}/v1/audio/speech -d '{{"input": "Hello", "response_format": "wav"}}' -o hello.wav"""
-    if "speech" in tasks:  # Through a pipe, since a recording is too long for an argument.
+    if "speech" in tasks:  # A recording is too long for an argument, so it goes through a pipe.
         fields = '"input": "Hello", "response_format": "wav", "x_vector_only_mode": true, "ref_audio": "data:;base64,'
         return f"""echo '{{{fields}'"$(base64 < speech.wav)"'"}}' | {curl} {url}/v1/audio/speech -d @- -o hello.wav"""
     return f"{curl} {url}/v1/audio/transcriptions -F file=@speech.wav"

@@ -1,7 +1,7 @@
-"""What the Python API returns, and how a request's events add up to it."""
+"""A request's event stream, and the results that the Python API and the routes collect from it."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -23,10 +23,12 @@ from omnirt.protocol.stage import (
 
 @dataclass(frozen=True, slots=True)
 class Done:
+    """The last event of a request."""
+
     reason: EndReason
-    usage: Usage  # of the stage that answers
+    usage: Usage  # of the task's main stage
     stages: Mapping[int, Finish]
-    input_audio_s: float  # the length of the request's audio
+    input_audio_s: float  # the length of the request's input audio
 
 
 Events = AsyncGenerator[OutputItem | Done, None]
@@ -35,16 +37,20 @@ Events = AsyncGenerator[OutputItem | Done, None]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Speech:
+    """Generated audio."""
+
     samples: NDArray[np.float32]  # mono, in [-1, 1]
     sample_rate: int
-    finish_reason: Literal["stop", "length"] | None = None  # None for a piece of a stream
+    finish_reason: Literal["stop", "length"] | None = None  # None for a chunk of a stream
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The result of a chat."""
+
     text: str
     token_ids: list[int]
-    logprobs: list[Logprob]  # empty unless asked for
+    logprobs: list[Logprob]  # empty unless requested
     speech: Speech | None
     finish_reason: Literal["stop", "length"]
     usage: Usage
@@ -53,20 +59,26 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
+    """The result of a transcription."""
+
     text: str
-    language: str | None  # the English name of the one spoken most; None if nobody spoke
+    language: str | None  # the English name of the most spoken language; None if there was no speech
     duration: float
     segments: list[Segment]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Picture:
+    """A generated image."""
+
     pixels: NDArray[np.uint8]  # [height, width, 3] in RGB
     seed: int
 
 
 @dataclass(frozen=True, slots=True)
 class Video:
+    """A generated video."""
+
     mp4: bytes = field(repr=False)
     width: int
     height: int
@@ -75,26 +87,26 @@ class Video:
     seed: int
 
 
-SILENCE = Speech(np.zeros(0, np.float32), 24000)
+_EMPTY_SPEECH_RATE = 24000
 
 
 def to_speech(events: Iterable[OutputItem | Done]) -> Speech:
     events = list(events)
-    pieces = [event for event in events if isinstance(event, AudioChunk)]
+    chunks = [event for event in events if isinstance(event, AudioChunk)]
     reason = next((event.reason for event in events if isinstance(event, Done)), None)
-    if not pieces:
-        return replace(SILENCE, finish_reason=reason)
-    return Speech(np.concatenate([piece.samples.numpy() for piece in pieces]), pieces[0].sample_rate, reason)
+    if not chunks:
+        return Speech(np.zeros(0, np.float32), _EMPTY_SPEECH_RATE, reason)
+    return Speech(np.concatenate([chunk.samples.numpy() for chunk in chunks]), chunks[0].sample_rate, reason)
 
 
-def to_reply(events: list[OutputItem | Done], spoken: bool) -> Reply:
+def to_reply(events: list[OutputItem | Done], with_speech: bool) -> Reply:
     done, texts = events[-1], [event for event in events if isinstance(event, TextDelta)]
     assert isinstance(done, Done)
     return Reply(
         "".join(text.text for text in texts),
         [text.token_id for text in texts if text.token_id is not None],
         [text.logprob for text in texts if text.logprob],
-        to_speech(events) if spoken else None,
+        to_speech(events) if with_speech else None,
         done.reason,
         done.usage,
         "".join(event.text for event in events if isinstance(event, ReasoningDelta)),
@@ -110,7 +122,8 @@ def to_transcript(events: list[OutputItem | Done]) -> Transcript:
     done, segments = events[-1], [event for event in events if isinstance(event, Segment)]
     assert isinstance(done, Done)
     text = "".join(segment.text for segment in segments).strip()
-    seconds: dict[str, float] = {}
+    durations: dict[str, float] = {}
     for segment in segments:
-        seconds[segment.language] = seconds.get(segment.language, 0) + segment.end - segment.start
-    return Transcript(text, max(seconds, key=seconds.__getitem__, default=None), done.input_audio_s, segments)
+        durations[segment.language] = durations.get(segment.language, 0) + segment.end - segment.start
+    language = max(durations, key=durations.__getitem__, default=None)
+    return Transcript(text, language, done.input_audio_s, segments)

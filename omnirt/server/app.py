@@ -11,13 +11,12 @@ from starlette.responses import Response
 from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp
 
-from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
 from omnirt.server.http.bodies import json_response
 from omnirt.server.http.errors import error_response
 from omnirt.server.http.inbox import InboxSpace
-from omnirt.server.http.middleware import AdmissionMiddleware
 from omnirt.server.lifecycle import Lifecycle
+from omnirt.server.middleware import AdmissionMiddleware
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.route import Realtime
@@ -30,12 +29,14 @@ from omnirt.server.routes.speech_stream import speech_stream
 from omnirt.server.routes.transcription import TRANSCRIPTIONS, TRANSLATIONS, transcription
 from omnirt.server.routes.videos import video_routes
 from omnirt.server.routes.voices import voice_routes
+from omnirt.services.runtime import Runtime
 
 
-def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
-    card = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
-    card["tasks"] = sorted(engine.pipeline.tasks)
-    inbox_space = InboxSpace(engine.deployment.limits.max_upload_bytes)
+def create_app(runtime: Runtime, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
+    engine = runtime.engine
+    card = {"id": engine.info.name, "object": "model", "created": int(time.time()), "owned_by": "omnirt"}
+    card["tasks"] = sorted(engine.info.tasks)
+    inbox_space = InboxSpace(engine.limits.max_upload_bytes)
     realtime = Realtime(engine, inbox_space)
 
     async def models(request: Request) -> Response:
@@ -63,9 +64,9 @@ def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> 
         Route(TRANSLATIONS, partial(transcription, engine, True), methods=["POST"]),
         WebSocketRoute("/v1/realtime", realtime.serve),
         WebSocketRoute("/v1/duplex", realtime.serve),
-        *voice_routes(engine),
-        Route("/v1/images/generations", partial(images, engine), methods=["POST"]),
-        *video_routes(engine),
+        *voice_routes(runtime.voices),
+        Route("/v1/images/generations", partial(images, runtime.diffusion), methods=["POST"]),
+        *video_routes(engine, runtime.videos),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         *health_routes(engine, lifecycle, realtime.registry.usage),
@@ -75,4 +76,4 @@ def create_app(engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> 
     routes.append(openapi_route(routes))
     # Any other exception is left to the gate, which knows whether the response has begun.
     routed = ExceptionMiddleware(Router(routes), {HTTPException: unrouted})
-    return AdmissionMiddleware(routed, engine, options, lifecycle)
+    return AdmissionMiddleware(routed, runtime, options, lifecycle)

@@ -1,4 +1,4 @@
-"""Serves an engine until a signal ends it."""
+"""Serves a runtime until a signal ends it."""
 
 import asyncio
 import gc
@@ -12,7 +12,6 @@ from signal import SIGINT, SIGTERM
 
 import uvicorn
 
-from omnirt.engine.engine import Engine
 from omnirt.errors import ConfigError
 from omnirt.server.app import create_app
 from omnirt.server.http.connections import Connections, connection_limit
@@ -23,6 +22,7 @@ from omnirt.server.http.websocket import LARGEST_FRAME
 from omnirt.server.http.websocket_protocol import WebSocketProtocol
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
+from omnirt.services.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(engine: Engine, options: ServerOptions, listener: socket.socket, ready: Callable[[], None]) -> None:
-    lifecycle, limits = Lifecycle(), engine.deployment.limits
+async def serve(runtime: Runtime, options: ServerOptions, listener: socket.socket, ready: Callable[[], None]) -> None:
+    lifecycle, limits = Lifecycle(), runtime.engine.limits
     if (most := connection_limit(limits.max_connections)) < limits.max_connections:
         logger.warning("The limit on open files leaves room for %d connections; raise it with `ulimit -n`", most)
     connections = Connections(limits)
     config = uvicorn.Config(
-        create_app(engine, options, lifecycle),
+        create_app(runtime, options, lifecycle),
         http=partial(HttpProtocol, connections),  # type: ignore[arg-type]
         ws=partial(WebSocketProtocol, connections, Quota(_UNFINISHED_MESSAGE_BYTES)),  # type: ignore[arg-type]
         ws_max_size=LARGEST_FRAME,
@@ -84,20 +84,20 @@ async def serve(engine: Engine, options: ServerOptions, listener: socket.socket,
     deadline = 0.0
     async with AsyncExitStack() as loaded:
         try:
-            if await _load(engine, stopped):
-                loaded.push_async_callback(engine.aclose)
+            if await _load(runtime, stopped):
+                loaded.push_async_callback(runtime.aclose)
                 gc.freeze()  # Walking the libraries' objects would pause every stream.
                 lifecycle.phase = "serving"
-                engine.videos.start_sweeping()
+                runtime.videos.start_sweeping()
                 ready()
                 await _first(stopped, serving)
                 deadline = loop.time() + options.drain_timeout_s
                 await lifecycle.drain(options.drain_timeout_s, hurried)
                 await _first(
-                    idle := asyncio.create_task(engine.videos.idle()), hurried, within_s=deadline - loop.time()
+                    idle := asyncio.create_task(runtime.videos.idle()), hurried, within_s=deadline - loop.time()
                 )
                 idle.cancel()
-                await engine.videos.aclose()
+                await runtime.videos.aclose()
         finally:
             server.should_exit = True
             # The tail of a finished response may still be on its way to a slow reader.
@@ -107,13 +107,13 @@ async def serve(engine: Engine, options: ServerOptions, listener: socket.socket,
             await serving
 
 
-async def _load(engine: Engine, stopped: asyncio.Future[None]) -> bool:
+async def _load(runtime: Runtime, stopped: asyncio.Future[None]) -> bool:
     """False if a signal came first."""
-    await _first(downloading := asyncio.create_task(asyncio.to_thread(engine.download)), stopped)
+    await _first(downloading := asyncio.create_task(asyncio.to_thread(runtime.download)), stopped)
     if not downloading.done():
         os._exit(0)  # Its thread cannot be interrupted, and a worker that waits for its launch ends by itself.
     downloading.result()
-    await _first(starting := asyncio.create_task(engine.start()), stopped)
+    await _first(starting := asyncio.create_task(runtime.start()), stopped)
     starting.cancel()
     await asyncio.wait([starting])
     if starting.cancelled():

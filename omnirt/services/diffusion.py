@@ -11,26 +11,22 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from omnirt.config.schema import Deployment
 from omnirt.config.values import Integer, OneOrMore, Positive, PositiveReal, Real
+from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import Events
-from omnirt.engine.planning.memory import MemoryPlan
-from omnirt.engine.requests.admission import AdmissionRequest, RequestPlan
-from omnirt.engine.requests.stream import RequestManager
 from omnirt.engine.requests.validation import check_length
 from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.diffusion import DiffusionSpec, ValidatedRequest
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, Medium
-from omnirt.protocol.stage import Append, EndInput, RequestClass, SamplingParams, StageRequest, Update
 
-_MODELS = {"image": "Qwen-Image or Flux", "video": "MiniMax-H3 or Wan"}
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos"}
 _PROBES = 4  # requests whose files are looked at, each by a process, at once
 
 
 class DiffusionService:
-    def __init__(self, name: str, plan: MemoryPlan, deployment: Deployment, requests: RequestManager) -> None:
-        self._name, self._limits, self._requests = name, deployment.limits, requests
-        self._stage, last = len(plan.stages) - 1, plan.placement.specs[-1]
-        self._spec, settings = last if isinstance(last, DiffusionSpec) else None, deployment.stage(self._stage)
+    def __init__(self, engine: Engine, deployment: Deployment) -> None:
+        self._engine, self._limits = engine, engine.limits
+        self.stage, last = len(engine.info.stages) - 1, engine.memory_plan.placement.specs[-1]
+        self._spec, settings = last if isinstance(last, DiffusionSpec) else None, deployment.stage(self.stage)
         self.medium = self._spec.medium if self._spec else None
         self.slots = settings.num_replicas * settings.max_num_seqs if self._spec else 0  # requests at once
         # What a stored job names its model by: the same from any working directory, and under any served name.
@@ -40,8 +36,8 @@ class DiffusionService:
 
     def check_medium(self, medium: Medium) -> DiffusionSpec:
         if self._spec is None or self._spec.medium != medium:
-            cure = f"use {_ROUTES[self.medium]}" if self.medium else f"serve {_MODELS[medium]} for that"
-            raise InvalidRequestError(f"{self._name} makes no {medium}s; {cure}", "model", "unsupported")
+            hint = f"use {_ROUTES[self.medium]}" if self.medium else f"serve a model that generates {medium}s"
+            raise InvalidRequestError(f"{self._engine.info.name} makes no {medium}s; {hint}", "model", "unsupported")
         return self._spec
 
     async def validate(self, medium: Medium, brief: DiffusionParams) -> ValidatedRequest:
@@ -57,13 +53,8 @@ class DiffusionService:
 
     def generate(self, commission: ValidatedRequest, seed: int, admitted: bool = False) -> Events:
         """It is `admitted` if it has had its place in a queue already."""
-
-        async def planner(request_class: RequestClass) -> RequestPlan:
-            updates: list[Update] = [Append(payload=await commission.prepare_inputs()), EndInput()]
-            return RequestPlan([StageRequest(self._stage, SamplingParams(seed=seed % 2**64), updates, emits=True)])
-
         assert self.medium is not None
-        return self._requests.run(AdmissionRequest(self.medium, streamed=True, accepted=admitted), planner)
+        return self._engine.generate(self.medium, commission.prepare_inputs, seed, admitted)
 
 
 _SIZE = re.compile(r"\s*([1-9][0-9]{0,5})\s*[xX×*]\s*([1-9][0-9]{0,5})\s*")

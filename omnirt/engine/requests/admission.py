@@ -1,210 +1,253 @@
-"""Who gets in, in which class, and who waits: sessions, requests and audio streams."""
+"""Admission control: requests enter through `AdmissionController.admit`, and sessions through `admit_session`."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
 from omnirt.config.schema import Limits
 from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.requests.stream_admission import StreamPermit
+from omnirt.engine.requests.chat_utils import MessageParam
+from omnirt.engine.requests.stream_admission import StreamAdmission, StreamPermit
 from omnirt.engine.workers.pool import WorkerPool
 from omnirt.errors import OverloadedError, UnavailableError
 from omnirt.protocol.stage import RequestClass, StageRequest
 
 logger = logging.getLogger(__name__)
 
+# The bounds of a short request.
 SHORT_AUDIO_S = 15.0
-_ALIKE = 4  # More open requests of about one size are a bulk job.
-_LEAST_IN_WORKERS = 16
+_SHORT_PROMPT_CHARACTERS, _SHORT_OUTPUT_TOKENS = 1000, 32
+_SHORT_SPEECH_CHARACTERS = 200
+_SHORT_FILE_BYTES = 4 * 2**20
+
+_LONG_OUTPUT_TOKENS = 256
+_MAX_SIMILAR = 4  # More open requests of about the same size count as a bulk job.
+_MIN_WORKER_SLOTS = 16
 
 Size = Literal["short", "unknown", "long"]
 
 
+def chat_size(messages: Sequence[MessageParam], max_tokens: int | None, streamed: bool) -> Size:
+    if max_tokens and max_tokens > _LONG_OUTPUT_TOKENS and not streamed:
+        return "long"
+    texts = [message.content or "" for message in messages]
+    short_prompt = all(isinstance(text, str) for text in texts) and sum(map(len, texts)) <= _SHORT_PROMPT_CHARACTERS
+    return "short" if short_prompt and max_tokens and max_tokens <= _SHORT_OUTPUT_TOKENS else "unknown"
+
+
+def speech_size(text: str) -> Size:
+    return "short" if len(text) <= _SHORT_SPEECH_CHARACTERS else "long"
+
+
+def recording_size(file_bytes: int | None) -> Size:
+    return "long" if (file_bytes or 0) > _SHORT_FILE_BYTES else "short"
+
+
 @dataclass(frozen=True, slots=True)
 class AdmissionRequest:
-    """What is known of a request before its media is read."""
+    """What is known about a request before its media is read."""
 
     task: str
     size: Size = "long"
-    live: bool = False  # a session's
-    streamed: bool = False  # Its output is sent as it is made, so it cannot begin again once there is some.
-    playback_speed: float | None = None  # set when the client plays the audio as it comes
-    continues: bool = False  # That client is in the middle of an utterance.
-    may_queue: bool = False  # With no room to play it in time it becomes batch work, and is not refused.
-    accepted: bool = False  # It is made for a request, job or session that has been admitted already.
-    amount: int | None = None  # in the task's own unit: `max_tokens`, characters or bytes
+    live: bool = False  # It is part of a realtime session.
+    streamed: bool = False  # Its output is sent as it is generated, so it cannot be retried once there is some.
+    playback_speed: float | None = None  # Set if the client plays the audio as it arrives.
+    mid_utterance: bool = False  # That client is already playing the sentence before this one.
+    may_queue: bool = False  # If it cannot be generated in real time, run it as batch work instead of rejecting it.
+    already_admitted: bool = False  # It is part of a request, job or session that was admitted earlier.
+    amount: int | None = None  # its size in the task's own unit: `max_tokens`, characters or bytes
 
-    def is_like(self, other: "AdmissionRequest") -> bool:
+    def is_similar(self, other: "AdmissionRequest") -> bool:
         if (self.task, self.streamed) != (other.task, other.streamed):
             return False
         if self.amount is None or other.amount is None:
             return self.amount is other.amount
         return max(self.amount, other.amount) < 2 * min(self.amount, other.amount)
 
+    @property
+    def bulk_class(self) -> RequestClass:
+        """The request's class if it is one of many."""
+        return RequestClass.STANDARD if self.streamed or self.size == "short" else RequestClass.BATCH
+
 
 @dataclass(slots=True)
 class RequestPlan:
+    """The result of input processing."""
+
     stage_requests: list[StageRequest]
-    audio_s: float = 0.0  # of its input
+    audio_s: float = 0.0  # the length of the request's input audio
 
 
 Planner = Callable[[RequestClass], Awaitable[RequestPlan]]
+"""Runs input processing for one request."""
 
 
 @dataclass(eq=False, slots=True)
 class Admission:
-    """An admitted request."""
+    """An admitted request, and the capacity that it holds."""
 
-    demand: AdmissionRequest
+    request: AdmissionRequest
     request_class: RequestClass
     playback_speed: float | None
     plan: RequestPlan = field(default_factory=lambda: RequestPlan([]))
     permit: StreamPermit | None = None
     queued_s: float = 0.0
-    place: asyncio.Semaphore | None = None  # among the requests of its class and task that are in the workers
+    worker_slot: asyncio.Semaphore | None = None  # acquired from the slots of its task and class
     on_reclassify: Callable[[RequestClass], None] = lambda request_class: None
 
     @property
-    def is_small(self) -> bool:
-        """Whether it is, or may yet turn out, a short request."""
-        return self.demand.size != "long" and not self.playback_speed and self.plan.audio_s <= SHORT_AUDIO_S
+    def may_be_short(self) -> bool:
+        return self.request.size != "long" and not self.playback_speed and self.plan.audio_s <= SHORT_AUDIO_S
 
-    def leave_workers(self) -> None:
-        """Its output may still wait for a slow reader, who must not keep the next request out."""
-        place, self.place = self.place, None
-        if place is not None:
-            place.release()
-
-
-def _among_many(demand: AdmissionRequest) -> RequestClass:
-    return RequestClass.STANDARD if demand.streamed or demand.size == "short" else RequestClass.BATCH
+    def release_worker_slot(self) -> None:
+        """Call this once the workers are done, so that a client that reads slowly does not block the next request."""
+        if self.worker_slot is not None:
+            self.worker_slot.release()
+            self.worker_slot = None
 
 
 class AdmissionController:
+    """Decides which requests and sessions get in, gives each request its class, and queues it for the workers."""
+
     def __init__(
-        self, limits: Limits, max_sessions: int, slots: dict[str, int], worker_pool: WorkerPool, metrics: Metrics
+        self,
+        limits: Limits,
+        max_sessions: int,
+        task_slots: dict[str, int],
+        streams: StreamAdmission,
+        workers: WorkerPool,
+        metrics: Metrics,
     ) -> None:
-        """`slots` has, for each task, those of the stage that answers it."""
-        self.max_sessions, self.sessions = max_sessions, 0
-        self.streams = worker_pool.streams
-        self._limits, self._slots, self._fleet, self._metrics = limits, slots, worker_pool, metrics
-        self._tickets: set[Admission] = set()  # but for sessions'
-        # A worker looks at all its requests for each step, so it gets only enough of them to keep its slots full.
-        self._places: dict[tuple[str, RequestClass], asyncio.Semaphore] = {
-            (task, request_class): asyncio.Semaphore(max(_LEAST_IN_WORKERS, 2 * count))
-            for task, count in slots.items()
+        """`task_slots` says how many requests each task's main stage runs at once."""
+        self.streams = streams
+        self._limits, self._task_slots, self._workers, self._metrics = limits, task_slots, workers, metrics
+        self._max_sessions, self._sessions = max_sessions, 0
+        self._admissions: set[Admission] = set()  # Live requests are not counted.
+        # A worker looks at all its requests in each step, so it gets only enough of them to keep its batch full.
+        self._worker_slots: dict[tuple[str, RequestClass], asyncio.Semaphore] = {
+            (task, request_class): asyncio.Semaphore(max(_MIN_WORKER_SLOTS, 2 * count))
+            for task, count in task_slots.items()
             for request_class in RequestClass
             if request_class is not RequestClass.LIVE
         }
 
-    def open_session(self) -> None:
-        if self.sessions >= self.max_sessions:
-            held = f"all {self.max_sessions} realtime sessions are" if self.max_sessions > 1 else "the one session is"
-            cause = f"{held} in use; try again when a call has ended, or raise --max-sessions"
+    @asynccontextmanager
+    async def admit(self, request: AdmissionRequest, planner: Planner) -> AsyncIterator[Admission]:
+        """Wait until the request may go to the workers, or reject it.
+
+        Bulk requests wait before `planner` runs, so that they hold no decoded media while they are queued.
+        """
+        admission = Admission(request, self._classify(request), request.playback_speed)
+        async with AsyncExitStack() as stack:
+            if not request.live:
+                if not request.already_admitted:
+                    self._check_capacity(admission.request_class)
+                self._admissions.add(admission)
+                stack.callback(self._admissions.remove, admission)
+                stack.callback(admission.release_worker_slot)
+            if admission.request_class > RequestClass.INTERACTIVE:
+                await self._acquire_worker_slot(admission)
+            plan = await planner(admission.request_class)
+            if plan.audio_s and not request.live:
+                self.check_audio_capacity(plan.audio_s)
+                if plan.audio_s > SHORT_AUDIO_S and not request.playback_speed:
+                    admission.request_class = RequestClass.BATCH
+            admission.plan = plan
+            if request.playback_speed:
+                await self._admit_audio_stream(admission, request.playback_speed, stack)
+            if not (request.live or admission.permit or admission.worker_slot):
+                await self._acquire_worker_slot(admission)
+            yield admission
+
+    def admit_session(self) -> None:
+        limit = self._max_sessions
+        if self._sessions >= limit:
+            subject = f"all {limit} realtime sessions are" if limit > 1 else "the one session is"
+            cause = f"{subject} in use; try again when a session has ended, or raise --max-sessions"
             logger.warning("realtime session refused: %s", cause)
             self._metrics.session_refused()
-            raise OverloadedError(f"{cause}; duplex_session_capacity_exhausted: limit={self.max_sessions}")
-        self.sessions += 1
-        self._metrics.sessions_open.set(self.sessions)
+            raise OverloadedError(f"{cause}; duplex_session_capacity_exhausted: limit={limit}")
+        self._sessions += 1
+        self._metrics.sessions_open.set(self._sessions)
 
-    def close_session(self) -> None:
-        self.sessions -= 1
-        self._metrics.sessions_open.set(self.sessions)
+    def release_session(self) -> None:
+        self._sessions -= 1
+        self._metrics.sessions_open.set(self._sessions)
 
-    def check_room(self) -> None:
-        """Refuse now, before its body is read, a request that would be refused whatever its class."""
+    def check_capacity(self) -> None:
+        """Raise, and count a failure, if a request of any class would be rejected."""
         try:
-            self._check_room(RequestClass.INTERACTIVE)
+            self._check_capacity(RequestClass.INTERACTIVE)
         except (UnavailableError, OverloadedError) as error:
             self._metrics.failed("overloaded" if isinstance(error, OverloadedError) else "error")
             raise
 
     @property
     def holds_audio(self) -> bool:
-        return any(ticket.plan.audio_s for ticket in self._tickets)
+        return any(admission.plan.audio_s for admission in self._admissions)
 
-    def check_audio_room(self, seconds: float) -> None:
-        """Short recordings need no room: `max_queued_requests` bounds them."""
-        held, limit = sum(ticket.plan.audio_s for ticket in self._tickets), self._limits.max_queued_audio_seconds
-        if held and seconds > min(SHORT_AUDIO_S, limit / 8) and held + seconds > limit:
-            raise OverloadedError(f"the server already holds {held:.0f} s of audio, of {limit:g} s; try again shortly")
+    def check_audio_capacity(self, seconds: float) -> None:
+        """Bound the decoded audio in memory. Short recordings always pass, since `max_queued_requests` bounds them."""
+        total_s = sum(admission.plan.audio_s for admission in self._admissions)
+        limit = self._limits.max_queued_audio_seconds
+        if total_s and seconds > min(SHORT_AUDIO_S, limit / 8) and total_s + seconds > limit:
+            cause = f"the server already holds {total_s:.0f} s of audio, of {limit:g} s; try again shortly"
+            raise OverloadedError(cause)
 
-    @asynccontextmanager
-    async def admit(self, demand: AdmissionRequest, planner: Planner) -> AsyncIterator[Admission]:
-        """Waits until the request may go to the workers. Batch work waits before it is planned, holding no media."""
-        ticket = Admission(demand, self._classify(demand), demand.playback_speed)
-        async with AsyncExitStack() as stack:
-            if not demand.live:
-                if not demand.accepted:
-                    self._check_room(ticket.request_class)
-                self._tickets.add(ticket)
-                stack.callback(self._tickets.remove, ticket)
-                stack.callback(ticket.leave_workers)
-            if ticket.request_class > RequestClass.INTERACTIVE:
-                await self._queue(ticket)
-            plan = await planner(ticket.request_class)
-            if plan.audio_s and not demand.live:
-                self.check_audio_room(plan.audio_s)
-                if plan.audio_s > SHORT_AUDIO_S and not demand.playback_speed:
-                    ticket.request_class = RequestClass.BATCH
-            ticket.plan = plan
-            if demand.playback_speed:
-                await self._admit_stream(ticket, demand.playback_speed, stack)
-            if not (demand.live or ticket.permit or ticket.place):
-                await self._queue(ticket)
-            yield ticket
-
-    def _classify(self, demand: AdmissionRequest) -> RequestClass:
-        if demand.live:
+    def _classify(self, request: AdmissionRequest) -> RequestClass:
+        if request.live:
             return RequestClass.LIVE
-        if demand.playback_speed:
+        if request.playback_speed:
             return RequestClass.INTERACTIVE
-        if demand.size == "long":
+        if request.size == "long":
             return RequestClass.BATCH
-        # Were a whole bulk job to go first, nothing would.
-        others = [ticket for ticket in self._tickets if ticket.is_small]
-        ahead = [ticket for ticket in others if ticket.request_class is RequestClass.INTERACTIVE]
-        if len(alike := [ticket for ticket in others if ticket.demand.is_like(demand)]) >= _ALIKE:
-            for ticket in set(ahead).intersection(alike):  # Its first few would have the steps to themselves.
-                ticket.request_class = _among_many(ticket.demand)
-                ticket.on_reclassify(ticket.request_class)
-            return _among_many(demand)
-        # Chats that turn out long keep their slots, so they may not have them all.
-        unknown = sum(ticket.demand.size == "unknown" for ticket in ahead)
-        if demand.size == "unknown" and unknown > self._slots.get(demand.task, 0) // 2:
-            return _among_many(demand)
+        # Priority would mean nothing if a whole bulk job of short requests had it.
+        others = [other for other in self._admissions if other.may_be_short]
+        interactive = [other for other in others if other.request_class is RequestClass.INTERACTIVE]
+        similar = [other for other in others if other.request.is_similar(request)]
+        if len(similar) >= _MAX_SIMILAR:
+            # Demote the job's first requests too, or they would take every step from the rest.
+            for other in set(interactive).intersection(similar):
+                other.request_class = other.request.bulk_class
+                other.on_reclassify(other.request_class)
+            return request.bulk_class
+        # A chat that turns out long keeps its slot, so chats of unknown size get only about half of the slots.
+        unknown = sum(other.request.size == "unknown" for other in interactive)
+        if request.size == "unknown" and unknown > self._task_slots.get(request.task, 0) // 2:
+            return request.bulk_class
         return RequestClass.INTERACTIVE
 
-    def _check_room(self, request_class: RequestClass) -> None:
-        if self._fleet.all_down:
-            raise UnavailableError(self._fleet.problem)
+    def _check_capacity(self, request_class: RequestClass) -> None:
+        if self._workers.all_down:
+            raise UnavailableError(self._workers.problem)
         limit = self._limits.max_queued_requests
         if request_class > RequestClass.INTERACTIVE:
-            limit -= limit // 8  # It leaves room for interactive requests.
-        if len(self._tickets) >= limit:
+            limit -= limit // 8  # The rest is reserved for interactive requests.
+        if len(self._admissions) >= limit:
             raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
 
-    async def _queue(self, ticket: Admission) -> None:
-        if (place := self._places.get((ticket.demand.task, ticket.request_class))) is None:
-            return  # No stage does this task, as planning will say.
-        began = time.monotonic()
+    async def _acquire_worker_slot(self, admission: Admission) -> None:
+        slots = self._worker_slots.get((admission.request.task, admission.request_class))
+        if slots is None:
+            return  # The pipeline lacks this task, which input processing reports.
+        start = time.monotonic()
         self._metrics.queued += 1
         try:
-            await place.acquire()
+            await slots.acquire()
         finally:
             self._metrics.queued -= 1
-        ticket.place, ticket.queued_s = place, time.monotonic() - began
+        admission.worker_slot, admission.queued_s = slots, time.monotonic() - start
 
-    async def _admit_stream(self, ticket: Admission, speed: float, stack: AsyncExitStack) -> None:
-        demand = ticket.demand
-        patience_s = None if demand.live or demand.continues else self._limits.max_speech_wait_s
+    async def _admit_audio_stream(self, admission: Admission, speed: float, stack: AsyncExitStack) -> None:
+        request = admission.request
+        timeout_s = None if request.live or request.mid_utterance else self._limits.max_speech_wait_s
         try:
-            ticket.permit = await stack.enter_async_context(self.streams.admit(speed, patience_s))
+            admission.permit = await stack.enter_async_context(self.streams.admit(speed, timeout_s))
         except OverloadedError:
-            if not demand.may_queue:
+            if not request.may_queue:
                 raise
-            ticket.request_class, ticket.playback_speed = RequestClass.BATCH, None
+            admission.request_class, admission.playback_speed = RequestClass.BATCH, None

@@ -1,6 +1,6 @@
-"""A request's sampling parameters, over the deploy file's, over the model's own."""
+"""Resolves sampling parameters: the request's override the deploy file's, which override the model's defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
@@ -10,44 +10,65 @@ from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.stage import SamplingParams
 
-MOST_ALTERNATIVES = 20
-_MOST_STOP_STRINGS, _LONGEST_STOP_STRING = 16, 256
-_LARGEST_INTEGER = 2**63 - 1  # that a message can carry
+MAX_LOGPROBS = 20
+_MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 16, 256
+_MAX_INTEGER = 2**63 - 1  # the largest that a worker message can carry
 
 
 class Sampling(SamplingDefaults):
-    """How to draw tokens. What is left as None comes from the deploy file, or else from the model."""
+    """Sampling parameters. A field that is left as None comes from the deploy file, or else from the model."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None  # alternatives beside each token
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None  # alternatives to report for each token
 
 
 def resolve_sampling(
-    spec: StageSpec, settings: StageSettings, given: dict[str, Any], own: Mapping[str, Any] | None = None
-) -> SamplingParams:
-    """`own` takes the place of the model's defaults."""
-    merged = dict(spec.default_sampling() if own is None else own) | settings.default_sampling_params.given() | given
+    specs: Sequence[StageSpec],
+    settings: Sequence[StageSettings],
+    main_stage: int,
+    params: Mapping[str, Any],
+    stage_params: Sequence[Mapping[str, Any]] = (),
+    model_defaults: Sequence[Mapping[str, Any]] = (),
+) -> list[SamplingParams]:
+    """Return the checked parameters of every stage.
+
+    `params` apply to `main_stage`, except that the seed applies to all. `stage_params` override them stage by stage,
+    and `model_defaults` replace each spec's own. Both lists may be shorter than the pipeline.
+    """
+    if len(stage_params) > len(specs):
+        raise InvalidRequestError(f"this pipeline has {len(specs)} stages", "sampling_params_list")
+    resolved = []
+    for stage, spec in enumerate(specs):
+        merged = dict(model_defaults[stage] if stage < len(model_defaults) else spec.default_sampling())
+        merged |= settings[stage].default_sampling_params.given()
+        merged |= {name: value for name, value in params.items() if stage == main_stage or name == "seed"}
+        if stage < len(stage_params):
+            merged |= stage_params[stage]
+        resolved.append(_to_sampling_params(merged, spec))
+    return resolved
+
+
+def _to_sampling_params(params: dict[str, Any], spec: StageSpec) -> SamplingParams:
     for name in ("stop", "stop_token_ids"):
-        merged[name] = tuple(merged.get(name, ()))
-    if len(merged["stop"]) > _MOST_STOP_STRINGS or any(len(text) > _LONGEST_STOP_STRING for text in merged["stop"]):
-        raise InvalidRequestError(f"give at most {_MOST_STOP_STRINGS} of {_LONGEST_STOP_STRING} characters", "stop")
+        params[name] = tuple(params.get(name, ()))
+    if len(params["stop"]) > _MAX_STOP_STRINGS or any(len(text) > _MAX_STOP_LENGTH for text in params["stop"]):
+        raise InvalidRequestError(f"give at most {_MAX_STOP_STRINGS} of {_MAX_STOP_LENGTH} characters", "stop")
     for name in ("logit_bias", "stop_token_ids"):
-        for token in merged.get(name, ()):
+        for token in params.get(name, ()):
             if not 0 <= token < spec.vocab_size:
                 raise InvalidRequestError(f"token {token} is outside the vocabulary of {spec.vocab_size}", name)
-    if spec.kv_shape and merged.get("min_tokens", 0) > min(
-        merged.get("max_tokens", spec.max_context), spec.max_context
-    ):
+    max_tokens = min(params.get("max_tokens", spec.max_context), spec.max_context)
+    if spec.kv_shape and params.get("min_tokens", 0) > max_tokens:
         raise InvalidRequestError("it is larger than max_tokens or the model's context", "min_tokens")
-    if not 1e-3 <= merged.get("repetition_penalty", 1) <= 1e3:
+    if not 1e-3 <= params.get("repetition_penalty", 1) <= 1e3:
         raise InvalidRequestError("it must be between 0.001 and 1000", "repetition_penalty")
-    if merged.get("temperature", 1) > 100:
+    if params.get("temperature", 1) > 100:
         raise InvalidRequestError("it must be at most 100", "temperature")
     for name in ("max_tokens", "min_tokens", "top_k"):
-        if name in merged:
-            merged[name] = min(merged[name], _LARGEST_INTEGER)
-    if "seed" in merged:
-        merged["seed"] %= 2**64
-    return SamplingParams(**merged)
+        if name in params:
+            params[name] = min(params[name], _MAX_INTEGER)
+    if "seed" in params:
+        params["seed"] %= 2**64
+    return SamplingParams(**params)

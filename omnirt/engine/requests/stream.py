@@ -1,4 +1,4 @@
-"""The life of a request: admit, open, retry, trace, count, end. A one-shot request is a session of one turn."""
+"""The lifecycle of a request: admit it, send it to the workers, yield its output, retry it, and record it."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from omnirt.engine.observability.metrics import Metrics
 from omnirt.engine.observability.trace import Trace, outcome_of
 from omnirt.engine.outputs import Done, Events
 from omnirt.engine.requests.admission import Admission, AdmissionController, AdmissionRequest, Planner, RequestPlan
-from omnirt.engine.requests.validation import too_long
+from omnirt.engine.requests.validation import context_length_error
 from omnirt.engine.workers.handle import RequestHandle
 from omnirt.engine.workers.pool import ReplicaAffinity, WorkerPool
 from omnirt.errors import EngineError, InvalidRequestError, OmnirtError, UnavailableError
@@ -28,140 +28,153 @@ from omnirt.protocol.stage import (
     Update,
 )
 
-# Never begun again: loading takes minutes, and the request may be what killed the worker.
-_NOT_RETRIED = ("image", "video")
+# Reloading a diffusion stage takes minutes, and the request may be what killed the worker.
+_TASKS_WITHOUT_RETRY = ("image", "video")
 
 
 @dataclass(frozen=True, slots=True)
 class RequestManager:
-    """What all requests share."""
+    """The state that all request streams share."""
 
     admission: AdmissionController
-    worker_pool: WorkerPool
+    workers: WorkerPool
     metrics: Metrics
     stage_names: Sequence[str]
-    tasks: Mapping[str, int]  # the stage that answers each
+    tasks: Mapping[str, int]  # the index of each task's main stage
     restart_wait_s: float
 
-    def run(self, demand: AdmissionRequest, planner: Planner) -> Events:
-        return RequestStream(self).run(demand, planner)
+    def run(self, request: AdmissionRequest, planner: Planner) -> Events:
+        """Run a one-shot request."""
+        return RequestStream(self).run(request, planner)
 
 
 class RequestStream:
-    """A route through the workers. A session's stays open: each turn replaces its prompt, and epochs fence the last."""
+    """One request in the workers, which is either one-shot or a session's.
 
-    def __init__(self, manager: RequestManager, home: ReplicaAffinity | None = None, recorded: bool = True) -> None:
+    A session's request stays open between turns. Each turn replaces its prompt and starts a new epoch, and output
+    from earlier epochs is dropped.
+    """
+
+    def __init__(self, manager: RequestManager, affinity: ReplicaAffinity | None = None, recorded: bool = True) -> None:
         self._manager, self._recorded = manager, recorded
-        self._home: ReplicaAffinity = {} if home is None else home
+        self._affinity: ReplicaAffinity = {} if affinity is None else affinity
         self._handle: RequestHandle | None = None
-        self._route: list[StageRequest] = []  # of a session, while it can take another turn
+        self._session_stages: list[StageRequest] = []  # empty unless the open request can take another turn
         self._epoch = 0
-        self._trace: Trace | None = None  # of the turn under way
-        self._held = ExitStack()  # for as long as the route is open
+        self._trace: Trace | None = None  # of the current turn
+        self._resources = ExitStack()  # held while the request is open
 
     @property
     def is_open(self) -> bool:
-        return bool(self._route)
+        return bool(self._session_stages)
 
-    async def run(self, demand: AdmissionRequest, planner: Planner, began: float | None = None) -> Events:
-        """One request, or with the task "turn", one turn. `began` is when its client began to wait, if that is past.
+    async def run(self, request: AdmissionRequest, planner: Planner, started_at: float | None = None) -> Events:
+        """Run a one-shot request or, if the task is "turn", one turn of a session.
 
-        Unless it is streamed, its output is held until its end, so that it can begin again unseen.
+        Output that is not streamed is buffered until the end, so that a retry is invisible to the client.
+        `started_at` is when the client began to wait, if that was earlier.
         """
-        manager, stays_open, seen = self._manager, demand.task == "turn", False
-        trace, done = self.start_trace(demand.task, demand.playback_speed, began), None
+        manager, is_turn = self._manager, request.task == "turn"
+        trace = self.start_trace(request.task, request.playback_speed, started_at)
+        done, output_sent = None, False
         try:
             while done is None:
-                held: list[OutputItem] = []
-                stages, down = list[int](), manager.worker_pool.down()
+                buffered: list[OutputItem] = []
+                retry_stages: list[int] = []
+                down_before = manager.workers.down_stages()
                 try:
-                    # It is planned again for a retry: an hour of audio need not stay here too.
-                    async with manager.admission.admit(demand, planner) as ticket:
-                        if not any(hop.stage in down for hop in ticket.plan.stage_requests):
-                            stages = [hop.stage for hop in ticket.plan.stage_requests]
-                        trace.playback_speed, trace.queued_s = ticket.playback_speed, ticket.queued_s
-                        reused = self._begin(ticket, stays_open)
-                        async for event in self.turn():
+                    # A retry processes the input again, so that an hour of decoded audio need not be kept here.
+                    async with manager.admission.admit(request, planner) as admission:
+                        stages = [each.stage for each in admission.plan.stage_requests]
+                        if not any(stage in down_before for stage in stages):
+                            retry_stages = stages
+                        trace.playback_speed, trace.queued_s = admission.playback_speed, admission.queued_s
+                        reused = self._submit(admission, is_turn)
+                        async for event in self.read_turn():
                             if isinstance(event, Done):
                                 done = event
                                 continue
                             if isinstance(event, AudioChunk):
                                 trace.audio(len(event.samples) / event.sample_rate)
-                            if demand.streamed:
-                                seen = True
+                            if request.streamed:
+                                output_sent = True
                                 yield event
                             else:
-                                held.append(event)
-                    if done is None and (seen or not reused):
+                                buffered.append(event)
+                    if done is None and (output_sent or not reused):
                         raise EngineError("a stage ended the request before it had answered; try again")
                 except UnavailableError:
-                    if seen or demand.task in _NOT_RETRIED or not await self._may_retry(trace, stages):
+                    retryable = not output_sent and request.task not in _TASKS_WITHOUT_RETRY
+                    if not (retryable and await self._wait_to_retry(trace, retry_stages)):
                         raise
-                    demand = replace(demand, accepted=True)
+                    request = replace(request, already_admitted=True)
         except BaseException as error:
-            if self._trace is trace:  # Else it was interrupted, and the next turn may have begun.
+            if self._trace is trace:  # Otherwise the turn was interrupted, and the next may have begun.
                 self.end_trace(outcome_of(error), error)
-                if stays_open:
-                    self.feed(ReplacePrompt())
+                if is_turn:
+                    self.send(ReplacePrompt())
             raise
         finally:
-            if not stays_open:
-                self._drop()
-        answering = manager.tasks.get(demand.task, min(done.stages))
-        self.end_trace(done.reason, answering=answering)
-        held.reverse()
-        while held:
-            yield held.pop()
-        yield replace(done, usage=done.stages[answering].usage, input_audio_s=ticket.plan.audio_s)
+            if not is_turn:
+                self._abort()
+        main_stage = manager.tasks.get(request.task, min(done.stages))
+        self.end_trace(done.reason, main_stage=main_stage)
+        buffered.reverse()
+        while buffered:  # Popping frees each item once the client has it.
+            yield buffered.pop()
+        yield replace(done, usage=done.stages[main_stage].usage, input_audio_s=admission.plan.audio_s)
 
-    def answer(
-        self, stage_requests: list[StageRequest], playback_speed: float | None = None, began: float | None = None
+    def run_turn(
+        self, stage_requests: list[StageRequest], playback_speed: float | None = None, started_at: float | None = None
     ) -> Events:
-        """A session's turn, from the route that the pipeline makes for a whole request. See also `interrupt`."""
-        demand = AdmissionRequest("turn", live=True, streamed=True, playback_speed=playback_speed)
-        return self.run(demand, _planned(stage_requests), began)
+        """Run a session's turn from the result of `Engine.render_chat`."""
+        request = AdmissionRequest("turn", live=True, streamed=True, playback_speed=playback_speed)
+        return self.run(request, _fixed_planner(stage_requests), started_at)
 
     async def prefill(self, stage_requests: list[StageRequest]) -> None:
-        """Leave a prompt's KV in the prefix cache of this session's replicas, unrecorded. Nobody is waiting for it."""
-        stream = RequestStream(self._manager, self._home, recorded=False)
-        async for _ in stream.run(AdmissionRequest("chat", "short", accepted=True), _planned(stage_requests)):
+        """Warm the prefix cache of this session's replicas with a prompt. It does not count in the metrics."""
+        stream = RequestStream(self._manager, self._affinity, recorded=False)
+        request = AdmissionRequest("chat", "short", already_admitted=True)
+        async for _ in stream.run(request, _fixed_planner(stage_requests)):
             pass
 
     def interrupt(self) -> None:
-        """Every stage drops what it has of this turn, and none of that is delivered any more."""
+        """Abort the current turn in every stage, and drop its undelivered output."""
         if self._trace is not None:
             self.end_trace("aborted")
-            self.feed(ReplacePrompt())
+            self.send(ReplacePrompt())
 
-    def open(self, route: list[StageRequest], playback_speed: float | None) -> None:
-        """For a session that feeds its route itself, and whose audio may begin at any time."""
-        self._open(route, playback_speed, RequestClass.LIVE)
-        self._route = route
+    def open(self, stage_requests: list[StageRequest], playback_speed: float | None) -> None:
+        """Open a native duplex session, which uses `send` and `read_turn` itself and may speak at any time."""
+        self._open(stage_requests, playback_speed, RequestClass.LIVE)
+        self._session_stages = stage_requests
         if playback_speed:
-            self._held.enter_context(self._manager.admission.streams.hold(playback_speed))
+            self._resources.enter_context(self._manager.admission.streams.hold(playback_speed))
 
-    def feed(self, *updates: Update) -> None:
+    def send(self, *updates: Update) -> None:
+        """Send input to the first stage."""
         for update in updates:
-            self._epoch += isinstance(update, ReplacePrompt)
+            if isinstance(update, ReplacePrompt):
+                self._epoch += 1
             if self._handle is not None:
-                self._handle.feed(update)
+                self._handle.send(update)
 
-    async def turn(self, passed: Callable[[int, Finish], Awaitable[None]] | None = None) -> Events:
-        """The output up to the next `EndTurn` or the end. It lacks `Done` if the route ended before the turn began.
+    async def read_turn(self, on_stage_done: Callable[[int, Finish], Awaitable[None]] | None = None) -> Events:
+        """Yield output until every stage has ended the turn or finished.
 
-        `passed` is told of each stage that has got through the turn.
+        There is no `Done` if the request finished before this turn began.
         """
         ends: dict[int, Finish] = {}
         handle = self._handle
         assert handle is not None
         try:
             while len(ends) < len(handle.replicas):
-                stage, output = await handle.next(past=ends)
+                stage, output = await handle.next_output(skip_stages=ends)
                 if output.finish and (output.finish.failed or output.epoch >= self._epoch):
-                    self._check(stage, output.finish)
+                    self._raise_if_failed(stage, output.finish)
                 if output.epoch < self._epoch:
                     if output.finish:
-                        self._drop()
+                        self._abort()
                         return
                     continue
                 for item in output.items:
@@ -170,92 +183,94 @@ class RequestStream:
                     ends[stage] = end
                     if self._trace:
                         self._trace.visited(stage, self._manager.stage_names[stage], handle.replicas[stage].index, end)
-                    if passed:
-                        await passed(stage, end)
-                if output.finish:  # A full context has ended a session's route; what was said is still being spoken.
-                    self._route = []
+                    if on_stage_done:
+                        await on_stage_done(stage, end)
+                if output.finish:  # A full context ends a session's request, though later stages may still be speaking.
+                    self._session_stages = []
         except OmnirtError:
-            self._drop()
+            self._abort()
             raise
         reason: EndReason = "stop" if all(end.reason == "stop" for end in ends.values()) else "length"
         yield Done(reason, ends[min(ends)].usage, dict(sorted(ends.items())), 0)
 
-    def start_trace(self, task: str, playback_speed: float | None, began: float | None = None) -> Trace:
+    def start_trace(self, task: str, playback_speed: float | None, started_at: float | None = None) -> Trace:
         self.end_trace("aborted")
-        self._trace = Trace(task, playback_speed, self._recorded, began)
+        self._trace = Trace(task, playback_speed, self._recorded, started_at)
         return self._trace
 
-    def end_trace(self, outcome: str, error: BaseException | None = None, answering: int = 0) -> None:
+    def end_trace(self, outcome: str, error: BaseException | None = None, main_stage: int = 0) -> None:
         trace, self._trace = self._trace, None
         if trace and self._recorded:
             if outcome in ("stop", "length"):
-                self._manager.metrics.succeeded(trace, outcome, answering)
+                self._manager.metrics.succeeded(trace, outcome, main_stage)
             else:
                 self._manager.metrics.failed(outcome, trace, error)
 
     def close(self) -> None:
         self.end_trace("aborted")
-        self._drop()
+        self._abort()
 
-    def _begin(self, ticket: Admission, stays_open: bool) -> bool:
-        """True if it goes down a route that was open already, and so may have ended unnoticed."""
-        stage_requests, ticket.plan.stage_requests, reused = ticket.plan.stage_requests, [], False
-        if stays_open:
-            prompt, route = (
-                stage_requests[0].updates[0],
-                [structs.replace(hop, updates=[], min_prompt_tokens=0) for hop in stage_requests],
-            )
+    def _submit(self, admission: Admission, is_turn: bool) -> bool:
+        """Send the request to the workers. Return True if it reuses an open one, which may have finished unnoticed."""
+        stage_requests = admission.plan.stage_requests
+        admission.plan.stage_requests = []  # Their media need not outlive the send.
+        reused = False
+        if is_turn:
+            prompt = stage_requests[0].updates[0]
             assert isinstance(prompt, Append)
-            reused = self._handle is not None and not self._handle.broken and route == self._route
+            stages = [structs.replace(each, updates=[], min_prompt_tokens=0) for each in stage_requests]
+            reused = self._handle is not None and self._handle.accepts_input and stages == self._session_stages
             if not reused:
-                self._open(route, ticket.playback_speed, ticket.request_class)
-                self._route = route
-            self.feed(ReplacePrompt(prompt.inputs, prompt.payload), EndTurn())
+                self._open(stages, admission.playback_speed, admission.request_class)
+                self._session_stages = stages
+            self.send(ReplacePrompt(prompt.inputs, prompt.payload), EndTurn())
         else:
-            self._open(stage_requests, ticket.playback_speed, ticket.request_class)
+            self._open(stage_requests, admission.playback_speed, admission.request_class)
         handle, epoch = self._handle, self._epoch
         assert handle is not None
-        handle.on_end, ticket.on_reclassify = ticket.leave_workers, handle.reclassify
-        if ticket.permit:
-            ticket.permit.made = lambda: not handle.sub_requests or (stays_open and handle.answered_epoch == epoch)
+        handle.on_end = admission.release_worker_slot
+        admission.on_reclassify = handle.reclassify
+        if admission.permit:
+            admission.permit.is_generated = lambda: not handle.sub_requests or (is_turn and handle.done_epoch == epoch)
         return reused
 
     def _open(
         self, stage_requests: list[StageRequest], playback_speed: float | None, request_class: RequestClass
     ) -> None:
-        self._drop()
+        self._abort()
         request_id = self._trace.request_id if self._trace else logs.request_id.get()
-        self._handle = self._manager.worker_pool.open(
-            stage_requests, playback_speed, request_class, request_id, self._home
+        self._handle = self._manager.workers.add_request(
+            stage_requests, playback_speed, request_class, request_id, self._affinity
         )
         self._epoch = 0
 
-    def _drop(self) -> None:
+    def _abort(self) -> None:
+        """Remove whatever is left of the request from the workers."""
         if self._handle is not None:
-            self._handle.close()
-        self._held.close()
-        self._handle, self._route = None, []
+            self._handle.abort()
+        self._resources.close()
+        self._handle, self._session_stages = None, []
 
-    async def _may_retry(self, trace: Trace, stages: Sequence[int]) -> bool:
-        """Wait for replicas in place of those that a request has lost. Once only: it may be what killed them."""
+    async def _wait_to_retry(self, trace: Trace, stages: Sequence[int]) -> bool:
+        """Wait for `stages` to come back. A request is retried only once, since it may be what killed the worker."""
         manager = self._manager
         if trace.retries or not (stages and self._recorded):
             return False
-        if not await manager.worker_pool.recovered(stages, manager.restart_wait_s):
+        if not await manager.workers.wait_until_up(stages, manager.restart_wait_s):
             return False
         manager.metrics.retried(trace)
         return True
 
-    def _check(self, stage: int, finish: Finish) -> None:
+    def _raise_if_failed(self, stage: int, finish: Finish) -> None:
         if finish.reason == "invalid":
             raise InvalidRequestError(finish.message, finish.param)
         if finish.reason == "error":
             raise EngineError(f"stage {stage} ({self._manager.stage_names[stage]}) failed: {finish.message}")
         if finish.reason == "context_full" and not finish.usage.generated_tokens:
-            raise too_long(finish.message)
+            raise context_length_error(finish.message)
 
 
-def _planned(stage_requests: list[StageRequest]) -> Planner:
+def _fixed_planner(stage_requests: list[StageRequest]) -> Planner:
     async def planner(request_class: RequestClass) -> RequestPlan:
         return RequestPlan(stage_requests)
 

@@ -1,4 +1,4 @@
-"""Admits an audio stream once it can be played in time, by what a second of speech has been costing."""
+"""Admits an audio stream only if the measured real-time factor shows that it can be generated as fast as it plays."""
 
 import asyncio
 import math
@@ -11,104 +11,118 @@ from dataclasses import dataclass, field
 from omnirt.errors import OverloadedError
 from omnirt.protocol.worker import StreamCost
 
-_BUSIEST = 0.9  # the share of a process's time that listeners may take
-_EVIDENCE_S, _MEMORY_S = 3.0, 20.0  # of each stream's speech: before a cost is believed, and over which it fades
-_RETRY_S = 300.0  # after which a number of streams that was too many is tried again
-_COLD_S = 2.0  # While no cost is known, streams begin this far apart.
+_MAX_UTILIZATION = 0.9  # the share of a process's time that audio streams may take
+_MIN_MEASURED_S = 3.0  # of speech per stream, before a measurement is trusted
+_DECAY_S = 20.0  # of speech per stream: the time constant of the moving average
+_RETRY_S = 300.0  # A number of streams that proved too many is tried again after this time.
+_COLD_START_GAP_S = 2.0  # Until a cost is known, streams start this far apart.
 
 
 @dataclass(eq=False, slots=True)
 class StreamPermit:
+    """One audio stream's claim on the workers' time."""
+
     speed: float
-    made: Callable[[], bool] = lambda: False  # then it is free, however slowly its caller reads
+    is_generated: Callable[[], bool] = lambda: False  # If so the permit is free, however slowly the client reads.
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(slots=True)
-class _Cost:
+class _Measurement:
     busy_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by device
     speech_s: float = 0.0
-    noted_at: float = 0.0
+    updated_at: float = 0.0
 
 
 class StreamAdmission:
+    """Grants permits to audio streams in order of arrival, as the measured cost of speech allows."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._taken: list[StreamPermit] = []
+        self._active: list[StreamPermit] = []
         self._waiting: list[StreamPermit] = []
-        self._granted_at = -math.inf
-        # By the number of streams under way: they share steps, so each costs less when there are more.
-        self._costs: dict[int, _Cost] = defaultdict(_Cost)
+        self._last_granted_at = -math.inf
+        # By the number of active streams: they are batched, so each costs less when there are more.
+        self._measurements: dict[int, _Measurement] = defaultdict(_Measurement)
 
     @asynccontextmanager
-    async def admit(self, speed: float, patience_s: float | None) -> AsyncIterator[StreamPermit]:
-        """Without `patience_s` it never waits, and only counts against the streams that follow."""
-        with self.hold(speed, waits=patience_s is not None) as permit:
-            if patience_s is not None:
-                await self._wait(permit, patience_s)
+    async def admit(self, speed: float, timeout_s: float | None) -> AsyncIterator[StreamPermit]:
+        """Wait for a permit. With no `timeout_s` it is granted at once, and only counts against later streams."""
+        with self.hold(speed, waits=timeout_s is not None) as permit:
+            if timeout_s is not None:
+                await self._wait(permit, timeout_s)
             yield permit
 
     @contextmanager
     def hold(self, speed: float, waits: bool = False) -> Iterator[StreamPermit]:
-        (self._waiting if waits else self._taken).append(permit := StreamPermit(speed))
-        self._granted_at = self._granted_at if waits else self._clock()
+        """Count a stream as active, or with `waits` as waiting, until the block ends."""
+        permit = StreamPermit(speed)
+        if waits:
+            self._waiting.append(permit)
+        else:
+            self._activate(permit)
         try:
             yield permit
         finally:
-            self._taken = [other for other in self._taken if other is not permit]
+            self._active = [other for other in self._active if other is not permit]
             self._waiting = [other for other in self._waiting if other is not permit]
             self._grant()
 
-    def note(self, device: int, stream_cost: StreamCost | None) -> None:
-        """A process has worked for listeners, or has ended some request."""
-        if stream_cost and self._taken:
-            cost = self._costs[len(self._taken)]
-            kept = math.exp(-stream_cost.speech_s / (_MEMORY_S * len(self._taken)))
-            for each in cost.busy_s:
-                cost.busy_s[each] *= kept
-            cost.busy_s[device] += stream_cost.busy_s
-            cost.speech_s, cost.noted_at = cost.speech_s * kept + stream_cost.speech_s, self._clock()
+    def record_cost(self, device: int, cost: StreamCost | None) -> None:
+        """Take a worker's report that it spent time on audio streams, or with None, that a request has ended."""
+        if cost and self._active:
+            measurement = self._measurements[len(self._active)]
+            decay = math.exp(-cost.speech_s / (_DECAY_S * len(self._active)))
+            for each in measurement.busy_s:
+                measurement.busy_s[each] *= decay
+            measurement.busy_s[device] += cost.busy_s
+            measurement.speech_s = measurement.speech_s * decay + cost.speech_s
+            measurement.updated_at = self._clock()
         self._grant()
 
-    async def _wait(self, permit: StreamPermit, patience_s: float) -> None:
+    async def _wait(self, permit: StreamPermit, timeout_s: float) -> None:
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 self._grant()
                 while not permit.granted.is_set():
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_COLD_S):
+                        async with asyncio.timeout(_COLD_START_GAP_S):
                             await permit.granted.wait()
                     self._grant()
         except TimeoutError:
             raise OverloadedError(
-                f"the server is speaking to as many listeners as it can in real time ({len(self._taken)}), and had no "
-                f"room for {patience_s:g} s; try again shortly"
+                f"the server is generating as many audio streams as it can in real time ({len(self._active)}), and "
+                f"had no room for {timeout_s:g} s; try again shortly"
             ) from None
 
     def _grant(self) -> None:
-        self._taken = [permit for permit in self._taken if not permit.made()]
+        self._active = [permit for permit in self._active if not permit.is_generated()]
         while self._waiting and self._has_room(self._waiting[0].speed):
-            self._taken.append(self._waiting.pop(0))
-            self._taken[-1].granted.set()
-            self._granted_at = self._clock()
+            self._activate(self._waiting.pop(0))
+
+    def _activate(self, permit: StreamPermit) -> None:
+        self._active.append(permit)
+        permit.granted.set()
+        self._last_granted_at = self._clock()
 
     def _has_room(self, speed: float) -> bool:
-        count, playing = len(self._taken), sum(permit.speed for permit in self._taken)
-        costs = {  # the busiest process's seconds for one of speech
-            streams: max(cost.busy_s.values()) / cost.speech_s
-            for streams, cost in self._costs.items()
-            if cost.speech_s >= _EVIDENCE_S * streams
+        count, total_speed = len(self._active), sum(permit.speed for permit in self._active)
+        rtf = {  # by the number of streams: the busiest process's seconds for one second of speech
+            streams: max(measurement.busy_s.values()) / measurement.speech_s
+            for streams, measurement in self._measurements.items()
+            if measurement.speech_s >= _MIN_MEASURED_S * streams
         }
-        recent = {streams for streams in costs if self._clock() - self._costs[streams].noted_at < _RETRY_S}
-        # Where even one stream has gaps, a wait would spare nobody any, and would give up the gain of a batch.
-        if not count or (1 in recent and costs[1] > 1):
+        recent = {streams for streams in rtf if self._clock() - self._measurements[streams].updated_at < _RETRY_S}
+        # If even one stream underruns, waiting would prevent no underrun and would lose the gain from batching.
+        if not count or (1 in recent and rtf[1] > 1):
             return True
-        if not costs:
-            return self._clock() - self._granted_at >= _COLD_S
-        if count in costs and playing * costs[count] > _BUSIEST:
+        if not rtf:
+            return self._clock() - self._last_granted_at >= _COLD_START_GAP_S
+        if count in rtf and total_speed * rtf[count] > _MAX_UTILIZATION:
             return False
-        if count in costs and count + 1 not in recent:  # Only a trial can show what one more adds to shared steps.
+        if count in rtf and count + 1 not in recent:  # Only a trial shows what one more stream adds to a batch.
             return True
-        nearest = max((streams for streams in costs if streams <= count), default=min(costs))
-        loads = [max(1, streams / (count + 1)) * cost for streams, cost in costs.items() if streams > count]
-        return (playing + speed) * min([costs[nearest], *loads]) <= _BUSIEST
+        # Take the lowest estimate: from the nearest smaller batch, or from any larger one.
+        nearest = max((streams for streams in rtf if streams <= count), default=min(rtf))
+        from_larger = [max(1, streams / (count + 1)) * rtf[streams] for streams in rtf if streams > count]
+        return (total_speed + speed) * min([rtf[nearest], *from_larger]) <= _MAX_UTILIZATION

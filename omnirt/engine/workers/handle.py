@@ -1,4 +1,4 @@
-"""One request in the workers: its legs, and the mailbox in which their output arrives."""
+"""The front end's handle on one request in the workers: its sub-requests, and the queue of their output."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,9 @@ from omnirt.protocol.worker import AbortRequest, FinishRequest, ReclassifyReques
 
 @dataclass(eq=False, slots=True)
 class SubRequest:
-    name: str
+    """The consecutive stages of a request that run in one process."""
+
+    id: str
     client: WorkerClient
     replicas: list[Replica]
     handle: "RequestHandle"
@@ -22,76 +24,83 @@ class SubRequest:
 
 
 class RequestHandle:
-    def __init__(self, replicas: list[Replica], forget: Callable[[SubRequest], None]) -> None:
+    """`RequestStream` sends input and reads output through this. `WorkerPool` delivers that output."""
+
+    def __init__(self, replicas: list[Replica], on_remove: Callable[[SubRequest], None]) -> None:
         self.replicas = {replica.stage: replica for replica in replicas}
-        self.sub_requests: list[SubRequest] = []  # those that have not ended
-        self._forget = forget
-        # An `asyncio.Queue` makes ten calls for each token.
-        self._mailbox = deque[tuple[int, StageOutput] | EngineError]()
+        self.sub_requests: list[SubRequest] = []  # in stage order; each is removed when it ends
+        self.accepts_input = True  # until some stage finishes or fails
+        self.done_epoch: int | None = None  # the latest epoch whose turn the last stage has ended, read or not
+        self.on_end: Callable[[], None] = lambda: None  # called when the request has left every worker
+        self._on_remove = on_remove
+        # An `asyncio.Queue` would make ten function calls for each token.
+        self._outputs = deque[tuple[int, StageOutput] | EngineError]()
         self._loop = asyncio.get_running_loop()
-        self._readers: list[asyncio.Future[None]] = []
-        self._ahead: list[tuple[int, StageOutput]] = []
-        self.broken = False  # some stage has finished or failed, so it takes no more input
-        self.answered_epoch: int | None = None  # in which the last stage has ended a turn, read or not
-        self.on_end: Callable[[], None] = lambda: None  # when nothing of it is left in any worker
+        self._waiters: list[asyncio.Future[None]] = []
+        self._deferred: list[tuple[int, StageOutput]] = []
 
-    async def next(self, past: Container[int] = ()) -> tuple[int, StageOutput]:
-        """Each stage's output comes in order, and ends with its finish unless the journey fails.
+    async def next_output(self, skip_stages: Container[int] = ()) -> tuple[int, StageOutput]:
+        """Return a stage's index and its next output. Each stage's outputs come in order.
 
-        The stages in `past` have ended a turn that others have not, and their output waits until they are left out.
+        `skip_stages` have ended a turn that others have not. Their output, failures aside, is kept for a later call.
         """
-        for index, (stage, _) in enumerate(self._ahead):
-            if stage not in past:
-                return self._ahead.pop(index)
+        for index, (stage, _) in enumerate(self._deferred):
+            if stage not in skip_stages:
+                return self._deferred.pop(index)
         while True:
-            while not self._mailbox:
-                self._readers.append(reader := self._loop.create_future())
-                await reader
-            if isinstance(mail := self._mailbox.popleft(), EngineError):
-                raise mail
-            if mail[0] not in past or (mail[1].finish and mail[1].finish.failed):
-                return mail
-            self._ahead.append(mail)
+            while not self._outputs:
+                waiter = self._loop.create_future()
+                self._waiters.append(waiter)
+                await waiter
+            entry = self._outputs.popleft()
+            if isinstance(entry, EngineError):
+                raise entry
+            stage, output = entry
+            if stage not in skip_stages or (output.finish and output.finish.failed):
+                return entry
+            self._deferred.append(entry)
 
-    def feed(self, update: Update) -> None:
-        if not self.broken:
-            self.sub_requests[0].client.send(UpdateRequest(self.sub_requests[0].name, update))
+    def send(self, update: Update) -> None:
+        if self.accepts_input:
+            first = self.sub_requests[0]
+            first.client.send(UpdateRequest(first.id, update))
 
     def reclassify(self, request_class: RequestClass) -> None:
-        for leg in self.sub_requests:
-            leg.client.send(ReclassifyRequest(leg.name, request_class))
+        for sub_request in self.sub_requests:
+            sub_request.client.send(ReclassifyRequest(sub_request.id, request_class))
 
-    def deliver(self, leg: SubRequest, stage: int, output: StageOutput) -> None:
-        self._post((stage, output))
+    def deliver(self, sub_request: SubRequest, stage: int, output: StageOutput) -> None:
+        self._enqueue((stage, output))
         if output.finish:
-            self.broken = True
+            self.accepts_input = False
             if output.finish.failed:
-                self.close()
-            elif stage == leg.replicas[-1].stage:
-                for earlier in self.sub_requests[: self.sub_requests.index(leg)]:
-                    earlier.client.send(FinishRequest(earlier.name))
+                self.abort()
+            elif stage == sub_request.replicas[-1].stage:  # Nothing consumes the upstream stages' output any more.
+                for upstream in self.sub_requests[: self.sub_requests.index(sub_request)]:
+                    upstream.client.send(FinishRequest(upstream.id))
         elif output.turn and stage == max(self.replicas):
-            self.answered_epoch = output.epoch
+            self.done_epoch = output.epoch
 
-    def ended(self, leg: SubRequest) -> None:
-        self.sub_requests.remove(leg)
-        self._forget(leg)
+    def remove(self, sub_request: SubRequest) -> None:
+        self.sub_requests.remove(sub_request)
+        self._on_remove(sub_request)
         if not self.sub_requests:
             self.on_end()
 
     def fail(self, error: EngineError) -> None:
-        self._post(error)
-        self.close()
+        self._enqueue(error)
+        self.abort()
 
-    def close(self) -> None:
-        """Nothing of the request stays in any worker."""
-        self.broken = True
-        for leg in list(self.sub_requests):
-            leg.client.send(AbortRequest(leg.name))
-            self.ended(leg)
+    def abort(self) -> None:
+        """Remove the request from every worker."""
+        self.accepts_input = False
+        for sub_request in list(self.sub_requests):
+            sub_request.client.send(AbortRequest(sub_request.id))
+            self.remove(sub_request)
 
-    def _post(self, mail: tuple[int, StageOutput] | EngineError) -> None:
-        self._mailbox.append(mail)
-        while self._readers:
-            if not (reader := self._readers.pop()).cancelled():
-                reader.set_result(None)
+    def _enqueue(self, entry: tuple[int, StageOutput] | EngineError) -> None:
+        self._outputs.append(entry)
+        while self._waiters:
+            waiter = self._waiters.pop()
+            if not waiter.cancelled():
+                waiter.set_result(None)

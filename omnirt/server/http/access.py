@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Scope
 
 from omnirt.errors import InvalidRequestError
 from omnirt.server.options import ServerOptions, host_name, normal_origin
-from omnirt.server.routes.health import PROBES
+
+PROBES = ("/health", "/health/live", "/health/ready")
 
 _OPEN = ("/", "/metrics", *PROBES)
 _OPEN_FOLDER = "/playground/"

@@ -18,8 +18,7 @@ from omnirt.engine.observability.trace import Origin, cause_of
 from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError
 from omnirt.server.http.bodies import event
 from omnirt.server.http.errors import describe, error_response
-from omnirt.server.http.websocket import encode_event
-from omnirt.server.realtime.outbox import error_fields, server_event
+from omnirt.server.http.websocket import encode_event, error_fields, server_event
 
 logger = logging.getLogger("omnirt.request")
 

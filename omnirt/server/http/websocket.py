@@ -1,12 +1,14 @@
 """What the WebSocket routes share: the handshake, and events as JSON."""
 
 import asyncio
+import uuid
 from typing import Any
 
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omnirt.errors import InvalidRequestError
+from omnirt.server.http.errors import describe
 from omnirt.server.http.parsing import MOST_VALUES, decode_json, marks
 
 Json = dict[str, Any]
@@ -48,3 +50,19 @@ async def parse_event(text: str | bytes) -> Json:
 def encode_event(event: Json) -> str:
     """Bytes become base64."""
     return msgspec.json.encode(event).decode()
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{uuid.uuid4().hex[:24]}"
+
+
+def server_event(kind: str, **fields: Any) -> Json:
+    return {"type": kind, "event_id": new_id("event"), **fields}
+
+
+def error_fields(error: Exception, event_id: object = None) -> Json:
+    status, body = describe(error)
+    fields: Json = body["error"] | {"event_id": event_id[:512] if isinstance(event_id, str) else None}
+    if fields["code"] == "input_backpressure":
+        fields["type"] = "rate_limit_error"
+    return fields | {"retryable": fields["type"] == "rate_limit_error" or status == 503}

@@ -6,11 +6,10 @@ from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import FRAME, RATE, VadModel
 from omnirt.protocol.inputs import AudioInput
-from omnirt.server.http.websocket import Json
-from omnirt.server.realtime.context import Draft, SessionContext, hears_itself
+from omnirt.server.http.websocket import Json, new_id
+from omnirt.server.realtime.context import Draft, SessionContext
 from omnirt.server.realtime.endpointing import Endpointer, Paused, Resumed, Started, Stopped
 from omnirt.server.realtime.items import Item, user_message
-from omnirt.server.realtime.outbox import new_id
 from omnirt.server.realtime.reading import to_sound
 from omnirt.server.realtime.settings import TurnDetection
 from omnirt.server.realtime.transcription import Transcriber
@@ -26,11 +25,11 @@ class SpeechEvents(Protocol):
 class AudioInputHandler:
     def __init__(self, call: SessionContext, vad: VadModel, transcriber: Transcriber, events: SpeechEvents) -> None:
         self._call, self._transcriber, self._events = call, transcriber, events
-        self._most_samples = call.engine.deployment.duplex_session.max_pending_input_bytes_per_session // 4
-        self._keeps_sound = hears_itself(pipeline := call.engine.pipeline)
+        self._most_samples = call.engine.session_settings.max_pending_input_bytes_per_session // 4
+        self._keeps_sound = call.engine.info.end_to_end
         if self._keeps_sound:  # A turn must fit in the history; server VAD ends it up to a frame late.
             self._most_samples = min(
-                self._most_samples, call.history.most_samples * RATE // pipeline.input_rate - FRAME
+                self._most_samples, call.history.most_samples * RATE // call.engine.info.input_rate - FRAME
             )
         self._endpointer = Endpointer(vad, self._most_samples)
         self._item_id = new_id("item")

@@ -6,22 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from omnirt.engine.engine import Engine
-from omnirt.pipelines.base import Pipeline
-from omnirt.pipelines.omni import OmniPipeline
 from omnirt.protocol.inputs import ImageInput
+from omnirt.server.http.websocket import new_id
 from omnirt.server.realtime.items import History, Item
-from omnirt.server.realtime.outbox import Outbox, new_id
+from omnirt.server.realtime.outbox import Outbox
 from omnirt.server.realtime.settings import Settings
 from omnirt.server.realtime.throttle import Throttle
 
 T = TypeVar("T")
 
 NO_TRANSCRIPTS = "this model hears speech itself and makes no transcripts; to get them, start the server with --asr"
-
-
-def hears_itself(pipeline: Pipeline) -> bool:
-    """Whether its chat model takes sound, and reads no transcript."""
-    return isinstance(pipeline, OmniPipeline)
 
 
 @dataclass(slots=True)

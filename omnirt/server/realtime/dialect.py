@@ -1,58 +1,43 @@
 """The client events of OpenAI's GA protocol, and what each does."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-from pydantic import BaseModel
-
 from omnirt.errors import InvalidRequestError
 from omnirt.server.realtime import client_events as events
-
-if TYPE_CHECKING:
-    from omnirt.server.realtime.session import Session
+from omnirt.server.realtime.session import Dialect, Session
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    handlers: Mapping[str, tuple[type[BaseModel], Callable[["Session", Any], Awaitable[None]]]]
-    extended: bool = False  # The server sends the duplex events too, and numbers all.
-    error_codes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # its own, by event and common code
-
-
-async def _update(session: "Session", event: events.SessionUpdate) -> None:
+async def _update(session: Session, event: events.SessionUpdate) -> None:
     session.announce_update(await session.configure(event.session))
 
 
-async def _append(session: "Session", event: events.AudioAppend) -> None:
+async def _append(session: Session, event: events.AudioAppend) -> None:
     await session.append(event)
 
 
-async def _commit(session: "Session", event: events.Bare) -> None:
+async def _commit(session: Session, event: events.Bare) -> None:
     await session.flush_audio()
     await session.turns.commit()
 
 
-async def _clear(session: "Session", event: events.Bare) -> None:
+async def _clear(session: Session, event: events.Bare) -> None:
     session.clear_audio()
     session.turns.clear()
 
 
-async def _create_item(session: "Session", event: events.ItemCreate) -> None:
+async def _create_item(session: Session, event: events.ItemCreate) -> None:
     await session.turns.add_item(event)
 
 
-async def _retrieve(session: "Session", event: events.AboutItem) -> None:
+async def _retrieve(session: Session, event: events.AboutItem) -> None:
     session.outbox.send("conversation.item.retrieved", item=session.call.history.find(event.item_id).shown)
 
 
-async def _delete(session: "Session", event: events.AboutItem) -> None:
+async def _delete(session: Session, event: events.AboutItem) -> None:
     session.call.history.forget([item := session.call.history.find(event.item_id)])
     session.outbox.send("conversation.item.deleted", item_id=event.item_id)
     session.turns.item_deleted(item)
 
 
-async def _truncate(session: "Session", event: events.ItemTruncate) -> None:
+async def _truncate(session: Session, event: events.ItemTruncate) -> None:
     item, responses = session.call.history.find(event.item_id), session.turns.responses
     if item.speech is None or event.content_index:
         raise InvalidRequestError("only a spoken answer, at content_index 0, can be cut", "item_id", "bad_event")
@@ -66,11 +51,11 @@ async def _truncate(session: "Session", event: events.ItemTruncate) -> None:
     session.turns.cut(item, event.audio_end_ms)
 
 
-async def _create_response(session: "Session", event: events.ResponseCreate) -> None:
+async def _create_response(session: Session, event: events.ResponseCreate) -> None:
     await session.turns.create_response(event.response or events.ResponseOptions())
 
 
-async def _cancel(session: "Session", event: events.ResponseCancel) -> None:
+async def _cancel(session: Session, event: events.ResponseCancel) -> None:
     active = session.turns.responses.active
     if active is None or event.response_id not in (None, active.id):
         # LiveKit knows this harmless race by the first two words, and reports any other error.
@@ -78,7 +63,7 @@ async def _cancel(session: "Session", event: events.ResponseCancel) -> None:
     session.turns.responses.cancel("client_cancelled")
 
 
-async def _clear_output(session: "Session", event: events.Bare) -> None:
+async def _clear_output(session: Session, event: events.Bare) -> None:
     responses = session.turns.responses
     if (last := responses.last) is None:
         raise InvalidRequestError("there has been no response", code="response_not_active")

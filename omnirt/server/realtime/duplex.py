@@ -2,8 +2,8 @@
 
 from omnirt.errors import InvalidRequestError
 from omnirt.server.realtime import client_events as events
-from omnirt.server.realtime.dialect import GA, Dialect
-from omnirt.server.realtime.session import Session
+from omnirt.server.realtime.dialect import GA
+from omnirt.server.realtime.session import Dialect, Session
 
 _LONGEST_TEXT = 2**16
 
@@ -91,7 +91,3 @@ DUPLEX = Dialect(
     },
     extended=True,
 )
-
-
-class DuplexSession(Session):
-    dialect = DUPLEX

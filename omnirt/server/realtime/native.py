@@ -5,15 +5,13 @@ import numpy as np
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE, VadModel
+from omnirt.server.http.websocket import new_id
 from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.defaults import checked
-from omnirt.server.realtime.duplex import DUPLEX
 from omnirt.server.realtime.endpointing import Endpointer, Paused, Resumed, Started, Stopped
 from omnirt.server.realtime.items import Item, user_message
-from omnirt.server.realtime.outbox import new_id
 from omnirt.server.realtime.policy import TurnPolicy
 from omnirt.server.realtime.reading import to_sound
-from omnirt.server.realtime.session import Session
 from omnirt.server.realtime.settings import Settings, TurnDetection
 from omnirt.server.realtime.transcription import Transcriber
 from omnirt.server.realtime.units import UnitAnswerer, open_duplex
@@ -123,11 +121,6 @@ class NativePolicy(TurnPolicy):
             self.call.add_turn(item, spoken=True)
             self._transcriber.end_turn(item, samples)
         self._transcriber.drop_early()
-
-
-class NativeSession(Session):
-    dialect = DUPLEX
-    policy = NativePolicy
 
 
 def _fixed(settings: Settings) -> tuple[object, ...]:

@@ -2,34 +2,16 @@
 
 import asyncio
 import time
-import uuid
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from omnirt.config.schema import SessionSettings
 from omnirt.errors import InvalidRequestError
-from omnirt.server.http.errors import describe
-from omnirt.server.http.websocket import Json, encode_event
+from omnirt.server.http.websocket import encode_event, error_fields, server_event
 
 _COMFORTABLE_BYTES = 2**20  # Beyond this a response waits for its listener.
 _LARGEST_BACKLOG = 8 * 2**20
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{uuid.uuid4().hex[:24]}"
-
-
-def server_event(kind: str, **fields: Any) -> Json:
-    return {"type": kind, "event_id": new_id("event"), **fields}
-
-
-def error_fields(error: Exception, event_id: object = None) -> Json:
-    status, body = describe(error)
-    fields: Json = body["error"] | {"event_id": event_id[:512] if isinstance(event_id, str) else None}
-    if fields["code"] == "input_backpressure":
-        fields["type"] = "rate_limit_error"
-    return fields | {"retryable": fields["type"] == "rate_limit_error" or status == 503}
 
 
 @dataclass(slots=True)

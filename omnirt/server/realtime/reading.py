@@ -5,17 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omnirt.engine.requests.chat_utils import MessageParam, error_param
+from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import Samples, resample
 from omnirt.media.fetch import decode_base64
 from omnirt.media.raw import RawDecoder
 from omnirt.media.vad import RATE
 from omnirt.protocol.inputs import AudioInput, ImageInput
-from omnirt.server.http.websocket import LARGEST_EVENT, Json
-from omnirt.server.realtime.context import SessionContext, hears_itself
+from omnirt.server.http.websocket import LARGEST_EVENT, Json, new_id
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.items import Content, Item, NewCall, NewItem, NewMessage
-from omnirt.server.realtime.outbox import new_id
 from omnirt.server.realtime.settings import InputFormat
 
 _LARGE_AUDIO = 2**18
@@ -23,7 +22,7 @@ _MOST_FRAMES, _LARGEST_FRAME = 2, 4 * 2**20
 
 
 async def audio_bytes(call: SessionContext, encoded: str, param: str) -> bytes:
-    if "audio" not in call.engine.pipeline.inputs:
+    if "audio" not in call.engine.info.inputs:
         raise InvalidRequestError("this pipeline takes no audio; serve it with --asr", param, "unsupported")
     try:
         if len(encoded) > _LARGE_AUDIO:
@@ -38,13 +37,13 @@ async def video_frames(call: SessionContext, frames: list[str]) -> list[ImageInp
         if len(frames) > _MOST_FRAMES or any(3 * len(frame) > 4 * _LARGEST_FRAME + 300 for frame in frames):
             raise InvalidRequestError(f"an event may carry {_MOST_FRAMES} frames of {_LARGEST_FRAME} bytes each")
         urls = [frame if frame.startswith("data:") else f"data:;base64,{frame}" for frame in frames]
-        return [await _picture(call, url, None) for url in urls]
+        return [await call.engine.load_image(url, None) for url in urls]
     except InvalidRequestError as error:
         raise InvalidRequestError(error.cause, "video_frames", "invalid_video_frames") from None
 
 
 def check_pictures(call: SessionContext, items: Sequence[object], param: str) -> None:
-    most = call.engine.deployment.limits.max_media_items
+    most = call.engine.limits.max_media_items
     parts = (part for item in items if isinstance(item, NewMessage) for part in item.content)
     if sum(part.type == "input_image" for part in parts) > most:
         raise InvalidRequestError(f"an event may hold {most} pictures", param, "limit_exceeded")
@@ -58,13 +57,13 @@ async def read_item(call: SessionContext, new: NewItem, param: str) -> tuple[Ite
         item.shown["call_id"] = new.call_id or new_id("call")
     if isinstance(new, NewMessage):
         content = item.shown["content"] = []
-        heard = hears_itself(call.engine.pipeline)
+        heard = call.engine.info.end_to_end
         check_pictures(call, [new], f"{param}.content")
         for place, part in enumerate(new.content):
             with error_param(f"{param}.content[{place}]"):
                 content.append(_shown_part(part, new.role))
                 if part.type == "input_image":
-                    item.pictures[place] = await _picture(call, part.image_url or "", part.detail)
+                    item.pictures[place] = await call.engine.load_image(part.image_url or "", part.detail)
                 elif part.type == "input_audio" and part.audio and (heard or part.transcript is None):
                     data = await audio_bytes(call, part.audio, "audio")
                     samples = await asyncio.to_thread(_decode, data, call.settings.audio.input.format)
@@ -76,7 +75,7 @@ async def read_item(call: SessionContext, new: NewItem, param: str) -> tuple[Ite
 
 
 def to_sound(call: SessionContext, samples: Samples) -> AudioInput:
-    return AudioInput(resample(samples, RATE, call.engine.pipeline.input_rate))
+    return AudioInput(resample(samples, RATE, call.engine.info.input_rate))
 
 
 def _shown_part(part: Content, role: str) -> Json:
@@ -92,15 +91,6 @@ def _shown_part(part: Content, role: str) -> Json:
     if part.transcript is None and not (part.type == "input_audio" and part.audio):
         raise InvalidRequestError("an audio part needs `transcript`, or if it is the user's, `audio`", code="bad_event")
     return {"type": f"{side}_audio", "transcript": part.transcript}
-
-
-async def _picture(call: SessionContext, url: str, detail: str | None) -> ImageInput:
-    part = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-    (turn,) = await call.engine.media.turns(
-        [MessageParam.model_validate({"role": "user", "content": [part]})], {}, False
-    )
-    assert isinstance(turn.parts[0], ImageInput)
-    return turn.parts[0]
 
 
 def _decode(data: bytes, format: InputFormat) -> Samples:

@@ -6,11 +6,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from omnirt.config.schema import SessionSettings as Limits
-from omnirt.engine.requests.admission import AdmissionController
+from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
-from omnirt.server.http.websocket import Json
-from omnirt.server.realtime.outbox import error_fields, server_event
+from omnirt.server.http.websocket import Json, error_fields, server_event
 from omnirt.server.realtime.session import Session
 
 Farewell = asyncio.Future[Json | None]
@@ -48,18 +46,18 @@ class Slot:
 
 
 class Registry:
-    def __init__(self, limits: Limits, admission: AdmissionController) -> None:
-        self._limits, self._admission = limits, admission
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._limits = engine, engine.session_settings
         self._slots: dict[str, Slot] = {}
         self._reaper: asyncio.Task[None] | None = None
 
     def usage(self) -> Json:
         self._expire()
-        return {"limit": self._admission.max_sessions, "active": len(self._slots)}
+        return {"limit": self._engine.info.max_sessions, "active": len(self._slots)}
 
     def admit(self, session: Session) -> Slot:
         self._expire()
-        self._admission.open_session()
+        self._engine.admit_session()
         slot = self._slots[session.id] = Slot(session)
         if self._reaper is None or self._reaper.done():
             self._reaper = asyncio.create_task(self._reap())
@@ -75,7 +73,7 @@ class Registry:
 
     def release(self, slot: Slot, last_event: Json | None = None) -> None:
         if self._slots.pop(slot.session.id, None):
-            self._admission.close_session()
+            self._engine.release_session()
             slot.stop_traffic()
             slot.session.close()
             slot.dismiss(last_event)

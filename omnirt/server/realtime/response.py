@@ -7,10 +7,9 @@ from omnirt.media.encode import AudioEncoder, wav_header
 from omnirt.media.raw import SAMPLE_BYTES, compand
 from omnirt.protocol import stage
 from omnirt.protocol.stage import AudioChunk, TextDelta, ToolCallDelta, Usage
-from omnirt.server.http.websocket import Json
-from omnirt.server.realtime.context import SessionContext, hears_itself
+from omnirt.server.http.websocket import Json, error_fields, new_id
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.items import Item, Speech
-from omnirt.server.realtime.outbox import error_fields, new_id
 from omnirt.server.realtime.settings import Settings
 
 _PIECE_S = 0.5
@@ -205,7 +204,7 @@ class Response:
     def _usage(self) -> Json:
         """The counts are the chat model's. Where it hears by itself, they do not tell its sound from its text."""
         given, made, cached = self.usage.prompt_tokens, self.usage.generated_tokens, self.usage.cached_tokens
-        kinds = {} if hears_itself(self._call.engine.pipeline) else {"text_tokens": given, "audio_tokens": 0}
+        kinds = {} if self._call.engine.info.end_to_end else {"text_tokens": given, "audio_tokens": 0}
         return {
             "total_tokens": given + made,
             "input_tokens": given,

@@ -10,7 +10,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from omnirt.engine.outputs import Done
-from omnirt.engine.requests.stream import RequestStream
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.protocol.inputs import Task
 from omnirt.protocol.stage import AudioChunk
@@ -37,7 +36,7 @@ class Responses(ABC):
         self.active: Response | None = None
         self.last: Response | None = None  # the latest that the user gets; it may be playing long after it has ended
         self._call = call
-        self._stream = RequestStream(call.engine.requests)
+        self._stream = call.engine.open_stream()
 
     def cancel(self, reason: str) -> None:
         if self.active:
@@ -88,7 +87,7 @@ class ResponseManager(Responses):
 
     def prime(self, always: bool = False) -> None:
         """While nobody waits: slide if the next turn would have to, and compute the KV of what is new."""
-        if not self.active and "chat" in self._call.engine.pipeline.tasks:
+        if not self.active and "chat" in self._call.engine.info.tasks:
             self._stop()
             self._task = self._call.spawn(self._prime(always))
 
@@ -105,7 +104,7 @@ class ResponseManager(Responses):
         if not response.kept:  # Its own instructions or window may slide its prompt, but not the conversation.
             history = copy.copy(history)
             history.items = list(history.items)
-        stages = {task: engine.plan.stages[stage].name for task, stage in engine.pipeline.tasks.items()}
+        stages = {task: engine.info.stages[stage].name for task, stage in engine.info.tasks.items()}
 
         def lap(task: Task) -> None:
             nonlocal since
@@ -125,7 +124,7 @@ class ResponseManager(Responses):
             stage_requests = await Window(engine, settings).route(asked, history if items is None else None)
             response.usage.prompt_tokens = max(hop.min_prompt_tokens for hop in stage_requests)
             speed, done = settings.audio.output.speed if settings.spoken else None, None
-            async with aclosing(self._stream.answer(stage_requests, speed, turn_ended_at)) as events:
+            async with aclosing(self._stream.run_turn(stage_requests, speed, turn_ended_at)) as events:
                 async for event in events:
                     if isinstance(event, Done):
                         response.usage, done = event.usage, event

@@ -12,13 +12,22 @@ from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError, Una
 from omnirt.media.vad import VadModel
 from omnirt.server.http.context import request_context
 from omnirt.server.http.inbox import Inbox, InboxSpace
-from omnirt.server.http.websocket import Json, accept, encode_event, parse_event, receive_text
+from omnirt.server.http.websocket import (
+    Json,
+    accept,
+    encode_event,
+    error_fields,
+    parse_event,
+    receive_text,
+    server_event,
+)
 from omnirt.server.realtime.client_events import SessionResume, SessionUpdate
-from omnirt.server.realtime.duplex import DuplexSession
-from omnirt.server.realtime.native import NativeSession
-from omnirt.server.realtime.outbox import error_fields, server_event
+from omnirt.server.realtime.dialect import GA
+from omnirt.server.realtime.duplex import DUPLEX
+from omnirt.server.realtime.native import NativePolicy
 from omnirt.server.realtime.registry import Farewell, Registry, Slot
 from omnirt.server.realtime.session import Session
+from omnirt.server.realtime.turn_based import TurnBasedPolicy
 
 _OPENING_S, _PARTING_S = 10, 2
 _NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
@@ -28,9 +37,9 @@ _GONE = (WebSocketDisconnect, OSError, RuntimeError)
 
 class Realtime:
     def __init__(self, engine: Engine, inbox_space: InboxSpace) -> None:
-        self.registry = Registry(engine.deployment.duplex_session, engine.admission)
+        self.registry = Registry(engine)
         self._engine, self._inbox_space = engine, inbox_space
-        self._vad = VadModel(engine.deployment.duplex_session.server_vad_model_path)
+        self._vad = VadModel(engine.session_settings.server_vad_model_path)
 
     async def serve(self, socket: WebSocket) -> None:
         await accept(socket)
@@ -55,9 +64,9 @@ class Realtime:
         if problem := self._engine.problem:
             raise UnavailableError(problem)
         transcribing = query.get("intent") == "transcription"
-        native = self._engine.pipeline.natively_duplex and not transcribing
-        kind = Session if not extended else NativeSession if native else DuplexSession
-        session = kind(self._engine, self._vad, transcribing)
+        native = extended and self._engine.info.natively_duplex and not transcribing
+        policy = NativePolicy if native else TurnBasedPolicy
+        session = Session(self._engine, self._vad, DUPLEX if extended else GA, policy, transcribing)
         slot = self.registry.admit(session)
         try:
             ignored = await session.configure(validate(SessionUpdate, first).session) if first else []
@@ -93,7 +102,7 @@ class Realtime:
                 await inbox.fill(socket)
             if session.extended:  # It outlives the connection, and its last event may be `session.close`.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(inbox.join(), self._engine.deployment.duplex_session.disconnect_grace_s)
+                    await asyncio.wait_for(inbox.join(), self._engine.session_settings.disconnect_grace_s)
 
         async def act() -> None:
             while not session.closing.is_set():

@@ -1,7 +1,11 @@
 """A session of the Realtime protocol. Its dialect says what each event does, and its turn policy who speaks when."""
 
 import time
-from typing import ClassVar
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
 
 from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import validate
@@ -18,11 +22,9 @@ from omnirt.server.realtime.defaults import (
     reference_of,
     transcription_model,
 )
-from omnirt.server.realtime.dialect import GA, Dialect
 from omnirt.server.realtime.outbox import Outbox
 from omnirt.server.realtime.policy import TurnPolicy
 from omnirt.server.realtime.reading import audio_bytes, video_frames
-from omnirt.server.realtime.turn_based import TurnBasedPolicy
 
 _SLICE_S = 0.25  # of audio, between two turns of the event loop
 _RECORDING = ("ref_audio", "ref_text")
@@ -31,18 +33,24 @@ _TRANSCRIPTION = ("audio.input.transcription", "input_audio_transcription")
 _INPUTS = (None, "conversation.item.create", "input_audio_buffer.commit", "input.text.append")
 
 
-class Session:
-    dialect: ClassVar[Dialect] = GA
-    policy: ClassVar[type[TurnPolicy]] = TurnBasedPolicy
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    handlers: Mapping[str, tuple[type[BaseModel], Callable[["Session", Any], Awaitable[None]]]]
+    extended: bool = False  # The server sends the duplex events too, and numbers all.
+    error_codes: Mapping[tuple[str, str], str] = field(default_factory=dict)  # its own, by event and common code
 
-    def __init__(self, engine: Engine, vad: VadModel, transcribing: bool = False) -> None:
-        self.extended = self.dialect.extended
+
+class Session:
+    def __init__(
+        self, engine: Engine, vad: VadModel, dialect: Dialect, policy: type[TurnPolicy], transcribing: bool = False
+    ) -> None:
+        self.dialect, self.extended = dialect, dialect.extended
         self.last_heard = time.monotonic()
-        self.outbox = Outbox(engine.deployment.duplex_session, numbered=self.extended)
+        self.outbox = Outbox(engine.session_settings, numbered=self.extended)
         settings = first_settings(engine, self.extended, transcribing)
         self.call = SessionContext(engine, settings, first_history(engine), self.outbox, self.extended)
         self.id, self.closing = self.call.session_id, self.call.closing
-        self.turns = self.policy(self.call, vad)
+        self.turns = policy(self.call, vad)
         self._decoder = RawDecoder("pcm_s16le", RATE, RATE)
         self._receiving = False
 
@@ -59,7 +67,7 @@ class Session:
 
     def shown(self) -> Json:
         engine = self.call.engine
-        about = {"id": self.id, "object": "realtime.session", "model": engine.name}
+        about = {"id": self.id, "object": "realtime.session", "model": engine.info.name}
         settings, model = self.call.settings.shown(), transcription_model(engine)
         heard = settings["audio"]["input"]
         if heard["transcription"] is not None:  # The settings keep what was asked for, and this is what is in effect.
@@ -97,7 +105,7 @@ class Session:
         shown = self.shown()  # A client may send back what it was shown.
         await self.turns.configure(settings)
         unused = self.turns.without_effect + (() if transcription_model(self.call.engine) else _TRANSCRIPTION)
-        if not self.call.engine.can_reason:
+        if not self.call.engine.info.can_reason:
             unused = tuple(dict.fromkeys((*unused, "reasoning", "reasoning_effort")))
         return ignored + [name for name in unused if _at(given, name) not in (None, _at(shown, name))]
 

@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from omnirt.config.values import Count, Integer, Positive, PositiveReal, Real
-from omnirt.engine.engine import ChatOptions
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.media.raw import G711_RATE, RawCodec
-from omnirt.protocol.inputs import Function, ReasoningEffort, ReferenceAudio, Tools, TranscriptionParams
+from omnirt.protocol.inputs import ChatOptions, Function, ReasoningEffort, ReferenceAudio, Tools, TranscriptionParams
 from omnirt.server.http.websocket import Json
 from omnirt.server.routes.audio_output import PCM_RATE, VoiceName
 

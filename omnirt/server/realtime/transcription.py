@@ -11,9 +11,9 @@ from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE
 from omnirt.protocol.inputs import TranscriptionParams
-from omnirt.server.realtime.context import NO_TRANSCRIPTS, SessionContext, hears_itself
+from omnirt.server.http.websocket import error_fields
+from omnirt.server.realtime.context import NO_TRANSCRIPTS, SessionContext
 from omnirt.server.realtime.items import Item
-from omnirt.server.realtime.outbox import error_fields
 from omnirt.server.realtime.reading import to_sound
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -29,8 +29,8 @@ class Transcriber:
     def __init__(self, call: SessionContext, on_transcript: Callable[[Item], None] = lambda item: None) -> None:
         """`on_transcript` is told when one that the chat model reads has come, or has failed."""
         self._call, self._on_transcript = call, on_transcript
-        self._limits = call.engine.deployment.duplex_session
-        self._for_model = not hears_itself(call.engine.pipeline)
+        self._limits = call.engine.session_settings
+        self._for_model = not call.engine.info.end_to_end
         self._one_at_a_time = contextlib.nullcontext() if self._for_model else asyncio.Lock()
         self._early: Recognition | None = None
         self._pending: dict[asyncio.Task[None], int] = {}  # with the bytes of audio that each counts for
@@ -79,7 +79,7 @@ class Transcriber:
         async def run() -> str | Exception:
             if not len(samples):
                 return ""
-            if "transcription" not in self._call.engine.pipeline.tasks:
+            if "transcription" not in self._call.engine.info.tasks:
                 return InvalidRequestError(NO_TRANSCRIPTS, code="unsupported")
             if behind:
                 return OverloadedError("too much audio already waits for its transcript, so this turn gets none")
@@ -99,7 +99,7 @@ class Transcriber:
         if self._for_model or self._call.settings.type == "transcription":
             events = engine.transcribe(sound, options, {}, live=True)
         else:  # As live work, it would take turns with the answer's own steps.
-            events = engine.transcribe(sound, options, {}, accepted=True)
+            events = engine.transcribe(sound, options, {}, already_admitted=True)
         transcript = to_transcript([event async for event in events])
         if not brief:
             self._language = transcript.language or self._language

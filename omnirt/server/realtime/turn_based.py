@@ -8,7 +8,7 @@ from omnirt.media.encode import Samples
 from omnirt.media.vad import RATE, VadModel
 from omnirt.server.realtime import client_events as events
 from omnirt.server.realtime.audio_input import AudioInputHandler
-from omnirt.server.realtime.context import SessionContext, hears_itself
+from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.defaults import checked
 from omnirt.server.realtime.items import Item, NewItem, NewOutput
 from omnirt.server.realtime.policy import TurnPolicy
@@ -84,7 +84,7 @@ class TurnBasedPolicy(TurnPolicy):
             raise InvalidRequestError(f"the conversation has no call {new.call_id!r}", "item.call_id", "item_not_found")
         history.add(item, event.previous_item_id)
         self.call.announce(item, "added", "done")
-        if not hears_itself(self.call.engine.pipeline):
+        if not self.call.engine.info.end_to_end:
             item.untranscribed.update(sounds)
         self._note_item(item)
         await self._take_audio(item, sounds)
@@ -165,7 +165,6 @@ class TurnBasedPolicy(TurnPolicy):
                 self.item_deleted(item)
 
     async def _try(self, settings: Settings) -> None:
-        self.call.engine.check_chat(settings.chat_options())
         await Window(self.call.engine, settings).route([])
 
     async def _input(self, new: NewItem | events.ItemReference, param: str) -> Item:
@@ -176,11 +175,11 @@ class TurnBasedPolicy(TurnPolicy):
         return item
 
     async def _take_audio(self, item: Item, sounds: dict[int, Samples]) -> None:
-        if hears_itself(self.call.engine.pipeline):
+        if self.call.engine.info.end_to_end:
             for place, samples in sounds.items():
                 self._transcriber.transcribe(item, place, samples)
             if item.sounds:
-                await self.call.throttle.audio(item.samples / self.call.engine.pipeline.input_rate)
+                await self.call.throttle.audio(item.samples / self.call.engine.info.input_rate)
             return
         waiting = dict(sounds)
         try:

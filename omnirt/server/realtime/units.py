@@ -12,8 +12,8 @@ from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.base import DuplexProcessor
 from omnirt.protocol.inputs import AudioInput, ImageInput
 from omnirt.protocol.stage import AudioChunk, EndTurn, Finish, OutputItem, TextDelta, Usage
+from omnirt.server.http.websocket import error_fields
 from omnirt.server.realtime.context import SessionContext
-from omnirt.server.realtime.outbox import error_fields
 from omnirt.server.realtime.response import Response, Status
 from omnirt.server.realtime.response_manager import Responses, ending
 from omnirt.server.realtime.settings import Settings
@@ -25,7 +25,7 @@ async def open_duplex(engine: Engine, settings: Settings) -> DuplexProcessor:
     options = settings.chat_options()
     sampling = {name: value for name, value in options.sampling.items() if name in ("temperature", "seed")}
     options = replace(options, sampling=sampling, tools=None)
-    return await engine.duplex(settings.instructions, options, settings.extra_body.force_listen_count)
+    return await engine.open_duplex(settings.instructions, options, settings.extra_body.force_listen_count)
 
 
 class UnitAnswerer(Responses):
@@ -35,7 +35,7 @@ class UnitAnswerer(Responses):
     def __init__(self, call: SessionContext) -> None:
         super().__init__(call)
         self._duplex: DuplexProcessor | None = None
-        most = call.engine.deployment.duplex_session.max_pending_turns_per_session
+        most = call.engine.session_settings.max_pending_turns_per_session
         self._waiting = asyncio.Queue[tuple[AudioInput, list[ImageInput]]](most)
         self._sent = self._muted = 0  # units in the stages, and how many of them belong to a turn that was cut off
         self._spoken_s = 0.0  # by the active response
@@ -73,7 +73,7 @@ class UnitAnswerer(Responses):
         """The later stages drop their work. The first keeps the call, and still hears the units on their way."""
         assert self._duplex is not None
         self._muted = self._sent
-        self._stream.feed(self._duplex.interrupt())
+        self._stream.send(self._duplex.interrupt())
         self._settle_usage()
 
     def _end(self, status: Status, reason: str | None = None, error: Exception | None = None) -> Response:
@@ -108,7 +108,7 @@ class UnitAnswerer(Responses):
 
     async def _send(self, duplex: DuplexProcessor) -> None:
         update = await asyncio.to_thread(duplex.unit, *await self._waiting.get())
-        self._stream.feed(update, EndTurn())
+        self._stream.send(update, EndTurn())
         self._sent += 1
 
     async def _run_unit(self, duplex: DuplexProcessor) -> None:
@@ -125,7 +125,7 @@ class UnitAnswerer(Responses):
                 await self._send(duplex)
 
         try:
-            async for event in self._stream.turn(passed):
+            async for event in self._stream.read_turn(passed):
                 if isinstance(event, Done):
                     done = event
                 elif not self._muted:
@@ -166,8 +166,9 @@ class UnitAnswerer(Responses):
 
     def _why_ended(self, done: Done | None) -> InvalidRequestError:
         full = [stage for stage, end in done.stages.items() if end.reason == "context_full"] if done else []
-        stage = self._call.engine.plan.stages[min(full, default=0)]
-        policy = "talker_rollover" if stage.stage_id else "thinker_window_tokens"
+        index = min(full, default=0)
+        stage = self._call.engine.info.stages[index]
+        policy = "talker_rollover" if index else "thinker_window_tokens"
         cause = (
             f"the call has filled the {stage.name}'s context; open a new session, or turn on duplex_session.{policy}"
         )

@@ -3,11 +3,10 @@
 import math
 from dataclasses import replace
 
-from omnirt.engine.engine import ChatOptions, Engine
-from omnirt.engine.planning.sessions import LEAST_SHARE
-from omnirt.engine.requests.validation import too_long
+from omnirt.engine.engine import Engine
+from omnirt.engine.requests.validation import context_length_error
 from omnirt.errors import InvalidRequestError
-from omnirt.protocol.inputs import ChatMessage
+from omnirt.protocol.inputs import ChatInput, ChatMessage, ChatOptions
 from omnirt.protocol.stage import StageRequest
 from omnirt.server.realtime.items import History, Item, turns_of
 from omnirt.server.realtime.settings import Retention, Settings
@@ -22,15 +21,11 @@ class Window:
     def __init__(self, engine: Engine, settings: Settings, options: ChatOptions | None = None) -> None:
         self._engine, self._settings = engine, settings
         self._options = options or settings.chat_options()
-        tasks = ("chat", "speech") if engine.pipeline.speaker_reads_prompt else ("chat",)
-        stages = [engine.plan.stages[stage] for task, stage in engine.pipeline.tasks.items() if task in tasks]
-        stages = [stage for stage in stages if stage.scheduler_config.max_model_len]
-        self._context = min(stage.scheduler_config.max_model_len for stage in stages)
+        self._chat: ChatInput | None = None  # the validated options
+        self._context = engine.info.session_context
         self._most = int(_PROMPT_SHARE * self._context)
         self._policy = settings.truncation if isinstance(settings.truncation, Retention) else Retention()
-        cache = min(stage.kv_tokens for stage in stages)
-        share = max(LEAST_SHARE, cache // engine.plan.sessions.count)
-        self._tokens = self._policy.token_limits.post_instructions or int(_PROMPT_SHARE * share)
+        self._tokens = self._policy.token_limits.post_instructions or int(_PROMPT_SHARE * engine.info.session_kv_tokens)
 
     def may_slide(self, rows: float) -> bool:
         return self._settings.truncation != "disabled" and rows > min(self._tokens, self._most)
@@ -48,7 +43,9 @@ class Window:
                 if _rows(stage_requests) < self._context:  # Else the client has an error to mend, and nothing is lost.
                     history.forget(items[len(pinned) : first])
         if stage_requests is None or _rows(stage_requests) >= self._context:
-            raise too_long(f"the instructions and the turns that must stay do not fit in {self._context} tokens")
+            raise context_length_error(
+                f"the instructions and the turns that must stay do not fit in {self._context} tokens"
+            )
         return stage_requests
 
     async def _first_kept(self, pinned: list[Item], items: list[Item], rows: float) -> int:
@@ -70,8 +67,10 @@ class Window:
             turns.insert(0, ChatMessage("system", [text, *joined]))
         if not any(turn.role == "user" for turn in turns):  # A greeting; many templates refuse a chat without a user.
             turns.insert(bool(turns) and turns[0].role == "system", ChatMessage("user", [""]))
+        if self._chat is None:
+            self._chat = await self._engine.validate_chat(self._options)
         try:
-            return await self._engine.plan_chat(turns, self._options)
+            return await self._engine.render_chat(replace(self._chat, messages=turns))
         except InvalidRequestError as error:
             if error.code != "context_length_exceeded":
                 raise
@@ -82,7 +81,7 @@ class _Priming(Window):
     async def route(self, items: list[Item], history: History | None = None, spare: int = 0) -> list[StageRequest]:
         """The voice may be part of the prompt, so it is rendered with one, and the stages that speak are left out."""
         stage_requests = await super().route(items, history, spare)
-        return [hop for hop in stage_requests if hop.stage <= self._engine.pipeline.tasks["chat"]]
+        return [hop for hop in stage_requests if hop.stage <= self._engine.info.tasks["chat"]]
 
 
 def priming(engine: Engine, settings: Settings) -> Window:

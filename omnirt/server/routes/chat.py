@@ -17,46 +17,53 @@ from omnirt.server.http.bodies import EventStream, event, ignored, json_response
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioStream
 from omnirt.server.routes.chat_request import ChatRequest
-from omnirt.server.routes.chat_tools import call_delta, whole_calls
+from omnirt.server.routes.chat_tools import merge_tool_calls, tool_call_delta
 
 Json = dict[str, Any]
 
 
 async def chat_completions(engine: Engine, options: ServerOptions, request: Request) -> Response:
     body = await read_json(request, ChatRequest)
-    completion, headers = _Completion(engine, body), ignored(body.without_effect(engine.can_reason))
+    completion = _Completion(engine, body)
+    headers = ignored(body.ignored_fields(engine.info.can_reason))
     if not body.stream:
-        return json_response(await completion.whole(), headers)
+        return json_response(await completion.collect(), headers)
     form = options.audio_stream_form
-    return EventStream(completion.stream(form == "openai" or (form == "auto" and bool(body.audio.voice))), headers)
+    openai_form = form == "openai" or (form == "auto" and bool(body.audio.voice))
+    return EventStream(completion.stream(openai_form), headers)
 
 
 class _Completion:
-    """Bytes in these objects become base64 as they are written."""
+    """Formats one request's events as a response. The JSON encoder writes `bytes` as base64."""
 
     def __init__(self, engine: Engine, body: ChatRequest) -> None:
         self._engine, self._body = engine, body
-        self._events = engine.chat(body.messages, body.options())
+        self._events = engine.chat(body.messages, body.to_options())
         self._output = body.audio_output()
-        self._written, self._spoken = "text" in body.modalities, "audio" in body.modalities
-        unique, now = uuid.uuid4().hex, int(time.time())
-        self._head = {"id": f"chatcmpl-{unique}", "object": "chat.completion", "created": now, "model": engine.name}
-        # The server keeps no audio, so it has expired already: later turns send its transcript.
-        self._audio_id, self._expires_at = f"audio_{unique}", now
+        self._wants_text, self._wants_audio = "text" in body.modalities, "audio" in body.modalities
+        unique_id, now = uuid.uuid4().hex, int(time.time())
+        self._envelope = {
+            "id": f"chatcmpl-{unique_id}",
+            "object": "chat.completion",
+            "created": now,
+            "model": engine.info.name,
+        }
+        # The server keeps no audio, so it expires at once. Later turns send its transcript.
+        self._audio_id, self._expires_at = f"audio_{unique_id}", now
 
-    async def whole(self) -> Json:
+    async def collect(self) -> Json:
         events = [item async for item in self._events]
         done, texts = events[-1], [item for item in events if isinstance(item, TextDelta)]
         assert isinstance(done, Done)
         text = "".join(item.text for item in texts)
-        message: Json = {"role": "assistant", "content": text if self._written else None, "refusal": None}
-        thoughts = [item.text for item in events if isinstance(item, ReasoningDelta)]
-        message |= self._reasoning("".join(thoughts))
-        if calls := whole_calls(item for item in events if isinstance(item, ToolCallDelta)):
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-        reason = _finish_reason(done, bool(calls))
+        message: Json = {"role": "assistant", "content": text if self._wants_text else None, "refusal": None}
+        reasoning = [item.text for item in events if isinstance(item, ReasoningDelta)]
+        message |= self._reasoning("".join(reasoning))
+        if tool_calls := merge_tool_calls(item for item in events if isinstance(item, ToolCallDelta)):
+            message |= {"content": message["content"] or None, "tool_calls": tool_calls}
+        reason = _finish_reason(done, bool(tool_calls))
         choice = {"index": 0, "message": message, "logprobs": self._logprobs(texts), "finish_reason": reason}
-        if self._spoken:
+        if self._wants_audio:
             data = await self._output.file(events)
             message["audio"] = {"id": self._audio_id, "data": data, "expires_at": self._expires_at, "transcript": text}
             seconds = sum(len(item.samples) / item.sample_rate for item in events if isinstance(item, AudioChunk))
@@ -66,25 +73,27 @@ class _Completion:
                 "frame_count": round(seconds * self._output.rate),
                 "channels": 1,
             }
-        usage = _usage(done.usage, len(thoughts))
-        return self._head | {"choices": [choice], "usage": usage, "metrics": self._metrics(done)}
+        usage = _usage(done.usage, len(reasoning))
+        return self._envelope | {"choices": [choice], "usage": usage, "metrics": self._metrics(done)}
 
     async def stream(self, openai_form: bool) -> AsyncGenerator[bytes, None]:
-        self._head["object"] = "chat.completion.chunk"
-        audio = AudioStream(self._output) if self._spoken and openai_form else None
+        """Yield server-sent events. Audio goes in `delta.audio` as OpenAI has it, or else in `delta.content`."""
+        self._envelope["object"] = "chat.completion.chunk"
+        audio = AudioStream(self._output) if self._wants_audio and openai_form else None
         # A client's accumulator joins strings and adds numbers, so the role, the id and the expiry are sent once.
-        opening: Json | None = {"role": "assistant"} | ({"audio": {"id": self._audio_id}} if audio else {})
-        called, plain = False, self._written and not audio and not self._body.logprobs
-        reasoning_tokens = 0
-        before, _, after = self._chunk({"content": ""}, "text").rpartition(b'""')
+        first_delta: Json | None = {"role": "assistant"} | ({"audio": {"id": self._audio_id}} if audio else {})
+        has_tool_calls, reasoning_tokens = False, 0
+        # Nearly every chunk is plain text, so the JSON around the text is encoded only once.
+        text_only = self._wants_text and not audio and not self._body.logprobs
+        prefix, _, suffix = self._chunk({"content": ""}, "text").rpartition(b'""')
         async with aclosing(self._events) as events:
             async for item in events:
-                if plain and type(item) is TextDelta and item.text and not opening:  # Nearly every chunk is like this.
-                    yield before + msgspec.json.encode(item.text) + after
+                if text_only and type(item) is TextDelta and item.text and not first_delta:
+                    yield prefix + msgspec.json.encode(item.text) + suffix
                     continue
                 chunks = []
                 if isinstance(item, TextDelta) and (item.text or item.logprob):
-                    delta: Json = {"content": item.text} if self._written else {}
+                    delta: Json = {"content": item.text} if self._wants_text else {}
                     if audio:
                         delta["audio"] = {"transcript": item.text}
                     if delta:
@@ -94,8 +103,8 @@ class _Completion:
                     if delta := self._reasoning(item.text):
                         chunks.append(self._chunk(delta, "text"))
                 elif isinstance(item, ToolCallDelta):
-                    called = True
-                    chunks.append(self._chunk({"tool_calls": [call_delta(item)]}, "text"))
+                    has_tool_calls = True
+                    chunks.append(self._chunk({"tool_calls": [tool_call_delta(item)]}, "text"))
                 elif isinstance(item, AudioChunk) and audio:
                     chunks += self._audio_chunks(await audio.push(item))
                 elif isinstance(item, AudioChunk):
@@ -104,15 +113,15 @@ class _Completion:
                     if audio:
                         chunks += self._audio_chunks(await audio.finish())
                         chunks.append(self._chunk({"audio": {"expires_at": self._expires_at}}, "audio"))
-                    reason = _finish_reason(item, called)
+                    reason = _finish_reason(item, has_tool_calls)
                     chunks.append(self._chunk({}, "audio" if audio else "text", finish_reason=reason))
                     if self._body.stream_options.include_usage:
                         counts = {"usage": _usage(item.usage, reasoning_tokens), "metrics": self._metrics(item)}
-                        chunks.append(event(self._head | {"choices": [], "modality": "text"} | counts))
+                        chunks.append(event(self._envelope | {"choices": [], "modality": "text"} | counts))
                     chunks.append(b"data: [DONE]\n\n")
-                if opening:
-                    chunks.insert(0, self._chunk(opening, "text"))
-                    opening = None
+                if first_delta:
+                    chunks.insert(0, self._chunk(first_delta, "text"))
+                    first_delta = None
                 if chunks:
                     yield b"".join(chunks)
 
@@ -120,34 +129,35 @@ class _Completion:
         self, delta: Json, modality: str, logprobs: Json | None = None, finish_reason: str | None = None
     ) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return event(self._head | {"choices": [choice], "modality": modality})
+        return event(self._envelope | {"choices": [choice], "modality": modality})
 
     def _reasoning(self, text: str) -> Json:
-        """Under both of the names that vLLM has given it."""
+        """The reasoning, under both of the field names that vLLM has used."""
         return {"reasoning_content": text, "reasoning": text} if text and self._body.include_reasoning else {}
 
-    def _audio_chunks(self, pieces: Iterable[bytes]) -> list[bytes]:
-        return [self._chunk({"audio": {"data": piece}}, "audio") for piece in pieces]
+    def _audio_chunks(self, encoded: Iterable[bytes]) -> list[bytes]:
+        return [self._chunk({"audio": {"data": data}}, "audio") for data in encoded]
 
     def _logprobs(self, texts: Iterable[TextDelta]) -> Json | None:
         def entry(token_id: int, logprob: float) -> Json:
-            raw = self._engine.pipeline.token_bytes(token_id)
+            raw = self._engine.token_bytes(token_id)
             return {"token": raw.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(raw)}
 
-        def with_alternatives(drawn: Logprob) -> Json:
-            return entry(drawn.token_id, drawn.logprob) | {"top_logprobs": [entry(*top) for top in drawn.alternatives]}
+        def with_alternatives(sampled: Logprob) -> Json:
+            alternatives = [entry(*alternative) for alternative in sampled.alternatives]
+            return entry(sampled.token_id, sampled.logprob) | {"top_logprobs": alternatives}
 
         if not self._body.logprobs:
             return None
         return {"content": [with_alternatives(text.logprob) for text in texts if text.logprob], "refusal": None}
 
     def _metrics(self, done: Done) -> Json:
-        names = [stage.name for stage in self._engine.plan.stages]
+        names = [stage.name for stage in self._engine.info.stages]
         return {"stages": [{"stage_id": n, "name": names[n], "usage": end.usage} for n, end in done.stages.items()]}
 
 
-def _finish_reason(done: Done, called: bool) -> str:
-    return "tool_calls" if called and done.reason == "stop" else done.reason
+def _finish_reason(done: Done, has_tool_calls: bool) -> str:
+    return "tool_calls" if has_tool_calls and done.reason == "stop" else done.reason
 
 
 def _usage(usage: Usage, reasoning_tokens: int) -> Json:

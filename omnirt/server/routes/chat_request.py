@@ -1,26 +1,24 @@
-"""The body of a chat completion request."""
+"""The wire format of a chat completion request, and its translation into `ChatOptions`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from omnirt.config.values import Positive
-from omnirt.engine.engine import ChatOptions
 from omnirt.engine.requests.chat_utils import Conversation
-from omnirt.engine.requests.sampling import MOST_ALTERNATIVES, Sampling
+from omnirt.engine.requests.sampling import MAX_LOGPROBS, Sampling
 from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import AudioFormat
-from omnirt.protocol.inputs import ReasoningEffort
+from omnirt.protocol.inputs import DEFAULT_VOICE, ChatOptions, InlineVoice, ReasoningEffort
 from omnirt.server.routes.audio_output import AudioOutput, VoiceName
 from omnirt.server.routes.chat_tools import ToolFields
-from omnirt.services.voices.library import InlineVoice
 
-# An answer without these would be wrong, so they are refused unless they ask for nothing.
+# Ignoring these fields would give a wrong answer, so they are rejected unless they have one of these neutral values.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "functions": ([],),
 }
-# The template's own options, which would change what the call returns.
+# Arguments of `apply_chat_template` itself, which would change what it returns.
 _RESERVED_TEMPLATE_ARGUMENTS = {"chat_template", "conversation", "tokenize", "return_dict", "return_tensors"}
 
 
@@ -59,14 +57,14 @@ class ChatRequest(Sampling, Conversation, ToolFields):
     max_completion_tokens: Positive | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     sampling_params_list: list[Sampling] = Field([])
     reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
     mm_processor_kwargs: _MediaOptions = _MediaOptions()
 
-    def options(self) -> ChatOptions:
+    def to_options(self) -> ChatOptions:
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
                 raise InvalidRequestError("this server does not support it; leave it out", name, "unsupported")
@@ -79,19 +77,19 @@ class ChatRequest(Sampling, Conversation, ToolFields):
             sampling["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
             sampling["logprobs"] = self.top_logprobs
-        named = self.audio.voice or self.voice or self.speaker or "default"
-        voice = named if self.ref_audio is None else InlineVoice(self.ref_audio, self.ref_text)
+        voice_name = self.audio.voice or self.voice or self.speaker or DEFAULT_VOICE
+        voice = voice_name if self.ref_audio is None else InlineVoice(self.ref_audio, self.ref_text)
         return ChatOptions(
             sampling,
             [stage.given() for stage in self.sampling_params_list],
             voice if "audio" in self.modalities else None,
             self.language,
             self.chat_template_kwargs,
-            hear_videos=bool(self.mm_processor_kwargs.use_audio_in_video),
+            use_audio_in_video=bool(self.mm_processor_kwargs.use_audio_in_video),
             streamed=self.stream,
             voice_param="audio.voice" if self.audio.voice else "speaker" if self.speaker else "voice",
-            tools=self.offered_tools(),
-            json_schema=self.answer_schema(),
+            tools=self.to_tools(),
+            json_schema=self.to_json_schema(),
             reasoning_effort=self.reasoning_effort,
             normalize=self.normalize is not False,
         )
@@ -99,7 +97,8 @@ class ChatRequest(Sampling, Conversation, ToolFields):
     def audio_output(self) -> AudioOutput:
         return AudioOutput("pcm" if self.audio.format == "pcm16" else self.audio.format or "wav")
 
-    def without_effect(self, can_reason: bool) -> list[str]:
+    def ignored_fields(self, can_reason: bool) -> list[str]:
+        """The names of the fields that the client set and that have no effect."""
         unused = {"ref_text"} if self.ref_audio is None else {"voice", "speaker"}
         if "audio" not in self.modalities:
             unused = {"audio", "voice", "speaker", "ref_audio", "ref_text", "normalize"}

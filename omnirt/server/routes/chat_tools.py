@@ -1,4 +1,4 @@
-"""Tools and response formats as chat completions spell them."""
+"""The wire format of tools, tool calls and response formats in chat completions."""
 
 import uuid
 from collections.abc import Iterable
@@ -50,37 +50,37 @@ class ToolFields(BaseModel):
     parallel_tool_calls: bool | None = None
     response_format: Annotated[_PlainFormat | _SchemaFormat, Field(discriminator="type")] | None = None
 
-    def offered_tools(self) -> Tools | None:
-        given = [tool.function for tool in self.tools or ()]
-        functions = [Function(each.name, each.description or "", each.parameters) for each in given]
+    def to_tools(self) -> Tools | None:
+        definitions = [tool.function for tool in self.tools or ()]
+        functions = [Function(each.name, each.description or "", each.parameters) for each in definitions]
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, _NamedChoice):
             return Tools(functions, "required", choice.function.name, parallel)
         return Tools(functions, choice, None, parallel) if functions or choice == "required" else None
 
-    def answer_schema(self) -> Json | None:
-        form = self.response_format
-        if isinstance(form, _SchemaFormat):
-            return form.json_schema.content
-        return {"type": "object"} if form and form.type == "json_object" else None
+    def to_json_schema(self) -> Json | None:
+        response_format = self.response_format
+        if isinstance(response_format, _SchemaFormat):
+            return response_format.json_schema.content
+        return {"type": "object"} if response_format and response_format.type == "json_object" else None
 
 
-def call_delta(piece: ToolCallDelta) -> Json:
-    if piece.name is None:
-        return {"index": piece.index, "function": {"arguments": piece.arguments}}
-    return {"index": piece.index} | _opened(piece)
+def tool_call_delta(delta: ToolCallDelta) -> Json:
+    if delta.name is None:
+        return {"index": delta.index, "function": {"arguments": delta.arguments}}
+    return {"index": delta.index} | _new_tool_call(delta)
 
 
-def whole_calls(pieces: Iterable[ToolCallDelta]) -> list[Json]:
-    calls: list[Json] = []
-    for piece in pieces:
-        if piece.name is None:
-            calls[piece.index]["function"]["arguments"] += piece.arguments
+def merge_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[Json]:
+    tool_calls: list[Json] = []
+    for delta in deltas:
+        if delta.name is None:
+            tool_calls[delta.index]["function"]["arguments"] += delta.arguments
         else:
-            calls.append(_opened(piece))
-    return calls
+            tool_calls.append(_new_tool_call(delta))
+    return tool_calls
 
 
-def _opened(piece: ToolCallDelta) -> Json:
-    function = {"name": piece.name, "arguments": piece.arguments}
+def _new_tool_call(delta: ToolCallDelta) -> Json:
+    function = {"name": delta.name, "arguments": delta.arguments}
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

@@ -7,10 +7,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from omnirt.engine.engine import Engine
+from omnirt.server.http.access import PROBES
 from omnirt.server.http.bodies import json_response
 from omnirt.server.lifecycle import Lifecycle
-
-PROBES = ("/health", "/health/live", "/health/ready")
 
 
 def health_routes(engine: Engine, lifecycle: Lifecycle, sessions: Callable[[], object]) -> list[Route]:
@@ -20,7 +19,7 @@ def health_routes(engine: Engine, lifecycle: Lifecycle, sessions: Callable[[], o
         return json_response({"status": good, **detail})
 
     async def health(request: Request) -> Response:
-        replicas = engine.worker_pool.health()
+        replicas = engine.health()
         good = "healthy" if all(replica["status"] == "up" for replica in replicas) else "degraded"
         return verdict(good, "unhealthy", sessions=sessions(), replicas=replicas)
 

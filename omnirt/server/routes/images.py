@@ -12,12 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omnirt.config.values import Integer, Positive
-from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import Picture, to_picture
 from omnirt.errors import InvalidRequestError
 from omnirt.server.http.bodies import ignored, json_response, read_json
-from omnirt.server.routes.unknown_fields import check_unknown
-from omnirt.services.diffusion import ImageGenerationRequest
+from omnirt.server.routes.unknown_fields import check_unknown, flatten_fields, set_once
+from omnirt.services.diffusion import DiffusionService, ImageGenerationRequest
 
 ImageFormat = Literal["png", "jpeg", "webp"]
 
@@ -37,10 +36,9 @@ class ImageRequest(ImageGenerationRequest):
         """Any field may stand in vLLM-Omni's `extra_params`."""
         if not isinstance(body, dict) or not isinstance(body.get("extra_params"), dict):
             return body
-        fields = {name: value for name, value in body.items() if name != "extra_params" and value is not None}
-        for name, value in body["extra_params"].items():
-            if value is not None and fields.setdefault(name, value) != value:
-                raise InvalidRequestError("it is given twice, with different values", name[:64])
+        fields: dict[str, Any] = {}
+        for name, value in flatten_fields(body.items()):
+            set_once(fields, name, value)
         return fields
 
     def check(self) -> list[str]:
@@ -51,14 +49,14 @@ class ImageRequest(ImageGenerationRequest):
         return ["output_compression"] * lossless + check_unknown(self.model_extra or {}, type(self).model_fields)
 
 
-async def images(engine: Engine, request: Request) -> Response:
-    engine.diffusion.check_medium("image")
+async def images(diffusion: DiffusionService, request: Request) -> Response:
+    diffusion.check_medium("image")
     body = await read_json(request, ImageRequest)
     headers = ignored(body.check())
-    commission, first = await engine.diffusion.validate("image", body.to_params()), engine.diffusion.seed(body.seed)
+    commission, first = await diffusion.validate("image", body.to_params()), diffusion.seed(body.seed)
     form, pictures = body.output_format or "png", []
     for index in range(body.n or 1):
-        events = engine.diffusion.generate(commission, first + index, admitted=index > 0)
+        events = diffusion.generate(commission, first + index, admitted=index > 0)
         pictures.append(to_picture([item async for item in events], first + index))
     files = [await asyncio.to_thread(_encode, picture, form, body.output_compression) for picture in pictures]
     if body.response_format == "file":

@@ -9,16 +9,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omnirt.config.values import Integer, Positive, Real
-from omnirt.engine.engine import Engine, SpeechOptions
+from omnirt.engine.engine import Engine
+from omnirt.engine.model_info import ModelInfo
 from omnirt.engine.outputs import Done, Events
-from omnirt.engine.requests.chat_utils import error_param
+from omnirt.engine.requests.validation import error_param
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.encode import CONTENT_TYPES, AudioFormat, check_sample_rate
+from omnirt.protocol.inputs import DEFAULT_VOICE, InlineVoice, SpeechOptions
 from omnirt.protocol.stage import AudioChunk, Usage
 from omnirt.server.http.bodies import EventStream, Streamed, event, ignored, read_json
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import PCM_RATE, AudioOutput, AudioStream, VoiceName
-from omnirt.services.voices.library import DEFAULT, InlineVoice
 
 # Their headers hold the length, so unless a stream is asked for they are sent once it is known.
 _SIZED = ("wav", "flac")
@@ -54,22 +55,22 @@ class SpeechFields(BaseModel):
         if (self.model_extra or {}).get("speaker_embedding") is not None:
             cause = "this server cannot clone a voice from an embedding; name a voice, or send ref_audio"
             raise InvalidRequestError(cause, "speaker_embedding", "unsupported")
-        voice = self._sample() or self.voice or self.speaker or DEFAULT
+        voice = self._sample() or self.voice or self.speaker or DEFAULT_VOICE
         timbre_only, normalize = bool(self.x_vector_only_mode), self.normalize is not False
         return SpeechOptions(voice, self.instructions, timbre_only, self.seed, self.max_new_tokens, normalize)
 
-    def without_effect(self, engine: Engine) -> list[str]:
-        pipeline, sample = engine.pipeline, self._sample()
-        wordless = self.x_vector_only_mode or (pipeline.takes_instructions and (self.instructions or "").strip())
-        wordless = wordless or not pipeline.needs_transcript
+    def without_effect(self, info: ModelInfo) -> list[str]:
+        sample = self._sample()
+        wordless = self.x_vector_only_mode or (info.takes_instructions and (self.instructions or "").strip())
+        wordless = wordless or not info.needs_transcript
         effective = {
             "voice": not sample,
             "speaker": not (sample or self.voice),
             "ref_text": sample and sample.transcript_param == "ref_text" and not wordless,
-            "x_vector_only_mode": pipeline.reference_rate,
-            "instructions": pipeline.takes_instructions,
-            "max_new_tokens": engine.speaks_in_tokens,
-            "normalize": pipeline.normalizes,
+            "x_vector_only_mode": info.clones_voices,
+            "instructions": info.takes_instructions,
+            "max_new_tokens": info.speaks_in_tokens,
+            "normalize": info.normalizes,
         }
         unknown = [name for name, value in (self.model_extra or {}).items() if value is not None]
         return [name for name, counts in effective.items() if getattr(self, name) and not counts] + unknown
@@ -102,13 +103,13 @@ async def speech(engine: Engine, options: ServerOptions, request: Request) -> Re
     body = await read_json(request, SpeechRequest)
     how, output = body.options(), body.output(options.speech_format)
     # Only a whole reply can say that it reached the caller's limit, without failing.
-    sent_whole = output.format in _SIZED or (how.max_tokens and engine.speaks_in_tokens)
+    sent_whole = output.format in _SIZED or (how.max_tokens and engine.info.speaks_in_tokens)
     form = body.stream_format or ("sse" if body.stream else None if sent_whole else "audio")
     # A compressed file is sent as it is made, but it is nearly always saved. Players ask for raw samples.
     asked = bool(body.stream_format or body.stream)
     speed = output.speed if asked or (form and output.format == "pcm") else None
     events = engine.speak(body.input, how, bool(form), speed, may_queue=not asked)
-    headers = ignored(body.without_effect(engine))
+    headers = ignored(body.without_effect(engine.info))
     if form == "sse":
         return EventStream(_stream(events, output, framed=True), headers, type="speech.audio.error")
     if form == "audio":

@@ -1,9 +1,9 @@
-"""Fields that a request for a picture or a video has, and this server lacks.
+"""The fields of an image or video request beyond its schema: those nested in `extra_params`, and unknown ones.
 
-Nobody can tell that such a field would leave the result as it is, so it is refused unless it is listed here.
+An unknown field might change the result, so it is refused unless it is listed here.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -45,6 +45,25 @@ _OTHER_NAMES = {
     **dict.fromkeys(("num_images", "num_outputs_per_prompt"), "n"),
     **dict.fromkeys(("image", "image_url", "first_frame_image"), "input_reference"),
 }
+
+
+def flatten_fields(
+    fields: Iterable[tuple[str, Any]],
+    groups: Collection[str] = ("extra_params",),
+    decode: Callable[[str, Any], tuple[str, Any]] = lambda name, value: (name, value),
+) -> Iterator[tuple[str, Any]]:
+    """Yield the fields that are not null, with the members of each object in `groups` in place of that object."""
+    for field in fields:
+        name, value = decode(*field)
+        if name in groups and isinstance(value, dict):
+            yield from flatten_fields(value.items(), groups, decode)
+        elif value is not None:
+            yield name, value
+
+
+def set_once(fields: dict[str, Any], name: str, value: Any, param: str | None = None) -> None:
+    if fields.setdefault(name, value) != value:
+        raise InvalidRequestError("it is given twice, with different values", (param or name)[:64])
 
 
 def check_switch(name: str, value: Any) -> None:

@@ -14,14 +14,13 @@ from starlette.requests import Request
 
 from omnirt.config.values import OneOrMore, Positive, PositiveReal, Real
 from omnirt.engine.engine import Engine
-from omnirt.engine.requests.chat_utils import error_param
-from omnirt.engine.requests.validation import validate
+from omnirt.engine.requests.validation import error_param, validate
 from omnirt.errors import InvalidRequestError
 from omnirt.media.protocol import Kind, Probed, ProbeJob
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
 from omnirt.server.http.forms import Fields, read_fields
 from omnirt.server.http.parsing import MOST_VALUES, decode_json, marks
-from omnirt.server.routes.unknown_fields import check_switch, check_unknown
+from omnirt.server.routes.unknown_fields import check_switch, check_unknown, flatten_fields, set_once
 from omnirt.server.routes.video_conditions import (
     Condition,
     Target,
@@ -104,7 +103,7 @@ async def read_video_request(engine: Engine, request: Request, place: JobReserva
         form = validate(VideoForm, given)
         return form, order, check_unknown(form.model_extra or {}, VideoForm.model_fields)
 
-    fields = await read_fields(request, place, engine.deployment.limits.max_request_bytes)
+    fields = await read_fields(request, place, engine.limits.max_request_bytes)
     place.take()
     form, order, ignored = await asyncio.to_thread(check)
     for name in ("n", "num_outputs_per_prompt"):
@@ -157,26 +156,13 @@ def _gather(fields: Fields) -> tuple[dict[str, Any], list[str]]:
     order: list[str] = []
     columns: dict[str, list[Any]] = {}  # of conditions that come a key at a time
 
-    def put(fields: dict[str, Any], name: str, value: Any, param: str) -> None:
-        if fields.setdefault(name, value) != value:
-            raise InvalidRequestError("it is given twice, with different values", param[:64])
-
-    def add(key: str, value: Any) -> None:
-        # The official client spells objects and lists as `extra_params[frame_indices][]`.
-        name = key.partition("[")[0]
-        for inner in reversed(_BRACKETS.findall(key[:200])):
-            value = [value] if key.endswith("[]") and not isinstance(value, dict) else value
-            value = value if inner.isdigit() else {inner: value}
-        value = _decoded(name, value)
-        if value is None or (value == "" and name != "prompt"):
-            return
+    for name, value in flatten_fields(fields, ("extra_params", "video_params"), _decode_field):
+        if value == "" and name != "prompt":
+            continue
         check_switch(name, value)
-        if name in ("extra_params", "video_params") and isinstance(value, dict):
-            for pair in value.items():
-                add(*pair)
-        elif name == "target" and isinstance(value, dict) and isinstance(given.setdefault(name, {}), dict):
+        if name == "target" and isinstance(value, dict) and isinstance(given.setdefault(name, {}), dict):
             for inner, item in value.items():
-                put(given[name], inner, item, f"target.{inner}")
+                set_once(given[name], inner, item, f"target.{inner}")
         elif name == "conditions" and isinstance(value, dict):
             for inner, item in value.items():
                 columns.setdefault(inner, []).append(item)
@@ -189,25 +175,26 @@ def _gather(fields: Fields) -> tuple[dict[str, Any], list[str]]:
                 "it takes no file; a reference goes in input_references", name[:64], "unsupported"
             )
         elif name in VideoForm.model_fields:
-            put(given, name, value, name)
+            set_once(given, name, value)
         else:
             given[name] = given.get(name) or value
-
-    for pair in fields:
-        add(*pair)
     if columns:
-        put(given, "conditions", from_columns(columns), "conditions")
+        set_once(given, "conditions", from_columns(columns))
     return given, order
 
 
-def _decoded(name: str, value: Any) -> Any:
-    """In a form, an object or a list is a string of JSON."""
+def _decode_field(key: str, value: Any) -> tuple[str, Any]:
+    """A form holds objects and lists as JSON, or in keys like the official client's `extra_params[frame_indices][]`."""
+    name = key.partition("[")[0]
+    for inner in reversed(_BRACKETS.findall(key[:200])):
+        value = [value] if key.endswith("[]") and not isinstance(value, dict) else value
+        value = value if inner.isdigit() else {inner: value}
     if name not in _JSON_FIELDS or not isinstance(value, str) or not value[:64].lstrip().startswith(("{", "[")):
-        return value
+        return name, value
     with error_param(name):
         if marks(value) > MOST_VALUES:
             raise InvalidRequestError(f"it may hold {MOST_VALUES} values", code="too_large")
-        return decode_json(value, "field")
+        return name, decode_json(value, "field")
 
 
 async def _attachment(place: JobReservation, source: _Link | Path | str, param: str, kind: Kind | None) -> Attachment:
@@ -230,10 +217,10 @@ async def _condition(engine: Engine, place: JobReservation, condition: Condition
 
 
 async def _probe(engine: Engine, attachment: Attachment) -> Probed:
-    limits, path = engine.deployment.limits, os.fsencode(attachment.path)
+    limits, path = engine.limits, os.fsencode(attachment.path)
     job = ProbeJob(path, attachment.kind, 0, 1, limits.max_video_seconds, limits.max_image_pixels)
     with error_param(attachment.param), io_errors("the references cannot be read"):
-        return await engine.media.decoder.probe(job)
+        return await engine.probe_media(job)
 
 
 async def _with_starts(engine: Engine, attachments: list[Attachment], starts: list[float]) -> list[Attachment]:

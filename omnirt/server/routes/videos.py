@@ -17,7 +17,7 @@ from omnirt.server.http.bodies import ignored, json_response
 from omnirt.server.routes.video_request import read_video_request
 from omnirt.services.storage import io_errors
 from omnirt.services.videos.record import Job
-from omnirt.services.videos.service import no_such_video
+from omnirt.services.videos.service import VideoService, no_such_video
 from omnirt.services.videos.store import ID
 
 VIDEOS, SYNC = "/v1/videos", "/v1/videos/sync"
@@ -45,55 +45,55 @@ class _Result(FileResponse):
                 raise no_such_video(scope["path_params"]["video_id"]) from None  # It was deleted just now.
 
 
-def video_routes(engine: Engine) -> list[Route]:
+def video_routes(engine: Engine, videos: VideoService) -> list[Route]:
     return [
-        Route(VIDEOS, partial(_create, engine), methods=["POST"]),
-        Route(VIDEOS, partial(_list, engine), methods=["GET"]),
-        Route(SYNC, partial(_make, engine), methods=["POST"]),
-        Route(VIDEOS + "/{video_id}", partial(_retrieve, engine), methods=["GET"]),
-        Route(VIDEOS + "/{video_id}", partial(_delete, engine), methods=["DELETE"]),
-        Route(VIDEOS + "/{video_id}/content", partial(_content, engine), methods=["GET"]),
+        Route(VIDEOS, partial(_create, engine, videos), methods=["POST"]),
+        Route(VIDEOS, partial(_list, videos), methods=["GET"]),
+        Route(SYNC, partial(_make, engine, videos), methods=["POST"]),
+        Route(VIDEOS + "/{video_id}", partial(_retrieve, videos), methods=["GET"]),
+        Route(VIDEOS + "/{video_id}", partial(_delete, videos), methods=["DELETE"]),
+        Route(VIDEOS + "/{video_id}/content", partial(_content, videos), methods=["GET"]),
     ]
 
 
-async def _create(engine: Engine, request: Request) -> Response:
-    async with engine.videos.reserve() as place:
+async def _create(engine: Engine, videos: VideoService, request: Request) -> Response:
+    async with videos.reserve() as place:
         asked = await read_video_request(engine, request, place)
         with asked.as_spelt():
-            job = await engine.videos.submit(place, asked.brief, asked.seed)
+            job = await videos.submit(place, asked.brief, asked.seed)
     return json_response(_shown(job), ignored(asked.ignored))
 
 
-async def _make(engine: Engine, request: Request) -> Response:
-    async with engine.videos.reserve() as place:
+async def _make(engine: Engine, videos: VideoService, request: Request) -> Response:
+    async with videos.reserve() as place:
         asked = await read_video_request(engine, request, place)
         with asked.as_spelt():
-            video = await engine.videos.make(place, asked.brief, asked.seed)
+            video = await videos.make(place, asked.brief, asked.seed)
     return Response(video.mp4, headers=ignored(asked.ignored) | {"X-Omnirt-Seed": str(video.seed)}, media_type=MP4)
 
 
-async def _retrieve(engine: Engine, request: Request) -> Response:
-    return json_response(_shown(await engine.videos.find(request.path_params["video_id"])))
+async def _retrieve(videos: VideoService, request: Request) -> Response:
+    return json_response(_shown(await videos.find(request.path_params["video_id"])))
 
 
-async def _list(engine: Engine, request: Request) -> Response:
+async def _list(videos: VideoService, request: Request) -> Response:
     page = validate(_Page, {name: value for name, value in request.query_params.items() if value})
-    jobs = await engine.videos.listing(page.after, page.order == "desc", page.limit + 1)
+    jobs = await videos.listing(page.after, page.order == "desc", page.limit + 1)
     data = [_shown(job) for job in jobs[: page.limit]]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_response({"object": "list", "data": data, **ends, "has_more": len(jobs) > page.limit})
 
 
-async def _content(engine: Engine, request: Request) -> Response:
+async def _content(videos: VideoService, request: Request) -> Response:
     if request.query_params.get("variant", "video") != "video":
         raise InvalidRequestError("only the video is kept", "variant", "unsupported")
-    path = await engine.videos.content(id := request.path_params["video_id"])
+    path = await videos.content(id := request.path_params["video_id"])
     return _Result(path, media_type=MP4, filename=f"{id}.mp4", content_disposition_type="inline")
 
 
-async def _delete(engine: Engine, request: Request) -> Response:
+async def _delete(videos: VideoService, request: Request) -> Response:
     keep_completed = validate(_Deletion, dict(request.query_params)).keep_completed
-    deleted = await engine.videos.delete(id := request.path_params["video_id"], keep_completed)
+    deleted = await videos.delete(id := request.path_params["video_id"], keep_completed)
     return json_response({"id": id, "object": "video.deleted", "deleted": deleted})
 
 

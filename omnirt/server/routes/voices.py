@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import validate
 from omnirt.server.http.bodies import ignored, json_response
 from omnirt.server.http.forms import read_form
+from omnirt.services.voices.library import VoiceLibrary
 from omnirt.services.voices.store import StoredVoice
 
 
@@ -36,35 +36,35 @@ class _Name(PathConvertor):
 register_url_convertor("voice_name", _Name())
 
 
-def voice_routes(engine: Engine) -> list[Route]:
+def voice_routes(library: VoiceLibrary) -> list[Route]:
     return [
-        Route("/v1/audio/voices", partial(_list, engine), methods=["GET"]),
-        Route("/v1/audio/voices", partial(_create, engine), methods=["POST"]),
-        Route("/v1/audio/voices/{name:voice_name}", partial(_delete, engine), methods=["DELETE"]),
+        Route("/v1/audio/voices", partial(_list, library), methods=["GET"]),
+        Route("/v1/audio/voices", partial(_create, library), methods=["POST"]),
+        Route("/v1/audio/voices/{name:voice_name}", partial(_delete, library), methods=["DELETE"]),
     ]
 
 
-async def _list(engine: Engine, request: Request) -> Response:
+async def _list(library: VoiceLibrary, request: Request) -> Response:
     def listing() -> Response:
-        stored, damaged = engine.library.scan()
-        usable = {"voices": engine.library.names(stored), "uploaded_voices": [*map(_shown, stored)]}
+        stored, damaged = library.scan()
+        usable = {"voices": library.names(stored), "uploaded_voices": [*map(_shown, stored)]}
         return json_response(usable | ({"damaged_voices": [*map(asdict, damaged)]} if damaged else {}))
 
     return await asyncio.to_thread(listing)
 
 
-async def _create(engine: Engine, request: Request) -> Response:
-    engine.library.cloning_store("audio_sample")
+async def _create(library: VoiceLibrary, request: Request) -> Response:
+    library.cloning_store("audio_sample")
     given, recording = await read_form(request, "audio_sample")
     form = validate(VoiceForm, {name: value for name, value in given.items() if value} | {"audio_sample": recording})
-    voice = await engine.library.add(form.name, recording, form.ref_text, form.consent, form.speaker_description)
+    voice = await library.add(form.name, recording, form.ref_text, form.consent, form.speaker_description)
     fields = {"id": voice.name, "object": "audio.voice", "name": voice.name, "type": form.type}
     reply = {**fields, "created_at": voice.created_at, "success": True, "voice": _shown(voice)}
     return json_response(reply, ignored(form.model_extra or {}))
 
 
-async def _delete(engine: Engine, request: Request) -> Response:
-    name = await engine.library.delete(request.path_params["name"])
+async def _delete(library: VoiceLibrary, request: Request) -> Response:
+    name = await library.delete(request.path_params["name"])
     reply = {"id": name, "object": "audio.voice.deleted", "deleted": True}
     return json_response(reply | {"success": True, "message": f"the voice {name!r} is deleted"})
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from omnirt.config.schema import Limits
-from omnirt.engine.requests.chat_utils import error_param
+from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy, fetch
 from omnirt.scratch import Scratch

@@ -6,15 +6,14 @@ import hashlib
 import logging
 import time
 import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 
 from omnirt.config.schema import Limits
-from omnirt.engine.requests.chat_utils import error_param
+from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.media.fetch import UrlPolicy, fetch
 from omnirt.pipelines.base import STOCK_VOICES, Pipeline
-from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
+from omnirt.protocol.inputs import DEFAULT_VOICE, InlineVoice, ReferenceAudio, SpeechInput
 from omnirt.protocol.stage import SamplingParams
 from omnirt.services.storage import default_data_dir
 from omnirt.services.voices.recordings import Recordings
@@ -22,18 +21,7 @@ from omnirt.services.voices.store import VERSION, DamagedVoice, StoredVoice, Voi
 
 logger = logging.getLogger(__name__)
 
-DEFAULT = "default"
 _LONGEST_NAME = 128
-
-
-@dataclass(frozen=True, slots=True)
-class InlineVoice:
-    """A recording that comes with a request."""
-
-    source: str | bytes  # a URL, or the file
-    transcript: str | None = None
-    source_param: str = "ref_audio"
-    transcript_param: str = "ref_text"
 
 
 class VoiceLibrary:
@@ -52,14 +40,14 @@ class VoiceLibrary:
         self._store = VoiceStore(data_dir or default_data_dir()) if pipeline.reference_rate else None
         self._own = {folded(name): name for name in pipeline.voices()}
         self._changing = asyncio.Lock()  # Waiting for the folder's lock takes a thread.
-        self.default = (default if self._store else None) or next(iter(self._own.values()), DEFAULT)
+        self.default = (default if self._store else None) or next(iter(self._own.values()), DEFAULT_VOICE)
 
     def report(self) -> None:
         """Log what is wrong with the stored voices. It blocks."""
         try:
             if self._store:
                 logger.info("Stored voices: %d in %s", len(self.stored()), self._store.folder)
-                if self.default != DEFAULT:
+                if self.default != DEFAULT_VOICE:
                     self._find(self.default)
         except OmnirtError as error:
             logger.warning("%s", error)
@@ -80,7 +68,7 @@ class VoiceLibrary:
     def has_default(self) -> bool:
         """It blocks."""
         try:
-            return "speech" in self._pipeline.tasks and bool(self._find(DEFAULT))
+            return "speech" in self._pipeline.tasks and bool(self._find(DEFAULT_VOICE))
         except OmnirtError:
             return False
 
@@ -136,7 +124,7 @@ class VoiceLibrary:
 
     def cloning_store(self, param: str) -> VoiceStore:
         if self._store is None:
-            cause = "this pipeline cannot clone a voice; use one that it lists, or serve a model such as CosyVoice3"
+            cause = "this pipeline cannot clone a voice; use one that it lists, or serve a model that clones voices"
             raise InvalidRequestError(cause, param, "unsupported")
         return self._store
 
@@ -151,7 +139,7 @@ class VoiceLibrary:
             if stored := self._store.find(each):
                 return stored.name
         ways_out = "store one with POST /v1/audio/voices, or send ref_audio to /v1/audio/speech"
-        if folded(wanted[-1]) == DEFAULT:
+        if folded(wanted[-1]) == DEFAULT_VOICE:
             cause = f"there is no default voice, which --voice sets; name a stored voice, {ways_out}"
         elif folded(wanted[-1]) == folded(self.default):
             cause = f"the default voice {self.default!r} is not stored; store it with POST /v1/audio/voices"
@@ -198,7 +186,7 @@ class VoiceLibrary:
                 raise InvalidRequestError(f"a name has 1 to {_LONGEST_NAME} characters")
             if name in (".", ".."):
                 raise InvalidRequestError(f"no URL can end in {name!r}, so it could not be deleted; choose another")
-            if folded(name) == DEFAULT:
+            if folded(name) == DEFAULT_VOICE:
                 raise InvalidRequestError(f"{name!r} means the voice that --voice sets; choose another")
             if folded(name) in self._own:
                 raise InvalidRequestError(f"{name!r} is a voice of the model itself; choose another")

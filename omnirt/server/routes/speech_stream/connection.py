@@ -42,8 +42,8 @@ class _Connection:
     def __init__(self, engine: Engine, socket: WebSocket, inbox: Inbox) -> None:
         self._engine = engine
         self._socket, self._inbox = socket, inbox
-        self._script = Script(engine, _BACKLOG * engine.deployment.limits.max_speech_characters)
-        self._idle_s = engine.deployment.duplex_session.idle_ttl_s
+        self._script = Script(engine, _BACKLOG * engine.limits.max_speech_characters)
+        self._idle_s = engine.session_settings.idle_ttl_s
         self._event_came = asyncio.Event()
         self._exchange = request_context(socket.scope)
         self._exchange.is_idle = lambda: self._exchange.stalled_s > 0 and self._script.idle and inbox.empty

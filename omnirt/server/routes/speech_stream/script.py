@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from omnirt.engine.engine import Engine, SpeechOptions
+from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.speech_input import Granularity, SentenceSplitter
-from omnirt.protocol.inputs import ReferenceAudio
+from omnirt.protocol.inputs import ReferenceAudio, SpeechOptions
 from omnirt.server.http.bodies import abridged
 from omnirt.server.http.websocket import Json
 from omnirt.server.routes.audio_output import AudioOutput
@@ -99,8 +99,8 @@ class Script:
             if len({id(voice) for voice in waiting if isinstance(voice, ReferenceAudio)}) >= _MOST_RECORDINGS:
                 cause = f"text in {_MOST_RECORDINGS} cloned voices may wait to be spoken; wait for audio"
                 raise InvalidRequestError(cause, code="input_backpressure")
-        options, ignored = await self._engine.check_speech(options), config.without_effect(self._engine)
-        language = await self._engine.voice_language(options)
+        options, ignored = await self._engine.validate_speech(options), config.without_effect(self._engine.info)
+        language = await self._engine.voice_language(options.voice) if isinstance(options.voice, str) else None
         self._delivery = Delivery(options, output, config.stream_audio, abridged(ignored))
         self._sentences = SentenceSplitter(config.split_granularity, language)
 

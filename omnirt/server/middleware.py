@@ -1,4 +1,7 @@
-"""What every request passes through: access, the server's state, its limits, and the watch for a client that goes."""
+"""The checks made before a body is read: access, the server's phase, and the limits on connections and uploads.
+
+The request itself is admitted later, by `AdmissionController.admit` in the engine.
+"""
 
 import asyncio
 from collections.abc import Coroutine
@@ -8,29 +11,28 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omnirt import logs
-from omnirt.engine.engine import Engine
 from omnirt.engine.observability import trace
 from omnirt.errors import OverloadedError, UnavailableError
-from omnirt.server.http.access import check_access, cors_middleware, is_preflight
+from omnirt.server.http.access import PROBES, check_access, cors_middleware, is_preflight
 from omnirt.server.http.connections import request_limit
 from omnirt.server.http.context import STALLED_S, RequestContext
 from omnirt.server.http.uploads import BodyKind, Upload, Uploads
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import is_playground
-from omnirt.server.routes.health import PROBES
 from omnirt.server.routes.transcription import TRANSCRIPTIONS, TRANSLATIONS
 from omnirt.server.routes.videos import SYNC, VIDEOS
+from omnirt.services.runtime import Runtime
 
 
 class AdmissionMiddleware:
-    def __init__(self, app: ASGIApp, engine: Engine, options: ServerOptions, lifecycle: Lifecycle) -> None:
+    def __init__(self, app: ASGIApp, runtime: Runtime, options: ServerOptions, lifecycle: Lifecycle) -> None:
         self._app = app
-        self._engine = engine
+        self._engine, self._videos = runtime.engine, runtime.videos
         self._options = options
         self._lifecycle = lifecycle
         self._cors = cors_middleware(self._serve, options)  # Outermost, so that a page can read a refusal too.
-        self._uploads = Uploads(engine.deployment.limits)
+        self._uploads = Uploads(self._engine.limits)
         self._in_progress: set[RequestContext] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,7 +42,7 @@ class AdmissionMiddleware:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # Without one, Starlette answers unknown routes and bad forms in its own words.
-        exchange = RequestContext(scope, receive, send, self._engine.deployment.limits)
+        exchange = RequestContext(scope, receive, send, self._engine.limits)
         # A client that keeps its connection would send its retry to this server again.
         exchange.keep_alive = self._lifecycle.phase != "draining"
         logs.request_id.set(exchange.id)
@@ -66,9 +68,9 @@ class AdmissionMiddleware:
         if scope["type"] == "websocket":
             return await self._app(scope, exchange.receive, exchange.send)
         if scope["method"] == "POST":
-            self._engine.admission.check_room()
+            self._engine.check_capacity()
         if (kind := self._body_kind(scope)) == "video":
-            async with self._engine.videos.reserve():  # A full queue is better told before the upload than after.
+            async with self._videos.reserve():  # A full queue is better told before the upload than after.
                 pass
         async with aclosing(Upload(self._uploads, exchange, kind)) as upload:
             if await upload.receive():
@@ -78,13 +80,13 @@ class AdmissionMiddleware:
 
     def _body_kind(self, scope: Scope) -> BodyKind:
         path = scope["path"] if scope["method"] == "POST" else None
-        if path in (TRANSCRIPTIONS, TRANSLATIONS) and "transcription" in self._engine.pipeline.tasks:
+        if path in (TRANSCRIPTIONS, TRANSLATIONS) and "transcription" in self._engine.info.tasks:
             return "recording"
         return "video" if path in (VIDEOS, SYNC) else "request"
 
     def _take_connection(self, exchange: RequestContext) -> None:
         """At the limit, a request takes the place of the one that has waited longest for its client."""
-        if len(self._in_progress) >= (most := request_limit(self._engine.deployment.limits)):
+        if len(self._in_progress) >= (most := request_limit(self._engine.limits)):
             error = OverloadedError(f"all {most} connections for requests are in use; try again shortly")
             if stalled := [each for each in self._in_progress if each.stalled_s > STALLED_S]:
                 # A WebSocket may have good reason to be quiet.

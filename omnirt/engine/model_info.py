@@ -1,0 +1,66 @@
+"""What the served model can do, for code outside the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from omnirt.engine.planning.memory import MemoryPlan
+from omnirt.engine.planning.sessions import LEAST_SHARE
+from omnirt.pipelines.base import Pipeline
+from omnirt.protocol.inputs import Modality, Task
+
+
+@dataclass(frozen=True, slots=True)
+class StageInfo:
+    name: str
+    model: str
+    max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """The capabilities of a pipeline as it is deployed."""
+
+    name: str
+    stages: tuple[StageInfo, ...]
+    tasks: Mapping[Task, int]  # the index of each task's main stage
+    inputs: frozenset[Modality]
+    input_rate: int  # the sample rate of audio input
+    end_to_end: bool  # The chat model takes audio itself, where a cascade's reads a transcript.
+    natively_duplex: bool
+    can_reason: bool
+    # Speech
+    speaks_in_tokens: bool  # Speech is autoregressive, so `max_tokens` applies to it.
+    clones_voices: bool
+    needs_transcript: bool  # Cloning needs the recording's words.
+    takes_instructions: bool
+    normalizes: bool
+    # Realtime sessions
+    max_sessions: int
+    session_context: int  # the longest prompt that all the stages which read it can take; 0 without a chat model
+    session_kv_tokens: int  # one session's share of those stages' KV cache
+
+
+def describe_model(name: str, pipeline: Pipeline, plan: MemoryPlan) -> ModelInfo:
+    prompt_tasks = ("chat", "speech") if pipeline.speaker_reads_prompt else ("chat",)
+    prompt_stages = [plan.stages[stage] for task, stage in pipeline.tasks.items() if task in prompt_tasks]
+    prompt_stages = [stage for stage in prompt_stages if stage.scheduler_config.max_model_len]
+    kv_tokens = min((stage.kv_tokens for stage in prompt_stages), default=0)
+    speech_stage = pipeline.tasks.get("speech")
+    return ModelInfo(
+        name=name,
+        stages=tuple(StageInfo(stage.name, stage.model, stage.scheduler_config.max_model_len) for stage in plan.stages),
+        tasks=pipeline.tasks,
+        inputs=pipeline.inputs,
+        input_rate=pipeline.input_rate,
+        end_to_end=pipeline.end_to_end,
+        natively_duplex=pipeline.natively_duplex,
+        can_reason=any(spec.can_reason() for spec in pipeline.stages),
+        speaks_in_tokens=speech_stage is not None and pipeline.stages[speech_stage].kv_shape is not None,
+        clones_voices=bool(pipeline.reference_rate),
+        needs_transcript=pipeline.needs_transcript,
+        takes_instructions=pipeline.takes_instructions,
+        normalizes=pipeline.normalizes,
+        max_sessions=plan.sessions.count,
+        session_context=min((stage.scheduler_config.max_model_len for stage in prompt_stages), default=0),
+        session_kv_tokens=max(LEAST_SHARE, kv_tokens // plan.sessions.count),
+    )
