@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, contextmanager
 import openai
 import pytest
 
-from tests.server.routes.test_speech_stream import audio, configure, opened, utter
 from tests.support.realtime_client import Caller
 from tests.support.server import JOHN, PIPER, Server
+from tests.support.speech import audio, configure, opened, utter
 
 WORD, FAST = "Yes.", 4
 CROWD = 100  # At that speed they would need a voice that is over 400 times as fast as real time.
@@ -67,7 +67,7 @@ async def full(server):
 async def test_cold_server_does_not_overbook_streams(server):
     """It comes first, while nothing has been measured."""
     async with full(server) as (_, refusal):
-        assert "as many listeners as it can in real time (1)" in refusal.message
+        assert "as many audio streams as it can in real time (1)" in refusal.message
 
 
 @pytest.mark.parametrize("response_format", [openai.omit, "pcm"])
@@ -81,7 +81,7 @@ async def test_plain_speech_requests_queue_and_are_never_refused(measured, respo
 
 async def test_stream_that_cannot_be_played_in_time_gets_429_and_a_whole_file_does_not(measured):
     async with full(measured) as (client, refusal):
-        assert isinstance(refusal, openai.RateLimitError) and "as many listeners as it can" in refusal.message
+        assert isinstance(refusal, openai.RateLimitError) and "as many audio streams as it can" in refusal.message
         assert refusal.code == "resource_exhausted" and refusal.response.headers["Retry-After"]
         file = measured.client.audio.speech.create
         whole = asyncio.create_task(asyncio.to_thread(file, model="any", input=WORD, voice=JOHN, response_format="wav"))

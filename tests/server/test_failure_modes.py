@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import av
 import httpx
@@ -22,7 +23,6 @@ from starlette.routing import Route
 from omnirt.config.loader import load_deployment
 from omnirt.engine.observability.trace import Trace
 from omnirt.errors import EngineError
-from omnirt.pipelines.base import Pipeline
 from omnirt.protocol.stage import AudioChunk
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioOutput, AudioStream
@@ -165,7 +165,7 @@ async def test_speech_that_fails_after_its_first_sound_does_not_end_like_a_whole
     async def send(message):
         sent.append(message)
 
-    engine = SimpleNamespace(speak=speak, pipeline=Pipeline, speaks_in_tokens=False)
+    engine = SimpleNamespace(speak=speak, info=MagicMock(speaks_in_tokens=False))
     sent, route = [], Route("/", partial(speech, engine, ServerOptions()), methods=["POST"])
     with suppress(EngineError):
         await route({"type": "http", "method": "POST", "path": "/", "headers": []}, receive, send)

@@ -1,4 +1,4 @@
-"""Probes and refusals in each phase. The server runs in this process, on an engine whose loading the test holds up."""
+"""Probes and refusals in each phase. The server runs in this process, on a runtime whose loading the test holds up."""
 
 import asyncio
 import signal
@@ -12,12 +12,12 @@ from omnirt.media.fetch import UrlPolicy
 from omnirt.platforms.discovery import load_platform
 from omnirt.server import run
 from omnirt.server.options import ServerOptions
+from omnirt.services.runtime import Runtime
 
 PATHS = ("/health/live", "/health/ready", "/health", "/v1/models", "/metrics")
 
 
-class HeldEngine(Engine):
-    problem = None
+class HeldRuntime(Runtime):
     closed = False
 
     def __init__(self, model):
@@ -50,21 +50,22 @@ async def test_probes_follow_loading_a_fault_and_a_drain_that_a_second_signal_en
         return reader, writer
 
     monkeypatch.setattr("gc.freeze", lambda: None)
-    engine, ready = HeldEngine(tiny_model), asyncio.Event()
+    monkeypatch.setattr(Engine, "problem", None)
+    runtime, ready = HeldRuntime(tiny_model), asyncio.Event()
     with run.bind("127.0.0.1", 0) as listener:
         address = listener.getsockname()
-        serving = asyncio.create_task(run.serve(engine, ServerOptions(drain_timeout_s=3600), listener, ready.set))
+        serving = asyncio.create_task(run.serve(runtime, ServerOptions(drain_timeout_s=3600), listener, ready.set))
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{address[1]}", trust_env=False, timeout=60) as http:
             assert await statuses() == [200, 503, 503, 503, 503]
-            engine.downloaded.set()
-            await engine.starting.wait()
+            runtime.downloaded.set()
+            await runtime.starting.wait()
             assert await statuses() == [200, 503, 503, 503, 503]
-            engine.started.set()
+            runtime.started.set()
             await ready.wait()
             assert await statuses() == [200] * 5
-            engine.problem = "a worker is down"
+            runtime.engine.problem = "a worker is down"
             assert await statuses() == [200, 503, 503, 200, 200]
-            engine.problem = None
+            runtime.engine.problem = None
 
             finishing, stuck = await begin_request(), await begin_request()
             signal.raise_signal(signal.SIGTERM)
@@ -74,10 +75,10 @@ async def test_probes_follow_loading_a_fault_and_a_drain_that_a_second_signal_en
             assert await statuses() == [200, 503, 503, 503, 200]
             assert (await http.get("/v1/models")).headers["connection"] == "close"
             finishing[1].write(b" ")
-            assert await finishing[0].readline() == b"HTTP/1.1 200 OK\r\n" and not engine.closed
+            assert await finishing[0].readline() == b"HTTP/1.1 200 OK\r\n" and not runtime.closed
             signal.raise_signal(signal.SIGTERM)
             assert (await stuck[0].read()).startswith(b"HTTP/1.1 503")
             await serving
-    assert engine.closed
+    assert runtime.closed
     for _, writer in (finishing, stuck):
         writer.close()

@@ -29,7 +29,7 @@ def server(tiny_model, tmp_path_factory):
 
 
 def test_start_up_names_what_is_not_honoured_and_ends_with_a_command(server):
-    assert "Not honoured: stages[0].skip_mm_profiling" in server.log
+    assert "Ignored: stages[0].skip_mm_profiling" in server.log
     assert f" Ready at {server.url}  Try: curl" in server.log.splitlines()[-1]
 
 

@@ -3,13 +3,11 @@
 import errno
 import hashlib
 import os
-import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import av
@@ -24,26 +22,9 @@ from omnirt.services.videos.record import VERSION, Failure, Job, new_id
 from omnirt.services.videos.request import load_request, store_request
 from omnirt.services.videos.store import JobStore
 from tests.support.paths import DATA
+from tests.support.storage import JOB_WRITER, VIDEO, failing_open, job_writer, no_descriptors
 
 VERSION_1, VERSION_2 = (DATA / f"videos-v{version}" for version in (1, 2))
-VIDEO = b"video" * 20_000
-WRITER = """
-import hashlib, itertools, os, pathlib, signal, sys, tempfile
-from omnirt.config.schema import Limits
-from omnirt.services.videos.record import Failure, Job, StoredReference, StoredRequest, new_id
-from omnirt.services.videos.store import JobStore
-from omnirt.errors import StorageError
-store = JobStore(pathlib.Path(sys.argv[1]), Limits())
-def begin(prompt, *files):
-    references = tuple(StoredReference("file", None, 0, 3, hashlib.sha256(b"ref").hexdigest()) for _ in files)
-    request = StoredRequest("checkpoint", {}, 86400, references)
-    store.create(job := Job(2, new_id(), 0, "model", prompt, 0, "64x64", "4", 107, 24.0, 2, request=request), files)
-    return job
-def finish(job):
-    store.video(job.id).write_bytes(b"video" * 20_000)
-    store.complete(job)
-    return job
-"""
 
 
 def begin(store, *files, ttl_s=100):
@@ -62,36 +43,6 @@ def finish(store, job):
 
 def everything(job):
     return True
-
-
-@contextmanager
-def no_descriptors():
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)
-
-
-@contextmanager
-def failing_open(name, code):
-    """For errors that a test cannot provoke, least of all as root."""
-    real = Path.open
-
-    def open_(path, *arguments, **options):
-        if str(path).endswith(name):
-            raise OSError(code, os.strerror(code))
-        return real(path, *arguments, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, "open", open_)
-        yield
-
-
-def writer(folder, program):
-    command = [sys.executable, "-c", WRITER + program, folder]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def statuses(store):
@@ -284,7 +235,7 @@ def test_references_count_against_new_jobs_but_not_against_their_own(tmp_path):
 
 
 def test_job_is_its_servers_until_that_is_killed_and_then_one_others(store, tmp_path):
-    with writer(tmp_path, "print(store.video(begin('a').id).write_bytes(b'half'), flush=True); input()") as process:
+    with job_writer(tmp_path, "print(store.video(begin('a').id).write_bytes(b'half'), flush=True); input()") as process:
         process.stdout.readline()
         store.sweep()
         assert statuses(store) == ["queued"] and store.claim(everything) == []
@@ -306,7 +257,7 @@ while not select.select([sys.stdin], [], [], 0.001)[0]:
         print(job.id, flush=True)
 sys.stdin.readline(); print(*(job.id for job in store.claim(lambda _: True)), "end", flush=True); sys.stdin.read()
 """
-    racers = [writer(tmp_path, program) for _ in range(3)]
+    racers = [job_writer(tmp_path, program) for _ in range(3)]
     for racer in racers:
         racer.stdout.readline()
     for job in jobs:
@@ -356,13 +307,13 @@ for kill in itertools.count(1):
         finish(begin("bystander"))
         calls = itertools.count(1)
         os.fsync = lambda _: next(calls) == kill and os.kill(os.getpid(), signal.SIGKILL)
-        (file := store.shelf.folder.with_name("upload")).write_bytes(b"ref")
+        (file := store.file_store.folder.with_name("upload")).write_bytes(b"ref")
         store.delete(finish(begin("a", file)).id)
         os._exit(0)
     if os.wait()[1] != signal.SIGKILL:
         break
 """
-    with writer(tmp_path, program) as process:
+    with job_writer(tmp_path, program) as process:
         assert process.wait(100) == 0
     seen = []
     for folder in sorted(tmp_path.iterdir()):
@@ -383,7 +334,7 @@ def test_kill_at_any_moment_loses_nothing_that_was_confirmed(store, tmp_path, ki
     program = "while True: print(finish(begin('a' * 30_000)).id, flush=True)"
     confirmed = set()
     for kill in range(kills):
-        with writer(tmp_path, program) as process:
+        with job_writer(tmp_path, program) as process:
             confirmed.add(process.stdout.readline().strip())
             time.sleep(kill * 0.0007 % 0.01)
             process.kill()
@@ -412,11 +363,11 @@ store.fail(live, Failure("storage_error", "its cause"))
 attempt(lambda: begin("d"))
 assert store.delete(spare.id)
 store.sweep()
-assert JobStore(store.shelf.folder.parent, Limits()).find(live.id).error.message == "its cause"
+assert JobStore(store.file_store.folder.parent, Limits()).find(live.id).error.message == "its cause"
 assert not os.system(f"mount -o remount,ro,bind {sys.argv[1]}")
 store.sweep()
 attempt(lambda: begin("e")); attempt(lambda: store.delete(kept.id))
 """
-    command = ["unshare", "-rm", sys.executable, "-c", WRITER + program, tmp_path]
+    command = ["unshare", "-rm", sys.executable, "-c", JOB_WRITER + program, tmp_path]
     full, *read_only = subprocess.check_output(command, text=True, env=os.environ | {"LC_ALL": "C"}).splitlines()
     assert "No space left on device" in full and ["Read-only file system" in line for line in read_only] == [True] * 2

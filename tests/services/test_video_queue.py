@@ -17,16 +17,16 @@ from omnirt.protocol.stage import Frames, Progress
 from omnirt.services.videos import runner
 from omnirt.services.videos.service import VideoService
 from omnirt.services.videos.store import JobStore
-from tests.services.test_job_store import failing_open, no_descriptors
+from tests.support.storage import failing_open, no_descriptors
 
 FRAME = Frames(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
 
 
-class Easel:
+class FakeDiffusion:
     medium, slots, checkpoint, steps, refusal = "video", 2, "checkpoint", 3, None
 
     def __init__(self):
-        self.up, self.painting, self.kept_to_the_end = asyncio.Event(), {}, []
+        self.up, self.generating, self.kept_to_the_end = asyncio.Event(), {}, []
         self.up.set()
         self.begun = []
 
@@ -39,15 +39,15 @@ class Easel:
     def seed(self, given):
         return given
 
-    async def commission(self, medium, brief):
+    async def validate(self, medium, params):
         if self.refusal:
             raise self.refusal
-        return SimpleNamespace(output_spec=OutputSpec(32, 32, steps=self.steps, frames=2, fps=24), brief=brief)
+        return SimpleNamespace(output_spec=OutputSpec(32, 32, steps=self.steps, frames=2, fps=24), params=params)
 
-    async def paint(self, commission, seed, admitted):
-        self.painting[seed] = events = asyncio.Queue()
+    async def generate(self, validated, seed, admitted):
+        self.generating[seed] = events = asyncio.Queue()
         self.begun.append(seed)
-        assert commission.to_params.attachments[0].path.read_bytes() == b"content"
+        assert validated.params.attachments[0].path.read_bytes() == b"content"
         try:
             while event := await events.get():
                 if isinstance(event, Exception):
@@ -55,14 +55,14 @@ class Easel:
                 yield event
         finally:
             await asyncio.sleep(0.02)  # as a decoder that takes a while to end
-            path = commission.to_params.attachments[0].path
+            path = validated.params.attachments[0].path
             self.kept_to_the_end.append(path.exists() or not path.parent.exists())
-            del self.painting[seed]
+            del self.generating[seed]
 
     async def send(self, seed, *events):
-        await until(lambda: seed in self.painting)
+        await until(lambda: seed in self.generating)
         for event in events:
-            self.painting[seed].put_nowait(event)
+            self.generating[seed].put_nowait(event)
 
 
 async def until(condition):
@@ -73,7 +73,7 @@ async def until(condition):
 
 @pytest.fixture
 def diffusion():
-    return Easel()
+    return FakeDiffusion()
 
 
 @pytest.fixture(autouse=True)
@@ -109,11 +109,11 @@ async def submit(videos, seed):
 
 
 async def lose_worker(diffusion, *seeds):
-    await until(lambda: set(seeds) == set(diffusion.painting))
-    lost = [diffusion.painting[seed] for seed in seeds]
+    await until(lambda: set(seeds) == set(diffusion.generating))
+    lost = [diffusion.generating[seed] for seed in seeds]
     for events in lost:
         events.put_nowait(UnavailableError("the worker was killed"))
-    await until(lambda: not any(events in lost for events in diffusion.painting.values()))
+    await until(lambda: not any(events in lost for events in diffusion.generating.values()))
 
 
 def states(store):
@@ -124,11 +124,11 @@ async def test_slots_are_filled_in_order_and_a_full_queue_refuses(videos, diffus
     jobs = [await submit(videos, seed) for seed in range(4)]
     with pytest.raises(OverloadedError, match="limit of 4 videos"):
         await submit(videos, 4)
-    await until(lambda: set(diffusion.painting) == {0, 1})
+    await until(lambda: set(diffusion.generating) == {0, 1})
     assert states(store) == ["in_progress", "in_progress", "queued", "queued"]
     await videos.delete(jobs[1].id)
     assert [job.path.exists() for job in jobs] == [True, False, True, True]
-    await until(lambda: set(diffusion.painting) == {0, 2})
+    await until(lambda: set(diffusion.generating) == {0, 2})
     await submit(videos, 4)
 
 
@@ -151,7 +151,7 @@ async def test_video_that_ends_early_is_not_completed(videos, diffusion, store):
 async def test_jobs_that_lose_their_worker_run_again_before_those_that_waited(videos, diffusion, store):
     for seed in range(3):
         await submit(videos, seed)
-    await until(lambda: len(diffusion.painting) == 2)
+    await until(lambda: len(diffusion.generating) == 2)
     diffusion.up.clear()
     await lose_worker(diffusion, 0, 1)
     await until(lambda: states(store) == ["queued"] * 3)
@@ -178,7 +178,7 @@ async def test_server_whose_worker_stays_down_leaves_its_jobs_to_another(videos,
     diffusion.up = None
     videos.start_sweeping()
     job = await submit(videos, 0)
-    async with serving(other := Easel(), tmp_path) as second:
+    async with serving(other := FakeDiffusion(), tmp_path) as second:
         second.start_sweeping()
         await other.send(0, FRAME, FRAME, None)
         await second.idle()
@@ -230,7 +230,7 @@ async def test_worker_that_is_stopped_along_with_its_server_costs_no_attempt(vid
 async def test_server_that_cannot_make_the_same_video_leaves_the_job(videos, diffusion, store, tmp_path, difference):
     job = await submit(videos, 0)
     await videos.aclose()
-    vars(other := Easel()).update(difference)
+    vars(other := FakeDiffusion()).update(difference)
     async with serving(other, tmp_path) as second:
         second.start_sweeping()
         await second._behind_resumed_jobs()
@@ -280,7 +280,7 @@ async def test_job_whose_files_cannot_be_read_waits_and_holds_up_no_other(videos
     first, *_ = [await submit(videos, seed) for seed in range(3)]
     with failing_open(str(first.path), errno.EIO):
         diffusion.up.set()
-        await until(lambda: set(diffusion.painting) == {1, 2})
+        await until(lambda: set(diffusion.generating) == {1, 2})
     for seed in (1, 2, 0):
         await diffusion.send(seed, FRAME, FRAME, None)
     await videos.idle()

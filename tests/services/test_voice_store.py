@@ -19,10 +19,8 @@ from omnirt.services import storage
 from omnirt.services.storage import default_data_dir
 from omnirt.services.voices.recordings import ByContent
 from omnirt.services.voices.store import StoredVoice, VoiceStore
-from tests.services.test_job_store import failing_open, no_descriptors
-from tests.support.paths import DATA
+from tests.support.storage import VOICES_V1, failing_open, no_descriptors
 
-VERSION_1 = DATA / "voices-v1"
 WRITER = """
 import hashlib, itertools, os, pathlib, signal, sys
 from omnirt.services.voices.store import StoredVoice, VoiceStore
@@ -92,7 +90,7 @@ def test_spellings_of_one_name_are_one_voice(store, first, second):
 
 
 def test_folder_of_version_1_opens_and_is_what_is_written(store):
-    old = VoiceStore(VERSION_1)
+    old = VoiceStore(VOICES_V1)
     zoe, plain = old.read("ZOË / 声")[0], old.read("plain")[0]
     assert names(old) == ["plain", "Zoë / 声"]
     assert (zoe.ref_text, zoe.created_at, zoe.consent) == ('She said "héllo".', 1798000000, "cons_1")

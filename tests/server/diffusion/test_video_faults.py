@@ -10,9 +10,9 @@ import openai
 import psutil
 import pytest
 
-from tests.server.diffusion.test_videos import image
 from tests.support.diffusion.video_client import QUICK, SLOW, content, create, ended, running, still_offered, tracks
 from tests.support.media_files import clip
+from tests.support.prompts import image
 from tests.support.server import Server, wait_until
 
 pytestmark = [still_offered, pytest.mark.slow]

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 import json
 import socket
 import subprocess
@@ -11,21 +10,16 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
-from PIL import Image
 
 from omnirt import InvalidRequestError, Omni
 from omnirt.config.schema import Limits
-from tests.services.test_job_store import VIDEO, writer
 from tests.support.diffusion.video_client import QUICK, SLOW, content, create, ended, running, still_offered, tracks
 from tests.support.media_files import Sound, clip, tones
+from tests.support.prompts import image
 from tests.support.server import Server, wait_until
+from tests.support.storage import VIDEO, job_writer
 
 pytestmark = still_offered
-
-
-def image(colour):
-    Image.new("RGB", (320, 256), colour).save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
 
 
 def data_url(data):
@@ -165,7 +159,7 @@ def test_upload_may_be_larger_than_other_bodies(h3):
 
 
 def test_jobs_of_another_models_server_that_is_killed_are_whole_or_wait_for_it(h3, h3_data):
-    with writer(h3_data, "print(finish(begin('a')).id, begin('b').id, flush=True); input()") as process:
+    with job_writer(h3_data, "print(finish(begin('a')).id, begin('b').id, flush=True); input()") as process:
         finished, unfinished = map(h3.client.videos.retrieve, process.stdout.readline().split())
         process.kill()
     assert h3.client.videos.retrieve(unfinished.id) == unfinished and unfinished.status == "queued"

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,18 +21,23 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.stage import AudioChunk, Usage
 from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.realtime import throttle, transcription
-from omnirt.server.realtime.duplex import DuplexSession
+from omnirt.server.realtime.duplex import DUPLEX
 from omnirt.server.realtime.items import Item, turns_of
 from omnirt.server.realtime.route import Realtime
+from omnirt.server.realtime.session import Session
+from omnirt.server.realtime.turn_based import TurnBasedPolicy
+from omnirt.services.runtime import Runtime
 
 SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
 
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    engine = Engine(Sources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None))
-    engine.pipeline.inputs = {"text", "audio"}
-    engine.pipeline.tasks["transcription"], engine.check_transcription = 0, lambda options: None
+    engine = Runtime(
+        Sources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None)
+    ).engine
+    engine.info = replace(engine.info, inputs={"text", "audio"}, tasks={"chat": 0, "transcription": 0})
+    engine.validate_transcription = lambda params: None
     return engine
 
 
@@ -39,7 +45,7 @@ class Rig:
     """A transcript or an answer comes only when `settle` lets it."""
 
     def __init__(self, engine):
-        self.session, self.released = DuplexSession(engine, VadModel()), asyncio.Event()
+        self.session, self.released = Session(engine, VadModel(), DUPLEX, TurnBasedPolicy), asyncio.Event()
         self.transcript, self.languages = "Hello", []
 
     async def send(self, kind, **fields):
@@ -74,7 +80,7 @@ async def rig(engine, monkeypatch):
     monkeypatch.setattr(
         transcription, "to_transcript", lambda events: SimpleNamespace(text=events[0], language="german")
     )
-    monkeypatch.setattr(RequestStream, "answer", answer)
+    monkeypatch.setattr(RequestStream, "run_turn", answer)
     monkeypatch.setattr(Vad, "speech", lambda self, frame: float(frame.any()))
     rig = Rig(engine)
     await rig.session.configure({"turn_detection": {"type": "server_vad"}})

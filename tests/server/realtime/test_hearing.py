@@ -9,15 +9,17 @@ import pytest
 import soxr
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.media.vad import VadModel
 from omnirt.pipelines.registry import Sources
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput
+from omnirt.server.realtime.dialect import GA
 from omnirt.server.realtime.items import History, Item
 from omnirt.server.realtime.session import Session
+from omnirt.server.realtime.turn_based import TurnBasedPolicy
+from omnirt.services.runtime import Runtime
 from tests.support.realtime_client import (
     MANUAL,
     STEADY,
@@ -172,9 +174,9 @@ def test_a_history_that_nobody_answers_holds_a_bounded_amount_of_sound():
 async def test_a_turn_renders_once_with_the_same_sounds_and_no_turn_outgrows_the_history(tiny_qwen3_omni, tmp_path):
     (path := tmp_path / "deploy.yaml").write_text("limits: {max_audio_seconds: 5}")
     sources, policy = Sources(str(tiny_qwen3_omni)), UrlPolicy(False, None)
-    engine = Engine(sources, load_deployment(path), load_platform("cpu"), policy=policy)
+    engine = Runtime(sources, load_deployment(path), load_platform("cpu"), policy=policy).engine
     await engine.start()
-    session, chat, rendered = Session(engine, VadModel(None)), engine.pipeline.chat, []
+    session, chat, rendered = Session(engine, VadModel(None), GA, TurnBasedPolicy), engine._pipeline.chat, []
 
     def noting(asked, sampling):
         rendered.append([part for turn in asked.messages for part in turn.parts if isinstance(part, AudioInput)])
@@ -189,7 +191,7 @@ async def test_a_turn_renders_once_with_the_same_sounds_and_no_turn_outgrows_the
     try:
         await send("session.update", "session.updated", session=BY_HAND | WRITTEN | {"sample_rate_hz": RATE})
         await asyncio.wait([session.turns.responses._task])  # It prefills the new instructions.
-        engine.pipeline.chat = noting
+        engine._pipeline.chat = noting
         for seed in range(4):
             await send("input_audio_buffer.append", audio=base64.b64encode(noise(2, seed)).decode())
             await send("input_audio_buffer.commit")

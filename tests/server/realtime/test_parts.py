@@ -71,8 +71,14 @@ async def test_expiry_runs_before_admission_without_waiting_for_the_reaper():
         call = SimpleNamespace(settings=SimpleNamespace(idle_timeout_s=None))
         return SimpleNamespace(id=name, call=call, idle_s=0, extended=True, close=lambda: closed.append(name))
 
-    admission = AdmissionController(Limits(), 1, {}, SimpleNamespace(streams=None), Metrics("any"))
-    registry, closed = Registry(SessionSettings(reaper_interval_s=3600), admission), []
+    admission = AdmissionController(Limits(), 1, {}, None, None, Metrics("any"))
+    engine = SimpleNamespace(
+        session_settings=SessionSettings(reaper_interval_s=3600),
+        info=SimpleNamespace(max_sessions=1),
+        admit_session=admission.admit_session,
+        release_session=admission.release_session,
+    )
+    registry, closed = Registry(engine), []
     first = registry.admit(session("first"))
     with pytest.raises(OverloadedError):
         registry.admit(session("second"))

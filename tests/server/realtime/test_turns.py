@@ -9,9 +9,9 @@ import av
 import numpy as np
 import pytest
 
-from tests.server.routes.test_voice import pitch
 from tests.support.realtime_client import MANUAL, STORY, WRITTEN, Caller, answered, as_chat, said, silence
 from tests.support.server import JOHN, LINDA, wait_until, wav, words
+from tests.support.speech import pitch
 
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
 

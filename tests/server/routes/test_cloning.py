@@ -14,7 +14,7 @@ import openai
 import pytest
 from websockets.sync.client import connect
 
-from omnirt.cli.serve import _example
+from omnirt.cli.serve import _example_command
 from omnirt.services.voices.store import VoiceStore
 from tests.support.realtime_client import MANUAL, Caller, wait_for_sessions
 from tests.support.server import LINDA, Server, wav, words
@@ -322,7 +322,7 @@ def tried(command, folder):
 
 
 def test_example_for_a_server_without_a_voice_works(server, tmp_path):
-    hello = tried(_example(server.url, ["speech"], has_voice=False, keyed=False), tmp_path)
+    hello = tried(_example_command(server.url, ["speech"], has_voice=False, has_key=False), tmp_path)
     assert hello.startswith(b"RIFF") and len(hello) > 44
 
 

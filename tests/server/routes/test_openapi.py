@@ -34,7 +34,9 @@ def document(cascade):
 
 def test_document_is_valid_and_has_every_http_route(document, monkeypatch):
     monkeypatch.setattr(app, "Router", router := MagicMock(wraps=Router))
-    app.create_app(MagicMock(deployment=Deployment()), ServerOptions(), Lifecycle())
+    deployment = Deployment()
+    engine = MagicMock(limits=deployment.limits, session_settings=deployment.duplex_session)
+    app.create_app(MagicMock(engine=engine), ServerOptions(), Lifecycle())
     routes = [route for route in router.call_args.args[0] if isinstance(route, Route)]
     served = {(route.path_format, method.lower()) for route in routes for method in route.methods - {"HEAD"}}
     assert served == {(path, method) for path, methods in document["paths"].items() for method in methods}

@@ -10,55 +10,20 @@ import torch
 import uvicorn
 from starlette.routing import Router, WebSocketRoute
 from websockets.exceptions import ConnectionClosedOK
-from websockets.sync.client import connect
 
 from omnirt.config.schema import Deployment
 from omnirt.protocol.stage import AudioChunk
 from omnirt.server.http.inbox import InboxSpace
-from omnirt.server.http.middleware import AdmissionMiddleware
 from omnirt.server.lifecycle import Lifecycle
+from omnirt.server.middleware import AdmissionMiddleware
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.speech_stream import speech_stream
 from tests.support.server import LINDA, wait_until, wav, words
+from tests.support.speech import audio, configure, opened, send, texts, until, utter
 
 FIRST, SECOND = "It is a fine day, and the sun is out.", "We shall walk to the river."
 TEXT = f"{FIRST} {SECOND}"
 LONG = "This goes on and on, " * 190
-
-
-def opened(server, **options):
-    return connect(f"ws{server.url.removeprefix('http')}/v1/audio/speech/stream", proxy=None, max_size=None, **options)
-
-
-def send(socket, kind, **fields):
-    socket.send(json.dumps({"type": kind, **fields}))
-
-
-def configure(socket, **fields):
-    send(socket, "session.config", **{"voice": LINDA, "seed": 1, **fields})
-
-
-def until(socket, kind):
-    received = []
-    while not (received and isinstance(received[-1], dict) and received[-1]["type"] == kind):
-        message = socket.recv(120)
-        received.append(message if isinstance(message, bytes) else json.loads(message))
-    return received
-
-
-def utter(socket, *pieces):
-    for piece in pieces:
-        send(socket, "input.text", text=piece)
-    send(socket, "input.done")
-    return until(socket, "session.done")
-
-
-def audio(received):
-    return b"".join(message for message in received if isinstance(message, bytes))
-
-
-def texts(received):
-    return [message["sentence_text"] for message in received if isinstance(message, dict) and "format" in message]
 
 
 @pytest.fixture
@@ -167,11 +132,15 @@ def impatient():
 
     deployment = Deployment.model_validate({"duplex_session": {"idle_ttl_s": 1}})
     engine = MagicMock(
-        deployment=deployment, speak=speak, check_speech=AsyncMock(), voice_language=AsyncMock(return_value="en")
+        limits=deployment.limits,
+        session_settings=deployment.duplex_session,
+        speak=speak,
+        validate_speech=AsyncMock(side_effect=lambda options: options),
+        voice_language=AsyncMock(return_value="en"),
     )
     router = Router([WebSocketRoute("/v1/audio/speech/stream", partial(speech_stream, engine, InboxSpace(0)))])
     (lifecycle := Lifecycle()).phase = "serving"
-    app = AdmissionMiddleware(router, engine, ServerOptions(), lifecycle)
+    app = AdmissionMiddleware(router, MagicMock(engine=engine), ServerOptions(), lifecycle)
     config = uvicorn.Config(app, ws="websockets-sansio", ws_per_message_deflate=False, lifespan="off", log_config=None)
     with create_server(("127.0.0.1", 0)) as listener:
         served = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", aborted=threading.Event())

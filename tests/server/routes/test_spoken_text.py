@@ -5,9 +5,9 @@ import base64
 import pytest
 
 from omnirt import Omni
-from tests.server.routes.test_speech_stream import audio, configure, opened, texts, utter
 from tests.support.realtime_client import Caller, said, wait_for_sessions
 from tests.support.server import JOHN, PIPER
+from tests.support.speech import audio, configure, opened, texts, utter
 
 COUNT = "Write these prices again: $1.50, $2.50, $3.50"
 

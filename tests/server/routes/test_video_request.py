@@ -10,7 +10,7 @@ import httpx
 import pytest
 from starlette.requests import Request
 
-from omnirt.config.schema import Deployment, Limits
+from omnirt.config.schema import Limits
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy
@@ -40,7 +40,7 @@ async def read(piece=7, cut=None, **body):
     pieces = [data[at : at + piece] for at in range(0, len(data) or 1, piece)]
     request = Request({"type": "http", "headers": [(k.lower(), v) for k, v in sent.headers.raw]}, receive)
     async with JobReservation(set(), LIMITS, UrlPolicy()) as place:
-        asked = await read_video_request(SimpleNamespace(deployment=Deployment(limits=LIMITS)), request, place)
+        asked = await read_video_request(SimpleNamespace(limits=LIMITS), request, place)
         found = [(each.param, each.kind, each.path.read_bytes().decode()) for each in asked.brief.attachments]
     assert not any(each.path.exists() for each in asked.brief.attachments)
     return replace(asked.brief, attachments=()), found, asked.ignored

@@ -6,10 +6,9 @@ import threading
 import pytest
 
 from tests.support.media_files import picture, video
+from tests.support.prompts import QUESTION
 from tests.support.realtime_client import MANUAL, Caller, said
 from tests.support.server import SMOLVLM, WHISPER, Server, url_part
-
-QUESTION = {"type": "text", "text": "What colour is this?"}
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.paths import ROOT
 from tests.support.server import JOHN, LINDA, audio_part, url_part, wav, word_errors, words
+from tests.support.speech import pitch
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 STORY = "Describe a walk in the forest in three short sentences."
@@ -27,13 +28,6 @@ def streamed(server, content, **options):
         if delta["content"] or (delta.get("audio") or {}).get("data"):
             order.append(chunk.modality)
     return text, base64.b64decode(data, validate=True), order
-
-
-def pitch(pcm):
-    frames = np.lib.stride_tricks.sliding_window_view(np.frombuffer(pcm, "<i2").astype(float), 1200)[::600]
-    loud = frames[frames.std(1) > frames.std()]
-    likeness = np.fft.irfft(np.abs(np.fft.rfft(loud, 2400)) ** 2)
-    return 24000 / np.median(60 + likeness[:, 60:400].argmax(1))
 
 
 def test_spoken_question_gets_its_answer_in_text_and_speech(cascade):
