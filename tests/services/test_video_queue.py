@@ -1,4 +1,4 @@
-"""The queue of videos, on an easel whose events the test sends. tests/diffusion has the same with servers."""
+"""The video queue, on a fake diffusion service. tests/server/diffusion has the same cases with real servers."""
 
 import asyncio
 import errno
