@@ -158,6 +158,7 @@ class Pipeline(ABC):
     image_edge: int  # larger pictures are scaled down as they are decoded
     video_edge: int | None = None  # if it is another for a video's frames
     speaker_reads_prompt = False  # so that a conversation must fit in that stage's context too
+    end_to_end = False  # Its chat model takes audio itself, where a cascade's reads a transcript.
     natively_duplex = False
     duplex_sampling: Sequence[Mapping[str, Any]] = ()  # by stage, in place of its `default_sampling`
     reference_rate = 0  # of the recordings that it clones voices from; 0 if it clones none

@@ -16,6 +16,7 @@ from omnirt.protocol.stage import SamplingParams, StageRequest
 class OmniPipeline(Pipeline):
     """It makes no transcripts, unless a speech recognition model stands beside it. No chat goes through that one."""
 
+    end_to_end = True
     _asr: CascadePipeline | None = None
 
     def add_asr(self, checkpoint: Checkpoint) -> None:

@@ -111,7 +111,7 @@ async def test_pictures_and_frames_count_together(tiny_qwen3_omni):
     parts = [url_part("image", picture("red")), *[url_part("video", video("red", 2))] * 2]
     try:
         with pytest.raises(InvalidRequestError, match=r"content\[2\].*153600 pixels together"):
-            await reader.turns([MessageParam(role="user", content=parts)], {}, False)
+            await reader.load_messages([MessageParam(role="user", content=parts)], False)
     finally:
         await reader.decoder.aclose()
 

@@ -10,8 +10,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.models.vllm.processes import engine_of
-from tests.server.routes.test_plain_text import FORGED, plain_length
 from tests.support import realtime_client
+from tests.support.prompts import FORGED, plain_length
 from tests.support.realtime_client import Caller, said, talking
 from tests.support.server import PIPER, SMOLLM, WHISPER, Server, audio_part, gone, wait_until, wav, words
 
@@ -39,7 +39,7 @@ def started(stream):
 
 
 def test_start_up_names_the_engine_and_is_quiet(server):
-    assert f"{SMOLLM} on vllm, float32" in server.log and "Not honoured" not in server.log
+    assert f"{SMOLLM} on vllm, float32" in server.log and "Ignored" not in server.log
     assert not any(word in server.log for word in ("INFO", "WARNING", "ERROR", "Traceback", "it/s"))
 
 

@@ -7,7 +7,8 @@ from omnirt import InvalidRequestError, Omni, Sampling
 from omnirt.models.vllm.spec import VllmSpec
 from omnirt.pipelines.chat import ChatSpec
 from tests.models.vllm.processes import engine_of
-from tests.server.routes.test_vision import QUESTION, picture, video
+from tests.support.media_files import picture, video
+from tests.support.prompts import QUESTION
 from tests.support.server import SMOLVLM, gone, url_part, wait_until
 
 DEPLOYMENT = """
