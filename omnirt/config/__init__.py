@@ -1,1 +1,1 @@
-"""The deploy schema, its one loader and the bundled deployments."""
+"""Deploy files. Start with `schema.py` for what they may hold, then `loader.py` for how files and flags combine."""

@@ -1,4 +1,4 @@
-"""The one way from a deploy file and flags to a `Deployment`."""
+"""Loads a deploy file, merges its bases and the flags, and validates the result as a `Deployment`."""
 
 import json
 import os
@@ -13,17 +13,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from omnirt.compat import vllm_omni
-from omnirt.config.document import plain, read_document
-from omnirt.config.ignored_keys import Kind, dotted
-from omnirt.config.layers import Layer, Settings, checked_stage, flatten, merge_deeply, merge_files, merge_stage
+from omnirt.compat.vllm_omni import Settings
+from omnirt.config.ignored_keys import Kind, format_path
+from omnirt.config.merge import ConfigLayer, check_stage, flatten, merge_deeply, merge_files, merge_stage
 from omnirt.config.schema import PIPELINE_WIDE, Deployment
+from omnirt.config.yaml_file import read_yaml, to_json_data
 from omnirt.errors import ConfigError
 
 _BUNDLED = Path(__file__).parent / "deployments"
 
 
 def bundled(name: str) -> Path:
-    """The deploy file of that name that ships with omnirt."""
+    """Return the path of a deploy file that ships with omnirt."""
     files = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
     if (file := files.get(name.removesuffix(".yaml"))) is None:
         raise ConfigError(f"no bundled deployment is named {name!r}; choose from: {', '.join(files)}")
@@ -43,119 +44,116 @@ def load_deployment(
     """Resolve a deployment. Later wins: base files, the file, its section for `device`, flags, `stage_overrides`.
 
     `overrides` are top-level keys and `every_stage` are stage keys; in both, None means that the flag was not given.
-    `by_stage` holds the flags that are for one stage. `refuse` says which keys without effect are errors.
+    `by_stage` holds the flags that are for one stage. `refuse` lists the kinds of ignored key that are errors.
     """
-    files = [] if path is None else _read_chain(_expanded(path))
-    layers = [*files, *_platform_layers(files, device.partition(":")[0])]
+    files = [] if path is None else _read_chain(_expand_user(path))
+    layers = [*files, *_take_platform_layers(files, device.partition(":")[0])]
     settings: Settings = reduce(merge_files, (layer.settings for layer in layers), {})
 
-    top, each = _given(overrides or {}), flatten(_given(every_stage or {}))
+    top_flags, stage_flags = _drop_unset(overrides or {}), flatten(_drop_unset(every_stage or {}))
     # Clearing a stage's own value lets a pipeline-wide flag reach it.
-    reaching = dict.fromkeys(key for key in PIPELINE_WIDE if key in top) | each
-    settings = merge_deeply(settings, top)
-    settings["stage_defaults"] = flatten(merge_stage(settings.get("stage_defaults") or {}, reaching))
-    stages = {key: merge_stage(stage, reaching) for key, stage in (settings.get("stages") or {}).items()}
-    layers.append(Layer("flags", top | {"stage_defaults": each, "stages": dict.fromkeys(stages if each else (), each)}))
+    stage_overlay = dict.fromkeys(key for key in PIPELINE_WIDE if key in top_flags) | stage_flags
+    settings = merge_deeply(settings, top_flags)
+    settings["stage_defaults"] = flatten(merge_stage(settings.get("stage_defaults") or {}, stage_overlay))
+    stages = {key: merge_stage(stage, stage_overlay) for key, stage in (settings.get("stages") or {}).items()}
+    flagged_stages = dict.fromkeys(stages if stage_flags else (), stage_flags)
+    layers.append(ConfigLayer("flags", top_flags | {"stage_defaults": stage_flags, "stages": flagged_stages}))
 
-    for layer in (Layer("flags", {"stages": dict(by_stage or {})}), _stage_overrides(stage_overrides or {})):
+    for layer in (
+        ConfigLayer("flags", {"stages": dict(by_stage or {})}),
+        _parse_stage_overrides(stage_overrides or {}),
+    ):
         layers.append(layer)
         stages = merge_files({"stages": stages}, layer.settings)["stages"]
     stage_ids = sorted(stages)
     settings["stages"] = [flatten(stages[stage_id]) | {"stage_id": stage_id} for stage_id in stage_ids]
-    _take_video_limits(settings)
+    vllm_omni.translate(settings)
     try:
         deployment = Deployment.model_validate(settings)
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem, layers, stage_ids) for problem in error.errors())
+        problems = dict.fromkeys(_explain_error(problem, layers, stage_ids) for problem in error.errors())
         raise ConfigError("\n".join(problems)) from None
-    if refused := [found for found in deployment.without_effect() if found.kind in refuse]:
-        lines = (_blame(_sources(layers, found.path)[-1:], found.path, found.reason) for found in refused)
+    if refused := [key for key in deployment.find_ignored_keys() if key.kind in refuse]:
+        lines = (_format_error(_find_sources(layers, key.path)[-1:], key.path, key.reason) for key in refused)
         raise ConfigError("\n".join(dict.fromkeys(lines)))
     return deployment
 
 
-def _take_video_limits(settings: Settings) -> None:
-    """vLLM-Omni says at a stage which frames are taken from a video. Here that is one of the `limits`."""
-    for section in (*settings["stages"], settings["stage_defaults"], settings):
-        video, limits = vllm_omni.video_limits(section.get("media_io_kwargs")), settings.get("limits")
-        if video and isinstance(limits, dict | None):
-            settings["limits"] = video | _given(limits or {})
-
-
-def _read_chain(path: Path, overlays: tuple[Path, ...] = ()) -> list[Layer]:
-    """The file's layer, after those of the files that it inherits from."""
-    settings = read_document(path)
-    if "stage_args" in settings:
-        raise ConfigError(
-            f"{path}: stage_args: this schema is obsolete; list the stages under `stages`, "
-            "each with its stage_id, devices and engine settings"
-        )
+def _read_chain(path: Path, overlays: tuple[Path, ...] = ()) -> list[ConfigLayer]:
+    """Read a file and its chain of `base_config` files. The root of the chain comes first."""
+    settings = read_yaml(path)
+    for key, hint in vllm_omni.OBSOLETE_KEYS.items():
+        if key in settings:
+            raise ConfigError(f"{path}: {key}: {hint}")
     _index_stages(settings, f"{path}: ")
     if settings.get("stage_defaults") is not None:
-        checked_stage(settings["stage_defaults"], f"{path}: stage_defaults")
-    for name, section in _mapping(settings.get("platforms"), f"{path}: platforms").items():
+        check_stage(settings["stage_defaults"], f"{path}: stage_defaults")
+    for name, section in _as_mapping(settings.get("platforms"), f"{path}: platforms").items():
         _check_platform(name, f"{path}: platforms.{name}")
-        _index_stages(_mapping(section, f"{path}: platforms.{name}"), f"{path}: platforms.{name}.")
+        _index_stages(_as_mapping(section, f"{path}: platforms.{name}"), f"{path}: platforms.{name}.")
     if (name := settings.pop("base_config", None)) is None:
-        return [Layer(str(path), settings)]
+        return [ConfigLayer(str(path), settings)]
     base, overlays = _find_base(path, name), (*overlays, path)
     if any(base.samefile(overlay) for overlay in overlays):
         raise ConfigError(f"{path}: base_config: forms a cycle: {' -> '.join(map(str, (*overlays, base)))}")
-    return [*_read_chain(base, overlays), Layer(str(path), settings)]
+    return [*_read_chain(base, overlays), ConfigLayer(str(path), settings)]
 
 
 def _check_platform(name: str, where: str) -> None:
     known = ["cpu", *vllm_omni.PLATFORMS]
-    if name not in known and name not in (known := [*known, *entry_points(group="omnirt.platforms").names]):
-        near = get_close_matches(name.lower(), known, n=1, cutoff=0.75)
-        hint = f"did you mean {near[0]}?" if near else f"choose from: {', '.join(known)}"
+    if name not in known:  # Reading the entry points is slow.
+        known += entry_points(group="omnirt.platforms").names
+    if name not in known:
+        matches = get_close_matches(name.lower(), known, n=1, cutoff=0.75)
+        hint = f"did you mean {matches[0]}?" if matches else f"choose from: {', '.join(known)}"
         raise ConfigError(f"{where}: no platform has this name; {hint}")
 
 
 def _find_base(overlay: Path, name: object) -> Path:
     if not isinstance(name, str):
         raise ConfigError(f"{overlay}: base_config: should be the path of one file, not {name!r}")
-    beside = overlay.parent / _expanded(name.replace("\\", "/"))
+    sibling = overlay.parent / _expand_user(name.replace("\\", "/"))
     try:
-        return beside if os.path.isfile(beside) else bundled(name)  # noqa: PTH113 - `Path` raises on too long a name.
+        return sibling if os.path.isfile(sibling) else bundled(name)  # noqa: PTH113 - `Path` raises on too long a name.
     except ConfigError as error:
-        raise ConfigError(f"{overlay}: base_config: there is no file {beside}, and {error}") from None
+        raise ConfigError(f"{overlay}: base_config: there is no file {sibling}, and {error}") from None
 
 
-def _expanded(path: str | Path) -> Path:
+def _expand_user(path: str | Path) -> Path:
     try:
         return Path(path).expanduser()
-    except (RuntimeError, ValueError):  # No such user, so it can only be a file's name.
+    except (RuntimeError, ValueError):  # `~name` is no user, so it must be part of the file's name.
         return Path(path)
 
 
-def _platform_layers(files: list[Layer], device: str) -> list[Layer]:
-    """Take the platform sections out of the files, and give those for this device as layers."""
-    layers: list[Layer] = []
-    strays: Settings = {}
+def _take_platform_layers(files: list[ConfigLayer], device: str) -> list[ConfigLayer]:
+    """Remove the platform sections from the files, and return those for this device as layers."""
+    layers: list[ConfigLayer] = []
+    extra_keys: Settings = {}
     for file in files:
         platforms = file.settings.pop("platforms", {})
         section = None if platforms is None else platforms.get(device, {})
         if section is None or section.get("stages", {}) is None:
-            layers, strays = [], {}
+            layers, extra_keys = [], {}
         elif section:
             stages = section.pop("stages", {})
-            strays |= section
-            kept = {"platforms": {device: dict(strays)}} if strays else {}
-            layers.append(Layer(f"{file.source} (platforms.{device})", {"stages": stages, **kept}))
+            extra_keys |= section
+            # The schema reports the keys that a platform section may not have.
+            extras = {"platforms": {device: dict(extra_keys)}} if extra_keys else {}
+            layers.append(ConfigLayer(f"{file.source} (platforms.{device})", {"stages": stages, **extras}))
     return layers
 
 
 def _index_stages(section: Settings, where: str) -> None:
     """Turn a list of stages into a mapping by stage_id, in place."""
-    if (listed := section.get("stages")) is None:
+    if (entries := section.get("stages")) is None:
         return
-    if not isinstance(listed, list):
-        raise ConfigError(f"{where}stages: should be a list whose entries begin `- stage_id: N`, not {listed!r:.60}")
+    if not isinstance(entries, list):
+        raise ConfigError(f"{where}stages: should be a list whose entries begin `- stage_id: N`, not {entries!r:.60}")
     section["stages"] = {}
-    for position, stage in enumerate(listed, 1):
+    for position, stage in enumerate(entries, 1):
         entry = f"{where}stages, entry {position}"
-        _add_stage(section["stages"], _mapping(stage, entry).get("stage_id"), stage, entry, where)
+        _add_stage(section["stages"], _as_mapping(stage, entry).get("stage_id"), stage, entry, where)
 
 
 def _add_stage(stages: dict[int, Settings], name: object, stage: object, entry: str, where: str) -> None:
@@ -164,20 +162,24 @@ def _add_stage(stages: dict[int, Settings], name: object, stage: object, entry: 
         raise ConfigError(f"{entry}: stage_id {cause}")
     if (stage_id := int(str(name))) in stages:
         raise ConfigError(f"{entry}: duplicate stage_id {stage_id}")
-    stages[stage_id] = checked_stage(stage, f"{where}stages[{stage_id}]")
+    stages[stage_id] = check_stage(stage, f"{where}stages[{stage_id}]")
 
 
-def _stage_overrides(given: str | Mapping[Any, Any]) -> Layer:
+def _parse_stage_overrides(overrides: str | Mapping[Any, Any]) -> ConfigLayer:
     flag, example = "--stage-overrides", '{"1": {"max_num_seqs": 4}}'
 
-    def unique(pairs: list[tuple[str, Any]]) -> Settings:
+    def reject_duplicates(pairs: list[tuple[str, Any]]) -> Settings:
         keys = [key for key, _ in pairs]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise ConfigError(f"{flag}: duplicate key {repeated}")
         return dict(pairs)
 
     try:
-        parsed = plain(json.loads(given, object_pairs_hook=unique)) if isinstance(given, str) else given
+        parsed = (
+            to_json_data(json.loads(overrides, object_pairs_hook=reject_duplicates))
+            if isinstance(overrides, str)
+            else overrides
+        )
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{flag}: is not JSON ({error}); write it like '{example}'") from None
     if not isinstance(parsed, Mapping):
@@ -185,26 +187,26 @@ def _stage_overrides(given: str | Mapping[Any, Any]) -> Layer:
     stages: dict[int, Settings] = {}
     for name, stage in parsed.items():
         _add_stage(stages, name, stage, flag, f"{flag}: ")
-    return Layer(flag, {"stages": stages})
+    return ConfigLayer(flag, {"stages": stages})
 
 
-def _mapping(value: object, where: str) -> Settings:
+def _as_mapping(value: object, where: str) -> Settings:
     if not isinstance(value, dict | None):
         raise ConfigError(f"{where}: should be a mapping, not {value!r:.60}")
     return {} if value is None else value
 
 
-def _given(flags: Mapping[str, object]) -> Settings:
-    nested = {key: _given(value) if isinstance(value, Mapping) else value for key, value in flags.items()}
+def _drop_unset(flags: Mapping[str, object]) -> Settings:
+    nested = {key: _drop_unset(value) if isinstance(value, Mapping) else value for key, value in flags.items()}
     return {key: value for key, value in nested.items() if value is not None and value != {}}
 
 
-def _explain(problem: Mapping[str, Any], layers: list[Layer], stage_ids: list[int]) -> str:
-    """One of pydantic's findings as `source: key: cause`."""
+def _explain_error(problem: Mapping[str, Any], layers: list[ConfigLayer], stage_ids: list[int]) -> str:
+    """Format a pydantic error as `source: key: cause`."""
     path = list(problem["loc"])
     if path[:1] == ["stages"] and len(path) > 1:
         path[1] = stage_ids[path[1]]
-    sources = _sources(layers, path or ["stages"])
+    sources = _find_sources(layers, path or ["stages"])
     # A rule about a whole stage or file may be broken by any of its sources; one value comes from the last.
     if not (problem["type"] == "value_error" and isinstance(problem["input"], dict)):
         sources = sources[-1:]
@@ -213,21 +215,22 @@ def _explain(problem: Mapping[str, Any], layers: list[Layer], stage_ids: list[in
         cause = "should be a mapping"
     if problem["type"] != "value_error":
         cause += f", not {problem['input']!r:.60}"
-    return _blame(sources, path, cause)
+    return _format_error(sources, path, cause)
 
 
-def _sources(layers: list[Layer], path: Sequence[str | int]) -> list[str]:
-    return [layer.source for layer in layers if _sets(layer, path)]
+def _find_sources(layers: list[ConfigLayer], path: Sequence[str | int]) -> list[str]:
+    return [layer.source for layer in layers if _sets_key(layer, path)]
 
 
-def _blame(sources: list[str], path: Sequence[str | int], cause: str) -> str:
-    key = dotted(path)
+def _format_error(sources: list[str], path: Sequence[str | int], cause: str) -> str:
+    key = format_path(path)
     if sources == ["flags"]:
         key = re.sub(r"^(stage_defaults|stages\[\d+\])\.", "", key)
     return ": ".join(filter(None, (", ".join(sources), key, cause)))
 
 
-def _sets(layer: Layer, path: Sequence[str | int]) -> bool:
+def _sets_key(layer: ConfigLayer, path: Sequence[str | int]) -> bool:
+    """Whether the layer gives a value at or above `path`."""
     node: Any = layer.settings
     for depth, part in enumerate(path):
         if not isinstance(node, dict):

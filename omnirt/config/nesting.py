@@ -1,14 +1,14 @@
-"""How deep data from outside may be. pydantic, `json` and `deepcopy` each fail at some depth of their own."""
+"""Limits the nesting of untrusted data."""
 
 DEEPEST = 100
 
 
 def too_deep(data: object) -> bool:
+    """Whether `data` nests beyond the limit. pydantic, `json` and `deepcopy` each fail at some greater depth."""
     level = [data]
     for _ in range(DEEPEST):
-        containers = [
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        ]
-        if not (level := [inner for container in containers for inner in container]):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
             return False
-    return any(isinstance(each, dict | list) for each in level)
+    return any(isinstance(item, dict | list) for item in level)

@@ -1,4 +1,4 @@
-"""The kinds of value in a deploy file, each with the spellings that it accepts."""
+"""Validated value types for deploy files and request bodies, with the spellings that each accepts."""
 
 import re
 from typing import Annotated, Literal, TypeVar
@@ -8,21 +8,21 @@ from pydantic import BeforeValidator, Field, StringConstraints
 _DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def _without_nulls(value: object) -> object:
+def _drop_nulls(value: object) -> object:
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
-def _not_boolean(value: object) -> object:
+def _reject_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 
 
-def _dtype(value: object) -> object:
+def _parse_dtype(value: object) -> object:
     return _DTYPE_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
-def _devices(value: object) -> str:
+def _parse_devices(value: object) -> str:
     parts = [str(part).strip() for part in (value if isinstance(value, list | tuple) else str(value).split(","))]
     if not parts or not all(re.fullmatch("[0-9]+", part) for part in parts):
         raise ValueError(f'should be device numbers such as "0" or "0,1", not {value!r}')
@@ -32,26 +32,26 @@ def _devices(value: object) -> str:
     return ",".join(numbers)
 
 
-def _text(value: object) -> object:
+def _to_text(value: object) -> object:
     return str(value).lower() if isinstance(value, int | float) else value
 
 
-def _listed(value: object) -> object:
+def _to_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
 _Item = TypeVar("_Item")
-_NUMERIC = BeforeValidator(_not_boolean)
+_NUMERIC = BeforeValidator(_reject_boolean)
 
 Integer = Annotated[int, _NUMERIC]
 Count = Annotated[int, Field(ge=0), _NUMERIC]
 Positive = Annotated[int, Field(gt=0), _NUMERIC]
 Real = Annotated[float, Field(allow_inf_nan=False), _NUMERIC]
 PositiveReal = Annotated[Real, Field(gt=0)]
-Share = Annotated[Real, Field(gt=0, le=1)]
+Fraction = Annotated[Real, Field(gt=0, le=1)]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Text = Annotated[str, BeforeValidator(_text)]
-DType = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype)]
-Devices = Annotated[str, BeforeValidator(_devices)]
-OneOrMore = Annotated[list[_Item], BeforeValidator(_listed)]
-Table = Annotated[dict[str, _Item], BeforeValidator(_without_nulls)]
+Text = Annotated[str, BeforeValidator(_to_text)]
+DType = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_parse_dtype)]
+Devices = Annotated[str, BeforeValidator(_parse_devices)]
+OneOrMore = Annotated[list[_Item], BeforeValidator(_to_list)]
+Table = Annotated[dict[str, _Item], BeforeValidator(_drop_nulls)]

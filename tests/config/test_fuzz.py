@@ -50,11 +50,11 @@ SYNTAX = [
 NAMES = ["~nobody-at-all/a.yaml", "deploy.yaml", "starter", ".", "to_stage_" + "9" * 5000]
 
 
-def loads(load, text, **flags):
+def is_loaded(load, text, **flags):
     try:
         deployment = load(text, **flags)
-        shown = [yaml.safe_dump(deployment.resolved(3)), *deployment.ignored_keys]
-        "".join(shown).encode()
+        printed = [yaml.safe_dump(deployment.resolved(3)), *deployment.ignored_keys]
+        "".join(printed).encode()
     except ConfigError as error:
         assert any(source in str(error) for source in (".yaml", "--stage-overrides", "flags")), text
         return False
@@ -73,7 +73,7 @@ def test_wrong_settings_in_a_file_its_base_and_the_overrides(load, tmp_path):
         base, file, overrides = map(json.dumps, layers)
         (tmp_path / "base.yaml").write_text(base)
         flags = random.choice([{}, {"overrides": {"dtype": "half"}, "every_stage": {"max_num_seqs": 2}}])
-        loaded.append(loads(load, file, stage_overrides=overrides, **flags))
+        loaded.append(is_loaded(load, file, stage_overrides=overrides, **flags))
     assert 0.1 < sum(loaded) / len(loaded) < 0.9
 
 
@@ -86,7 +86,7 @@ def test_damaged_yaml(load, tmp_path):
         for _ in range(random.choice([1, 1, 2])):
             at = random.choice([random.choice(words), random.randrange(len(text))])
             text = text[:at] + random.choice(SYNTAX) + text[at + random.choice([0, 0, 1, 5]) :]
-        loaded.append(loads(load, text.encode(random.choice(["utf-8", "utf-8", "utf-16"]))))
+        loaded.append(is_loaded(load, text.encode(random.choice(["utf-8", "utf-8", "utf-16"]))))
     assert 0.1 < sum(loaded) / len(loaded) < 0.9
 
 

@@ -4,8 +4,7 @@ import re
 import pytest
 import yaml
 
-from omnirt.config.ignored_keys import NO_EFFECT
-from omnirt.config.loader import load_deployment
+from omnirt.compat import vllm_omni
 from omnirt.config.schema import Deployment, Limits, StageSettings
 from omnirt.errors import ConfigError
 from tests.support.paths import ROOT
@@ -38,9 +37,10 @@ def test_documented_limits_equal_the_defaults():
     assert table == Limits().model_dump()
 
 
-def test_documented_keys_without_effect_equal_the_table():
+def test_documented_ignored_keys_equal_the_table():
     keys = {key for cell, _ in documented("Keys without effect") for key in re.findall(r"`(\w+)`", cell)}
-    assert keys == set(NO_EFFECT)
+    accepted = {**vllm_omni.DEPLOYMENT_KEYS, **vllm_omni.STAGE_KEYS, **vllm_omni.SESSION_KEYS}
+    assert keys == {name for name, key in accepted.items() if key.harmless}
 
 
 def test_deployment_survives_json(load):
@@ -58,7 +58,7 @@ def test_resolved_deployment_loads_again_to_the_same(load, dump):
     assert (again.resolved(), again.ignored_keys) == (deployment.resolved(3), deployment.ignored_keys)
 
 
-def test_resolved_shows_every_stage_and_the_keys_without_effect(load):
+def test_resolved_shows_every_stage_and_the_ignored_keys(load):
     resolved = load(FULL).resolved(3)
     assert [(each["stage_id"], each["devices"]) for each in resolved["stages"]] == [(0, "0"), (1, "2,3"), (2, "0")]
     assert (resolved["x-when"], resolved["stages"][1]["compilation_config"]) == ("2020-01-02", {"1": ["a", None]})
@@ -70,11 +70,30 @@ def test_deployment_built_in_python_inherits_like_a_file():
     assert (deployment.stage(0).dtype, deployment.stage(0).max_num_seqs) == ("float32", 2)
 
 
-def test_stage_that_the_pipeline_lacks_is_refused():
-    deployment = load_deployment(stage_overrides='{"2": {}}', every_stage={"max_num_seqs": 1})
-    deployment.check_stages(3)
-    with pytest.raises(ConfigError, match=r"stage_id 2 .* stages 0 to 1"):
-        deployment.check_stages(2)
+@pytest.mark.parametrize(
+    ("text", "paths"),
+    [
+        ("active_stream_window: -1", ["active_stream_window"]),
+        ("session_mode: other", ["session_mode"]),
+        ("trust_remote_code: maybe", ["trust_remote_code"]),
+        ("duplex_session: {warmup_frames: many}", ["duplex_session.warmup_frames"]),
+        ("connectors: 5", ["connectors"]),
+        ("connectors: {a: {extra: {codec_chunk_frames: 0}}}", ["connectors"]),
+        ("stages: [{stage_id: 1, input_connectors: {from_stage_0: undefined}}]", ["stages[1].input_connectors"]),
+        (
+            "connectors: {a: {}}\nstages: [{stage_id: 0, async_chunk: false, output_connectors: {to_stage_1: a}}]",
+            ["connectors", "stages[0].output_connectors"],
+        ),
+        ("{trust_remote_code: no, active_stream_window: '0', connectors: {a: null}}", []),
+    ],
+)
+def test_harmless_key_is_reported_but_never_refused_whatever_its_value(load, text, paths):
+    assert [line.partition(":")[0] for line in load(text, refuse=BOTH).ignored_keys] == paths
+
+
+def test_accepted_vllm_omni_keys_are_not_passed_to_an_external_engine(load):
+    deployment = load("{trust_remote_code: true, stages: [{stage_id: 0, engine: vllm, cfg_parallel_size: 1, a: 2}]}")
+    assert deployment.stage(0).engine_arguments == {"a": 2}
 
 
 def test_values_that_ask_for_nothing_are_not_named(load):
@@ -102,6 +121,8 @@ def test_each_harmless_key_is_named_once_where_it_is_set(load):
         ("max_session: 8", "max_session", "; did you mean max_sessions, under duplex_session?"),
         ("duplex_session: {max_session: 8}", "duplex_session.max_session", "; did you mean max_sessions?"),
         ("limits: {max_sessions: 8}", "limits.max_sessions", "; it belongs under duplex_session"),
+        ("warmup_frames: 1", "warmup_frames", "; it belongs under duplex_session"),
+        ("sesion_mode: turn", "sesion_mode", "; did you mean session_mode?"),
         ("api_key: sesame", "api_key", "; give it as the flag --api-key"),
         ("allowed_origins: [a]", "allowed_origins", "; give it as the flag --allowed-origin"),
         ("cascade: {LLM: a}", "cascade.LLM", "; did you mean llm?"),
@@ -136,11 +157,11 @@ def test_unknown_key_is_refused_with_its_file_its_path_and_its_likely_spelling(l
         ("distributed_executor_backend: ray", "`executor: ray` spreads the stages"),
         (
             "data_parallel_size: 2",
-            "data_parallel_size: omnirt cannot honour this setting of vLLM-Omni; use num_replicas",
+            "data_parallel_size: omnirt does not support this vLLM-Omni setting; use num_replicas",
         ),
-        ("kv_cache_dtype: fp8", "kv_cache_dtype: omnirt cannot honour"),
-        ("lora_path: adapter", "lora_path: omnirt cannot honour"),
-        ("engine_extras: {hf_overrides: {rope_theta: 1}}", "engine_extras.hf_overrides: omnirt cannot honour"),
+        ("kv_cache_dtype: fp8", "kv_cache_dtype: omnirt does not support"),
+        ("lora_path: adapter", "lora_path: omnirt does not support"),
+        ("engine_extras: {hf_overrides: {rope_theta: 1}}", "engine_extras.hf_overrides: omnirt does not support"),
         ("default_sampling_params: {num_inference_steps: 4}", "give it in each request"),
         ("media_io_kwargs: {video: {num_frames: -1}}", "takes only video.fps and video.num_frames"),
         ("media_io_kwargs: {video: {fps: 3}}", "must agree with limits"),

@@ -1,4 +1,4 @@
-"""From a diffusion stage's settings to how it lies on its devices."""
+"""Turns a diffusion stage's settings into its parallel and offload config, and finds ways to save memory."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from omnirt.pipelines.diffusion import DiffusionConfig, DiffusionSpec
 
 
 def make_diffusion_config(settings: StageSettings) -> DiffusionConfig:
-    """With nothing turned on that the settings leave open."""
+    """Build the config, with each memory saving off unless the settings turn it on."""
     text, vae = settings.text_encoder_tp_size, settings.vae_patch_parallel_size
     parallel_config = ParallelConfig(
         settings.tensor_parallel_size, settings.ulysses_degree, settings.ring_degree, text, vae
@@ -34,31 +34,34 @@ def make_diffusion_config(settings: StageSettings) -> DiffusionConfig:
 
 
 def next_memory_fallback(spec: StageSpec, settings: StageSettings) -> tuple[DiffusionSpec, str] | None:
-    """The next way to need less of the device, if the settings leave one open, and the setting that it turns on."""
+    """Turn on the next memory saving that the settings leave unset. Returns the new spec and that setting's name."""
     if not isinstance(spec, DiffusionSpec):
         return None
-    now = spec.diffusion_config
-    if spec.precomputes and settings.adaln_precompute is None and not now.precompute:
-        return spec.configured(replace(now, precompute=True)), "adaln_precompute"
-    if settings.enable_layerwise_offload is None and not now.offload:
-        return spec.configured(replace(now, offload=True)), "enable_layerwise_offload"
+    config = spec.diffusion_config
+    if spec.precomputes and settings.adaln_precompute is None and not config.precompute:
+        return spec.configured(replace(config, precompute=True)), "adaln_precompute"
+    if settings.enable_layerwise_offload is None and not config.offload:
+        return spec.configured(replace(config, offload=True)), "enable_layerwise_offload"
     return None
 
 
 def oom_hint(spec: DiffusionSpec, settings: StageSettings) -> str:
-    """For a stage that does not fit, even with all that `next_memory_fallback` may turn on."""
-    ways, now = spec.memory_flags(), spec.diffusion_config
-    ways += ["--enable-layerwise-offload"] * (not now.offload)
-    ways += ["--adaln-precompute"] * (spec.precomputes and not now.precompute)
-    ways += ["a lower max_num_seqs"] * (settings.max_num_seqs > 1)
-    ranks = "more devices (--usp, --tensor-parallel-size, --text-encoder-tp-size)"
-    return f"stage {settings.stage_id} needs less with {' or '.join([*ways, ranks])}"
+    """Suggest flags for a stage that does not fit even after every `next_memory_fallback`."""
+    config = spec.diffusion_config
+    applicable = {
+        "--enable-layerwise-offload": not config.offload,
+        "--adaln-precompute": spec.precomputes and not config.precompute,
+        "a lower max_num_seqs": settings.max_num_seqs > 1,
+        "more devices (--usp, --tensor-parallel-size, --text-encoder-tp-size)": True,
+    }
+    hints = [*spec.memory_flags(), *(hint for hint, applies in applicable.items() if applies)]
+    return f"stage {settings.stage_id} needs less with {' or '.join(hints)}"
 
 
 def ignored_settings(spec: StageSpec, settings: StageSettings) -> Iterator[tuple[str, str]]:
+    """Yield the diffusion settings that this stage's model cannot use, each with the reason."""
     if not isinstance(spec, DiffusionSpec):
         changed = (key for key in DIFFUSION_ONLY if getattr(settings, key) != StageSettings.model_fields[key].default)
         yield from ((key, "only a diffusion stage has it") for key in changed)
-        return
-    if settings.adaln_precompute and not spec.precomputes:
-        yield "adaln_precompute", "only MiniMax-H3 has it"
+    elif settings.adaln_precompute and not spec.precomputes:
+        yield "adaln_precompute", "this model has no AdaLN weights to precompute"

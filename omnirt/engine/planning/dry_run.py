@@ -1,4 +1,4 @@
-"""Devices that are not at hand, so that a plan can be held to their size."""
+"""Platforms that only report a memory size, for `omnirt plan --device-memory`."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,6 +9,8 @@ from omnirt.device.platform import Platform
 
 
 class DryRunPlatform(Platform):
+    """A host with the given memory, for `omnirt plan --device-memory`."""
+
     name = "cpu"
 
     def __init__(self, memory_bytes: int) -> None:
@@ -28,11 +30,11 @@ class DryRunPlatform(Platform):
         return (torch.bfloat16, torch.float16, torch.float32)
 
     def runner_class(self) -> NoReturn:
-        raise NotImplementedError("nothing runs on an imagined device")
+        raise NotImplementedError("a dry-run platform cannot run models")
 
 
 class DryRunAccelerator(DryRunPlatform):
-    """As many as a deployment names."""
+    """As many accelerators as a deployment names, each with the given memory."""
 
     name = "card"
     block_size = 128  # the largest of any platform

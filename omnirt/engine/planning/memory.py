@@ -1,7 +1,8 @@
 """The memory plan: what each stage needs, from weight sizes and concurrency, before anything is loaded."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,32 +10,34 @@ import torch
 from omnirt.config.schema import Deployment, StageSettings
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import Platform
+from omnirt.engine.planning.devices import DeviceMemory, measure_memory
 from omnirt.engine.planning.diffusion import next_memory_fallback, oom_hint
 from omnirt.engine.planning.placement import Placement, make_placement
 from omnirt.engine.planning.sessions import (
+    SessionCapacityError,
     SessionPlan,
-    SessionsDoNotFit,
-    check_policies,
+    check_duplex_policies,
     plan_sessions,
     session_stages,
-    wanted_sessions,
+    target_sessions,
 )
-from omnirt.engine.workers.executor import DeviceMemory, Executor
 from omnirt.errors import ConfigError
 from omnirt.pipelines.base import Pipeline, StageSpec
 from omnirt.pipelines.diffusion import DiffusionSpec
 from omnirt.units import size
 
-_TYPICAL_REQUEST = 1024  # tokens; a longer one borrows from the others, and at worst preempts them
-_RUNTIME_BYTES = 512 * 2**20  # the worker's interpreter and libraries
-_HEADROOM = 0.08  # of a card, for what the estimates miss; the worker measures that, but cannot shorten a context
-_STEP_S = 0.05  # A request waits for the step under way at each stage, so two of these must be a small part of a turn.
-_CURE = "use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
+_TYPICAL_REQUEST_TOKENS = 1024  # A longer request borrows blocks from the others, and at worst preempts them.
+_RUNTIME_BYTES = 512 * 2**20  # a worker process's interpreter and libraries
+_HEADROOM = 0.08  # of an accelerator, for what the estimates miss; the worker measures that but cannot cut a context
+_STEP_S = 0.05  # A request waits for the running step at each stage, so two steps must be a small part of a turn.
+_OOM_HINT = (
+    "use more devices, a smaller model or --dtype, or lower max_num_seqs, max_model_len or kv_cache_memory_bytes"
+)
 
 
 @dataclass(frozen=True, slots=True)
 class StagePlan:
-    """Its sizes are those of one rank of one replica."""
+    """The memory and scheduler limits of a stage. Sizes are those of one rank of one replica."""
 
     stage_id: int
     name: str
@@ -55,19 +58,23 @@ class StagePlan:
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
-    name: str  # of a card or a host
+class MemoryBudget:
+    """What the plan needs of one accelerator or host."""
+
+    name: str
     total_bytes: int
-    free_bytes: int | None  # None when it is not at hand
+    free_bytes: int | None  # None if the device is not on this machine
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
+    """Everything that is decided about a deployment before it loads."""
+
     stages: list[StagePlan]
     placement: Placement
-    budgets: list[Budget]
+    budgets: list[MemoryBudget]
     sessions: SessionPlan
-    turned_on: Sequence[str] = ()  # settings of the diffusion stage, without which it would not fit
+    turned_on: Sequence[str] = ()  # the memory savings that the diffusion stage needs in order to fit
 
     @property
     def total_bytes(self) -> int:
@@ -80,125 +87,138 @@ def make_plan(
     platform: Platform | None,
     place: Callable[[Placement], Mapping[int, DeviceMemory]] | None = None,
 ) -> MemoryPlan:
-    """`place` finds the devices. Without it they are this host's, unless there is no platform or a cluster has them."""
-    check_policies(pipeline, deployment)
-    layout = make_placement(pipeline.stages, deployment)
-    if place is None and platform is not None and deployment.executor == "local":
-        place = Executor(platform).place
-    devices = [device for worker in layout.workers for device in worker.devices]
-    rooms = place(layout) if place else {device: DeviceMemory(f"device {device}") for device in devices}
+    """Place the stages and size their KV caches. If they do not fit, offload more, then reserve fewer session slots.
+
+    `place` reserves the devices and measures them. By default this host's are measured, if it will run the stages.
+    """
+    check_duplex_policies(pipeline, deployment)
+    placement = make_placement(pipeline.stages, deployment)
+    if place:
+        memory = place(placement)
+    elif platform and deployment.executor == "local":
+        memory = measure_memory(platform, placement.devices)
+    else:
+        memory = {device: DeviceMemory(f"device {device}") for device in placement.devices}
     turned_on: list[str] = []
-    reserved = wanted_sessions(pipeline, deployment, platform)
+    reserved = target_sessions(pipeline, deployment, platform)
     while True:
         try:
-            stages, budgets = _fitted(
-                layout, deployment, platform, rooms, dict.fromkeys(session_stages(pipeline), reserved)
-            )
-            scheduler_configs, block_size = (
-                [stage.scheduler_config for stage in stages],
-                (platform or Platform).block_size,
-            )
+            stage_sessions = dict.fromkeys(session_stages(pipeline), reserved)
+            stages, budgets = _fit_stages(placement, deployment, platform, memory, stage_sessions)
+            scheduler_configs = [stage.scheduler_config for stage in stages]
+            block_size = (platform or Platform).block_size
             sessions = plan_sessions(pipeline, deployment, scheduler_configs, reserved, block_size)
-            break
-        except (_NoRoom, SessionsDoNotFit):
-            last = len(layout.specs) - 1  # A diffusion stage comes last.
-            if found := next_memory_fallback(layout.specs[last], deployment.stage(last)):
-                layout.specs[last] = found[0]
-                turned_on.append(found[1])
+            return MemoryPlan(stages, placement, budgets, sessions, turned_on)
+        except (_DoesNotFitError, SessionCapacityError):
+            last = len(placement.specs) - 1  # A diffusion stage comes last.
+            if fallback := next_memory_fallback(placement.specs[last], deployment.stage(last)):
+                placement.specs[last], setting = fallback
+                turned_on.append(setting)
             elif reserved:  # Sessions without slots of their own take those of other requests.
                 reserved //= 2
             else:
                 raise
-    return MemoryPlan(stages, layout, budgets, sessions, turned_on)
 
 
-def _fitted(
-    layout: Placement,
+def _fit_stages(
+    placement: Placement,
     deployment: Deployment,
     platform: Platform | None,
-    rooms: Mapping[int, DeviceMemory],
-    sessions: Mapping[int, int],
-) -> tuple[list[StagePlan], list[Budget]]:
-    """`sessions` says, by stage, how many need slots."""
-    drafts = []
-    for stage, spec in enumerate(layout.specs):
-        totals = (rooms[device].total_bytes for replica in layout.replicas(stage) for device in replica.devices)
-        memory = min(filter(None, totals), default=None)
-        drafts.append(_Draft(spec, deployment.stage(stage), platform, memory, sessions.get(stage, 0)))
-    pools: dict[str, _Pool] = {}
-    for worker in layout.workers:
+    memory: Mapping[int, DeviceMemory],
+    stage_sessions: Mapping[int, int],
+) -> tuple[list[StagePlan], list[MemoryBudget]]:
+    """Size every stage's KV cache. `stage_sessions` says how many sessions need a slot in each stage."""
+    sizers = []
+    for stage, spec in enumerate(placement.specs):
+        totals = (memory[device].total_bytes for replica in placement.replicas(stage) for device in replica.devices)
+        device_bytes = min(filter(None, totals), default=None)
+        sizers.append(_StageSizer(spec, deployment.stage(stage), platform, device_bytes, stage_sessions.get(stage, 0)))
+    pools: dict[str, _MemoryPool] = {}
+    for worker in placement.workers:
         for device in worker.devices:
-            pool = pools.setdefault(rooms[device].name, _Pool(rooms[device], drafts, platform))
+            pool = pools.setdefault(memory[device].name, _MemoryPool(memory[device], sizers, platform))
             pool.processes += device in worker.processes
             pool.ranks.update(replica.stage for replica in worker.replicas if device in replica.devices)
-    # Replicas are alike, so the tightest of a stage's devices sizes them all.
-    blocks = [min(counts) for counts in zip(*(pool.blocks() for pool in pools.values()), strict=True)]
-    stages = [draft.with_blocks(count) for draft, count in zip(drafts, blocks, strict=True)]
-    return stages, [Budget(name, pool.needs(blocks), pool.free) for name, pool in sorted(pools.items())]
+    # A stage's replicas are identical, so its tightest device sizes them all.
+    blocks = [min(counts) for counts in zip(*(pool.fit_blocks() for pool in pools.values()), strict=True)]
+    stages = [sizer.with_blocks(count) for sizer, count in zip(sizers, blocks, strict=True)]
+    return stages, [MemoryBudget(name, pool.needed_bytes(blocks), pool.free) for name, pool in sorted(pools.items())]
 
 
-class _NoRoom(ConfigError):
-    pass
+class _DoesNotFitError(ConfigError):
+    """The stages need more memory than they may have."""
 
 
-class _Pool:
-    """The stages that draw on one room."""
+class _MemoryPool:
+    """One accelerator's or host's memory, and the stages that share it."""
 
-    def __init__(self, room: DeviceMemory, drafts: Sequence["_Draft"], platform: Platform | None) -> None:
+    def __init__(self, memory: DeviceMemory, sizers: Sequence["_StageSizer"], platform: Platform | None) -> None:
         self.processes = 0
         self.ranks = Counter[int]()  # by stage
-        self.free = room.free_bytes
-        self._name, self._drafts = room.name, drafts
-        if platform and platform.dedicated_memory and room.free_bytes and room.total_bytes:
-            self.free = max(0, room.free_bytes - int(_HEADROOM * room.total_bytes))
+        self.free = memory.free_bytes
+        self._name, self._sizers = memory.name, sizers
+        if platform and platform.dedicated_memory and memory.free_bytes and memory.total_bytes:
+            self.free = max(0, memory.free_bytes - int(_HEADROOM * memory.total_bytes))
 
-    def needs(self, blocks: Iterable[int]) -> int:
-        return self.processes * _RUNTIME_BYTES + sum(needed for _, needed in self._stages(blocks))
+    def needed_bytes(self, blocks: Iterable[int]) -> int:
+        """Return the memory that is needed here if each stage has that many KV blocks."""
+        return self.processes * _RUNTIME_BYTES + sum(needed for _, needed in self._stage_bytes(blocks))
 
-    def blocks(self) -> list[int]:
-        """For each stage, as many as there is room for here."""
-        sizes = ((d.least_blocks, d.wanted_blocks, d.ample_blocks) for d in self._drafts)
-        least, wanted, ample = (list(counts) for counts in zip(*sizes, strict=True))
+    def fit_blocks(self) -> list[int]:
+        """Return the most KV blocks for each stage that fit here."""
+        minimum = [sizer.min_blocks for sizer in self._sizers]
+        target = [sizer.target_blocks for sizer in self._sizers]
+        maximum = [sizer.max_blocks for sizer in self._sizers]
         if self.free is None:
-            return wanted
-        if (smallest := self.needs(least)) > self.free:
-            needs = ", ".join(f"stage {s.stage_id} ({s.name}) {size(needed)}" for s, needed in self._stages(least))
-            cures = dict.fromkeys(draft.cure for stage, draft in enumerate(self._drafts) if self.ranks[stage])
-            raise _NoRoom(
-                f"on {self._name} the pipeline needs at least {size(smallest)} ({needs}) and {size(self.free)} is "
-                f"free; {'; '.join(cures)}"
+            return target
+        if (min_bytes := self.needed_bytes(minimum)) > self.free:
+            parts = (f"stage {plan.stage_id} ({plan.name}) {size(need)}" for plan, need in self._stage_bytes(minimum))
+            hints = dict.fromkeys(sizer.oom_hint for stage, sizer in enumerate(self._sizers) if self.ranks[stage])
+            raise _DoesNotFitError(
+                f"on {self._name} the pipeline needs at least {size(min_bytes)} ({', '.join(parts)}) and "
+                f"{size(self.free)} is free; {'; '.join(hints)}"
             )
-        for lower, upper in ((least, wanted), (wanted, ample)):
-            low, high = self.needs(lower), self.needs(upper)
+        # Find the two sizes that the free memory lies between, and interpolate every stage here by the same fraction.
+        for lower, upper in ((minimum, target), (target, maximum)):
+            low, high = self.needed_bytes(lower), self.needed_bytes(upper)
             if high > self.free:
                 return [
-                    a + (b - a) * (self.free - low) // (high - low) if self.ranks[stage] else ample[stage]
+                    a + (b - a) * (self.free - low) // (high - low) if self.ranks[stage] else maximum[stage]
                     for stage, (a, b) in enumerate(zip(lower, upper, strict=True))
                 ]
-        return ample
+        return maximum
 
-    def _stages(self, blocks: Iterable[int]) -> list[tuple[StagePlan, int]]:
-        stages = (draft.with_blocks(count) for draft, count in zip(self._drafts, blocks, strict=True))
-        return [(s, self.ranks[s.stage_id] * s.total_bytes) for s in stages if s.on_device and self.ranks[s.stage_id]]
+    def _stage_bytes(self, blocks: Iterable[int]) -> Iterator[tuple[StagePlan, int]]:
+        for sizer, count in zip(self._sizers, blocks, strict=True):
+            plan = sizer.with_blocks(count)
+            if plan.on_device and self.ranks[plan.stage_id]:
+                yield plan, self.ranks[plan.stage_id] * plan.total_bytes
 
 
-class _Draft:
-    """A stage's plan, but for its KV cache, which may be anywhere between its least and its ample size."""
+class _StageSizer:
+    """A stage's plan with its KV cache still open.
+
+    `min_blocks` holds one request, `target_blocks` a typical request in every slot, and `max_blocks` a full context in
+    every slot.
+    """
 
     def __init__(
-        self, spec: StageSpec, settings: StageSettings, platform: Platform | None, memory: int | None, sessions: int
+        self,
+        spec: StageSpec,
+        settings: StageSettings,
+        platform: Platform | None,
+        device_bytes: int | None,
+        sessions: int,
     ) -> None:
         label = f"stage {settings.stage_id} ({spec.name})"
-        self.cure = oom_hint(spec, settings) if isinstance(spec, DiffusionSpec) else _CURE
-        dtype = spec.fixed_dtype or _dtype(settings.dtype, platform)
-        session_slots = -(-sessions // settings.num_replicas)
-        requests, rows = settings.max_num_seqs + session_slots, settings.max_num_batched_tokens
-        self._block_size = (platform or Platform).block_size
+        self.oom_hint = oom_hint(spec, settings) if isinstance(spec, DiffusionSpec) else _OOM_HINT
+        dtype = spec.fixed_dtype or _resolve_dtype(settings.dtype, platform)
+        session_slots = math.ceil(sessions / settings.num_replicas)
+        slots = settings.max_num_seqs + session_slots
         dedicated = platform is not None and platform.dedicated_memory
-        # Each of a split stage's ranks would have to capture its collectives.
-        graphs = not settings.enforce_eager and (spec.ranks == 1 or spec.engine != "omnirt")
+        self._block_size = (platform or Platform).block_size
         self._block_bytes = spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
-        self._spare = spare = self._blocks(spec.spare_kv_tokens)
+        self._spare_blocks = spare = self._blocks_for(spec.spare_kv_tokens)
         self._context = spec.max_context
         if spec.kv_shape and settings.max_model_len and not spec.needs_whole_context:
             if settings.max_model_len > spec.max_context:
@@ -207,19 +227,20 @@ class _Draft:
                 )
             self._context = settings.max_model_len
         self._plan = StagePlan(
-            settings.stage_id,
-            spec.name,
-            spec.checkpoint.source,
-            spec.engine,
-            str(dtype).removeprefix("torch."),
-            spec.weight_bytes(dtype),
-            spec.working_bytes(dtype, requests, rows),
-            0,
-            SchedulerConfig(
+            stage_id=settings.stage_id,
+            name=spec.name,
+            model=spec.checkpoint.source,
+            engine=spec.engine,
+            dtype=str(dtype).removeprefix("torch."),
+            weight_bytes=spec.weight_bytes(dtype),
+            working_bytes=spec.working_bytes(dtype, slots, settings.max_num_batched_tokens),
+            kv_bytes=0,
+            scheduler_config=SchedulerConfig(
                 settings.max_num_seqs,
-                rows,
+                settings.max_num_batched_tokens,
                 prefix_caching=settings.enable_prefix_caching,
-                graphs=graphs,
+                # With tensor parallelism, every rank would have to capture its collectives.
+                graphs=not settings.enforce_eager and (spec.ranks == 1 or spec.engine != "omnirt"),
                 session_slots=session_slots,
                 # An asynchronous device's steps cannot be timed from the host; `max_num_batched_tokens` bounds them.
                 step_s=None if platform is None or platform.asynchronous else _STEP_S,
@@ -227,44 +248,50 @@ class _Draft:
             on_device=not (spec.on_host and dedicated),
             int8=spec.int8,
         )
-        typical = min(self._context, _TYPICAL_REQUEST)
-        shortest = self._context if settings.max_model_len or spec.needs_whole_context else typical
-        self.least_blocks = spare + self._blocks(shortest)
-        self.wanted_blocks = spare + max(self._blocks(self._context), requests * self._blocks(typical))
-        # A card's spare memory is of use to nobody else.
-        self.ample_blocks = spare + requests * self._blocks(self._context) if dedicated else self.wanted_blocks
+
+        typical = min(self._context, _TYPICAL_REQUEST_TOKENS)
+        min_context = self._context if settings.max_model_len or spec.needs_whole_context else typical
+        self.min_blocks = spare + self._blocks_for(min_context)
+        self.target_blocks = spare + max(self._blocks_for(self._context), slots * self._blocks_for(typical))
+        # Nothing else uses an accelerator's spare memory, but other programs use a host's.
+        self.max_blocks = spare + slots * self._blocks_for(self._context) if dedicated else self.target_blocks
         if self._block_bytes and settings.kv_cache_memory_bytes:
-            if settings.kv_cache_memory_bytes < (needed := self.least_blocks * self._block_bytes):
-                raise ConfigError(
-                    f"{label}: kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, and one request of "
-                    f"{shortest} tokens needs {needed}; raise it or lower max_model_len"
-                )
-            given = settings.kv_cache_memory_bytes // self._block_bytes
-            self.least_blocks = self.wanted_blocks = self.ample_blocks = given
-        if memory and settings.gpu_memory_utilization and self._plan.on_device:
-            cap, needed = int(memory * settings.gpu_memory_utilization), self.with_blocks(self.least_blocks).total_bytes
-            if needed > cap:
-                raise _NoRoom(
-                    f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
-                )
-            most = (cap - self._plan.total_bytes) // (self._block_bytes or 1)
-            self.wanted_blocks, self.ample_blocks = min(self.wanted_blocks, most), min(self.ample_blocks, most)
+            self._fix_cache_size(settings.kv_cache_memory_bytes, min_context, label)
+        if device_bytes and settings.gpu_memory_utilization and self._plan.on_device:
+            self._cap_total_size(int(device_bytes * settings.gpu_memory_utilization), label)
 
     def with_blocks(self, blocks: int) -> StagePlan:
-        context = min(self._context, (blocks - self._spare) * self._block_size)
-        scheduler_config = replace(self._plan.scheduler_config, kv_blocks=blocks, max_model_len=context)
+        context = min(self._context, (blocks - self._spare_blocks) * self._block_size)
         return replace(
             self._plan,
             kv_bytes=blocks * self._block_bytes,
             kv_tokens=blocks * self._block_size,
-            scheduler_config=scheduler_config,
+            scheduler_config=replace(self._plan.scheduler_config, kv_blocks=blocks, max_model_len=context),
         )
 
-    def _blocks(self, tokens: int) -> int:
+    def _fix_cache_size(self, kv_bytes: int, min_context: int, label: str) -> None:
+        needed = self.min_blocks * self._block_bytes
+        if kv_bytes < needed:
+            raise ConfigError(
+                f"{label}: kv_cache_memory_bytes is {kv_bytes}, and one request of {min_context} tokens needs "
+                f"{needed}; raise it or lower max_model_len"
+            )
+        self.min_blocks = self.target_blocks = self.max_blocks = kv_bytes // self._block_bytes
+
+    def _cap_total_size(self, cap: int, label: str) -> None:
+        needed = self.with_blocks(self.min_blocks).total_bytes
+        if needed > cap:
+            raise _DoesNotFitError(
+                f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
+            )
+        blocks = (cap - self._plan.total_bytes) // (self._block_bytes or 1)
+        self.target_blocks, self.max_blocks = min(self.target_blocks, blocks), min(self.max_blocks, blocks)
+
+    def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
 
-def _dtype(name: str, platform: Platform | None) -> torch.dtype:
+def _resolve_dtype(name: str, platform: Platform | None) -> torch.dtype:
     if name == "auto":
         return platform.dtypes()[0] if platform else torch.bfloat16
     dtype: torch.dtype = getattr(torch, name)

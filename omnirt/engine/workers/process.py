@@ -1,4 +1,4 @@
-"""A worker's processes, on the host that this runs on. They end with their parent, however it ends."""
+"""Spawns a worker's processes on this host. They exit with their parent, even if it is killed."""
 
 import asyncio
 import contextlib
@@ -26,54 +26,54 @@ if TYPE_CHECKING:  # They import torch, and a worker is started before that.
     from omnirt.protocol.worker import Host
     from omnirt.worker.config import WorkerConfig
 
-_DEFAULTS = {"MALLOC_ARENA_MAX": "1"}  # With an arena for each thread, each keeps its own high-water mark.
-_ENDING_S = 30.0  # A process that is stuck in a driver cannot be killed.
+_DEFAULT_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}  # Per-thread arenas would each keep their peak size.
+_EXIT_TIMEOUT_S = 30.0  # A process that is stuck in a driver cannot be killed.
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessSpec:
-    """One process."""
+    """Everything needed to launch one process of a worker."""
 
-    name: int  # its device, as the deployment numbers them
-    launch: "WorkerConfig"
-    devices: list[int]  # that it sees
+    device: int  # identifies the process, by the deployment's numbering
+    config: "WorkerConfig"
+    devices: list[int]  # that are visible to it
     environment: dict[str, str]
     directory: Path  # the server's, which a model's folder may be relative to
 
 
 @dataclass(frozen=True, slots=True)
-class ProcessPlacement:
-    """What a process is started in, and cannot change once it has imported torch."""
+class SpawnOptions:
+    """The settings that a process is spawned with. They cannot change once it has imported torch."""
 
-    name: int
+    device: int
     environment: dict[str, str]
     cpus: frozenset[int] | None
     directory: Path
 
 
 class Processes:
-    """They import their libraries once started, and load nothing until they are run."""
+    """A worker's processes. After `start` they import their libraries; `run` then tells them what to load."""
 
     def __init__(self) -> None:
-        self._berths: Sequence[ProcessPlacement] = []
+        self._options: Sequence[SpawnOptions] = []
         self._children: list[_Child] = []
         self._folders, self._folder = contextlib.ExitStack(), ""
 
-    def start(self, berths: Sequence[ProcessPlacement]) -> None:
-        """Those that are waiting in just these berths are kept."""
-        if berths == self._berths and all(child.poll() is None for child in self._children):
+    def start(self, options: Sequence[SpawnOptions]) -> None:
+        """Spawn the processes, unless live ones with the same options are already waiting."""
+        if options == self._options and all(child.poll() is None for child in self._children):
             return
-        self.dismiss()
-        self._berths, self._folder = berths, str(self._folders.enter_context(Scratch()))
+        self.kill()
+        self._options, self._folder = options, str(self._folders.enter_context(Scratch()))
         try:
-            for berth in berths:
-                self._start(berth)
+            for process_options in options:
+                self._spawn(process_options)
         except BaseException:
-            self.dismiss()
+            self.kill()
             raise
 
-    def waiting_bytes(self) -> int:
-        """The memory that they have taken so far, apart from pages of files."""
+    def private_bytes(self) -> int:
+        """Return the memory that the waiting processes hold, apart from mapped files."""
         total = 0
         for child in self._children:
             with contextlib.suppress(psutil.Error):
@@ -81,17 +81,16 @@ class Processes:
                 total += memory.rss - getattr(memory, "shared", 0)
         return total
 
-    def dismiss(self) -> None:
-        """End them, unless `run` has taken that over."""
-        children, self._berths, self._children = self._children, [], []
-        for child in children:
+    def kill(self) -> None:
+        """Kill the waiting processes. Once `run` has been called, it does that instead."""
+        for child in self._take_children():
             with child:
                 child.kill()
         self._folders.close()
 
-    async def run(self, launches: Sequence["WorkerConfig"], host: "Host") -> str:
-        """Run until one of them ends, and say how it did. Then, or when cancelled, end the rest."""
-        children, self._berths, self._children = self._children, [], []
+    async def run(self, configs: Sequence["WorkerConfig"], host: "Host") -> str:
+        """Run until one process exits, and return the cause. Then, or when cancelled, kill the rest."""
+        children = self._take_children()
         async with contextlib.AsyncExitStack() as stack:
             stack.push(self._folders.pop_all())
             host = replace(host, folder=self._folder)
@@ -101,60 +100,74 @@ class Processes:
                 stack.push_async_callback(child.close)
                 stack.callback(child.kill)
             sessions = ",".join(str(child.pid) for child in children)
-            reaper = _Child(
-                "omnirt.engine.workers.reaper", [sessions, *filter(None, (host.folder, host.shared_folder))], {}
-            )
+            folders = filter(None, (host.folder, host.shared_folder))
+            reaper = _Child("omnirt.engine.workers.reaper", [sessions, *folders], {})
             stack.push_async_callback(reaper.close)
-            for child, launch in zip(children, launches, strict=True):
-                child.tell(msgspec.msgpack.encode(replace(launch, host=host)).hex())
-            await asyncio.wait([child.ended for child in children], return_when=asyncio.FIRST_COMPLETED)
-            # Ranks exit by themselves when another is killed.
+            for child, config in zip(children, configs, strict=True):
+                child.send_line(msgspec.msgpack.encode(replace(config, host=host)).hex())
+            await asyncio.wait([child.exited for child in children], return_when=asyncio.FIRST_COMPLETED)
+            # The other ranks exit when one is killed, so a signal (a negative code) is the root cause.
             code = min(code for child in children if (code := child.poll()) is not None)
             return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    def _start(self, berth: ProcessPlacement) -> None:
+    def _take_children(self) -> "list[_Child]":
+        children = self._children
+        self._options, self._children = [], []
+        return children
+
+    def _spawn(self, options: SpawnOptions) -> None:
         loopback = socket.if_indextoname(1)  # A stage's ranks are on one host.
-        own = {f"{backend}_SOCKET_IFNAME": loopback for backend in ("GLOO", "NCCL")} | {"TMPDIR": self._folder}
-        child = _Child("omnirt.worker", [str(berth.name), self._folder], own | berth.environment, berth.directory)
+        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "TMPDIR": self._folder}
+        environment |= options.environment
+        child = _Child("omnirt.worker", [str(options.device), self._folder], environment, options.directory)
         self._children.append(child)
-        if berth.cpus:
-            with contextlib.suppress(ProcessLookupError):  # Its status will say why.
-                os.sched_setaffinity(child.pid, berth.cpus)
+        if options.cpus:
+            with contextlib.suppress(ProcessLookupError):  # Its exit status reports the cause.
+                os.sched_setaffinity(child.pid, options.cpus)
 
 
 async def run_worker(
-    jobs: Sequence[ProcessSpec], confinements: Sequence["Confinement"], host: "Host", early: Processes | None = None
+    specs: Sequence[ProcessSpec],
+    confinements: Sequence["Confinement"],
+    host: "Host",
+    prespawned: Processes | None = None,
 ) -> str:
-    processes = early or Processes()
+    """Run a worker's processes until one exits, and return the cause."""
+    processes = prespawned or Processes()
     processes.start(
         [
-            ProcessPlacement(job.name, confinement.environment | job.environment, confinement.cpus, job.directory)
-            for job, confinement in zip(jobs, confinements, strict=True)
+            SpawnOptions(spec.device, confinement.environment | spec.environment, confinement.cpus, spec.directory)
+            for spec, confinement in zip(specs, confinements, strict=True)
         ]
     )
-    return await processes.run([job.launch for job in jobs], host)
+    return await processes.run([spec.config for spec in specs], host)
 
 
 class _Child(subprocess.Popen[bytes]):
-    """It leads a session of its own, since Ctrl-C must leave it running while the server drains."""
+    """A Python subprocess in its own session, so that Ctrl-C leaves it running while the server drains."""
 
     def __init__(
         self, module: str, arguments: Sequence[str], environment: Mapping[str, str], directory: Path = Path()
     ) -> None:
-        variables = {**_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **environment}
+        variables = {
+            **_DEFAULT_ENVIRONMENT,
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+            **environment,
+        }
         command = [sys.executable, "-P", "-m", module, *arguments]
-        here = directory if directory.is_dir() else None
-        super().__init__(command, stdin=subprocess.PIPE, cwd=here, env=variables, start_new_session=True)
+        cwd = directory if directory.is_dir() else None
+        super().__init__(command, stdin=subprocess.PIPE, cwd=cwd, env=variables, start_new_session=True)
 
     @cached_property
-    def ended(self) -> asyncio.Future[int]:
+    def exited(self) -> asyncio.Future[int]:
         status: Future[int] = Future()
         threading.Thread(target=lambda: status.set_result(self.wait()), daemon=True).start()
         return asyncio.wrap_future(status)
 
-    def tell(self, line: str) -> None:
+    def send_line(self, line: str) -> None:
         assert self.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # Its status will say why.
+        with contextlib.suppress(BrokenPipeError):  # Its exit status reports the cause.
             self.stdin.write(f"{line}\n".encode())
             self.stdin.flush()
 
@@ -162,4 +175,4 @@ class _Child(subprocess.Popen[bytes]):
         assert self.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self.stdin.close()
-        await asyncio.wait([self.ended], timeout=_ENDING_S)
+        await asyncio.wait([self.exited], timeout=_EXIT_TIMEOUT_S)

@@ -1,6 +1,6 @@
-"""`python -m omnirt.engine.workers.reaper SESSIONS FOLDER...` ends a worker and all that it started, once stdin closes.
+"""`python -m omnirt.engine.workers.reaper SESSIONS FOLDER...` kills a worker's process tree once stdin closes.
 
-Neither the worker nor its parent can be left to do that: one may be stuck, and both may be killed at once.
+It is a separate process because the worker may be stuck, and the worker and the server may both be killed at once.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import psutil
 
 
 def _kill(sessions: set[int]) -> bool:
-    """Whether anything was still alive."""
+    """Kill every process in these sessions, and return whether there was any."""
     found = False
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):

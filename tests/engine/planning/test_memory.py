@@ -2,12 +2,9 @@ import pytest
 from safetensors.torch import load_file
 
 from omnirt.config.loader import load_deployment
-from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.observability.trace import Trace
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
 from omnirt.pipelines.registry import Sources, open_pipeline
-from omnirt.protocol.stage import Finish, Usage
 from omnirt.testing.reference import ReferencePlatform
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4
@@ -18,9 +15,9 @@ CONTEXT = 2**17
 def plan(tiny_model):
     pipeline = open_pipeline(Sources(str(tiny_model)))
 
-    def planned(free=2**36, card=False, **settings):
+    def planned(free=2**36, accelerator=False, **settings):
         platform = ReferencePlatform()
-        platform.dedicated_memory = card
+        platform.dedicated_memory = accelerator
         platform.memory = lambda: (free, 2**36)
         return make_plan(pipeline, load_deployment(every_stage=settings), platform)
 
@@ -43,19 +40,19 @@ def test_cache_and_context_shrink_to_the_free_memory(plan):
         plan(free, max_model_len=CONTEXT)
 
 
-def test_on_a_card_the_cache_grows_to_whole_contexts_and_leaves_headroom(plan):
-    assert plan(card=True, max_num_seqs=5).stages[0].kv_bytes == (5 + 2) * CONTEXT * TOKEN_BYTES
-    filled = plan(card=True, max_num_seqs=500)
+def test_on_an_accelerator_the_cache_grows_to_whole_contexts_and_leaves_headroom(plan):
+    assert plan(accelerator=True, max_num_seqs=5).stages[0].kv_bytes == (5 + 2) * CONTEXT * TOKEN_BYTES
+    filled = plan(accelerator=True, max_num_seqs=500)
     assert filled.total_bytes == pytest.approx(0.92 * 2**36, abs=16 * TOKEN_BYTES)
-    assert plan(card=True, kv_cache_memory_bytes=2**24).stages[0].kv_bytes == 2**24
-    assert plan(card=True, gpu_memory_utilization=2**-6).stages[0].total_bytes <= 2**30
+    assert plan(accelerator=True, kv_cache_memory_bytes=2**24).stages[0].kv_bytes == 2**24
+    assert plan(accelerator=True, gpu_memory_utilization=2**-6).stages[0].total_bytes <= 2**30
 
 
 def test_graphs_are_captured_unless_eager_is_enforced(plan):
     assert [plan(**eager).stages[0].scheduler_config.graphs for eager in ({}, {"enforce_eager": True})] == [True, False]
 
 
-def test_cache_size_and_share_of_the_device_are_honoured(plan):
+def test_cache_size_and_share_of_the_device_take_effect(plan):
     assert plan(kv_cache_memory_bytes=4096 * TOKEN_BYTES).stages[0].scheduler_config.max_model_len == 4096
     assert 2**26 - 16 * TOKEN_BYTES < plan(gpu_memory_utilization=2**-10).stages[0].total_bytes <= 2**26
 
@@ -73,9 +70,3 @@ def test_cache_size_and_share_of_the_device_are_honoured(plan):
 def test_plan_that_cannot_work_is_refused(plan, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         plan(**settings)
-
-
-def test_metric_that_cannot_be_recorded_fails_nothing(caplog):
-    impossible = Finish("stop", usage=Usage(prompt_tokens=-1))
-    Metrics("model").succeeded(Trace("chat", None), "stop", [impossible], impossible)
-    assert "could not be recorded" in caplog.text

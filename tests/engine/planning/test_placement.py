@@ -30,8 +30,8 @@ def deploy(**stages):
     return load_deployment(stage_overrides=json.dumps({name[1:]: settings for name, settings in stages.items()}))
 
 
-def shape(layout):
-    return [[(replica.stage, *replica.devices) for replica in worker.replicas] for worker in layout.workers]
+def shape(placement):
+    return [[(replica.stage, *replica.devices) for replica in worker.replicas] for worker in placement.workers]
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the published deploy files are not beside the checkout")
@@ -45,13 +45,20 @@ def shape(layout):
         ("qwen3_omni_moe", "npu", [[(0, 0, 1)], [(1, 2), (2, 2)]]),
     ],
 )
-def test_published_layouts(stages, name, device, workers):
+def test_published_deploy_files_place_their_stages(stages, name, device, workers):
     deployment = load_deployment(SAMPLES / f"{name}.yaml", device=device)
-    layout = make_placement(stages, deployment)
-    assert (shape(layout), layout.ignored_keys) == (workers, [])
+    placement = make_placement(stages, deployment)
+    assert (shape(placement), placement.ignored_keys) == (workers, [])
     assert not [
         line for line in deployment.ignored_keys if "devices" in line or "replicas" in line or "tensor_" in line
     ]
+
+
+def test_stage_that_the_pipeline_lacks_is_refused(stages):
+    deployment = load_deployment(stage_overrides='{"2": {}}', every_stage={"max_num_seqs": 1})
+    make_placement(stages, deployment)
+    with pytest.raises(ConfigError, match=r"stage_id 2 .* stages 0 to 1"):
+        make_placement(stages[:2], deployment)
 
 
 def test_devices_left_out_are_as_many_as_needed_and_overlaps_make_one_worker(stages):
@@ -69,7 +76,7 @@ def test_devices_left_out_are_as_many_as_needed_and_overlaps_make_one_worker(sta
         ({"s0": {"tensor_parallel_size": 2}, "s2": {"devices": "1,2", "tensor_parallel_size": 2}}, "same lowest"),
     ],
 )
-def test_layout_that_cannot_work_is_refused(stages, settings, cause):
+def test_placement_that_cannot_work_is_refused(stages, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         make_placement(stages, deploy(**settings))
 
@@ -97,18 +104,20 @@ def test_setting_for_every_stage_must_reach_one(tiny_model, setting):
         make_placement(stages[1:], deployment)
 
 
-def cards(*free):
+def accelerators(*free):
     platform = ReferencePlatform()
     platform.dedicated_memory = True
-    platform.visibility = lambda devices: {"CARDS": str(devices)}
+    platform.visibility = lambda devices: {"DEVICES": str(devices)}
     platform.memory_from_outside = lambda device: (free[device], free[device])
     return platform
 
 
-def test_each_card_has_its_own_budget_and_the_tightest_sizes_a_stages_replicas(stages):
+def test_each_device_has_its_own_budget_and_the_tightest_sizes_a_stages_replicas(stages):
     deployment = deploy(s0={"devices": "0,1", "num_replicas": 2}, s1={"devices": "2"}, s2={"devices": "3"})
     plan = make_plan(
-        SimpleNamespace(stages=stages, natively_duplex=False, tasks={}), deployment, cards(2**32, 2**30, 2**30, 2**32)
+        SimpleNamespace(stages=stages, natively_duplex=False, tasks={}),
+        deployment,
+        accelerators(2**32, 2**30, 2**30, 2**32),
     )
     replicated, tight, roomy = (stage.kv_bytes for stage in plan.stages)
     assert replicated == tight < roomy
@@ -117,7 +126,7 @@ def test_each_card_has_its_own_budget_and_the_tightest_sizes_a_stages_replicas(s
         make_plan(
             SimpleNamespace(stages=stages, natively_duplex=False, tasks={}),
             deployment,
-            cards(2**32, 2**30, 2**20, 2**32),
+            accelerators(2**32, 2**30, 2**20, 2**32),
         )
 
 
@@ -129,8 +138,8 @@ def test_a_rank_is_planned_for_its_part_and_the_host_for_all_of_them(stages):
             ReferencePlatform(),
         )
 
-    whole, split, doubled = plan(), plan(tensor_parallel_size=2), plan(num_replicas=2)
+    whole, sharded, doubled = plan(), plan(tensor_parallel_size=2), plan(num_replicas=2)
     layers = 2 * 96 * (4 * 4 * 64 + 3 * 160) * 4
-    assert split.stages[0].weight_bytes == whole.stages[0].weight_bytes - layers // 2
-    assert split.stages[0].kv_bytes == whole.stages[0].kv_bytes // 2
+    assert sharded.stages[0].weight_bytes == whole.stages[0].weight_bytes - layers // 2
+    assert sharded.stages[0].kv_bytes == whole.stages[0].kv_bytes // 2
     assert doubled.total_bytes == 2 * whole.total_bytes

@@ -28,8 +28,8 @@ def planned(folder, device, gib, file=None, every_stage=None, **sessions):
     deployment, sources = resolve_deployment(
         str(folder), file, device, {"duplex_session": sessions} if sessions else {}, every_stage
     )
-    imagined = DryRunPlatform if device == "cpu" else DryRunAccelerator
-    return make_plan(open_pipeline(sources), deployment, imagined(gib * 2**30)), deployment
+    platform_class = DryRunPlatform if device == "cpu" else DryRunAccelerator
+    return make_plan(open_pipeline(sources), deployment, platform_class(gib * 2**30)), deployment
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_memory_bounds_the_sessions(published):
 
 
 @pytest.mark.parametrize(
-    ("name", "device", "gib", "cards", "sessions"),
+    ("name", "device", "gib", "devices", "sessions"),
     [
         ("", "cuda", 79, 1, 4),
         ("", "npu", 60, 1, 4),
@@ -71,11 +71,11 @@ def test_memory_bounds_the_sessions(published):
         ("_8x4090", "cuda", 23, 6, 1),
     ],
 )
-def test_sample_files_are_planned_unchanged(published, name, device, gib, cards, sessions):
+def test_sample_files_are_planned_unchanged(published, name, device, gib, devices, sessions):
     if not (file := SAMPLES / f"minicpmo_4_5{name}.yaml").exists():
         pytest.skip(f"the sample is not at {file}")
     plan, deployment = planned(published, device, gib, file)
-    assert (len(plan.budgets), plan.sessions.count) == (cards, sessions)
+    assert (len(plan.budgets), plan.sessions.count) == (devices, sessions)
     assert any(f"realtime sessions: {sessions} at once" in line for line in describe(plan))
     assert {"pipeline", "session_mode"} < {line.partition(":")[0] for line in deployment.ignored_keys}
 

@@ -1,4 +1,4 @@
-"""What test_ray.py runs in its namespaces: a head node, and a second node at the far end of a cable."""
+"""What test_ray.py runs in its namespaces: a head node, and a second node across a veth pair."""
 
 import base64
 import json
@@ -25,15 +25,19 @@ from ray.scripts import scripts
 scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
 scripts.main()
 """
-SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
+WITH_AUDIO = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 # The tiny model's tokens are bytes. These are a few letters and the space, so that there is something to say.
 SAYABLE = {"logit_bias": dict.fromkeys(["67", "71", "78", "80", "81", "223"], 100), "extra_body": {"ignore_eos": True}}
 # By default Ray takes half a minute to give a node up.
-PROMPT_CHECKS = {"health_check_period_ms": 500, "health_check_timeout_ms": 3000, "health_check_failure_threshold": 3}
+FAST_HEALTH_CHECKS = {
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 3000,
+    "health_check_failure_threshold": 3,
+}
 
 
 def ask(server):
-    message = server.chat("Hi", max_tokens=40, temperature=1, **SPOKEN, **SAYABLE).choices[0].message
+    message = server.chat("Hi", max_tokens=40, temperature=1, **WITH_AUDIO, **SAYABLE).choices[0].message
     return message.content, base64.b64decode(message.audio.data)
 
 
@@ -42,7 +46,7 @@ def run(*command):
 
 
 def start_cluster(folder):
-    """It returns what to put before a command to run it on the second node."""
+    """Start both nodes, and return the command prefix that runs a program on the second."""
     assert not Path("/proc/net/route").read_text().splitlines()[1:], "this namespace has a route"
     holder = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE)
     holder.stdout.readline()
@@ -53,7 +57,7 @@ def start_cluster(folder):
         for device in ("lo", name):
             run(*side, "ip", "link", "set", device, "up")
     node = ["--num-cpus=2", "--object-store-memory=80000000", "--disable-usage-stats"]
-    head = ["--head", "--include-dashboard=false", f"--system-config={json.dumps(PROMPT_CHECKS)}"]
+    head = ["--head", "--include-dashboard=false", f"--system-config={json.dumps(FAST_HEALTH_CHECKS)}"]
     run(RAY, "start", *head, f"--temp-dir={folder}", f"--node-ip-address={HEAD}", *node)
     run(*far, sys.executable, "-c", JOIN, "start", f"--address={HEAD}:6379", f"--node-ip-address={FAR}", *node)
     os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
@@ -63,8 +67,8 @@ def start_cluster(folder):
 def check_answer(server, expected):
     text, samples = ask(server)
     assert text == expected["text"] and len(samples) > 24000
-    wanted = np.frombuffer(base64.b64decode(expected["samples"]), "<i2")
-    np.testing.assert_allclose(np.frombuffer(samples, "<i2"), wanted, atol=2)
+    reference = np.frombuffer(base64.b64decode(expected["samples"]), "<i2")
+    np.testing.assert_allclose(np.frombuffer(samples, "<i2"), reference, atol=2)
 
 
 def is_far(process):
@@ -73,15 +77,17 @@ def is_far(process):
 
 def main(expected, folder):
     far = start_cluster(folder)
-    layout = ["--stage-overrides", '{"1": {"devices": "1"}}']
+    overrides = ["--stage-overrides", '{"1": {"devices": "1"}}']
     os.chdir(Path(expected["model"]).parent)  # Ray's processes have another.
-    with Server("--llm", f"./{Path(expected['model']).name}", "--tts", PIPER, "--executor", "ray", *layout) as server:
+    with Server(
+        "--llm", f"./{Path(expected['model']).name}", "--tts", PIPER, "--executor", "ray", *overrides
+    ) as server:
         try:
             workers = [worker_below(1, device) for device in (0, 1)]
             assert sorted(map(is_far, workers)) == [False, True]
             check_answer(server, expected)
 
-            with server.chat("Hi", stream=True, temperature=1, **SPOKEN, **SAYABLE) as stream:
+            with server.chat("Hi", stream=True, temperature=1, **WITH_AUDIO, **SAYABLE) as stream:
                 run(*far, "ip", "link", "set", "far", "down")
                 lost = ["llm", "tts"][is_far(workers[1])]
                 with pytest.raises(openai.APIError, match=rf"\({lost}\): the worker lost its connection"):

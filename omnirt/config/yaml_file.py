@@ -17,12 +17,14 @@ from omnirt.config.nesting import DEEPEST, too_deep
 from omnirt.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
-_MOST_VALUES = 100_000  # Aliases of aliases can spell billions in a few lines.
+_MAX_VALUES = 100_000  # Aliases of aliases can expand to billions of values in a few lines.
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"  # Text pasted from a web page has them, and YAML takes them for letters.
 _USE_PLAIN_SPACES = "holds a no-break space; use plain spaces, or put it in quotes if it is meant"
 
 
 class _Composer(Composer):
+    """Refuses no-break spaces, duplicate keys and alias bombs, each with its line number."""
+
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
         self.warn_double_anchors = False
@@ -31,21 +33,21 @@ class _Composer(Composer):
     def compose_node(self, parent: Any, index: Any) -> Node:
         node: Node = super().compose_node(parent, index)
         if isinstance(node, ScalarNode) and not node.style and _NO_BREAK_SPACE in node.value:
-            raise _problem(node, _USE_PLAIN_SPACES)
+            raise _error_at(node, _USE_PLAIN_SPACES)
         if isinstance(node, CollectionNode) and node not in self._sizes:
             children = chain(*node.value) if isinstance(node, MappingNode) else node.value
             self._sizes[node] = 1 + sum(self._sizes.get(child, 1) for child in children)
-            if self._sizes[node] > _MOST_VALUES:
-                raise _problem(node, f"holds over {_MOST_VALUES} values")
+            if self._sizes[node] > _MAX_VALUES:
+                raise _error_at(node, f"holds over {_MAX_VALUES} values")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Node:
-        """The library lets a duplicate pass in a mapping that has a merge key."""
+        """Refuse duplicate keys. ruamel.yaml misses them in a mapping that has a merge key."""
         mapping: Node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key in (key for key, _ in mapping.value if isinstance(key, ScalarNode)):
             if key.value in lines:
-                raise _problem(key, f"duplicate key {key.value}, first set on line {lines[key.value]}")
+                raise _error_at(key, f"duplicate key {key.value}, first set on line {lines[key.value]}")
             lines[key.value] = key.start_mark.line + 1
         return mapping
 
@@ -57,23 +59,23 @@ class _Constructor(SafeConstructor):
         try:
             return super().construct_object(node, deep)
         except (LookupError, AttributeError, ValueError):  # The library trusts a value to be what its tag says.
-            raise _problem(node, f"{node.value!r:.60} is not a valid {node.tag.removeprefix(_TAG)}") from None
+            raise _error_at(node, f"{node.value!r:.60} is not a valid {node.tag.removeprefix(_TAG)}") from None
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """The file's top-level mapping. Keys are strings, and no two values share an object."""
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a file's top-level mapping. Keys are strings, and no two values share an object."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer, yaml.Constructor = _Composer, _Constructor
     try:
-        documents = [plain(document) for document in yaml.load_all(path.read_bytes()) if document is not None]
+        documents = [to_json_data(document) for document in yaml.load_all(path.read_bytes()) if document is not None]
     except IsADirectoryError:
         raise ConfigError(f"{path}: is a directory; name a YAML file") from None
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     except MarkedYAMLError as error:
-        raise ConfigError(f"{path}: {_located(error)}") from None
+        raise ConfigError(f"{path}: {_explain_syntax(error)}") from None
     except ReaderError as error:
-        raise ConfigError(f"{path}: {_unreadable(error)}") from None
+        raise ConfigError(f"{path}: {_explain_encoding(error)}") from None
     except (ValueError, TypeError, OverflowError, RecursionError, AssertionError) as error:
         raise ConfigError(f"{path}: is not plain YAML data: {error}") from None
     if len(documents) > 1:
@@ -83,21 +85,21 @@ def read_document(path: Path) -> dict[str, Any]:
     return documents[0] if documents else {}
 
 
-def plain(data: object) -> Any:
-    """A copy that can be checked, sent and printed; else a `ValueError`."""
-    text = json.dumps(data, default=str)
-    if too_deep(copy := json.loads(text)):
+def to_json_data(data: object) -> Any:
+    """Copy `data` into JSON types, so that it can be validated, sent and printed. Raises `ValueError` otherwise."""
+    copy = json.loads(json.dumps(data, default=str))
+    if too_deep(copy):
         raise ValueError(f"it nests more than {DEEPEST} deep")
-    if half := re.search("[\ud800-\udfff]", json.dumps(copy, ensure_ascii=False)):
-        raise ValueError(f"{half[0]!a} is half of a character")
+    if surrogate := re.search("[\ud800-\udfff]", json.dumps(copy, ensure_ascii=False)):
+        raise ValueError(f"{surrogate[0]!a} is half of a character")
     return copy
 
 
-def _problem(node: Node, problem: str) -> MarkedYAMLError:
+def _error_at(node: Node, problem: str) -> MarkedYAMLError:
     return MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-def _unreadable(error: ReaderError) -> str:
+def _explain_encoding(error: ReaderError) -> str:
     if error.encoding == "unicode":
         cause = f"holds the control character U+{error.character:04X} at offset {error.position}"
         return f"{cause}; remove it, or if the file is in another encoding, save it as UTF-8"
@@ -105,16 +107,13 @@ def _unreadable(error: ReaderError) -> str:
     return f"{cause}; save it as UTF-8 in your editor, or convert it with `iconv -f ITS_ENCODING -t UTF-8`"
 
 
-def _located(error: MarkedYAMLError) -> str:
+def _explain_syntax(error: MarkedYAMLError) -> str:
     mark = error.problem_mark
     where = f"line {mark.line + 1}: " if mark else ""
     if "'\\t'" in str(error.problem):
         return f"{where}YAML allows no tab here; use spaces"
-    if (
-        mark
-        and re.search(f"(?m)^[^\"'#\n]*{_NO_BREAK_SPACE}", mark.buffer or "")
-        and error.problem != _USE_PLAIN_SPACES
-    ):
+    unquoted_space = mark and re.search(f"(?m)^[^\"'#\n]*{_NO_BREAK_SPACE}", mark.buffer or "")
+    if unquoted_space and error.problem != _USE_PLAIN_SPACES:
         return f"{where}{error.problem}; the file {_USE_PLAIN_SPACES}"
-    begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-    return f"{where}{error.problem}{begun}"
+    context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f"{where}{error.problem}{context}"

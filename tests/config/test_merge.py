@@ -12,7 +12,7 @@ def on(device, settings):
     return f"platforms:\n  {device}:\n    {stage(settings)}"
 
 
-def test_vllm_omni_s_top_level_keys_are_replaced_whole(load):
+def test_other_top_level_keys_are_replaced_whole(load):
     deployment = load("duplex_session: {warmup_frames: 2}", "dtype: half\nduplex_session: {max_sessions: 4}")
     assert (deployment.duplex_session.max_sessions, deployment.duplex_session.warmup_frames) == (None, 2)
     assert deployment.dtype == "float16"
@@ -25,11 +25,13 @@ def test_limits_and_cascade_change_only_in_the_keys_that_are_named(load):
     assert deployment.cascade.model_dump() == {"asr": None, "llm": "d", "tts": "c", "voice": "v"}
 
 
-@pytest.mark.parametrize("under", ["max_model_len: 9", "engine_args: {max_model_len: 9}"])
-@pytest.mark.parametrize("over", ["max_model_len: 7", "engine_args: {max_model_len: 7}"])
-def test_stage_defaults_change_only_in_the_keys_that_are_named(load, under, over):
-    base = f"stage_defaults: {{{under}, max_num_seqs: 2, env: {{A: a}}, default_sampling_params: {{seed: 1}}}}"
-    first = load(f"stage_defaults: {{{over}, env: {{B: b}}, default_sampling_params: {{top_k: 3}}}}", base).stage(0)
+@pytest.mark.parametrize("in_base", ["max_model_len: 9", "engine_args: {max_model_len: 9}"])
+@pytest.mark.parametrize("in_overlay", ["max_model_len: 7", "engine_args: {max_model_len: 7}"])
+def test_stage_defaults_change_only_in_the_keys_that_are_named(load, in_base, in_overlay):
+    base = f"stage_defaults: {{{in_base}, max_num_seqs: 2, env: {{A: a}}, default_sampling_params: {{seed: 1}}}}"
+    first = load(f"stage_defaults: {{{in_overlay}, env: {{B: b}}, default_sampling_params: {{top_k: 3}}}}", base).stage(
+        0
+    )
     assert (first.max_model_len, first.max_num_seqs, first.env) == (7, 2, {"A": "a", "B": "b"})
     assert first.default_sampling_params.given() == {"seed": 1, "top_k": 3}
 
@@ -37,8 +39,8 @@ def test_stage_defaults_change_only_in_the_keys_that_are_named(load, under, over
 def test_connectors_merge_deeply(load):
     base = "connectors: {a: {name: Pipe, extra: {codec_chunk_frames: 5, codec_left_context_frames: 1}}, b: {}}"
     [connector] = load("connectors: {a: {extra: {codec_chunk_frames: 7}}, b: null}", base).connectors.values()
-    assert connector.name == "Pipe"
-    assert (connector.extra.codec_chunk_frames, connector.extra.codec_left_context_frames) == (7, 1)
+    assert connector["name"] == "Pipe"
+    assert (connector["extra"]["codec_chunk_frames"], connector["extra"]["codec_left_context_frames"]) == (7, 1)
 
 
 def test_stages_merge_by_id_not_position(load):
@@ -69,10 +71,10 @@ def test_engine_args_merge_while_parallel_config_is_replaced(load):
     assert (first.max_num_seqs, first.max_model_len, first.ring_degree, first.ulysses_degree) == (2, 9, 1, 4)
 
 
-@pytest.mark.parametrize("under", ["ring_degree: 2", "engine_args: {parallel_config: {ring_degree: 2}}"])
-@pytest.mark.parametrize("over", ["ring_degree: 4", "engine_args: {ring_degree: 4}"])
-def test_overlay_wins_whether_a_setting_is_flat_or_nested(load, under, over):
-    assert load(stage(over), stage(under)).stage(0).ring_degree == 4
+@pytest.mark.parametrize("in_base", ["ring_degree: 2", "engine_args: {parallel_config: {ring_degree: 2}}"])
+@pytest.mark.parametrize("in_overlay", ["ring_degree: 4", "engine_args: {ring_degree: 4}"])
+def test_overlay_wins_whether_a_setting_is_flat_or_nested(load, in_base, in_overlay):
+    assert load(stage(in_overlay), stage(in_base)).stage(0).ring_degree == 4
 
 
 def test_null_clears_a_value(load):
@@ -106,7 +108,7 @@ def test_each_base_is_found_relative_to_the_file_that_names_it(load, tmp_path):
     assert (deployment.dtype, deployment.async_chunk) == ("bfloat16", False)
 
 
-def test_bundled_base_is_used_unless_a_file_lies_beside_the_overlay(load, tmp_path):
+def test_bundled_base_is_used_unless_a_file_is_beside_the_overlay(load, tmp_path):
     starter = load("base_config: starter.yaml")
     assert starter == load_deployment(bundled("starter"))
     assert (starter.cascade.asr, starter.ignored_keys) == ("openai/whisper-base", [])
@@ -123,7 +125,7 @@ def test_pipeline_wide_settings_reach_stages_without_their_own(load):
     ]
 
 
-def test_stage_defaults_yield_to_a_stage_s_own_settings(load):
+def test_stage_defaults_yield_to_the_stages_own_settings(load):
     defaults = "stage_defaults: {max_num_seqs: 2, default_sampling_params: {seed: 1}}\n"
     deployment = load(defaults + stage("max_num_seqs: 5, default_sampling_params: {top_k: 3}"))
     assert [deployment.stage(n).max_num_seqs for n in (0, 1)] == [5, 2]

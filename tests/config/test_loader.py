@@ -55,7 +55,7 @@ def test_text_stays_as_it_is_written(load):
     assert load(text).stage(0).default_sampling_params.stop == ["no", "=", "2020-01-02T10:00:00Z", "12:30", "a\xa0b"]
 
 
-def test_file_pasted_from_a_web_page_is_told_of_its_spaces(load):
+def test_no_break_spaces_from_a_web_page_are_named_in_the_error(load):
     with pytest.raises(ConfigError, match="no-break space"):
         load(CLEAN.replace("  ", "\xa0\xa0"))
 
@@ -112,14 +112,6 @@ def test_platforms_may_share_one_anchored_section(load):
         ("stages: [{stage_id: 0, devices: gpu}]", "stages[0].devices: should be device numbers"),
         ("stages: [{stage_id: 0, gpu_memory_utilization: 90}]", "stages[0].gpu_memory_utilization: should be less"),
         ("stages: [{stage_id: 0, devices: [0, 1, 2], num_replicas: 2}]", "stages[0]: num_replicas 2 does not divide"),
-        (
-            "stages: [{stage_id: 1, input_connectors: {from_stage_0: a}}]",
-            "stages[1].input_connectors.from_stage_0: 'a' is not defined",
-        ),
-        (
-            "connectors: {a: {}}\nstages: [{stage_id: 0, async_chunk: false, output_connectors: {to_stage_1: a}}]",
-            "stages[0].output_connectors.to_stage_1: both ends of an edge must agree on async_chunk",
-        ),
     ],
 )
 def test_bad_file_is_refused_with_its_name_the_key_and_the_cause(load, tmp_path, text, message):
@@ -157,7 +149,7 @@ def test_error_names_the_file_that_set_the_value(load, tmp_path):
         ({"stage_overrides": {0: {"max_num_seqs": 0}}}, r"--stage-overrides: stages\[0\].max_num_seqs: should be"),
     ],
 )
-def test_bad_flag_is_blamed_and_not_the_file(load, flags, message):
+def test_error_names_the_bad_flag_and_not_the_file(load, flags, message):
     with pytest.raises(ConfigError, match=f"^{message}"):
         load("stages: [{stage_id: 0, max_num_seqs: 2}]", **flags)
 
