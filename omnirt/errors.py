@@ -1,8 +1,8 @@
-"""The errors that omnirt raises on purpose. Each message names the cause and, where there is one, the way out."""
+"""The errors that omnirt raises on purpose. Each message names the cause and, where possible, a fix."""
 
 
 class OmnirtError(Exception):
-    """Base of every error below."""
+    """The base class of omnirt's errors."""
 
 
 class ConfigError(OmnirtError):
@@ -10,7 +10,7 @@ class ConfigError(OmnirtError):
 
 
 class InvalidRequestError(OmnirtError):
-    """A request that is wrong as it stands; `param` names the field."""
+    """An invalid request. `param` names the field at fault."""
 
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
         super().__init__(f"{param}: {message}" if param else message)
@@ -20,7 +20,7 @@ class InvalidRequestError(OmnirtError):
 
 
 class OverloadedError(OmnirtError):
-    """The queue is full, or live speech could not be played in time. The same request may succeed later."""
+    """The queue is full, or a live audio stream could not keep up. The same request may succeed later."""
 
 
 class EngineError(OmnirtError):
@@ -36,5 +36,5 @@ class StorageError(EngineError):
 
 
 def first_line(error: object) -> str:
-    """Another library's message, cut to fit in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,4 +1,4 @@
-"""Imports large libraries sooner."""
+"""Speeds up the import of large libraries."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Their objects all stay, so the collector's walks over them, a sixth of the time, would find next to nothing."""
+    """Pause the garbage collector. It takes a sixth of the time of large imports, whose objects all stay alive."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The log, which the server and its workers share."""
+"""Sets up text or JSON logging, in the same way for the server and its workers."""
 
 import io
 import json
@@ -19,33 +19,36 @@ logger = logging.getLogger(__name__)
 
 
 def configure(source: str) -> None:
-    """A record's `extra` may hold `fields`, which become keys in JSON; a `request_id` there wins over the context's."""
+    """Set up this process's logging. `source` names the process in each line, and is empty for the server.
+
+    A record's `extra` may hold `fields`, which become keys in JSON. A `request_id` there wins over the context's.
+    """
     as_json = os.environ.get(FORMAT_VARIABLE) == "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(source) if as_json else _Text(source))
+    handler.setFormatter(_JsonFormatter(source) if as_json else _TextFormatter(source))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("omnirt").setLevel(logging.INFO)
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # What it finds wrong goes to the caller.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its errors go to the client instead.
     if as_json and handler in logging.root.handlers:
-        _capture_the_rest(handler)
+        _capture_output(handler)
 
 
 def _request_id(record: logging.LogRecord) -> str | None:
     return getattr(record, "fields", {}).get("request_id") or request_id.get()
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, source: str) -> None:
         super().__init__()
         self._prefix = f"{source}: " if source else ""
 
     def format(self, record: logging.LogRecord) -> str:
-        about = _request_id(record)
+        request = _request_id(record)
         time = datetime.fromtimestamp(record.created).isoformat(" ", "milliseconds")
-        return f"{time} {self._prefix}" + (f"[{about}] " if about else "") + super().format(record)
+        return f"{time} {self._prefix}" + (f"[{request}] " if request else "") + super().format(record)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, source: str) -> None:
         super().__init__()
         self._source = source or "server"
@@ -64,13 +67,13 @@ class _Json(logging.Formatter):
         return json.dumps({key: value for key, value in line.items() if value is not None}, default=str)
 
 
-class _Printed(io.TextIOBase):
+class _LoggingStream(io.TextIOBase):
     """Turns what libraries print, or log through handlers of their own, into records."""
 
     encoding = "utf-8"
 
-    def __init__(self, name: str, real: TextIO, handler: logging.Handler) -> None:
-        self._logger, self._real = logging.getLogger(name), real
+    def __init__(self, name: str, stream: TextIO, handler: logging.Handler) -> None:
+        self._logger, self._stream = logging.getLogger(name), stream
         self._logger.addHandler(handler)
         self._logger.propagate = False  # Another handler of the root may write to this very stream.
         self._pending = ""
@@ -82,13 +85,17 @@ class _Printed(io.TextIOBase):
         return len(text)
 
     def fileno(self) -> int:
-        return self._real.fileno()
+        return self._stream.fileno()
 
 
-def _capture_the_rest(handler: logging.Handler) -> None:
+def _capture_output(handler: logging.Handler) -> None:
+    """Send prints, warnings and uncaught exceptions through the log, so that every line of output is JSON."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.captureWarnings(True)
-    logging.raiseExceptions = False  # It would report a log that cannot be written to that same log.
-    sys.stdout, sys.stderr = _Printed("stdout", sys.stdout, handler), _Printed("stderr", sys.stderr, handler)
+    logging.raiseExceptions = False  # A failed write would be reported to the stream that just failed.
+    sys.stdout, sys.stderr = (
+        _LoggingStream("stdout", sys.stdout, handler),
+        _LoggingStream("stderr", sys.stderr, handler),
+    )
     sys.excepthook = lambda _, error, __: logger.critical("the process failed", exc_info=error)
-    threading.excepthook = lambda raised: logger.error("a thread failed", exc_info=raised.exc_value)
+    threading.excepthook = lambda args: logger.error("a thread failed", exc_info=args.exc_value)

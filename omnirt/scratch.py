@@ -1,4 +1,4 @@
-"""Temporary folders that no crash leaves behind for long: each is locked by its owner, and the unlocked are swept."""
+"""Temporary folders that are cleaned up after a crash: the owner holds a lock, and `sweep` removes unlocked ones."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,12 @@ from pathlib import Path
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "omnirt-run-"
-_LONGEST_TEMP_DIR = 44  # A socket's whole path may have about 100 bytes, and vLLM names its own by a UUID.
+_MAX_TEMP_DIR_BYTES = 44  # A socket's whole path may have about 100 bytes, and vLLM names its own by a UUID.
 
 
 class Scratch:
+    """A locked temporary folder, removed on `close`."""
+
     def __init__(self, parent: Path | None = None) -> None:
         while True:
             self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent or _temp_dir()))
@@ -35,6 +37,7 @@ class Scratch:
 
 
 def sweep() -> None:
+    """Remove this user's temporary folders whose owner has died."""
     for folder in (*_temp_dir().glob(f"{_PREFIX}*"), *SHARED_MEMORY.glob(f"{_PREFIX}*")):
         with contextlib.suppress(OSError):  # It is in use, gone, or another user's.
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -47,5 +50,5 @@ def sweep() -> None:
 
 
 def _temp_dir() -> Path:
-    usual = tempfile.gettempdir()
-    return Path(usual if len(os.fsencode(usual)) <= _LONGEST_TEMP_DIR else "/tmp")
+    default = tempfile.gettempdir()
+    return Path(default if len(os.fsencode(default)) <= _MAX_TEMP_DIR_BYTES else "/tmp")

@@ -1,4 +1,4 @@
-"""Work that a cancel waits for."""
+"""Runs async work to its end even if the caller is cancelled."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,20 +9,21 @@ T = TypeVar("T")
 
 
 async def run_shielded(work: Awaitable[T]) -> T:
-    """A cancel is raised only once `work` has ended."""
-    future, cancel = asyncio.ensure_future(work), None
+    """Await `work`. Unlike with `asyncio.shield`, a cancellation is raised only after `work` has ended."""
+    future = asyncio.ensure_future(work)
+    cancellation = None
     while not future.done():
         try:
             await asyncio.wait([future])
         except asyncio.CancelledError as error:
-            cancel = error
-    if cancel:
+            cancellation = error
+    if cancellation:
         if not future.cancelled():
             future.exception()  # Or it would be logged as never retrieved.
-        raise cancel
+        raise cancellation
     return future.result()
 
 
 async def in_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """`asyncio.to_thread` lets its cancelled caller go on to close and remove the files that the thread is using."""
+    """Run `call` in a thread, shielded, so that a cancelled caller cannot remove files that the thread still uses."""
     return await run_shielded(asyncio.to_thread(call, *args, **kwargs))

@@ -21,57 +21,64 @@ def _flag(text: str, *names: str, panel: str = "Deployment") -> Any:
 
 
 def _diffusion(text: str, *names: str) -> Any:
-    return _flag(text, *names, panel="Pictures and video")
+    return _flag(text, *names, panel="Image and video generation")
 
 
 _DIFFUSION = ("text_encoder_tp_size", "vae_patch_parallel_size", "adaln_precompute", "cache_backend", "task_type")
 _EVERY_STAGE = ("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization")
-_NO_EFFECT = "Accepted for vLLM-Omni's commands"
+_COMPAT = "vLLM-Omni compatibility"
 
 
 @dataclass(frozen=True)
 class DeploymentFlags:
-    model: Annotated[str | None, Argument(help="A hub id or a folder.", show_default="the starter cascade")] = None
-    revision: Annotated[str | None, _flag("A branch, tag or commit of the model. In a cascade: ID@REVISION.")] = None
+    """The values of the shared flags. None means that a flag was left out, so the deploy file or the default holds."""
+
+    model: Annotated[
+        str | None, Argument(help="A Hugging Face model id or a local folder.", show_default="the starter cascade")
+    ] = None
+    revision: Annotated[str | None, _flag("The model's branch, tag or commit. In a cascade, write ID@REVISION.")] = None
     asr: Annotated[str | None, _flag("The cascade's speech-to-text model.")] = None
     llm: Annotated[str | None, _flag("The cascade's chat model.")] = None
-    llm_engine: Annotated[str | None, _flag("What runs the chat model: omnirt (the default) or vllm.")] = None
-    tts: Annotated[str | None, _flag("The cascade's voices.")] = None
-    voice: Annotated[str | None, _flag("The default voice.")] = None
-    device: Annotated[str, _flag("auto (the default), cpu, cuda, npu, or a platform that a package adds.")] = "auto"
-    dtype: Annotated[str | None, _flag("auto, float32, bfloat16 or float16.")] = None
+    llm_engine: Annotated[str | None, _flag("The engine for the chat model: omnirt (default) or vllm.")] = None
+    tts: Annotated[str | None, _flag("The cascade's text-to-speech model.")] = None
+    voice: Annotated[str | None, _flag("The voice for requests that name none.")] = None
+    device: Annotated[str, _flag("auto (default), cpu, cuda, npu, or the name of a platform plugin.")] = "auto"
+    dtype: Annotated[str | None, _flag("The compute type: auto, float32, bfloat16 or float16.")] = None
     quantization: Annotated[str | None, _flag("int8 quantizes a chat model's weights as they are loaded.")] = None
-    deploy_config: Annotated[Path | None, _flag("A deploy file. Flags win over it.")] = None
-    stage_overrides: Annotated[str | None, _flag('Settings by stage id: \'{"1": {"max_num_seqs": 4}}\'.')] = None
-    max_num_seqs: Annotated[int | None, _flag("Requests that each stage runs at once.")] = None
-    max_sessions: Annotated[int | None, _flag("Realtime sessions at once. By default, what the plan holds.")] = None
-    max_num_batched_tokens: Annotated[int | None, _flag("Tokens in one step.")] = None
-    max_model_len: Annotated[int | None, _flag("The longest context, in tokens.")] = None
-    gpu_memory_utilization: Annotated[float | None, _flag("A cap on each stage's share of the device.")] = None
-    enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV of prompts seen before.")] = None
-    async_chunk: Annotated[bool | None, _flag("Stream between stages.")] = None
-    enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
-    tensor_parallel_size: Annotated[int | None, _flag("Devices that a chat model or DiT is split over.")] = None
-    executor: Annotated[str | None, _flag("Where workers run: local (the default), or ray for a cluster.")] = None
-    usp: Annotated[int | None, _diffusion("Ranks that share the rows, by heads.", "--usp", "--ulysses-degree")] = None
-    ring: Annotated[int | None, _diffusion("Ranks that share the rows, in a ring.", "--ring", "--ring-degree")] = None
-    text_encoder_tp_size: Annotated[int | None, _diffusion("Ranks that the text encoder is split over.")] = None
-    vae_patch_parallel_size: Annotated[int | None, _diffusion("Ranks that share the VAE's tiles.")] = None
-    num_gpus: Annotated[int | None, _diffusion("Checked against the ranks that the degrees make.")] = None
-    vae_use_tiling: Annotated[bool, _diffusion("Decode in tiles on one rank too.", "--vae-use-tiling")] = False
-    enable_layerwise_offload: Annotated[bool | None, _diffusion("Keep layers on the host. By default, if need be.")] = (
-        None
-    )
-    enable_cpu_offload: Annotated[bool, Option("--enable-cpu-offload", hidden=True)] = False  # vLLM-Omni's other kind
-    adaln_precompute: Annotated[bool | None, _diffusion("Keep H3's AdaLN on the host. By default, if need be.")] = None
-    cache_backend: Annotated[str | None, _diffusion("none (the default), or first_block to skip like steps.")] = None
-    task_type: Annotated[str | None, _diffusion("Load only what this task needs: t2va, fl2va or ref2va.")] = None
-    cfg_parallel_size: Annotated[int | None, _flag("Only 1: guidance branches run in turn.", panel=_NO_EFFECT)] = None
+    deploy_config: Annotated[Path | None, _flag("A YAML deploy file. Flags override its settings.")] = None
+    stage_overrides: Annotated[str | None, _flag('JSON settings by stage id: \'{"1": {"max_num_seqs": 4}}\'.')] = None
+    max_num_seqs: Annotated[int | None, _flag("Maximum requests that each stage runs at once.")] = None
+    max_sessions: Annotated[int | None, _flag("Maximum realtime sessions. Default: from the memory plan.")] = None
+    max_num_batched_tokens: Annotated[int | None, _flag("Maximum tokens in one step.")] = None
+    max_model_len: Annotated[int | None, _flag("Maximum context length, in tokens.")] = None
+    gpu_memory_utilization: Annotated[float | None, _flag("Maximum fraction of device memory for each stage.")] = None
+    enable_prefix_caching: Annotated[bool | None, _flag("Reuse the KV cache of repeated prompt prefixes.")] = None
+    async_chunk: Annotated[bool | None, _flag("Stream each stage's output to the next as it is generated.")] = None
+    enforce_eager: Annotated[bool, _flag("Do not capture CUDA or NPU graphs.", "--enforce-eager")] = False
+    tensor_parallel_size: Annotated[int | None, _flag("Tensor parallel degree of a chat model or DiT.")] = None
+    executor: Annotated[str | None, _flag("Where workers run: local (default), or ray for a cluster.")] = None
+    usp: Annotated[int | None, _diffusion("Ulysses sequence parallel degree.", "--usp", "--ulysses-degree")] = None
+    ring: Annotated[int | None, _diffusion("Ring sequence parallel degree.", "--ring", "--ring-degree")] = None
+    text_encoder_tp_size: Annotated[int | None, _diffusion("Tensor parallel degree of the text encoder.")] = None
+    vae_patch_parallel_size: Annotated[int | None, _diffusion("Ranks that decode the VAE's tiles in parallel.")] = None
+    num_gpus: Annotated[int | None, _diffusion("Fail unless the deployment uses this many devices.")] = None
+    vae_use_tiling: Annotated[bool, _diffusion("Decode in tiles, to save memory.", "--vae-use-tiling")] = False
+    enable_layerwise_offload: Annotated[
+        bool | None, _diffusion("Keep layers in host memory until they run. Default: if needed to fit.")
+    ] = None
+    enable_cpu_offload: Annotated[bool, Option("--enable-cpu-offload", hidden=True)] = False  # same as the above
+    adaln_precompute: Annotated[
+        bool | None, _diffusion("Keep AdaLN weights in host memory, if the model can. Default: if needed to fit.")
+    ] = None
+    cache_backend: Annotated[str | None, _diffusion("none (default), or first_block to skip similar steps.")] = None
+    task_type: Annotated[str | None, _diffusion("Load only the weights for this one of the model's tasks.")] = None
+    cfg_parallel_size: Annotated[int | None, _flag("Must be 1: guidance branches run in turn.", panel=_COMPAT)] = None
     trust_remote_code: Annotated[
-        bool, _flag("A checkpoint's Python is never run.", "--trust-remote-code", panel=_NO_EFFECT)
+        bool, _flag("Ignored: a checkpoint's Python is never run.", "--trust-remote-code", panel=_COMPAT)
     ] = False
 
     def resolve(self, device: str) -> "tuple[Deployment, Sources | None]":
+        """Combine the flags with the deploy file, and find the models that they name."""
         from omnirt.engine.planning.deployment import resolve_deployment
 
         if self.enable_cpu_offload and self.enable_layerwise_offload is False:
@@ -107,7 +114,8 @@ class DeploymentFlags:
             {name: value for name, value in diffusion.items() if value is not None},
             self.revision,
         )
-        used = {device for stage in deployment.stages or [deployment.stage(0)] for device in stage.devices.split(",")}
+        stages = deployment.stages or [deployment.stage(0)]
+        used = {device for stage in stages for device in stage.devices.split(",")}
         if self.num_gpus not in (None, len(used)):
             raise ConfigError(
                 f"--num-gpus is {self.num_gpus}, and the deployment uses {len(used)}: --usp x --ring x "
@@ -122,8 +130,8 @@ def with_deployment_flags(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [*shared.values(), *list(inspect.signature(command).parameters.values())[1:]]
 
     @functools.wraps(command)
-    def expanded(**given: Any) -> None:
-        command(DeploymentFlags(**{name: given.pop(name) for name in shared}), **given)
+    def expanded(**values: Any) -> None:
+        command(DeploymentFlags(**{name: values.pop(name) for name in shared}), **values)
 
     vars(expanded)["__signature__"] = inspect.Signature(parameters)
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -1,4 +1,4 @@
-"""`omnirt plan`."""
+"""`omnirt plan`: prints the resolved deployment and its memory plan."""
 
 import json
 from dataclasses import asdict
@@ -12,7 +12,7 @@ from omnirt.errors import ConfigError
 from omnirt.units import size
 
 if TYPE_CHECKING:
-    from omnirt.engine.planning.memory import MemoryPlan
+    from omnirt.engine.planning.memory import MemoryPlan, StagePlan
 
 
 @with_deployment_flags
@@ -20,7 +20,7 @@ def plan(
     flags: DeploymentFlags,
     device_memory: Annotated[
         int | None,
-        typer.Option(min=1, max=2**20, metavar="GIB", help="MemoryPlan for devices of this size, not these."),
+        typer.Option(min=1, max=2**20, metavar="GIB", help="Plan for devices with this much memory."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -37,68 +37,77 @@ def plan(
     except ConfigError:
         if flags.device == "cpu" or flags.device not in (*vllm_omni.PLATFORMS, *platform_names()):
             raise
-        platform = None
+        platform = None  # A known platform can be planned for on a machine that lacks it.
     device = platform.name if platform else flags.device
     deployment, sources = flags.resolve(device)
     if device_memory:
-        cards = platform is None or platform.dedicated_memory
-        platform = (DryRunAccelerator if cards else DryRunPlatform)(device_memory * 2**30)
+        accelerator = platform is None or platform.dedicated_memory
+        platform = (DryRunAccelerator if accelerator else DryRunPlatform)(device_memory * 2**30)
     memory = make_plan(open_pipeline(sources), deployment, platform) if sources else None
     resolved = deployment.resolved(len(memory.stages) if memory else None)
-    refused = [str(found) for found in deployment.without_effect() if found.kind == "unsupported"]
+    refused = [str(key) for key in deployment.find_ignored_keys() if key.kind == "unsupported"]
     if as_json:
         ignored_keys = [*deployment.ignored_keys, *(memory.placement.ignored_keys if memory else ())]
-        extra = {"unhonoured": ignored_keys} | ({"memory_plan": _as_dict(memory)} if memory else {"refused": refused})
+        extra = {"unhonoured": ignored_keys} | ({"memory_plan": _to_json(memory)} if memory else {"refused": refused})
         print(json.dumps(resolved | extra, indent=2))
         return
     # The rest is in comments, so that the whole output is a deploy file.
     print(yaml.safe_dump(resolved, sort_keys=False), end="")
-    unnamed = ["this file names no model, so `serve` needs one", *(f"`serve` refuses {line}" for line in refused)]
-    for line in [
-        *(f"not honoured: {line}" for line in deployment.ignored_keys),
-        *(describe(memory) if memory else unnamed),
-    ]:
+    comments = [f"ignored: {line}" for line in deployment.ignored_keys]
+    if memory:
+        comments += describe(memory)
+    else:
+        comments += ["this file names no model, so `serve` needs one", *(f"`serve` refuses {line}" for line in refused)]
+    for line in comments:
         print(f"# {line}")
 
 
 def describe(memory: "MemoryPlan") -> list[str]:
-    lines = [f"not honoured: {line}" for line in memory.placement.ignored_keys]
-    commits = {spec.checkpoint.source: spec.checkpoint.commit for spec in memory.placement.specs}
+    """Summarize a plan in lines for a person to read."""
+    placement = memory.placement
+    lines = [f"ignored: {line}" for line in placement.ignored_keys]
+    commits = {spec.checkpoint.source: spec.checkpoint.commit for spec in placement.specs}
     lines += [f"model {source} is at commit {commit}" for source, commit in commits.items() if commit]
-    spread = [worker.devices for worker in memory.placement.workers] != [[0]]
+    show_devices = placement.devices != [0]
     for stage in memory.stages:
-        engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
-        line = f"stage {stage.stage_id} ({stage.name}) {stage.model}{engine}, {stage.dtype}: "
-        line += f"{'int8 ' * stage.int8}weights {size(stage.weight_bytes)}, working {size(stage.working_bytes)}"
-        if stage.kv_bytes:
-            line += f", KV {size(stage.kv_bytes)}, context {stage.scheduler_config.max_model_len}"
-        requests = stage.scheduler_config.max_num_seqs
-        line += f", {requests} request{'s' * (requests > 1)} at once"
-        groups = ["+".join(map(str, replica.devices)) for replica in memory.placement.replicas(stage.stage_id)]
-        line += "" if stage.on_device else ", on the host"
-        lines.append(f"{line}; on device {' and '.join(groups)}" if spread else line)
+        groups = ("+".join(map(str, replica.devices)) for replica in placement.replicas(stage.stage_id))
+        lines.append(_describe_stage(stage) + (f"; on device {' and '.join(groups)}" if show_devices else ""))
     if memory.turned_on:
         last, settings = memory.stages[-1], " and ".join(memory.turned_on)
         lines.append(f"stage {last.stage_id} ({last.name}) does not fit as it is, so the plan turns on {settings}")
     if memory.sessions.possible:
-        context = f", each with a context of {memory.sessions.context}" if memory.sessions.context else ""
-        lines.append(f"realtime sessions: {memory.sessions.count} at once{context}; --max-sessions sets it")
+        context = f", each with a context of {memory.sessions.context} tokens" if memory.sessions.context else ""
+        lines.append(f"realtime sessions: {memory.sessions.count} at once{context}; change this with --max-sessions")
     for budget in memory.budgets:
-        room = (
-            "; the device is not here to check" if budget.free_bytes is None else f" of {size(budget.free_bytes)} free"
-        )
-        lines.append(f"memory plan{f' for {budget.name}' if spread else ''}: {size(budget.total_bytes)}{room}")
+        title = f"memory plan for {budget.name}" if show_devices else "memory plan"
+        free = "the device is not here to check" if budget.free_bytes is None else f"{size(budget.free_bytes)} free"
+        lines.append(f"{title}: {size(budget.total_bytes)} needed, {free}")
     return lines
 
 
-def _as_dict(memory: "MemoryPlan") -> dict[str, Any]:
+def _describe_stage(stage: "StagePlan") -> str:
+    engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
+    weights = "int8 weights" if stage.int8 else "weights"
+    parts = [f"{weights} {size(stage.weight_bytes)}", f"working memory {size(stage.working_bytes)}"]
+    if stage.kv_bytes:
+        parts += [f"KV cache {size(stage.kv_bytes)}", f"context {stage.scheduler_config.max_model_len} tokens"]
+    requests = stage.scheduler_config.max_num_seqs
+    parts.append("1 request at a time" if requests == 1 else f"{requests} requests at once")
+    if not stage.on_device:
+        parts.append("on the host")
+    return f"stage {stage.stage_id} ({stage.name}) {stage.model}{engine}, {stage.dtype}: {', '.join(parts)}"
+
+
+def _to_json(memory: "MemoryPlan") -> dict[str, Any]:
     stages = [asdict(stage) for stage in memory.stages]
     for stage in stages:
         scheduler_config = stage.pop("scheduler_config")
         stage |= {name: scheduler_config[name] for name in ("kv_blocks", "max_model_len", "max_num_seqs")}
         stage["commit"] = memory.placement.specs[stage["stage_id"]].checkpoint.commit
         stage["replicas"] = [replica.devices for replica in memory.placement.replicas(stage["stage_id"])]
-    sessions = memory.sessions
-    plan = {"total_bytes": memory.total_bytes, "budgets": list(map(asdict, memory.budgets)), "stages": stages}
-    plan |= {"turned_on": memory.turned_on} if memory.turned_on else {}
-    return plan | ({"sessions": {"count": sessions.count, "context": sessions.context}} if sessions.possible else {})
+    result = {"total_bytes": memory.total_bytes, "budgets": list(map(asdict, memory.budgets)), "stages": stages}
+    if memory.turned_on:
+        result["turned_on"] = memory.turned_on
+    if memory.sessions.possible:
+        result["sessions"] = {"count": memory.sessions.count, "context": memory.sessions.context}
+    return result

@@ -29,8 +29,8 @@ def delta(modality="text", **fields):
     return event({"modality": modality, "choices": [{"index": 0, "delta": fields}]})
 
 
-def encoded(sound):
-    return base64.b64encode(sound).decode()
+def encoded(audio_chunk):
+    return base64.b64encode(audio_chunk).decode()
 
 
 def wav(frames, rate):
@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(200 if self.path == "/v1/models" else 404, "application/json", [listing])
 
     def do_POST(self):
-        self.server.seen.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        self.server.received.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
         self.server.gate()
         self.answer(self.server.status, self.server.kind, self.server.pieces, self.server.ending)
 
@@ -79,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.models, server.key, server.gate = [], ["first", "second"], None, lambda: None
+        server.received, server.models, server.key, server.gate = [], ["first", "second"], None, lambda: None
         server.status, server.kind, server.ending = 200, "text/event-stream", "chunked"
         server.pieces = [*WORDS, USAGE, DONE]
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -101,7 +101,7 @@ def figures(server, *flags, exit_code=0):
 
 
 @pytest.mark.parametrize(
-    ("audio", "silences"),
+    ("audio", "gaps"),
     [
         ([], []),
         ([(9, 1)], []),
@@ -111,8 +111,8 @@ def figures(server, *flags, exit_code=0):
         ([(0, 1), (3, 1), (3.5, 1), (5.25, 1)], [2, 0.25]),
     ],
 )
-def test_listener_hears_silence_only_once_the_buffer_is_dry(audio, silences):
-    assert underruns(audio) == silences
+def test_underrun_occurs_only_once_the_buffer_is_empty(audio, gaps):
+    assert underruns(audio) == gaps
 
 
 def test_summary_leaves_failed_requests_out_of_every_figure():
@@ -128,8 +128,15 @@ def test_p95_is_the_value_that_95_percent_do_not_exceed():
 
 
 def test_first_token_is_the_first_text_and_an_event_arrives_with_its_last_piece():
-    sound = delta("audio", audio={"data": encoded(HALF_SECOND)})
-    pieces = [WORDS[0], WORDS[1][:9], WORDS[1][9:] + b": ping\n\n" + sound[:50], sound[50:], WORDS[2], DONE.strip()]
+    audio_chunk = delta("audio", audio={"data": encoded(HALF_SECOND)})
+    pieces = [
+        WORDS[0],
+        WORDS[1][:9],
+        WORDS[1][9:] + b": ping\n\n" + audio_chunk[:50],
+        audio_chunk[50:],
+        WORDS[2],
+        DONE.strip(),
+    ]
     outcome = read_chat(Reply(200, pieces=list(enumerate(pieces))), spoken=True)
     assert (outcome.failure, outcome.first_token_s, outcome.audio) == (None, 2, [(3, 0.5)])
 
@@ -140,7 +147,7 @@ def test_text_workload_is_greedy_and_counts_tokens_from_usage(server, ending):
     report = figures(server)
     assert (report["completed"], report["prompt_tokens"], report["output_tokens"]) == (2, 22, 14)
     assert (report["tokens_estimated"], report["first_audio_s"]) == (False, None)
-    route, body = server.seen[0]
+    route, body = server.received[0]
     prompt = body.pop("messages")[0]["content"]
     assert (route, len(prompt.split()) + prompt.count(".")) == ("/v1/chat/completions", 120)
     assert body == {
@@ -153,7 +160,7 @@ def test_text_workload_is_greedy_and_counts_tokens_from_usage(server, ending):
     }
 
 
-def test_chunks_stand_in_for_tokens_when_usage_is_missing_and_the_report_says_so(server):
+def test_chunks_count_as_tokens_when_usage_is_missing_and_the_report_says_so(server):
     server.pieces = [*WORDS, DONE]
     assert "(8 chunks; the server sent no usage)" in run(server.url).stdout
 
@@ -161,18 +168,18 @@ def test_chunks_stand_in_for_tokens_when_usage_is_missing_and_the_report_says_so
 def test_prompts_are_fresh_in_every_run_unless_seeded(server):
     for flags in ([], [], ["--seed", 0], ["--seed", 0]):
         figures(server, *flags)
-    prompts = [body["messages"][0]["content"] for _, body in server.seen]
+    prompts = [body["messages"][0]["content"] for _, body in server.received]
     assert len(set(prompts)) == 6
     assert prompts[4:6] == prompts[6:]
 
 
 def test_requests_are_in_flight_together(server):
     server.gate = threading.Barrier(3, timeout=30).wait
-    assert figures(server, "--concurrency", 3, "--requests", 6)["completed"] == len(server.seen) == 6
+    assert figures(server, "--concurrency", 3, "--requests", 6)["completed"] == len(server.received) == 6
 
 
 @pytest.mark.parametrize(
-    "sound",
+    "audio_chunk",
     [
         delta("audio", audio={"data": encoded(HALF_SECOND)}),
         delta("audio", content=encoded(HALF_SECOND)),
@@ -180,13 +187,13 @@ def test_requests_are_in_flight_together(server):
     ],
     ids=["delta.audio", "modality-pcm", "modality-wav"],
 )
-def test_voice_workload_reads_each_form_of_streamed_audio(server, sound, tmp_path):
-    server.pieces = [delta(audio={"transcript": "Hi"}), sound, sound, sound, DONE]
+def test_voice_workload_reads_each_form_of_streamed_audio(server, audio_chunk, tmp_path):
+    server.pieces = [delta(audio={"transcript": "Hi"}), audio_chunk, audio_chunk, audio_chunk, DONE]
     (question := tmp_path / "question.wav").write_bytes(wav(10, rate=16_000))
     report = figures(server, "--workload", "voice", "--audio", question, "--voice", "a", "--voice", "b")
     assert (report["audio_s"], report["output_tokens"]) == (3, 2)
-    assert [body["audio"] for _, body in server.seen] == [{"voice": name, "format": "pcm16"} for name in "ab"]
-    body = server.seen[0][1]
+    assert [body["audio"] for _, body in server.received] == [{"voice": name, "format": "pcm16"} for name in "ab"]
+    body = server.received[0][1]
     assert body["modalities"] == ["text", "audio"]
     assert body["messages"][0]["content"][0]["input_audio"] == {"data": encoded(question.read_bytes()), "format": "wav"}
 
@@ -194,7 +201,7 @@ def test_voice_workload_reads_each_form_of_streamed_audio(server, sound, tmp_pat
 def test_speech_workload_measures_raw_pcm(server):
     server.kind, server.pieces = "audio/pcm", [HALF_SECOND] * 3
     assert figures(server, "--workload", "speech", "--model", "other")["audio_s"] == pytest.approx(3)
-    route, body = server.seen[0]
+    route, body = server.received[0]
     assert (route, body["model"], body["response_format"]) == ("/v1/audio/speech", "other", "pcm")
 
 

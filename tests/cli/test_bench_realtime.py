@@ -13,7 +13,7 @@ from omnirt.cli.bench.command import bench
 from omnirt.cli.bench.turn import Turn
 from tests.support.server import LINDA, wait_until, wav
 
-STARTED, STOPPED = ({"type": f"input_audio_buffer.speech_{edge}"} for edge in ("started", "stopped"))
+STARTED, STOPPED = ({"type": f"input_audio_buffer.speech_{change}"} for change in ("started", "stopped"))
 FULL = {"type": "error", "error": {"code": "resource_exhausted", "message": "limit=1"}}
 
 
@@ -21,7 +21,7 @@ def created(name):
     return {"type": "response.created", "response": {"id": name}}
 
 
-def sound(name, seconds):
+def audio_delta(name, seconds):
     delta = base64.b64encode(bytes(round(48_000 * seconds))).decode()
     return {"type": "response.output_audio.delta", "response_id": name, "delta": delta}
 
@@ -46,7 +46,7 @@ def question(tmp_path):
 @pytest.fixture
 def server():
     """It replies at a commit or at the first silent frame, and notes each frame as `#` or `.`."""
-    state = SimpleNamespace(reply=[created("a"), sound("a", 1), done("a")], sessions=[], heard="")
+    state = SimpleNamespace(reply=[created("a"), audio_delta("a", 1), done("a")], sessions=[], frames="")
     slot = threading.Lock()
 
     def session(socket):
@@ -59,10 +59,10 @@ def server():
                 state.sessions.append(event["session"])
                 replies = [{"type": "session.updated"}]
             elif event["type"] == "input_audio_buffer.append":
-                state.heard += "#" if any(base64.b64decode(event["audio"])) else "."
-                replies = [STARTED, STOPPED, *state.reply] if state.heard.endswith("#.") else []
+                state.frames += "#" if any(base64.b64decode(event["audio"])) else "."
+                replies = [STARTED, STOPPED, *state.reply] if state.frames.endswith("#.") else []
             elif event["type"] == "input_audio_buffer.commit":
-                state.heard += "!"
+                state.frames += "!"
             else:
                 replies = state.reply
             for reply in replies:
@@ -79,8 +79,8 @@ def server():
 
 def test_turn_is_timed_from_the_end_of_the_last_part_of_the_question():
     turn = Turn()
-    events = [STARTED, STOPPED, created("a"), sound("a", 9), STARTED, STOPPED, created("b"), sound("a", 9)]
-    for now, event in enumerate([*events, done("a", "cancelled"), sound("b", 0.5), sound("b", 2)]):
+    events = [STARTED, STOPPED, created("a"), audio_delta("a", 9), STARTED, STOPPED, created("b"), audio_delta("a", 9)]
+    for now, event in enumerate([*events, done("a", "cancelled"), audio_delta("b", 0.5), audio_delta("b", 2)]):
         turn.add(now, event)
     assert not turn.answered
     turn.add(11, done("b", "incomplete"))
@@ -88,26 +88,26 @@ def test_turn_is_timed_from_the_end_of_the_last_part_of_the_question():
     assert turn.outcome.audio == [(4, 0.5), (5, 2)]
 
 
-def test_caller_sends_silence_while_it_listens_to_the_whole_reply(server, question):
+def test_client_sends_silence_while_it_plays_the_whole_reply(server, question):
     report = json.loads(run(server.url, "--audio", question, "--requests", 2).stdout)
     assert (report["completed"], report["audio_s"], report["output_tokens"]) == (2, 2, 14)
-    _, listening, _ = server.heard.split("#" * 5)
+    _, listening, _ = server.frames.split("#" * 5)
     assert listening.startswith("." * 50)
     assert server.sessions[0]["audio"]["input"]["turn_detection"] == {"type": "server_vad"}
 
 
-def test_commits_turn_detection_off_and_a_refused_caller_fails_with_the_reason(server, question):
+def test_commits_turn_detection_off_and_a_refused_client_fails_with_the_reason(server, question):
     result = run(server.url, "--audio", question, "--commit", "--requests", 2, "--concurrency", 2)
     report = json.loads(result.stdout)
     assert (result.exit_code, report["completed"]) == (1, 1)
     assert report["failures"] == {"session refused: resource_exhausted: limit=1": 1}
-    assert (server.heard, server.sessions[0]["audio"]["input"]["turn_detection"]) == ("#####!", None)
+    assert (server.frames, server.sessions[0]["audio"]["input"]["turn_detection"]) == ("#####!", None)
 
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        ([created("a"), sound("a", 1), done("a", "failed")], "the reply ended as failed"),
+        ([created("a"), audio_delta("a", 1), done("a", "failed")], "the reply ended as failed"),
         ([created("a"), done("a")], "the reply held no audio"),
         ([FULL], "error in the session: resource_exhausted"),
         ([{"type": "response.created"}], "an event could not be read"),
@@ -121,7 +121,7 @@ def test_failed_turn_is_counted_with_its_cause(server, question, reply, cause):
 
 def test_question_must_be_given_and_readable(server, question):
     assert run(server.url).exit_code == 2
-    question.write_text("no sound")
+    question.write_text("not audio")
     assert run(server.url, "--audio", question).stderr.startswith("error: --audio: ")
 
 

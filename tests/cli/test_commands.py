@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -19,6 +20,12 @@ def plan(*arguments):
     result = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+
+def test_help_and_the_early_worker_start_import_no_torch():
+    start = "from omnirt.engine.workers.prespawn import prespawn_worker"
+    code = f"import sys, omnirt.cli.main; {start}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_plan_resolves_a_sample_for_a_device_that_is_not_here():

@@ -1,1 +1,1 @@
-"""`omnirt bench`: a load generator for any OpenAI-compatible server."""
+"""`omnirt bench`: a load generator for any OpenAI-compatible server. Start with `command.py`."""

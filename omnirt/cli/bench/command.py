@@ -29,19 +29,22 @@ def bench(
             "realtime: spoken turns over /v1/realtime."
         ),
     ] = WorkloadName.TEXT,
-    model: Annotated[str | None, Option(show_default="the first that the server lists")] = None,
+    model: Annotated[
+        str | None, Option(help="The model to request.", show_default="the first that the server lists")
+    ] = None,
     api_key: Annotated[str | None, Option(envvar="OMNIRT_API_KEY", help="Sent as a bearer token.")] = None,
-    concurrency: Annotated[int, Option(min=1, help="Requests in flight, or sessions open, at once.")] = 1,
+    concurrency: Annotated[int, Option(min=1, help="Concurrent requests or realtime sessions.")] = 1,
     requests: Annotated[
-        int | None, Option(min=1, help="Requests, or turns, in all.", show_default="twice the concurrency, at least 4")
+        int | None,
+        Option(min=1, help="Total requests or realtime turns.", show_default="twice the concurrency, at least 4"),
     ] = None,
     prompt_tokens: Annotated[
-        int | None, Option(min=1, help="Random tokens in each request.", show_default="120 for text, else 32")
+        int | None, Option(min=1, help="Length of each random prompt.", show_default="120 for text, else 32")
     ] = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="Tokens to generate in a chat reply.", show_default="128 for text, else 64")
     ] = None,
-    voice: Annotated[list[str] | None, Option(help="Repeat it to alternate voices.", show_default="alloy")] = None,
+    voice: Annotated[list[str] | None, Option(help="A voice. Repeat it to alternate.", show_default="alloy")] = None,
     audio: Annotated[
         list[Path] | None,
         Option(
@@ -50,14 +53,14 @@ def bench(
             help="A spoken question: WAV or MP3, or for realtime any file. Repeat it to alternate.",
         ),
     ] = None,
-    commit: Annotated[bool, Option("--commit", help="End realtime turns by commits, not by the server's VAD.")] = False,
+    commit: Annotated[bool, Option("--commit", help="End realtime turns with a commit, not server VAD.")] = False,
     seed: Annotated[
-        int | None, Option(help="Repeats a run's prompts, which the server may have cached.", show_default="fresh")
+        int | None, Option(help="Repeat a run's prompts, which the server may have cached.", show_default="random")
     ] = None,
-    timeout: Annotated[float, Option(min=0.001, help="Seconds after which a request has failed.")] = 600.0,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds before a request counts as failed.")] = 600.0,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Load any OpenAI-compatible server; report throughput, first token, first audio and underruns."""
+    """Benchmark any OpenAI-compatible server: throughput, time to first token and audio, and underruns."""
     from omnirt.cli.bench.load import choose_model, measure
     from omnirt.cli.bench.wire import Endpoint
 

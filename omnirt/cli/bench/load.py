@@ -8,17 +8,17 @@ from itertools import chain, cycle, islice
 
 import uvloop
 
-from omnirt.cli.bench.call import call
 from omnirt.cli.bench.outcome import read_chat, read_speech, refusal
 from omnirt.cli.bench.recordings import to_pcm
 from omnirt.cli.bench.report import Report, summarise
+from omnirt.cli.bench.turn import run_session
 from omnirt.cli.bench.wire import Endpoint, Reply
 from omnirt.cli.bench.workloads import Workload
 from omnirt.errors import ConfigError
 
 
 def choose_model(endpoint: Endpoint, model: str | None = None) -> str:
-    """`model`, or else the first that the server lists. Either way, fails if no server is there."""
+    """Return `model`, or else the first that the server lists. Either way, fail if no server answers."""
     reply = uvloop.run(endpoint.exchange("/v1/models"))
     if not reply.status:
         raise ConfigError(f"no server answers at {endpoint.url} ({reply.failure}); start one, or give its --url")
@@ -34,20 +34,20 @@ def choose_model(endpoint: Endpoint, model: str | None = None) -> str:
 def measure(
     endpoint: Endpoint, model: str, workload: Workload, *, requests: int, concurrency: int, seed: int | None = None
 ) -> Report:
-    """Without a seed, the prompts are ones that no earlier run has sent."""
+    """Run the workload. Without a seed the prompts are new, so the server cannot have cached them."""
     if workload.kind == "realtime":
-        return uvloop.run(_converse(endpoint, model, workload, requests, concurrency, seed))
+        return uvloop.run(_measure_realtime(endpoint, model, workload, requests, concurrency, seed))
     bodies = iter(workload.bodies(model, requests, secrets.randbits(64) if seed is None else seed))
     replies: list[Reply] = []
 
-    async def caller() -> None:
+    async def client() -> None:
         for body in bodies:
             replies.append(await endpoint.exchange(workload.route, body))
 
     async def run() -> float:
-        began = time.perf_counter()
-        await asyncio.gather(*(caller() for _ in range(concurrency)))
-        return time.perf_counter() - began
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(concurrency)))
+        return time.perf_counter() - start
 
     duration_s = uvloop.run(run())
     if workload.kind == "speech":
@@ -55,14 +55,16 @@ def measure(
     return summarise([read_chat(reply, spoken=workload.kind == "voice") for reply in replies], duration_s)
 
 
-async def _converse(
-    endpoint: Endpoint, model: str, workload: Workload, turns: int, callers: int, seed: int | None
+async def _measure_realtime(
+    endpoint: Endpoint, model: str, workload: Workload, turns: int, clients: int, seed: int | None
 ) -> Report:
     questions = list(islice(cycle(map(to_pcm, workload.questions)), turns))
-    calls = [
-        call(endpoint, model, workload.session(caller, seed), questions[caller::callers], commits=workload.commits)
-        for caller in range(min(callers, turns))
+    sessions = [
+        run_session(
+            endpoint, model, workload.session(client, seed), questions[client::clients], commits=workload.commits
+        )
+        for client in range(min(clients, turns))
     ]
-    began = time.perf_counter()
-    outcomes = await asyncio.gather(*calls)
-    return summarise(list(chain(*outcomes)), time.perf_counter() - began)
+    start = time.perf_counter()
+    outcomes = await asyncio.gather(*sessions)
+    return summarise(list(chain(*outcomes)), time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""Reads a recorded reply: when its first token came, how much audio came when, and why it failed."""
+"""Parses a recorded response into its first-token time, its audio chunks and any failure."""
 
 import base64
 import io
@@ -15,6 +15,8 @@ PCM_BYTES_PER_SECOND = 24_000 * 2
 
 @dataclass
 class Outcome:
+    """The measurements of one request or turn."""
+
     failure: str | None = None
     first_token_s: float | None = None
     text_chunks: int = 0
@@ -24,7 +26,7 @@ class Outcome:
 
 
 def refusal(reply: Reply) -> str | None:
-    """The status and the server's own words, where it answered with anything but 200."""
+    """Describe an HTTP error response, or return None if there was none."""
     if reply.status in (0, 200):
         return None
     try:
@@ -71,28 +73,28 @@ def _add_chunk(outcome: Outcome, arrival: float, chunk: dict[str, Any]) -> None:
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
         audio, content = delta.get("audio") or {}, delta.get("content")
-        sound = audio.get("data")
+        audio_data = audio.get("data")
         if chunk.get("modality") == "audio" and not audio:
-            sound, content = content, None
+            audio_data, content = content, None
         if content or audio.get("transcript") or delta.get("reasoning_content") or delta.get("reasoning"):
             outcome.text_chunks += 1
             if outcome.first_token_s is None:
                 outcome.first_token_s = arrival
-        if sound and (duration := _duration(base64.b64decode(sound))):
+        if audio_data and (duration := _duration(base64.b64decode(audio_data))):
             outcome.audio.append((arrival, duration))
 
 
-def _duration(sound: bytes) -> float:
-    if not (sound.startswith(b"RIFF") and sound[8:12] == b"WAVE"):
-        return len(sound) / PCM_BYTES_PER_SECOND
-    with wave.open(io.BytesIO(sound)) as file:
+def _duration(audio_data: bytes) -> float:
+    if not (audio_data.startswith(b"RIFF") and audio_data[8:12] == b"WAVE"):
+        return len(audio_data) / PCM_BYTES_PER_SECOND
+    with wave.open(io.BytesIO(audio_data)) as file:
         bytes_per_second: int = file.getframerate() * file.getsampwidth() * file.getnchannels()
         # A streamed header may overstate the length, so count what is there.
-        return len(file.readframes(len(sound))) / bytes_per_second
+        return len(file.readframes(len(audio_data))) / bytes_per_second
 
 
 def _events(reply: Reply) -> Iterator[tuple[float, bytes]]:
-    """Each server-sent `data:` line, with the arrival of the piece that completed it."""
+    """Yield each server-sent `data:` line, with the arrival time of the piece that completed it."""
     pending = b""
     ending = [] if reply.failure else [(arrival, b"\n") for arrival, _ in reply.pieces[-1:]]
     for arrival, piece in reply.pieces + ending:
@@ -103,6 +105,7 @@ def _events(reply: Reply) -> Iterator[tuple[float, bytes]]:
 
 
 def error_message(body: object) -> str:
+    """Find the message in any server's form of error body."""
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
         body = inner
     return " ".join(str(body).split())[:300]

@@ -1,4 +1,4 @@
-"""Any audio file as a Realtime session takes it."""
+"""Decodes the audio of a question for a realtime session."""
 
 from omnirt.cli.bench.outcome import PCM_BYTES_PER_SECOND
 from omnirt.errors import ConfigError, InvalidRequestError
@@ -7,6 +7,7 @@ from omnirt.media.protocol import AudioJob
 
 
 def to_pcm(file: bytes) -> bytes:
+    """Decode any audio file to 24 kHz 16-bit mono PCM."""
     try:
         samples = decode_audio(file, AudioJob(PCM_BYTES_PER_SECOND // 2, max_seconds=3600))
     except InvalidRequestError as error:

@@ -1,4 +1,4 @@
-"""The figures of a run, from the outcomes of its requests."""
+"""Summarizes the requests of a run."""
 
 import math
 import statistics
@@ -10,14 +10,14 @@ from omnirt.cli.bench.outcome import Outcome
 
 
 def underruns(audio: Iterable[tuple[float, float]]) -> list[float]:
-    """The silences that a listener hears who starts at the first (arrival, duration) chunk and waits when dry."""
-    silences = []
+    """Return the length of each underrun for a client that starts playing at the first (arrival, duration) chunk."""
+    gaps = []
     underrun_at: float | None = None
     for arrival, duration in audio:
         if underrun_at is not None and arrival > underrun_at:
-            silences.append(arrival - underrun_at)
+            gaps.append(arrival - underrun_at)
         underrun_at = (arrival if underrun_at is None else max(arrival, underrun_at)) + duration
-    return silences
+    return gaps
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Latency:
 
 @dataclass(frozen=True)
 class Report:
-    """A failed request counts in `failures` and in the duration, and nowhere else."""
+    """The figures of a run. A failed request counts in `failures` and in the duration, and nowhere else."""
 
     requests: int
     completed: int
@@ -77,25 +77,25 @@ class Report:
 
 
 def summarise(outcomes: Sequence[Outcome], duration_s: float) -> Report:
-    good = [outcome for outcome in outcomes if outcome.failure is None]
-    tokens = sum(each.text_chunks if each.output_tokens is None else each.output_tokens for each in good)
-    audio_s = sum(duration for each in good for _, duration in each.audio)
-    silences = [underruns(each.audio) for each in good]
+    completed = [outcome for outcome in outcomes if outcome.failure is None]
+    tokens = sum(result.text_chunks if result.output_tokens is None else result.output_tokens for result in completed)
+    audio_s = sum(duration for result in completed for _, duration in result.audio)
+    gaps = [underruns(result.audio) for result in completed]
     return Report(
         requests=len(outcomes),
-        completed=len(good),
-        failures=dict(Counter(each.failure for each in outcomes if each.failure).most_common()),
+        completed=len(completed),
+        failures=dict(Counter(result.failure for result in outcomes if result.failure).most_common()),
         duration_s=duration_s,
-        requests_per_s=len(good) / duration_s,
-        prompt_tokens=sum(each.prompt_tokens or 0 for each in good),
+        requests_per_s=len(completed) / duration_s,
+        prompt_tokens=sum(result.prompt_tokens or 0 for result in completed),
         output_tokens=tokens,
         output_tokens_per_s=tokens / duration_s,
-        tokens_estimated=any(each.output_tokens is None and each.text_chunks for each in good),
-        first_token_s=Latency.of([each.first_token_s for each in good if each.first_token_s is not None]),
-        first_audio_s=Latency.of([each.audio[0][0] for each in good if each.audio]),
+        tokens_estimated=any(result.output_tokens is None and result.text_chunks for result in completed),
+        first_token_s=Latency.of([result.first_token_s for result in completed if result.first_token_s is not None]),
+        first_audio_s=Latency.of([result.audio[0][0] for result in completed if result.audio]),
         audio_s=audio_s,
         audio_s_per_s=audio_s / duration_s,
-        underruns=sum(map(len, silences)),
-        underrun_s=math.fsum(map(sum, silences)),
-        requests_with_underruns=sum(map(bool, silences)),
+        underruns=sum(map(len, gaps)),
+        underrun_s=math.fsum(map(sum, gaps)),
+        requests_with_underruns=sum(map(bool, gaps)),
     )

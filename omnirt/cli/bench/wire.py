@@ -1,7 +1,7 @@
-"""One HTTP exchange, recorded as timed pieces.
+"""A minimal HTTP client that records a response as timed pieces.
 
-The client often shares its cores with the server, so a piece costs one C parser call and an append. What the pieces
-mean is worked out after the load has ended.
+It often shares its cores with the server, so it does less than a library's client: a piece costs one C parser call
+and an append. The pieces are parsed after the run.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from omnirt.errors import ConfigError
 
 @dataclass
 class Reply:
-    """Times are seconds since the request began."""
+    """A recorded HTTP response. Times are seconds since the request began."""
 
     status: int = 0
     headers: dict[str, str] = field(default_factory=dict)
@@ -73,8 +73,8 @@ class Endpoint:
         except TimeoutError:
             recorder.end(f"no complete reply within {self.timeout_s:g} s")
         except OSError as error:
-            plain = isinstance(error, ConnectionError) and error.errno
-            recorder.end(f"cannot connect: {os.strerror(plain) if plain else error}")
+            errno = isinstance(error, ConnectionError) and error.errno
+            recorder.end(f"cannot connect: {os.strerror(errno) if errno else error}")
         return recorder.reply
 
 
@@ -89,7 +89,7 @@ class _Recorder(asyncio.Protocol):
         self.ended = asyncio.Event()
         self._request = request
         self._parser = httptools.HttpResponseParser(self)
-        self._began = time.perf_counter()
+        self._started_at = time.perf_counter()
 
     def end(self, failure: str | None) -> None:
         if not self.ended.is_set():
@@ -117,7 +117,7 @@ class _Recorder(asyncio.Protocol):
         self.reply.status = self._parser.get_status_code()
 
     def on_body(self, piece: bytes) -> None:
-        self.reply.pieces.append((time.perf_counter() - self._began, piece))
+        self.reply.pieces.append((time.perf_counter() - self._started_at, piece))
 
     def on_message_complete(self) -> None:
         self.end(None)

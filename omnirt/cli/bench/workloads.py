@@ -1,4 +1,4 @@
-"""The requests of each workload."""
+"""Builds the requests of each workload."""
 
 import base64
 import json
@@ -20,30 +20,33 @@ _VERBS = "found watched followed changed reached remembered described passed vis
 
 @dataclass(frozen=True)
 class Workload:
+    """What to send: the kind of request and its sizes."""
+
     kind: Kind = "text"
     prompt_tokens: int | None = None
     max_tokens: int | None = None
     voices: Sequence[str] = ("alloy",)  # taken in turn
     questions: Sequence[bytes] = ()  # audio files, taken in turn; without any, the question is text
-    commits: bool = False  # a realtime caller ends its own turns
+    commits: bool = False  # a realtime client ends its own turns
 
     @property
     def route(self) -> str:
         return "/v1/audio/speech" if self.kind == "speech" else "/v1/chat/completions"
 
     def bodies(self, model: str, count: int, seed: int) -> list[bytes]:
-        """Requests that differ from their first words on, so that a prefix cache cannot help."""
-        chance = random.Random(seed)
-        return [json.dumps({"model": model, **self._body(index, chance)}).encode() for index in range(count)]
+        """Build requests that differ from their first words on, so that a prefix cache cannot help."""
+        rng = random.Random(seed)
+        return [json.dumps({"model": model, **self._body(index, rng)}).encode() for index in range(count)]
 
-    def session(self, caller: int, seed: int | None) -> dict[str, object]:
-        form = {"type": "audio/pcm", "rate": 24_000}
+    def session(self, client: int, seed: int | None) -> dict[str, object]:
+        """Build the settings of one client's realtime session."""
+        audio_format = {"type": "audio/pcm", "rate": 24_000}
         return {
             "type": "realtime",
             "output_modalities": ["audio"],
             "audio": {
-                "input": {"format": form, "turn_detection": None if self.commits else {"type": "server_vad"}},
-                "output": {"format": form, "voice": self.voices[caller % len(self.voices)]},
+                "input": {"format": audio_format, "turn_detection": None if self.commits else {"type": "server_vad"}},
+                "output": {"format": audio_format, "voice": self.voices[client % len(self.voices)]},
             },
             "max_output_tokens": self.max_tokens or 64,
             "temperature": 0,
@@ -51,9 +54,9 @@ class Workload:
             **({} if seed is None else {"seed": seed}),
         }
 
-    def _body(self, index: int, chance: random.Random) -> dict[str, object]:
+    def _body(self, index: int, rng: random.Random) -> dict[str, object]:
         prompt_tokens, max_tokens = (120, 128) if self.kind == "text" else (32, 64)
-        text = _prose(self.prompt_tokens or prompt_tokens, chance)
+        text = _random_text(self.prompt_tokens or prompt_tokens, rng)
         voice = self.voices[index % len(self.voices)]
         if self.kind == "speech":
             return {"input": text, "voice": voice, "response_format": "pcm", "stream_format": "audio"}
@@ -71,10 +74,10 @@ class Workload:
         return body
 
 
-def _prose(tokens: int, chance: random.Random) -> str:
+def _random_text(tokens: int, rng: random.Random) -> str:
     """Random sentences of eight tokens each."""
-    slots = [words.split() for words in ("The", _ADJECTIVES, _NOUNS, _VERBS, "the", _ADJECTIVES, _NOUNS, ".")]
-    return " ".join(chance.choice(slots[index % len(slots)]) for index in range(tokens)).replace(" .", ".")
+    vocabulary = [words.split() for words in ("The", _ADJECTIVES, _NOUNS, _VERBS, "the", _ADJECTIVES, _NOUNS, ".")]
+    return " ".join(rng.choice(vocabulary[index % len(vocabulary)]) for index in range(tokens)).replace(" .", ".")
 
 
 def _audio_part(file: bytes) -> dict[str, object]:

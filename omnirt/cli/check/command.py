@@ -1,4 +1,4 @@
-"""Runs the checks on one platform and prints what came of them."""
+"""The command line of `omnirt check`."""
 
 import json
 import sys
@@ -13,23 +13,23 @@ import typer
 from omnirt.errors import ConfigError
 
 if TYPE_CHECKING:
-    from omnirt.cli.check.results import Row
+    from omnirt.cli.check.runner import CheckResult
 
-_EMULATED = "EMULATED: no {} hardware was used. This tests omnirt's code, and says nothing of a device or its speed."
+_EMULATED = "EMULATED: no {} hardware was used. This tests omnirt's code, not a real device or its speed."
 
 
 def check(
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, npu, or a platform that a package adds.")] = "auto",
-    emulate: Annotated[bool, typer.Option("--emulate", help="Use a stand-in for cuda or npu, on the CPU.")] = False,
-    only: Annotated[str, typer.Option(help="Run only the checks whose row or name contains this.")] = "",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, npu, or the name of a platform plugin.")] = "auto",
+    emulate: Annotated[bool, typer.Option("--emulate", help="Emulate cuda or npu on the CPU.")] = False,
+    only: Annotated[str, typer.Option(help="Run only the checks whose name contains this text.")] = "",
     ranks: Annotated[
         int | None,
-        typer.Option(min=2, help="Also check tensor parallel, USP and tiles on this many processes."),
+        typer.Option(min=2, help="Also check tensor, sequence and VAE parallelism on this many processes."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Test a device: the runner's contract, each op against the reference, and a tiny model end to end."""
-    from omnirt.cli.check.results import run_checks
+    """Test a device: run the backend contract, compare each op with the reference, and serve a tiny model."""
+    from omnirt.cli.check.runner import run_checks
     from omnirt.platforms.discovery import load_platform
     from omnirt.testing.emulation.registration import STAND_INS, registered
 
@@ -44,28 +44,29 @@ def check(
         if not as_json:
             print(_EMULATED.format(device) if emulate else platform.describe(platform.dtypes()[0]))
             print(", ".join(f"{name} {value}" for name, value in versions.items()), flush=True)
-        rows = run_checks(platform, only, ranks)
-    passed = not any(row.failures for row in rows)
+        results = run_checks(platform, only, ranks)
+    passed = not any(result.failures for result in results)
     if as_json:
         summary = {"device": platform.name, "emulated": emulate, "passed": passed, "versions": versions}
-        print(json.dumps(summary | {"checks": [asdict(row) for row in rows]}, indent=2))
+        print(json.dumps(summary | {"checks": [asdict(result) for result in results]}, indent=2))
     else:
-        _print(rows)
+        _print_results(results)
         print(f"{platform.name}{' (emulated)' if emulate else ''}: {'passed' if passed else 'FAILED'}")
     sys.exit(not passed)
 
 
-def _print(rows: "list[Row]") -> None:
+def _print_results(results: "list[CheckResult]") -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
     numbers = [Column(title, justify="right") for title in ("Passed", "Largest error", "Seconds")]
     table = Table("Check", "Result", *numbers, box=None)
-    for row in rows:
-        error = "" if row.largest_error is None else f"{row.largest_error:.1e}"
-        result = "[red]FAILED" if row.failures else "ok"
-        table.add_row(row.name, result, f"{row.passed}/{row.passed + len(row.failures)}", error, f"{row.seconds:.1f}")
+    for result in results:
+        error = "" if result.largest_error is None else f"{result.largest_error:.1e}"
+        status = "[red]FAILED" if result.failures else "ok"
+        passed = f"{result.passed}/{result.passed + len(result.failures)}"
+        table.add_row(result.name, status, passed, error, f"{result.seconds:.1f}")
     Console().print(table)
-    for row in rows:
-        for name, cause in row.failures.items():
+    for result in results:
+        for name, cause in result.failures.items():
             print(f"FAILED {name}: {cause}")

@@ -8,12 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnirt import AsyncOmni, Reply, Sampling
-from omnirt.cli.check import mesh
-from omnirt.cli.check.processes import run_ranks
+from omnirt.cli.check.ranks import read_mesh_result, run_ranks
 from omnirt.device.platform import Platform
-from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.contract import Contract
+from omnirt.testing.rig import tiny_decoder
 
 _QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
 
@@ -24,20 +23,20 @@ class TestContract(Contract):
 
 def test_collectives(platform: Platform, tmp_path: Path) -> None:
     """An all-reduce between two devices, or on the only one, each seen by one process."""
-    if cause := run_ranks("omnirt.cli.check.rank", platform, min(2, platform.device_count()), tmp_path):
+    if cause := run_ranks("all_reduce", platform, min(2, platform.device_count()), tmp_path):
         pytest.fail(cause)
 
 
 @pytest.fixture(scope="module")
 def mesh_run(platform: Platform, ranks: int, tmp_path_factory: pytest.TempPathFactory) -> tuple[Path, str | None]:
     folder = tmp_path_factory.mktemp("mesh")
-    return folder, run_ranks(mesh.__name__, platform, ranks, folder)
+    return folder, run_ranks("meshes", platform, ranks, folder)
 
 
 def test_ranks(mesh_run: tuple[Path, str | None], ranks: int, case: str, request: pytest.FixtureRequest) -> None:
-    """Once for each of `mesh.cases`, which all ran in one set of processes."""
+    """Report one of `mesh_cases`. They all ran in one set of processes."""
     folder, cause = mesh_run
-    outcomes = [mesh.outcome(folder, case, rank) for rank in range(ranks)]
+    outcomes = [read_mesh_result(folder, case, rank) for rank in range(ranks)]
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             pytest.fail(f"rank {rank}: {outcome}")
@@ -51,13 +50,13 @@ def test_tiny_model_end_to_end(platform: Platform, tmp_path: Path, request: pyte
 
 
 def test_tiny_model_over_two_devices(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest) -> None:
-    """Left out where there is one card."""
+    """Skipped on a machine with one accelerator."""
     _check_end_to_end(platform, tmp_path, request, ranks=2)
 
 
 def _check_end_to_end(platform: Platform, tmp_path: Path, request: pytest.FixtureRequest, ranks: int) -> None:
-    """Through the engine and a worker, in the dtype that is served, against transformers in float32."""
-    folder = str(write_decoder(tmp_path))
+    """Compare the engine and a worker, in the serving dtype, with transformers in float32."""
+    folder = tiny_decoder().source
     chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
     sampling = Sampling(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
@@ -75,7 +74,7 @@ def _check_end_to_end(platform: Platform, tmp_path: Path, request: pytest.Fixtur
             logits = model(torch.tensor([prompt + reply.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
         expected, reported = logits.log_softmax(1), torch.tensor([entry.logprob for entry in reply.logprobs])
         assert len(reported) == sampling.max_tokens
-        # Each token has the probability that transformers gives it, and none that transformers knows is likelier.
+        # Each token's logprob matches transformers', both for that token and for transformers' own best token.
         for exact in (expected[range(len(reported)), reply.token_ids], expected.amax(1)):
             errors.append(float((reported - exact).abs().max() / logits.abs().max()))
     assert max(errors) <= logit_bound(platform.dtypes()[0]), f"off by {max(errors):.2g} of the largest logit"

@@ -1,0 +1,1 @@
+"""Request logs, Prometheus metrics and OpenTelemetry spans. Start with `trace.py`, whose record feeds all three."""

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. They are made when a request has ended, and sent from the SDK's own thread."""
+"""Exports traces as OpenTelemetry spans. They are built when a request ends, and sent from the SDK's thread."""
 
 import os
 import threading
@@ -15,22 +15,22 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import Tracer
 
-_FLUSH_S = 1.0
+_FLUSH_TIMEOUT_S = 1.0
 
 
 @contextmanager
 def exporting_spans(endpoint: str | None) -> Iterator[None]:
-    """To `endpoint`, or else to where the standard variables say. With neither, the SDK is not even imported."""
-    turned_off = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-    turned_off |= os.environ.get("OTEL_TRACES_EXPORTER") == "none"
-    if turned_off or not (url := endpoint or _setting("ENDPOINT")):
+    """Export to `endpoint`, or to the one in the OTEL variables. With neither, the SDK is not imported."""
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    disabled |= os.environ.get("OTEL_TRACES_EXPORTER") == "none"
+    if disabled or not (url := endpoint or _otlp_setting("ENDPOINT")):
         yield
         return
     if not url.startswith(("http://", "https://")):
         raise ConfigError(f"the OTLP endpoint {url!r} is not an http:// or https:// URL")
-    if (protocol := _setting("PROTOCOL")) not in (None, "http/protobuf"):
+    if (protocol := _otlp_setting("PROTOCOL")) not in (None, "http/protobuf"):
         raise ConfigError(f"spans cannot be sent by {protocol}; set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf")
-    provider = _provider(endpoint)
+    provider = _make_provider(endpoint)
     exporters.append(export := partial(_export, provider.get_tracer("omnirt")))
     try:
         yield
@@ -38,14 +38,14 @@ def exporting_spans(endpoint: str | None) -> Iterator[None]:
         exporters.remove(export)
         flush = threading.Thread(target=provider.shutdown, daemon=True)  # It would wait 30 s for a dead collector.
         flush.start()
-        flush.join(_FLUSH_S)
+        flush.join(_FLUSH_TIMEOUT_S)
 
 
-def _setting(name: str) -> str | None:
+def _otlp_setting(name: str) -> str | None:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") or None
 
 
-def _provider(endpoint: str | None) -> "TracerProvider":
+def _make_provider(endpoint: str | None) -> "TracerProvider":
     try:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -63,29 +63,34 @@ def _export(tracer: "Tracer", trace: Trace) -> None:
     from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    now, epoch_ns = time.monotonic(), time.time_ns() - time.monotonic_ns()
+    now = time.monotonic()
+    offset_ns = time.time_ns() - time.monotonic_ns()
 
-    def at(moment: float) -> int:
-        return epoch_ns + int(moment * 1e9)
+    def to_epoch_ns(moment: float) -> int:
+        return offset_ns + int(moment * 1e9)
 
-    caller = TraceContextTextMapPropagator().extract(trace.origin.trace_context)
-    request = tracer.start_span(trace.task, caller, SpanKind.SERVER, _named(trace.figures()), None, at(trace.began))
+    parent = TraceContextTextMapPropagator().extract(trace.origin.trace_context)
+    attributes = _to_attributes(trace.fields())
+    request = tracer.start_span(trace.task, parent, SpanKind.SERVER, attributes, start_time=to_epoch_ns(trace.began))
     if not request.is_recording():
         return
     trace.trace_id = f"{request.get_span_context().trace_id:032x}"
-    for visit in trace.visits:
-        finish = visit.finish
-        began = trace.began if finish.busy_s is None else max(trace.began, visit.ended - finish.busy_s - finish.queue_s)
-        stage = tracer.start_span(
-            visit.name, set_span_in_context(request), attributes=_named(visit.figures()), start_time=at(began)
+    for stage in trace.stages:
+        finish = stage.finish
+        began = trace.began if finish.busy_s is None else max(trace.began, stage.ended - finish.busy_s - finish.queue_s)
+        span = tracer.start_span(
+            stage.name,
+            set_span_in_context(request),
+            attributes=_to_attributes(stage.fields()),
+            start_time=to_epoch_ns(began),
         )
         if finish.reason == "error":
-            stage.set_status(StatusCode.ERROR, finish.message)
-        stage.end(at(visit.ended))
+            span.set_status(StatusCode.ERROR, finish.message)
+        span.end(to_epoch_ns(stage.ended))
     if trace.outcome in ("error", "overloaded"):
         request.set_status(StatusCode.ERROR, trace.cause)
-    request.end(at(now))
+    request.end(to_epoch_ns(now))
 
 
-def _named(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"omnirt.{name}": value for name, value in figures.items()}
+def _to_attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"omnirt.{name}": value for name, value in fields.items()}

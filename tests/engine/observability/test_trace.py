@@ -1,4 +1,5 @@
 import logging
+import re
 import sys
 
 import pytest
@@ -24,7 +25,7 @@ def without_the_extra(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
 
 
-def test_failure_is_one_line_however_often_it_ends_and_priming_is_none(caplog):
+def test_failure_is_logged_once_on_one_line_and_internal_work_is_not_logged(caplog):
     caplog.set_level(logging.INFO, "omnirt")
     Trace("turn", None, recorded=False).end("stop")
     trace = Trace("chat", None)
@@ -33,11 +34,19 @@ def test_failure_is_one_line_however_often_it_ends_and_priming_is_none(caplog):
     trace.end("error", EngineError("two\nlines"))
     trace.end("aborted")
     (record,) = caplog.records
-    assert record.levelname == "ERROR" and record.message.startswith("chat error in ")
+    assert record.levelname == "ERROR" and record.message.startswith("chat request failed after ")
     assert "; retries: 1; llm replica 2 ended at " in record.message and record.message.endswith('"two\\nlines"')
 
 
-def test_standard_variables_are_honoured_and_a_failure_is_flushed_at_the_end(collector, monkeypatch):
+def test_log_line_names_a_realtime_turn_and_its_finish_reason(caplog):
+    caplog.set_level(logging.INFO, "omnirt")
+    Trace("turn", None).end("length")
+    (record,) = caplog.records
+    assert re.fullmatch(r"realtime turn finished in \d+\.\d\d s \(finish_reason=length\)", record.message)
+    assert (record.fields["task"], record.fields["outcome"]) == ("turn", "length")
+
+
+def test_standard_variables_take_effect_and_a_failure_is_flushed_at_the_end(collector, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     with exporting_spans(None):
         trace = Trace("chat", None)

@@ -7,12 +7,12 @@ from tests.support.server import PIPER, WHISPER_TINY, Server, audio_part
 
 
 @pytest.mark.slow
-def test_cascade_hears_answers_and_speaks(platform, tiny_model):
+def test_cascade_answers_a_spoken_question_as_it_does_a_typed_one(platform, tiny_model):
     limits = ["--max-num-seqs", 1, "--max-model-len", 128, "--max-num-batched-tokens", 64]
     with Server("--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", PIPER, *limits, device="cuda") as server:
         options = {"max_tokens": 3, "logprobs": True, "logit_bias": {"67": 100}, "modalities": ["text", "audio"]}
-        asked = [audio_part(server.say("What is the capital of France?"))], "What is the capital of France?"
-        spoken, typed = (server.chat(question, **options) for question in asked)
+        questions = [audio_part(server.say("What is the capital of France?"))], "What is the capital of France?"
+        spoken, typed = (server.chat(question, **options) for question in questions)
         logprobs = [[entry.logprob for entry in reply.choices[0].logprobs.content] for reply in (spoken, typed)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=0.1) and spoken.choices[0].message.audio.data
         # Its tokens are bytes, so this holds only for the right transcript.
@@ -23,12 +23,12 @@ def test_cascade_hears_answers_and_speaks(platform, tiny_model):
 
 
 @pytest.mark.slow
-def test_check_serves_a_model_on_the_stand_in_and_says_so():
+def test_check_serves_a_model_under_emulation_and_says_so():
     (row,) = check_command("cuda", "end to end")
     assert row.split()[:7] == ["tiny", "model", "end", "to", "end", "ok", "1/1"]
 
 
 @pytest.mark.slow
-def test_check_holds_two_stand_ins_to_ones_result():
+def test_check_compares_two_emulated_devices_with_one():
     lines = check_command("cuda", "2 ranks", "--ranks", "2")
     assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * 5

@@ -28,19 +28,19 @@ def test_qwen3_omni_speaks_and_stops(platform, tiny_qwen3_omni):
         assert "talker: its largest step took" in server.log and "Traceback" not in server.log
 
 
-def test_check_runs_collectives_over_two_emulated_cards():
+def test_check_runs_collectives_over_two_emulated_devices():
     (row,) = check_command("npu", "collectives")
     assert row.split()[:3] == ["collectives", "ok", "1/1"]
 
 
-@pytest.mark.parametrize(("ranks", "rows"), [(2, 5), pytest.param(4, 7, marks=pytest.mark.slow)])
-def test_check_holds_emulated_cards_to_one_cards_result(ranks, rows):
+@pytest.mark.parametrize(("ranks", "checks"), [(2, 5), pytest.param(4, 7, marks=pytest.mark.slow)])
+def test_check_compares_emulated_devices_with_one(ranks, checks):
     lines = check_command("npu", f"{ranks} ranks", "--ranks", str(ranks))
-    assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * rows
+    assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * checks
 
 
 @pytest.mark.slow
-def test_check_over_more_ranks_than_cards_is_refused(monkeypatch):
+def test_check_over_more_ranks_than_devices_is_refused(monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,1")
     with pytest.raises(AssertionError, match="--ranks 3 needs as many npu devices, and 2 can be seen"):
         check_command("npu", "3 ranks", "--ranks", "3")

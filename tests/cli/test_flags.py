@@ -1,4 +1,4 @@
-"""Flags and deploy files are honoured or refused, and `plan` agrees with `serve`."""
+"""Flags and deploy files take effect or are refused, and `plan` agrees with `serve`."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def planned(tmp_path, text, *arguments):
     return json.loads(run("plan", "--device", "cuda", "--json", "--deploy-config", file, *arguments).stdout)
 
 
-def test_version_is_the_package_s():
+def test_version_flag_prints_the_package_version():
     assert run("--version").stdout == f"omnirt {version('omnirt')}\n"
 
 
@@ -69,11 +69,11 @@ def test_empty_key_in_the_environment_starts_no_open_server():
         ("", ["--enable-cpu-offload", "--no-enable-layerwise-offload"], "are opposites"),
         ("", ["--stage-overrides", '{"0": {"max_num_seq": 1}}'], "--stage-overrides: .* did you mean max_num_seqs"),
         ("max_session: 8", ["--llm-engine", "vllm"], "did you mean max_sessions"),
-        ("stages: [{stage_id: 0, kv_cache_dtype: fp8}]", [], "kv_cache_dtype: omnirt cannot honour"),
+        ("stages: [{stage_id: 0, kv_cache_dtype: fp8}]", [], "kv_cache_dtype: omnirt does not support"),
         ("pipeline: minicpmo_4_5", [], "is for minicpmo_4_5, and that is not how omnirt serves"),
     ],
 )
-def test_plan_refuses_what_cannot_be_honoured(tiny_model, tmp_path, text, flags, cause):
+def test_plan_refuses_unsupported_settings(tiny_model, tmp_path, text, flags, cause):
     with pytest.raises(ConfigError, match=cause):
         planned(tmp_path, text, tiny_model, *flags)
 
@@ -122,8 +122,8 @@ def test_stages_that_share_a_process_cannot_differ_in_a_variable(tiny_model):
         overrides = {0: {"env": {"A": "1"}}, 1: second}
         deployment, sources = load_deployment(stage_overrides=overrides), Sources(llm=str(tiny_model), tts=PIPER)
         plan = make_plan(open_pipeline(sources), deployment, None)
-        jobs = [process_specs(worker, plan, deployment, sources, "cpu", None) for worker in plan.placement.workers]
-        return [job.environment for (job,) in jobs]
+        workers = [process_specs(worker, plan, deployment, sources, "cpu", None) for worker in plan.placement.workers]
+        return [spec.environment for (spec,) in workers]
 
     assert environments({"env": {"B": "2"}}) == [{"A": "1", "B": "2"}]
     assert environments({"env": {"A": "2"}, "devices": "1"}) == [{"A": "1"}, {"A": "2"}]
