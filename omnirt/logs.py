@@ -93,9 +93,7 @@ def _capture_output(handler: logging.Handler) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # A failed write would be reported to the stream that just failed.
-    sys.stdout, sys.stderr = (
-        _LoggingStream("stdout", sys.stdout, handler),
-        _LoggingStream("stderr", sys.stderr, handler),
-    )
+    sys.stdout = _LoggingStream("stdout", sys.stdout, handler)
+    sys.stderr = _LoggingStream("stderr", sys.stderr, handler)
     sys.excepthook = lambda _, error, __: logger.critical("the process failed", exc_info=error)
     threading.excepthook = lambda args: logger.error("a thread failed", exc_info=args.exc_value)

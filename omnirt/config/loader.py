@@ -59,10 +59,8 @@ def load_deployment(
     flagged_stages = dict.fromkeys(stages if stage_flags else (), stage_flags)
     layers.append(ConfigLayer("flags", top_flags | {"stage_defaults": stage_flags, "stages": flagged_stages}))
 
-    for layer in (
-        ConfigLayer("flags", {"stages": dict(by_stage or {})}),
-        _parse_stage_overrides(stage_overrides or {}),
-    ):
+    by_stage_flags = ConfigLayer("flags", {"stages": dict(by_stage or {})})
+    for layer in (by_stage_flags, _parse_stage_overrides(stage_overrides or {})):
         layers.append(layer)
         stages = merge_files({"stages": stages}, layer.settings)["stages"]
     stage_ids = sorted(stages)

@@ -17,8 +17,8 @@ from omnirt.protocol.worker import StepReport
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 
-_SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_BYTES_BUCKETS = tuple(4**power for power in range(5, 14))
+_TIME_BINS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SIZE_BINS = tuple(4**power for power in range(5, 14))
 _STEP_BATCH = 64  # Step times are recorded in batches: one at a time, the histogram's code misses the CPU's caches.
 _HISTOGRAMS = {
     "e2e_request_latency_s": "From a request's admission to its end",
@@ -76,16 +76,12 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         registry.register(self)
 
-        def histogram(name: str, text: str, *labels: str, buckets: Sequence[float] = _SECONDS_BUCKETS) -> Histogram:
+        def histogram(name: str, text: str, *labels: str, buckets: Sequence[float] = _TIME_BINS) -> Histogram:
             return Histogram(name, text, ["model_name", *labels], "omnirt", registry=registry, buckets=buckets)
 
-        def by_replica(
-            name: str, text: str, buckets: Sequence[float] = _SECONDS_BUCKETS
-        ) -> dict[tuple[int, int], Histogram]:
-            family = histogram(name, text, "stage", "replica", buckets=buckets)
-            return {
-                key: family.labels(model_name, replica.stage, replica.index) for key, replica in self._replicas.items()
-            }
+        def by_replica(name: str, text: str, buckets: Sequence[float] = _TIME_BINS) -> dict[tuple[int, int], Histogram]:
+            metric = histogram(name, text, "stage", "replica", buckets=buckets)
+            return {key: metric.labels(model_name, r.stage, r.index) for key, r in self._replicas.items()}
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, ["model_name", *labels], "omnirt", registry=registry)
@@ -102,14 +98,10 @@ class Metrics:
         self._succeeded = counter("requests_success", "Requests that were answered", "finished_reason")
         self._failed = counter("requests_failed", "Requests that were rejected, failed or were aborted", "reason")
         self._stage_prompts = counter("stage_prompt_tokens", "Prompt tokens of answered requests", "stage", "replica")
-        self._stage_generated = counter(
-            "stage_generation_tokens", "Tokens generated for answered requests", "stage", "replica"
-        )
+        self._stage_outputs = counter("stage_generation_tokens", "Tokens generated in answers", "stage", "replica")
         self._steps = by_replica("stage_gen_time_s", "The time of one step")
-        self._transfer_sizes = by_replica(
-            "transfer_size_bytes", "Output of one step that went to another process", _BYTES_BUCKETS
-        )
-        self._transfer_times = by_replica("transfer_tx_s", "The time to encode and send one step's output")
+        self._tx_sizes = by_replica("transfer_size_bytes", "A step's output sent to another process", _SIZE_BINS)
+        self._tx_times = by_replica("transfer_tx_s", "The time to encode and send one step's output")
 
     @_never_raises
     def report(self, process: int, report: StepReport) -> None:
@@ -119,8 +111,8 @@ class Metrics:
             if len(self._step_times) >= _STEP_BATCH:
                 self._record_steps()
         for transfer in report.transfers:
-            self._transfer_sizes[transfer.stage, process].observe(transfer.size)
-            self._transfer_times[transfer.stage, process].observe(transfer.seconds)
+            self._tx_sizes[transfer.stage, process].observe(transfer.size)
+            self._tx_times[transfer.stage, process].observe(transfer.seconds)
 
     @_never_raises
     def _record_steps(self) -> None:
@@ -171,7 +163,7 @@ class Metrics:
         for entry in trace.stages:
             labels, usage = (self._model_name, entry.stage, entry.replica), entry.finish.usage
             self._stage_prompts.labels(*labels).inc(usage.prompt_tokens)
-            self._stage_generated.labels(*labels).inc(usage.generated_tokens)
+            self._stage_outputs.labels(*labels).inc(usage.generated_tokens)
 
     @_never_raises
     def failed(self, reason: str, trace: Trace | None = None, error: BaseException | None = None) -> None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # They import torch, and a worker is started before that.
     from omnirt.protocol.worker import Host
     from omnirt.worker.config import WorkerConfig
 
-_DEFAULT_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}  # Per-thread arenas would each keep their peak size.
+_DEFAULT_ENV = {"MALLOC_ARENA_MAX": "1"}  # Per-thread arenas would each keep their peak size.
 _EXIT_TIMEOUT_S = 30.0  # A process that is stuck in a driver cannot be killed.
 
 
@@ -134,12 +134,11 @@ async def run_worker(
 ) -> str:
     """Run a worker's processes until one exits, and return the cause."""
     processes = prespawned or Processes()
-    processes.start(
-        [
-            SpawnOptions(spec.device, confinement.environment | spec.environment, confinement.cpus, spec.directory)
-            for spec, confinement in zip(specs, confinements, strict=True)
-        ]
-    )
+    options = [
+        SpawnOptions(spec.device, confinement.environment | spec.environment, confinement.cpus, spec.directory)
+        for spec, confinement in zip(specs, confinements, strict=True)
+    ]
+    processes.start(options)
     return await processes.run([spec.config for spec in specs], host)
 
 
@@ -149,12 +148,7 @@ class _Child(subprocess.Popen[bytes]):
     def __init__(
         self, module: str, arguments: Sequence[str], environment: Mapping[str, str], directory: Path = Path()
     ) -> None:
-        variables = {
-            **_DEFAULT_ENVIRONMENT,
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-            **environment,
-        }
+        variables = {**_DEFAULT_ENV, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **environment}
         command = [sys.executable, "-P", "-m", module, *arguments]
         cwd = directory if directory.is_dir() else None
         super().__init__(command, stdin=subprocess.PIPE, cwd=cwd, env=variables, start_new_session=True)
