@@ -21,7 +21,7 @@ from omnirt.testing.probes import Actor
 
 
 @cache
-def tiny_decoder(family: str) -> Checkpoint:
+def tiny_decoder(family: str = "qwen3") -> Checkpoint:
     atexit.register((folder := Scratch()).close)
     return Checkpoint(str(write_decoder(folder.path, family)))
 
@@ -32,7 +32,7 @@ class Rig:
         self.platform = platform
         self.dtype = dtype or (torch.float32 if torch.float32 in platform.dtypes() else platform.dtypes()[0])
         self.block = platform.block_size
-        checkpoint = tiny_decoder("qwen3")
+        checkpoint = tiny_decoder()
         self._decoder = Decoder(checkpoint.config, Weights(checkpoint, platform, self.dtype))
         self.vocabulary, self.width = self._decoder.embedding.shape
 

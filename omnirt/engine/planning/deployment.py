@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from omnirt.compat.vllm_omni import needs_own_model
 from omnirt.config.ignored_keys import Kind
 from omnirt.config.loader import bundled, load_deployment
 from omnirt.config.schema import DIFFUSION_DEFAULTS, Deployment
@@ -46,7 +47,7 @@ def resolve_deployment(
     if not (model or cascade.asr or cascade.llm or cascade.tts):
         if deploy_config is None:
             deploy_config = bundled("starter")
-        elif not _needs_its_model(load_deployment(deploy_config, device=device, refuse=())):
+        elif not needs_own_model(load_deployment(deploy_config, device=device, refuse=()).resolved()):
             models = load_deployment(bundled("starter")).cascade.model_dump(exclude={"voice"})
             overrides = {**overrides, "cascade": models | {"voice": cascade.voice}}
         elif llm_engine or diffusion or revision is not None:
@@ -85,13 +86,6 @@ def sources_required(deployment: Deployment, sources: Sources | None) -> Sources
         which = f"the pipeline {deployment.pipeline}" if deployment.pipeline else "a model that it does not name"
         raise ConfigError(f"the deploy file is for {which}; name the model to serve")
     return sources
-
-
-def _needs_its_model(file: Deployment) -> bool:
-    """vLLM-Omni's files name no model, and each has one of these keys, which mean nothing to the starter cascade."""
-    if file.pipeline:
-        return file.pipeline != "cascade"
-    return bool(file.connectors) or any(each.trust_remote_code for each in (file, *file.stages))
 
 
 def _check_pipeline(deployment: Deployment, sources: Sources) -> None:

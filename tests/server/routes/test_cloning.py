@@ -109,13 +109,13 @@ def test_fields_without_effect_are_named(server, cascade):
 
 def test_missing_transcript_is_heard_once_for_each_content(server, cascade):
     clip = cascade.say(text := "It is a fine day.", LINDA)
-    heard = server.log.count("transcription stop")
+    heard = server.log.count("transcription request finished")
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: sound(server, ref_audio=url(clip)), range(3)))
     voice = server.client.audio.voices.create(name="linda", consent="yes", audio_sample=clip).voice
     assert words(voice["ref_text"]) == words(text)
     assert sound(server, ref_audio=url(clip)) == sound(server, voice="linda")
-    assert server.log.count("transcription stop") == heard + 1
+    assert server.log.count("transcription request finished") == heard + 1
 
 
 BAD_RECORDINGS = {
