@@ -1,0 +1,1 @@
+"""The transformer decoder that text stages and talkers share. Start with `decoder`."""

@@ -1,4 +1,4 @@
-"""The shared decoder: token ids or embeddings in, hidden states out."""
+"""A pre-norm transformer decoder with RoPE and a paged KV cache, and its sizes as a config gives them."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -12,18 +12,19 @@ from torch import Tensor
 from omnirt.device.platform import KvShape
 from omnirt.errors import ConfigError
 from omnirt.kernels.operands import KvLayer, PagedBatch, Rotary
-from omnirt.layers.decoder_layer import OpStack
-from omnirt.layers.decoder_weights import expert_count, read_layer, shared_channels
+from omnirt.layers.layer_weights import expert_count, load_layer, shared_expert_size
+from omnirt.layers.unfused import UnfusedStack
 from omnirt.loader.weights import Weights
 from omnirt.parallel.group import Group
 from omnirt.runner.interfaces import Backbone, ForwardBatch
 from omnirt.runner.tensor_parallel import DriverBackbone
 
-# Those whose frequencies do not change with a sequence's length, within the model's own context.
+# RoPE types whose frequencies do not depend on the sequence length, within the model's context.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 def check_supported(config: Any, source: str) -> None:
+    """Reject a config that needs a feature that `Decoder` lacks."""
     features = {
         "sliding-window attention": getattr(config, "use_sliding_window", False),
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
@@ -37,36 +38,46 @@ def check_supported(config: Any, source: str) -> None:
 
 
 def context_length(config: Any, source: str) -> int:
-    """Qwen's model cards have users add YaRN to a config, and leave its `max_position_embeddings` as it is."""
-    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] != "yarn" or rope["factor"] is None:
-        return stated
+    return max(int(config.max_position_embeddings), yarn_context_length(config, source))
+
+
+def yarn_context_length(config: Any, source: str) -> int:
+    """Return the context length that YaRN scales to, or 0 without YaRN.
+
+    It can exceed `max_position_embeddings`, which Qwen's model cards tell users to leave alone when they add YaRN.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn" or rope.get("factor") is None or "original_max_position_embeddings" not in rope:
+        return 0
     for name in ("factor", "original_max_position_embeddings"):
         if not isinstance(value := rope[name], int | float) or not 1 <= value < math.inf:
             raise ConfigError(f"config.json of {source}: YaRN's {name} is {value!r}; give a number of at least 1")
-    return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return int(rope["factor"] * rope["original_max_position_embeddings"])
 
 
 def kv_shape(config: Any, group: Group | None = None) -> KvShape:
+    """Return the shape of the KV cache on one rank of `group`."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = config.num_key_value_heads
     return KvShape(config.num_hidden_layers, (group or Group()).over(heads).share(heads, "KV heads"), head_dim)
 
 
 def layer_parameters(config: Any, group: Group, with_experts: bool = True) -> int:
-    """In one rank's part of the layers' matrices."""
+    """Count the parameters in one rank's shard of the layers' matrices."""
     heads, shape = group.share(config.num_attention_heads, "heads"), kv_shape(config, group)
     total = 2 * shape.layers * (heads + shape.kv_heads) * shape.head_dim
     for layer in range(shape.layers):
         if experts := expert_count(config, layer):
             total += 3 * with_experts * experts * group.share(config.moe_intermediate_size, "channels of an expert")
-            total += 3 * group.share(shared_channels(config), "channels of the shared expert")
+            total += 3 * group.share(shared_expert_size(config), "channels of the shared expert")
         else:
             total += 3 * group.share(config.intermediate_size, "channels")
     return int(total * config.hidden_size)
 
 
 class Decoder:
+    """The decoder's layers on one tensor parallel rank: token ids or embeddings in, hidden states out."""
+
     def __init__(
         self,
         config: Any,
@@ -78,12 +89,12 @@ class Decoder:
         stops: Collection[int] = (),
         int8: bool = False,
     ) -> None:
-        """`stops` are counts of layers after which a caller may look at the residual stream."""
+        """`stops` are the layer counts after which `run` must expose the residual stream."""
         self.group = group = group or Group()
         self.kv_shape = shape = kv_shape(config, group)
-        self.reductions = 2 * shape.layers
+        self.reductions = 2 * shape.layers  # all-reduces per forward pass
         self.width: int = config.hidden_size
-        self.widest = self.width
+        self.widest = self.width  # of an input; a subclass may take extra columns
         self.heads = group.share(config.num_attention_heads, "heads")
         self.embedding = torch.empty(0)
         if embeds and not group.rank:
@@ -94,27 +105,27 @@ class Decoder:
         axes = _rope_axes(config, len(frequencies)).to(platform.device)
         self._rotary = Rotary(frequencies.to(platform.device), scale, weights.dtype, axes)
         # Fused a few layers at a time, so that only those exist twice while the platform repacks them.
-        per_run = max(1, 2**29 * shape.layers // layer_parameters(config, group))
-        self._runs = []
-        for first, end in pairwise(sorted({*range(0, shape.layers, per_run), *stops, shape.layers})):
-            layers = [read_layer(config, shape.head_dim, weights, prefix, n, group) for n in range(first, end)]
+        layers_per_stack = max(1, 2**29 * shape.layers // layer_parameters(config, group))
+        self._stacks = []
+        for first, end in pairwise(sorted({*range(0, shape.layers, layers_per_stack), *stops, shape.layers})):
+            layers = [load_layer(config, shape.head_dim, weights, prefix, n, group) for n in range(first, end)]
             layers = [replace(layer, int8=int8) for layer in layers]
             fused = platform.fuse_layers(layers) if group.size == 1 else None
-            self._runs.append((slice(first, end), fused or OpStack(layers, platform, group)))
+            self._stacks.append((slice(first, end), fused or UnfusedStack(layers, platform, group)))
             del layers
 
     def whole(self) -> Backbone:
-        """The trunk for a model on the first rank."""
+        """Return the backbone that a model on rank 0 calls, which also drives the other ranks."""
         return self if self.group.size == 1 else DriverBackbone(self)
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         hidden = self.embedding.index_select(0, batch.token_ids)
-        for row, embeddings in batch.embeddings:
-            hidden[row : row + len(embeddings)] = embeddings
+        for start, embeddings in batch.embeddings:
+            hidden[start : start + len(embeddings)] = embeddings
         return hidden
 
     def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
-        """The residual stream after the last layer, [rows, hidden]."""
+        """Return the residual stream after the last layer, before the final norm: [tokens, hidden]."""
         return self.run(hidden, positions, cache, batch, lambda _, hidden: hidden)
 
     def run(
@@ -125,9 +136,9 @@ class Decoder:
         batch: PagedBatch,
         after: Callable[[int, Tensor], Tensor],
     ) -> Tensor:
-        """At each stop at least, `after` gets the count of layers so far and the stream, and gives the stream back."""
+        """Run the layers, replacing the stream with `after(layers so far, stream)` at least at each of `stops`."""
         cos, sin = self._platform.rope_table(positions, self._rotary)
-        for run, stack in self._runs:
+        for run, stack in self._stacks:
             hidden = after(run.stop, stack(hidden, cos, sin, cache[run], batch))
         return hidden
 
@@ -145,6 +156,6 @@ def _rope_frequencies(config: Any, head_dim: int) -> tuple[Tensor, float]:
 
 
 def _rope_axes(config: Any, count: int) -> Tensor:
-    """Interleaved M-RoPE: time, height and width take turns, until the last two have had their share."""
+    """Return each frequency's axis for interleaved M-RoPE: time, height and width in turn, then time alone."""
     shares = config.rope_parameters.get("mrope_section", (count, 0, 0))
     return torch.tensor([at % 3 if at < 3 * shares[at % 3] else 0 for at in range(count)])

@@ -21,18 +21,21 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model")
+_LEGACY_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model")
 
 
-def _not_about_mrope(record: logging.LogRecord) -> bool:
+def _drop_mrope_warning(record: logging.LogRecord) -> bool:
     return "mrope_section" not in record.getMessage()
 
 
 class Checkpoint:
+    """Finds and reads a model's files. Those of a hub model are downloaded on first use, all from one commit."""
+
     def __init__(self, source: str) -> None:
         """`source` is a folder, a hub id, or `ID@REVISION`."""
         path = Path(source).expanduser()
-        self.source, self.folder = source, path if path.is_dir() else None
+        self.source = source
+        self.folder = path if path.is_dir() else None
         self._hub: HubRepository | None = None
         if self.folder is None:
             self.source, at, revision = source.partition("@")
@@ -48,22 +51,23 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
-        """Of a model on the hub, once one of its files has been found."""
+        """The commit of a hub model, known once one of its files has been found."""
         return self._hub.commit if self._hub else None
 
     @property
     def pinned(self) -> str:
-        """The source by which another process, or a later one, opens these same files."""
+        """A source with which another process opens exactly these files."""
         return f"{self.source}@{self.commit}" if self.commit else str(self._hub or self.source)
 
     def find(self, name: str, download: bool = True) -> Path | None:
-        """A file that a model may lack. A fault of the hub is an error, never None."""
+        """Return the path of an optional file, or None if the model has none. A hub failure raises."""
         if self._hub:
             return self._hub.fetch_optional(name) if download else self._hub.cached(name)
         assert self.folder is not None
         return path if (path := self.folder / name).is_file() else None
 
     def file(self, name: str) -> Path:
+        """Return the path of a required file."""
         if path := self._hub.fetch(name) if self._hub else self.find(name):
             return path
         if self._hub and not self.commit:
@@ -85,12 +89,13 @@ class Checkpoint:
         return self.config_in("")
 
     def config_in(self, subfolder: str) -> "PreTrainedConfig":
-        """`subfolder` ends with its slash."""
+        """Read the config in `subfolder`, which is empty or ends with a slash."""
         from transformers import AutoConfig
 
-        content = self.json(name := f"{subfolder}config.json")
-        # It does not know the keys of M-RoPE in a talker's config, and says so in every process.
-        logging.getLogger("transformers.modeling_rope_utils").addFilter(_not_about_mrope)
+        name = f"{subfolder}config.json"
+        content = self.json(name)
+        # transformers does not know the M-RoPE keys in a talker's config, and would warn in every process.
+        logging.getLogger("transformers.modeling_rope_utils").addFilter(_drop_mrope_warning)
         config: PreTrainedConfig = self._read(name, lambda: AutoConfig.for_model(**content))
         return config
 
@@ -99,16 +104,16 @@ class Checkpoint:
         return self.tokenizer_in("")
 
     def tokenizer_in(self, subfolder: str, kind: str = "AutoTokenizer") -> "PreTrainedTokenizerFast":
-        """`kind` names a class of transformers."""
+        """Load the tokenizer in `subfolder` with the transformers class named `kind`."""
         import transformers
 
         load = getattr(transformers, kind).from_pretrained
-        # A pipeline keeps its tokenizers in folders of their own.
+        # Only `AutoTokenizer` needs config.json, which a diffusion pipeline's tokenizer folders lack.
         config = [self.file(f"{subfolder}config.json")] if kind == "AutoTokenizer" else []
-        older = () if self.find(f"{subfolder}tokenizer.json") else _OLDER_TOKENIZER_FILES
-        names = ("tokenizer.json", *_TOKENIZER_EXTRAS, *older)
+        legacy = () if self.find(f"{subfolder}tokenizer.json") else _LEGACY_TOKENIZER_FILES
+        names = ("tokenizer.json", *_TOKENIZER_EXTRAS, *legacy)
         files = [path for name in names if (path := self.find(subfolder + name))]
-        if older and not any(path.name in older for path in files):
+        if legacy and not any(path.name in legacy for path in files):
             raise ConfigError(f"{self.source} has no {subfolder}tokenizer.json")
         # Read from copies, because transformers refuses the byte order mark that some editors add.
         with Scratch() as folder:
@@ -120,15 +125,15 @@ class Checkpoint:
         return tokenizer
 
     def weight_files(self, stem: str = "model") -> list[Path]:
-        """`stem` may begin with a subfolder."""
+        """Return the safetensors files named `stem`, sharded or not. `stem` may start with a subfolder."""
         return [self.file(name) for name in self._weight_names(stem)]
 
     def parameter_counts(self, prefix: str | tuple[str, ...] = "") -> Counter[str]:
-        """By stored type, from the files' headers alone, which the hub serves without the weights."""
+        """Count parameters by stored dtype. This reads only headers, so it downloads no weights."""
         self.file("config.json")
         counts: Counter[str] = Counter()
         if self.folder is None and not all(self.find(name, download=False) for name in self._weight_names()):
-            for name, listed in self._listed_tensors.items():
+            for name, listed in self._hub_tensors.items():
                 counts[listed.dtype] += listed.parameter_count if name.startswith(prefix) else 0
             return counts
         for path in self.weight_files():
@@ -141,7 +146,7 @@ class Checkpoint:
         return counts
 
     @cached_property
-    def _listed_tensors(self) -> dict[str, Any]:
+    def _hub_tensors(self) -> dict[str, Any]:
         return self._hub.tensors() if self._hub else {}
 
     def _weight_names(self, stem: str = "model") -> list[str]:

@@ -24,15 +24,17 @@ class _PlatformLinear(nn.Module):
 
 
 class StoredWeights:
+    """A checkpoint's tensors by name, memory-mapped on the host."""
+
     def __init__(self, checkpoint: Checkpoint, file: str | None = None, stem: str = "model") -> None:
-        """From the checkpoint's safetensors that begin with `stem`, or from one `file` that holds a state dict."""
+        """Open the safetensors files named `stem`, or one `file` that holds a pickled state dict."""
         self._source = f"{checkpoint.source}/{stem}".rpartition("/")[0]
         self._readers: dict[str, Callable[[], Tensor]]
         if file is None:
             files = [_open(path) for path in checkpoint.weight_files(stem)]
             self._readers = {name: partial(each.get_tensor, name) for each in files for name in each.keys()}  # noqa: SIM118
         else:
-            tensors = read_state_dict(checkpoint.file(file))
+            tensors = _read_state_dict(checkpoint.file(file))
             self._readers = {name: partial(tensors.__getitem__, name) for name in tensors}
 
     def __contains__(self, name: str) -> bool:
@@ -42,7 +44,7 @@ class StoredWeights:
         return iter(self._readers)
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """On the host and in the file's dtype; a view of the file. It must have `shape`, if that is given."""
+        """Return a view of the file's tensor, in its stored dtype. `shape` is checked if given."""
         if name not in self._readers:
             raise ConfigError(f"{self._source} lacks the weight {name}")
         tensor = self._readers[name]()
@@ -52,6 +54,8 @@ class StoredWeights:
 
 
 class Weights(StoredWeights):
+    """Copies a checkpoint's tensors to a platform's device and dtype."""
+
     def __init__(self, checkpoint: Checkpoint, platform: Platform, dtype: torch.dtype, file: str | None = None) -> None:
         super().__init__(checkpoint, file)
         self.platform = platform
@@ -68,7 +72,7 @@ class Weights(StoredWeights):
         return self.tensor(name, *shape) if name in self._readers else None
 
     def linear(self, *names: str, shape: tuple[int, ...] = ()) -> Linear:
-        """The named linear layers as one, their outputs side by side. `shape` is that of each weight."""
+        """Merge the named linear layers into one with concatenated outputs. `shape` is that of each weight."""
         weights = [self.tensor(f"{name}.weight", *shape) for name in names]
         biases = [self.get(f"{name}.bias", len(weight)) for name, weight in zip(names, weights, strict=True)]
         bias = None
@@ -77,7 +81,7 @@ class Weights(StoredWeights):
         return self.platform.linear(torch.cat(weights) if len(names) > 1 else weights[0], bias)
 
     def module(self, build: Callable[[], ModuleT], prefix: str) -> ModuleT:
-        """A library's module with these weights, its linear layers run by the platform."""
+        """Build a library's module and load its weights, replacing its linear layers with the platform's."""
         with torch.device("meta"):
             module = build()
         for name, child in list(module.named_modules()):
@@ -95,12 +99,12 @@ def _open(path: Path) -> Any:
         return safe_open(path, "pt")
     except SafetensorError as error:
         raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
-    except (OSError, RuntimeError) as error:  # Linux maps no file that is larger than its memory.
+    except (OSError, RuntimeError) as error:  # Linux refuses to map a file that is larger than memory.
         raise ConfigError(f"{path} cannot be mapped into memory: {first_line(error)}") from error
 
 
-def read_state_dict(path: Path) -> dict[str, Tensor]:
-    """Mapped, not read; and nothing in the file is run."""
+def _read_state_dict(path: Path) -> dict[str, Tensor]:
+    """Memory-map a pickled state dict without running any code in the file."""
     try:
         tensors = torch.load(path, weights_only=True, mmap=True, map_location=lambda storage, _: storage)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:

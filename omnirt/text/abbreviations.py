@@ -1,7 +1,7 @@
-"""Words after which a full stop need not end a sentence, and words that show that it did.
+"""Word lists that tell the full stop of an abbreviation from the end of a sentence.
 
-The lists serve all languages at once, since a text's language is often unknown. So none holds an ordinary word of
-another language, unless it counts only before a number. An entry in lower case also matches with a capital.
+The lists serve all languages at once, since a text's language is often unknown. So an entry must not be an ordinary
+word of another language, unless it applies only before a number. A lower-case entry also matches when capitalized.
 """
 
 
@@ -9,8 +9,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(form for word in text.split() for form in (word, word[0].upper() + word[1:]))
 
 
-# Titles and connectives: something always follows.
-LEADING = _words("""
+# Titles and connectives, which never end a sentence.
+NON_FINAL_ABBREVIATIONS = _words("""
     Mr Mrs Ms Mx Messrs prof Gen Rev Capt Lt Sgt Col Maj Adm Cmdr Cpl Pvt Gov Sen Rep Pres Hon Supt Insp Det Fr Mt
     vs cf viz approx e.g i.e incl excl
     Hr Hrn Frl Dipl Mag bzw vgl ggf evtl inkl exkl zzgl bzgl sog z.B d.h
@@ -24,8 +24,8 @@ LEADING = _words("""
     κ κα π.χ δηλ καθ Αγ
     श्री प्रो
 """)
-# These may end a sentence as well.
-OTHERS = _words("""
+# Abbreviations that may also end a sentence.
+ABBREVIATIONS = _words("""
     dr Jr Sr Esq st Ave Blvd Rd Hwy Apt Ste Inc Ltd Corp Co Bros dept Univ Assn Est etc misc govt Calif Fla
     Jan Feb Apr Jun Jul Aug Sep Sept Oct Nov Dec Tue Tues Thu Thur Thurs Fri
     usw ca Mio Mrd Tsd str Abs Abt Bd Jh Jhd Chr geb Hbf Okt Dez allg insb einschl entspr
@@ -39,7 +39,7 @@ BEFORE_A_NUMBER = _words("""
     Mar Mon Wed Sat Sun jan feb apr aug sep sept oct okt nov dec dez janv févr avr juil déc ene abr dic
     Abb Kap Tab Ziff Anm Aufl tél num pág págs págg lám čl odst ust poz sz sid kpl ст гл кв тел табл ок прибл
 """)
-# A letter after one of these is no initial.
+# A letter after one of these is a label ("Plan B."), not an initial.
 LABELS = _words("""
     plan option answer choice vitamin type grade class group section part appendix exhibit figure table size gate
     terminal row building block series model point letter hepatitis generation gen
@@ -50,8 +50,8 @@ AFTER_AN_ORDINAL = _words("""
     Okt Nov Dez Advent Auflage Bundesliga Etage Geburtstag Jahrhundert Kapitel Klasse Liga Mal Platz Preis Quartal
     Runde Spieltag Stock Weltkrieg
 """)
-# Words that open sentences and are no names.
-OPENERS = _words("""
+# Words that often start a sentence and are not names.
+SENTENCE_STARTERS = _words("""
     A An The This That These Those There Here It Its I We You He She They My Our Your His Her Their But And Or So
     Then Next Now If When While What Where Which Why How However Also Please Let Is Are Was Were Did Does Can Could
     Would Should In On At For With After Before As Yes Not Thanks Thank See All Some Most Both Each Every Just

@@ -1,18 +1,18 @@
-"""Which written word is being said at a point of its spoken form."""
+"""Maps positions in normalized text back to the written text."""
 
 from difflib import SequenceMatcher
 from itertools import accumulate
 
 import regex
 
-_UNIT = regex.compile(r"\p{Han}\s*|[^\s\p{Han}]+\s*")  # a word, or a character of Chinese
+_WORD = regex.compile(r"\p{Han}\s*|[^\s\p{Han}]+\s*")  # a word, or a character of Chinese
 
 
 def align(written: str, spoken: str) -> list[tuple[float, float]]:
-    """The edges of each rewritten stretch and of the whole, as shares of `spoken` and of `written`, in order."""
-    theirs, ours = _UNIT.findall(spoken), _UNIT.findall(written)
-    if theirs == ours or not (theirs and ours):
+    """Return the boundaries of the rewritten spans, in order, as (fraction of `spoken`, fraction of `written`)."""
+    spoken_words, written_words = _WORD.findall(spoken), _WORD.findall(written)
+    if spoken_words == written_words or not (spoken_words and written_words):
         return [(0.0, 0.0), (1.0, 1.0)]
-    said, read = ([0, *accumulate(map(len, units))] for units in (theirs, ours))
-    edges = SequenceMatcher(None, theirs, ours, autojunk=False).get_opcodes()
-    return [(0.0, 0.0), *((said[end] / said[-1], read[last] / read[-1]) for _, _, end, _, last in edges)]
+    spoken_at, written_at = ([0, *accumulate(map(len, words))] for words in (spoken_words, written_words))
+    spans = SequenceMatcher(None, spoken_words, written_words, autojunk=False).get_opcodes()
+    return [(0.0, 0.0), *((spoken_at[i] / spoken_at[-1], written_at[j] / written_at[-1]) for _, _, i, _, j in spans)]

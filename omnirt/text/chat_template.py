@@ -1,9 +1,10 @@
-"""Tells the control tokens that a chat template writes from those that a caller's text spells.
+"""Keeps control tokens that appear in a caller's text from becoming control tokens of the prompt.
 
-A template joins, cuts and quotes what it is given, so whole tokens cannot be looked for beforehand. Instead it is
-rendered again with other characters in place of those that begin or end a control token. The tokens left are its own.
+A chat template joins, cuts and quotes its input, so searching the input for whole tokens is not enough. Instead the
+template is rendered a second time, with substitutes for the characters that start or end a control token. Any control
+token in that rendering is the template's own.
 
-transformers' `sanitize_control_tokens` does not do: it skips keys, and misses a token that the template completes.
+transformers' `sanitize_control_tokens` falls short: it skips keys, and misses a token that the template completes.
 """
 
 import json
@@ -13,26 +14,25 @@ from functools import cached_property
 from typing import Any, Self
 
 from omnirt.errors import InvalidRequestError
-from omnirt.protocol.stage import END_THINK
-from omnirt.text.prompt_tokenizer import PromptTokenizer, any_of
-from omnirt.text.tool_parser import CALL
+from omnirt.text.prompt_tokenizer import PromptTokenizer, trie_pattern
+from omnirt.text.reasoning import find_reasoning_end_tags
+from omnirt.text.tool_parser import TOOL_CALL_START
 
 # Rare ideographs have no case, and unlike private-use characters they pass through `repr` as they are.
 _SUBSTITUTES = range(0x20000, 0x2A6D7)
-_ESCAPED_SUBSTITUTE = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")  # as JSON in ASCII has it
-_END_OF_THOUGHT = re.compile(r"[<\[]/(?:\w+:)?think(?:ing)?[>\]]", re.IGNORECASE)  # also `</seed:think>`, `[/THINK]`
+_ESCAPED_SUBSTITUTE = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")  # as `json.dumps` escapes one
 # Templates look these up, so they stay as they are even if a control token has the same name.
 _SCHEMA_KEYS = {"type", "function", "name", "description", "parameters", "properties", "required", "items", "arguments"}
 
 
 class Trusted(str):
-    """Text that omnirt adds to a message. Its control tokens are meant."""
+    """Text that omnirt adds to a message. Control tokens in it stay control tokens."""
 
     __slots__ = ()
 
 
 class Joined(str):
-    """A text that remembers which of its pieces are `Trusted`. Any other way to join them makes all of it plain."""
+    """A concatenation that remembers which of its pieces are `Trusted`, which `+` and `str.join` would forget."""
 
     pieces: tuple[str, ...]
 
@@ -43,7 +43,7 @@ class Joined(str):
 
 
 class Mask:
-    """What a caller's values pass through on their way to the template. This one changes nothing."""
+    """A filter on a caller's values before they reach the template. This base class changes nothing."""
 
     def text(self, text: str, role: str = "") -> str:
         return text
@@ -52,103 +52,111 @@ class Mask:
         return value
 
 
-class TemplateRenderer:
+class ControlTokenGuard:
+    """Finds the control tokens that one chat template wrote into a rendered prompt."""
+
     def __init__(self, tokenizer: PromptTokenizer, template: str) -> None:
         self._tokenizer = tokenizer
         tokens = tokenizer.control_tokens
-        ends = {END_THINK, *(token for token in tokens if _END_OF_THOUGHT.fullmatch(token))}
-        # By the tag that ends a thought: whether the template looks for it.
-        self.thoughts = {end: f"'{end}'" in template or f'"{end}"' in template for end in ends}
-        self.edges = {edge for token in tokens for edge in (token[0], token[-1]) if not edge.isalnum()}
+        # For each tag that ends a reasoning block: whether the template searches messages for it.
+        self.reasoning_ends = {
+            end: f"'{end}'" in template or f'"{end}"' in template for end in find_reasoning_end_tags(tokens)
+        }
+        self.delimiters = {char for token in tokens for char in (token[0], token[-1]) if not char.isalnum()}
         words = [token for token in tokens if token[0].isalnum() or token[-1].isalnum()]
-        self.words = re.compile(any_of(words)) if words else None
-        self.names = {_name(token) for token in tokens} - _SCHEMA_KEYS - {""}
+        self.words = re.compile(trie_pattern(words)) if words else None  # tokens that lack a delimiter at one end
+        self.names = {_strip_brackets(token) for token in tokens} - _SCHEMA_KEYS - {""}
 
-    def prompt(self, text: str, render: Callable[[Mask], str]) -> list[str | int]:
-        """`text` is what `render` gives when nothing is masked."""
-        mask = _Substitution(self, text)
+    def parse(self, text: str, render: Callable[[Mask], str]) -> list[str | int]:
+        """Split `text`, the result of `render(Mask())`, into plain text and the template's own control tokens."""
+        mask = _SubstitutionMask(self, text)
         masked = self._tokenizer.parse(render(mask))
         restored = [mask.restore(piece) if isinstance(piece, str) else piece for piece in masked]
-        shown = self._tokenizer.text(restored)
-        if shown == text:
+        restored_text = self._tokenizer.text(restored)
+        if restored_text == text:
             return restored
-        # The template acted on a masked character. Unless that was part of a control token, it has its way.
+        # The template acted on a masked character. Keep its result unless that changes the control tokens.
         prompt = self._tokenizer.parse(text)
-        harmless = _controls(prompt) == _controls(restored) == _controls(self._tokenizer.parse(shown))
+        harmless = _control_ids(prompt) == _control_ids(restored) == _control_ids(self._tokenizer.parse(restored_text))
         return prompt if harmless else restored
 
 
-class _Substitution(Mask):
-    def __init__(self, renderer: TemplateRenderer, rendered: str) -> None:
-        self._renderer, self._rendered = renderer, rendered
+class _SubstitutionMask(Mask):
+    """Replaces the characters that could form a control token, and restores them after rendering."""
+
+    def __init__(self, guard: ControlTokenGuard, rendered: str) -> None:
+        self._guard, self._rendered = guard, rendered
         self._substitutes: dict[str, str] = {}
 
     def text(self, text: str, role: str = "") -> str:
-        masked = self._masked(text)
-        if role != "assistant" or masked.startswith(CALL):
+        masked = self._mask(text)
+        if role != "assistant" or masked.startswith(TOOL_CALL_START):
             return masked
-        # The model wrote the tags around its thought, and templates look for them to drop an earlier one.
-        for end, sought in self._renderer.thoughts.items():
+        # The model wrote the tags around its reasoning, and templates search for them to drop earlier reasoning.
+        for end, is_searched in self._guard.reasoning_ends.items():
             start = end.replace("/", "")
-            if opened := masked.lstrip().startswith(self._masked(start)):
-                masked = masked.replace(self._masked(start), start, 1)
-            if opened or sought:  # The prompt may have opened it.
-                masked = masked.replace(self._masked(end), end, 1)
+            if opened := masked.lstrip().startswith(self._mask(start)):
+                masked = masked.replace(self._mask(start), start, 1)
+            if opened or is_searched:  # The prompt may have opened it.
+                masked = masked.replace(self._mask(end), end, 1)
         return masked
 
     def data(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._key(key): (self._key if key == "name" else self.data)(item) for key, item in value.items()}
+            return {
+                self._mask_key(key): (self._mask_key if key == "name" else self.data)(item)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.data(item) for item in value]
-        return self._masked(value) if isinstance(value, str) else value
+        return self._mask(value) if isinstance(value, str) else value
 
     def restore(self, text: str) -> str:
         for character, substitute in self._substitutes.items():
-            text = text.replace(substitute, character).replace(_in_ascii(substitute), _in_ascii(character))
+            text = text.replace(substitute, character).replace(_json_escape(substitute), _json_escape(character))
         return text
 
-    def _key(self, key: Any) -> Any:
-        """Some templates write a key or a name as a tag, and so supply both ends of a token."""
-        if isinstance(key, str) and _name(key) in self._renderer.names:
+    def _mask_key(self, key: Any) -> Any:
+        """Mask a key or a name, which some templates write as a tag and so complete to a control token."""
+        if isinstance(key, str) and _strip_brackets(key) in self._guard.names:
             return "".join(map(self._substitute, key))
         return self.data(key)
 
-    def _masked(self, text: str) -> str:
+    def _mask(self, text: str) -> str:
         if isinstance(text, Trusted):
             return text
         if isinstance(text, Joined):
-            return "".join(map(self._masked, text.pieces))
-        if words := self._renderer.words:
+            return "".join(map(self._mask, text.pieces))
+        if words := self._guard.words:
             text = words.sub(lambda word: "".join(map(self._substitute, word[0])), text)
-        for edge in self._renderer.edges:
-            if edge in text:
-                text = text.replace(edge, self._substitute(edge))
+        for delimiter in self._guard.delimiters:
+            if delimiter in text:
+                text = text.replace(delimiter, self._substitute(delimiter))
         return text
 
     def _substitute(self, character: str) -> str:
         if character not in self._substitutes:
-            if (substitute := next(self._unused, None)) is None:
+            if (substitute := next(self._unused_substitutes, None)) is None:
                 cause = "the text holds nearly every character of CJK Extension B; send it in parts"
                 raise InvalidRequestError(cause, "messages")
             self._substitutes[character] = substitute
         return self._substitutes[character]
 
     @cached_property
-    def _unused(self) -> Iterator[str]:
+    def _unused_substitutes(self) -> Iterator[str]:
         used = set() if self._rendered.isascii() else set(self._rendered)
         used |= {json.loads(f'"{escape}"') for escape in set(_ESCAPED_SUBSTITUTE.findall(self._rendered))}
         return (character for character in map(chr, _SUBSTITUTES) if character not in used)
 
 
-def _name(token: str) -> str:
-    """`im_end` of `<|im_end|>`."""
+def _strip_brackets(token: str) -> str:
+    """Return a token without its brackets: `im_end` for `<|im_end|>`."""
     return token.strip("<>[]|｜/")
 
 
-def _controls(prompt: list[str | int]) -> list[int]:
+def _control_ids(prompt: list[str | int]) -> list[int]:
     return [piece for piece in prompt if isinstance(piece, int)]
 
 
-def _in_ascii(character: str) -> str:
+def _json_escape(character: str) -> str:
     return json.dumps(character)[1:-1]

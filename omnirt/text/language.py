@@ -1,4 +1,4 @@
-"""Tells apart the languages of a voice that speaks several, such as CosyVoice3's nine."""
+"""Guesses a text's language, for a voice that speaks several."""
 
 import regex
 
@@ -24,12 +24,12 @@ LANGUAGES = (*_COMMON_WORDS, *_SCRIPTS)
 
 
 def guess_language(text: str, default: str = "en") -> str:
-    """`default` is for a text that shows no sign, such as a bare number."""
+    """Return the likeliest of `LANGUAGES`, or `default` for a text with no evidence, such as a bare number."""
     for language, script in _SCRIPTS.items():
         if regex.search(script, text):
             return language
     words = regex.findall(r"[¿¡]|\b\p{L}+\b", text)
-    # A capital within the text is a name's, which says nothing: "Los Angeles", "Müller".
+    # A capitalized word after the first is likely a name, which is no evidence: "Los Angeles", "Müller".
     words = [word.lower() for word in words[:1]] + [word for word in words[1:] if word.islower() or word in "¿¡I"]
     scores = {
         language: sum(

@@ -1,10 +1,11 @@
-"""What is written but not spoken: Markdown, HTML and SSML tags, and emoji."""
+"""Cleans text up for speech: removes Markdown, HTML, SSML and emoji, and applies custom pronunciations."""
 
 import re
 
 import regex
 
 from omnirt.errors import InvalidRequestError
+from omnirt.protocol.stage import THINK
 
 # Unicode Technical Standard #51. Digits, # and * are emoji only as keycaps, and ©, ® and ™ only with a selector.
 _EMOJI = regex.compile(
@@ -16,7 +17,7 @@ _EMOJI = regex.compile(
     regex.VERBOSE | regex.VERSION1,
 )
 _PUNCTUATION = str.maketrans({"‼": "!", "⁉": "?", "❓": "?", "❔": "?", "❗": "!", "❕": "!"})
-# Elements that HTML or prose has too count only with an attribute of SSML's.
+# An element name that also occurs in HTML or prose counts as SSML only if it has an attribute.
 _SSML = re.compile(
     r"""<(?:
         /?(?:speak|break|prosody|say-as|phoneme|emphasis|(?:amazon|mstts|google):[\w-]+)(?=[\s/>])
@@ -25,10 +26,10 @@ _SSML = re.compile(
     )(?:\s*[\w:-]+\s*=\s*(?:"[^"<]*"|'[^'<]*'|[^\s<>"']+))*+\s*[/?]?>""",
     re.VERBOSE | re.IGNORECASE,
 )
-_HTML = "a|audio|b|br|code|div|em|h\\d|i|li|mark|ol|p|s|span|strong|sub|think|u|ul|w"
+_HTML = rf"a|audio|b|br|code|div|em|h\d|i|li|mark|ol|p|s|span|strong|sub|u|ul|w|{THINK.strip('<>')}"
 # An underscore in an address is spoken.
 _UNDERSCORE = re.compile(r"(?<![\w.+-])[^\W_][\w.+-]*+@[\w-]+\.\w|(?:https?://|www\.)\S*[^\W_]|(_+)")
-# None of these may search the same stretch from each of its characters: a speech stream runs them on long texts.
+# Each pattern must run in linear time: a speech stream runs them on long texts.
 _MARKUP = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
@@ -47,11 +48,11 @@ _MARKUP = [
 
 
 def without_emoji(text: str) -> str:
-    return _EMOJI.sub(_in_place_of, text)
+    return _EMOJI.sub(_emoji_replacement, text)
 
 
-def _in_place_of(emoji: regex.Match[str]) -> str:
-    """A space only where two words would meet."""
+def _emoji_replacement(emoji: regex.Match[str]) -> str:
+    """Return the punctuation that an emoji stands for, a space if two words would otherwise meet, or nothing."""
     if (mark := emoji[0][0].translate(_PUNCTUATION)) in "!?":
         return mark
     before, after = emoji.string[emoji.start() - 1 : emoji.start()], emoji.string[emoji.end() : emoji.end() + 1]

@@ -1,4 +1,4 @@
-"""One answer's tokens as items, and where it ends, whichever engine draws them."""
+"""Turns the sampled tokens of one answer into output items and decides where it ends, for any engine."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -16,46 +16,53 @@ from omnirt.text.reasoning import ReasoningParser
 from omnirt.text.tool_parser import ToolCallParser
 
 
-class OutputProcessor:
-    """Text passes the reasoning parser, the call parser and the stop strings, in that order."""
+def resolve_end_tokens(params: SamplingParams, eos_tokens: Collection[int]) -> frozenset[int]:
+    """Return the tokens that end a request's answers, given the model's own."""
+    return frozenset([*params.stop_token_ids, *(() if params.ignore_eos else eos_tokens)])
 
-    __slots__ = ("_calls", "_detokenizer", "_end_tokens", "_limit", "_params", "_reasoning", "length", "stopped")
+
+class OutputProcessor:
+    """Passes decoded text through the reasoning parser, the tool call parser and the stop strings, in that order."""
+
+    __slots__ = ("_detokenizer", "_end_tokens", "_limit", "_params", "_reasoning", "_tool_parser", "length", "stopped")
 
     def __init__(
         self,
         decode: Callable[[list[int]], str],
         params: SamplingParams,
         end_tokens: Collection[int],
-        spellings: TokenTexts = (),
+        token_texts: TokenTexts = (),
     ) -> None:
         self.length = 0
-        self.stopped = False  # by its last token, which is therefore no part of the history
+        self.stopped = False  # the last token ended the answer, and so stays out of the history
         self._params, self._limit = params, params.max_tokens or 0
         self._end_tokens = end_tokens
-        self._detokenizer = Detokenizer(decode, params.stop, spellings)
+        self._detokenizer = Detokenizer(decode, params.stop, token_texts)
         self._reasoning = ReasoningParser(params.reasoning) if params.reasoning else None
         constraint = params.constraint
-        self._calls = ToolCallParser(constraint) if constraint and (constraint.calls or constraint.json) else None
+        self._tool_parser = ToolCallParser(constraint) if constraint and (constraint.calls or constraint.json) else None
 
     def push(self, token: int, logprob: Logprob | None) -> tuple[list[OutputItem], EndReason | None]:
+        """Add a sampled token. Return its output items, and the reason if it ends the answer."""
         self.length += 1
         if token in self._end_tokens:
             self.stopped = True
-            text, reasoning = self._held()
-            return [TextDelta(text, token), *reasoning], "length" if self._calls and self._calls.in_call else "stop"
+            text, reasoning = self._flush_parsers()
+            truncated = self._tool_parser and self._tool_parser.in_call
+            return [TextDelta(text, token), *reasoning], "length" if truncated else "stop"
         text = self._params.special_tags.get(token) or self._detokenizer.characters(token)
         reasoning = []
         if self._reasoning:
-            thought, text = self._reasoning.push(text)
-            reasoning = [] if thought is None else [ReasoningDelta(thought)]
+            reasoning_text, text = self._reasoning.push(text)
+            reasoning = [] if reasoning_text is None else [ReasoningDelta(reasoning_text)]
             if self._reasoning.finished:
                 self._reasoning = None
         calls: Sequence[ToolCallDelta] = ()
-        if self._calls:
-            text, calls = self._calls.push(text)
-            if self._calls.has_refused:
+        if self._tool_parser:
+            text, calls = self._tool_parser.push(text)
+            if self._tool_parser.has_refused:
                 self.stopped = True
-                return [TextDelta(self._held()[0], token, logprob)], "stop"
+                return [TextDelta(self._flush_parsers()[0], token, logprob)], "stop"
         if self._params.stop:
             text = self._detokenizer.release(text, may_stop=self.length > self._params.min_tokens)
             if self._detokenizer.stopped:
@@ -64,19 +71,19 @@ class OutputProcessor:
         if calls:
             text += self._detokenizer.flush()
         if self.length == self._limit:
-            held, rest = self._held()
+            held_text, rest = self._flush_parsers()
             joined = [ReasoningDelta("".join(piece.text for piece in (*reasoning, *rest)))] if rest else reasoning
-            return [TextDelta(text + held, token, logprob), *joined, *calls], "length"
+            return [TextDelta(text + held_text, token, logprob), *joined, *calls], "length"
         return [TextDelta(text, token, logprob), *reasoning, *calls], None
 
     def flush(self) -> list[OutputItem]:
-        """What is held back, when something else ends the answer."""
-        text, reasoning = self._held()
+        """Return the text still held back, when something other than a token ends the answer."""
+        text, reasoning = self._flush_parsers()
         return [TextDelta(text, None)] if text else [*reasoning]
 
-    def _held(self) -> tuple[str, list[ReasoningDelta]]:
-        thought, text = self._reasoning.flush() if self._reasoning else (None, "")
-        if self._calls:
-            text = self._calls.push(text)[0] + self._calls.flush()
+    def _flush_parsers(self) -> tuple[str, list[ReasoningDelta]]:
+        reasoning_text, text = self._reasoning.flush() if self._reasoning else (None, "")
+        if self._tool_parser:
+            text = self._tool_parser.push(text)[0] + self._tool_parser.flush()
         text = self._detokenizer.release(text) + self._detokenizer.flush()
-        return text, [ReasoningDelta(thought)] if thought else []
+        return text, [ReasoningDelta(reasoning_text)] if reasoning_text else []

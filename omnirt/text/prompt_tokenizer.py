@@ -13,7 +13,7 @@ Prompt = Sequence[str | int]
 """Plain text, and the ids of control tokens. Neighbouring strings are tokenized as one."""
 
 _TAG = re.compile(r"<.+>|\[.+\]", re.DOTALL)
-# Some vocabularies, such as Gemma's, have these as ordinary words.
+# Some vocabularies (Gemma's, for one) have HTML tags as added tokens that are ordinary text.
 _HTML = re.compile(
     r"</?(?:[abisu]|blockquote|body|br|caption|code|div|em|footer|h[1-6]|html|iframe|img|li|span|strong|su[bp]"
     r"|table|tbody|t[dhr]|tfoot|thead|[ou]l)>"
@@ -21,62 +21,62 @@ _HTML = re.compile(
 
 
 class PromptTokenizer:
-    """Text that spells no control token gets exactly the ids that `tokenizer` gives the whole prompt."""
+    """Encodes a `Prompt`. Unless its text contains a control token, the ids equal `tokenizer`'s for the whole."""
 
     def __init__(self, tokenizer: Tokenizer, template: str = "", allowed: Collection[str] = ()) -> None:
-        """`template` is the chat template's source. `allowed` are the tags that a model's makers offer to users."""
+        """`template` is the chat template's source. `allowed` are tags that the model lets its users write."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
-        self._spelling = {
+        self._control_texts = {
             token_id: token.content
             for token_id, token in self._added.items()
             if token.content not in allowed and _is_control(token, template)
         }
-        self.control_tokens = {text: token_id for token_id, text in self._spelling.items()}
-        self._control = re.compile(f"({any_of(self.control_tokens)})")
+        self.control_tokens = {text: token_id for token_id, text in self._control_texts.items()}
+        self._control = re.compile(f"({trie_pattern(self.control_tokens)})")
 
     def parse(self, trusted: str) -> list[str | int]:
-        """Text of ours or of a template, in which a control token is meant as one."""
+        """Split text from omnirt or a template into plain text and control tokens. Never pass a caller's text."""
         pieces = enumerate(self._control.split(trusted))
         return [self.control_tokens[piece] if index % 2 else piece for index, piece in pieces if piece]
 
     def format(self, trusted: str, text: str) -> list[str | int]:
-        """`trusted` with a caller's text in place of its `{}`."""
+        """Parse `trusted`, and put a caller's `text` in place of its `{}`."""
         before, after = trusted.split("{}")
         return [*self.parse(before), text, *self.parse(after)]
 
     def text(self, prompt: Prompt) -> str:
-        return "".join(piece if isinstance(piece, str) else self._spelling[piece] for piece in prompt)
+        return "".join(piece if isinstance(piece, str) else self._control_texts[piece] for piece in prompt)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Without the tokens that the tokenizer's post-processor would put around it."""
-        meant, at = {}, 0
+        """Return the token ids, without the special tokens that the tokenizer's post-processor would add."""
+        expected, at = {}, 0  # the prompt's control tokens, by character offset
         for piece in prompt:
             if isinstance(piece, int):
-                meant[at] = piece
-            at += len(piece if isinstance(piece, str) else self._spelling[piece])
+                expected[at] = piece
+            at += len(piece if isinstance(piece, str) else self._control_texts[piece])
         encoding = _encode(self._tokenizer, self.text(prompt))
         token_ids: list[int] = encoding.ids
         # The result is checked, not the text, because a normalizer can make a control token of other characters.
         for index, token_id in enumerate(token_ids):
-            if token_id in self._spelling and token_id not in map(meant.get, range(*_span(encoding, index))):
+            if token_id in self._control_texts and token_id not in map(expected.get, range(*_span(encoding, index))):
                 return self._strict.encode(prompt)
         return token_ids
 
-    def spelled_in(self, token_ids: Sequence[int]) -> Counter[str]:
-        """The control tokens that stand in an encoded prompt as plain text."""
-        runs = [list(run) for is_control, run in groupby(token_ids, self._spelling.__contains__) if not is_control]
+    def count_plain_control_tokens(self, token_ids: Sequence[int]) -> Counter[str]:
+        """Count the control tokens that an encoded prompt contains as plain text."""
+        runs = [list(run) for is_control, run in groupby(token_ids, self._control_texts.__contains__) if not is_control]
         return Counter(token for run in runs for token in self._control.findall(self._tokenizer.decode(run)))
 
     @cached_property
     def _strict(self) -> "_StrictTokenizer":
-        return _StrictTokenizer(self._tokenizer, self._added, self._spelling)
+        return _StrictTokenizer(self._tokenizer, self._added, self._control_texts)
 
 
 class _StrictTokenizer:
-    """The same vocabulary, in which each control token has a secret spelling in place of its own."""
+    """The same vocabulary with a secret alias for each control token, so that no text can produce one."""
 
     def __init__(self, original: Tokenizer, added: dict[int, AddedToken], control_ids: Collection[int]) -> None:
         self._tokenizer = Tokenizer(original.model)  # shared, not copied
@@ -98,13 +98,13 @@ class _StrictTokenizer:
             if token_id in self._original_id:
                 token_ids.append(self._original_id[token_id])
             elif token_id in self._alias:
-                token_ids += self._spelled_out(token_id, text[slice(*_span(encoding, index))])
+                token_ids += self._encode_as_text(token_id, text[slice(*_span(encoding, index))])
             else:
                 token_ids.append(token_id)
         return token_ids
 
-    def _spelled_out(self, token_id: int, source: str) -> list[int]:
-        """A Unigram model such as T5's has its control tokens among its pieces, and finds them by itself."""
+    def _encode_as_text(self, token_id: int, source: str) -> list[int]:
+        """Encode a control token by characters. A Unigram model has them as pieces, and matches them anyway."""
         normalizer, spelling = self._tokenizer.normalizer, self._added[token_id].content
         if spelling not in (normalizer.normalize_str(source) if normalizer else source):
             return [token_id]  # `<unk>`, for characters that the vocabulary lacks
@@ -112,7 +112,7 @@ class _StrictTokenizer:
 
 
 def split(prompt: Prompt, separator: str | int) -> list[list[str | int]]:
-    """Cut at each occurrence of a text, or of a control token."""
+    """Split a prompt at each occurrence of a text or of a control token."""
     parts: list[list[str | int]] = [[]]
     for piece in prompt:
         if isinstance(piece, str) and isinstance(separator, str):
@@ -126,11 +126,11 @@ def split(prompt: Prompt, separator: str | int) -> list[list[str | int]]:
     return parts
 
 
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of them. It is a trie, so that thousands are searched for as fast as one."""
+def trie_pattern(texts: Iterable[str]) -> str:
+    """Return a regex for the longest match among `texts`. As a trie, it searches for thousands as fast as for one."""
     ordered = sorted(texts)
     branches = [
-        re.escape(first) + any_of(text[1:] for text in group)
+        re.escape(first) + trie_pattern(text[1:] for text in group)
         for first, group in groupby(filter(None, ordered), lambda text: text[0])
     ]
     if not branches:
@@ -139,7 +139,7 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 def _is_control(token: AddedToken, template: str) -> bool:
-    """Tags such as `<tool_call>` are not flagged special, so that they show in an answer, but they shape a prompt."""
+    """Whether a token shapes a prompt. Some, like `<tool_call>`, are not flagged special, so that they are decoded."""
     text: str = token.content.strip()
     if token.special:
         return bool(text)

@@ -1,6 +1,7 @@
-"""Separates a model's reasoning from its answer. Every family and both engines use this parser."""
+"""The tags that mark a model's reasoning, and the streaming parser that separates reasoning from the answer."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from omnirt.protocol.stage import END_THINK, THINK, ReasoningFormat
 
@@ -10,77 +11,84 @@ REASONING_TAGS = (
     ("[THINK]", "[/THINK]"),
     ("<thought>", "</thought>"),
 )
+_END_TAG = re.compile(r"[<\[]/(?:\w+:)?think(?:ing)?[>\]]", re.IGNORECASE)
+
+
+def find_reasoning_end_tags(tokens: Iterable[str]) -> set[str]:
+    """Return the usual end tag, and each of `tokens` that is a variant of it."""
+    return {END_THINK, *filter(_END_TAG.fullmatch, tokens)}
 
 
 class ReasoningParser:
-    """Takes a block of reasoning off the start of an answer, however the text is cut into pieces.
+    """Splits a leading reasoning block off an answer that arrives in arbitrary pieces.
 
-    The tags and the whitespace around them belong to neither part.
+    The tags and the whitespace around them belong to neither part. `_state` is the method that handles the buffer next.
     """
 
-    def __init__(self, form: ReasoningFormat) -> None:
-        self._form = form
-        self._state: Callable[[], None] = self._before if form.state != "open" else self._opening
-        self._held = self._reasoning = self._answer = ""
+    def __init__(self, reasoning_format: ReasoningFormat) -> None:
+        self._format = reasoning_format
+        self._state: Callable[[], None] = self._before_block if reasoning_format.state != "open" else self._block_start
+        self._buffer = self._reasoning = self._answer = ""
 
     @property
     def finished(self) -> bool:
-        """All further text is the answer's."""
-        return self._state == self._answering
+        """Whether all further text belongs to the answer."""
+        return self._state == self._in_answer
 
     def push(self, text: str) -> tuple[str | None, str]:
-        """The reasoning, which is None for a piece outside the block, and the answer's text."""
-        inside = self._state in (self._opening, self._inside)
-        self._held += text
+        """Add text. Return the new reasoning (None outside the block) and the new text of the answer."""
+        inside = self._state in (self._block_start, self._in_block)
+        self._buffer += text
         state = None
         while state != self._state:
             state = self._state
-            inside |= state == self._opening
+            inside |= state == self._block_start
             state()
-        return self._take(inside or state == self._after)
+        return self._take(inside or state == self._after_block)
 
     def flush(self) -> tuple[str | None, str]:
-        """What was held back as the possible start of a tag."""
-        held, self._held = self._held, ""
-        if self._state == self._before:
-            return None, held
-        return (held.rstrip() or None), ""
+        """Return what was held back as the possible start of a tag, in the same form as `push`."""
+        buffered, self._buffer = self._buffer, ""
+        if self._state == self._before_block:
+            return None, buffered
+        return (buffered.rstrip() or None), ""
 
     def _take(self, inside: bool) -> tuple[str | None, str]:
-        taken, self._reasoning, self._answer = (self._reasoning if inside else None, self._answer), "", ""
-        return taken
+        parts = self._reasoning if inside else None, self._answer
+        self._reasoning = self._answer = ""
+        return parts
 
-    def _before(self) -> None:
-        text = self._held.lstrip()
-        if text.startswith(self._form.start):
-            self._held, self._state = text.removeprefix(self._form.start), self._opening
-        elif not self._form.start.startswith(text):
-            self._state = self._answering
+    def _before_block(self) -> None:
+        text = self._buffer.lstrip()
+        if text.startswith(self._format.start):
+            self._buffer, self._state = text.removeprefix(self._format.start), self._block_start
+        elif not self._format.start.startswith(text):
+            self._state = self._in_answer
 
-    def _opening(self) -> None:
-        """A model may repeat the tag that its prompt ends with."""
-        self._held = self._held.lstrip().removeprefix(self._form.start).lstrip()
-        if not self._form.start.startswith(self._held):
-            self._state = self._inside
+    def _block_start(self) -> None:
+        """Skip the start tag, which a model may repeat although its prompt ends with it."""
+        self._buffer = self._buffer.lstrip().removeprefix(self._format.start).lstrip()
+        if not self._format.start.startswith(self._buffer):
+            self._state = self._in_block
 
-    def _inside(self) -> None:
-        reasoning, end, rest = self._held.partition(self._form.end)
+    def _in_block(self) -> None:
+        reasoning, end, rest = self._buffer.partition(self._format.end)
         if end:
-            self._reasoning, self._held, self._state = reasoning.rstrip(), rest, self._after
+            self._reasoning, self._buffer, self._state = reasoning.rstrip(), rest, self._after_block
         else:
-            self._reasoning = reasoning[: before_partial(reasoning, self._form.end)].rstrip()
-            self._held = reasoning[len(self._reasoning) :]
+            self._reasoning = reasoning[: find_partial_tag(reasoning, self._format.end)].rstrip()
+            self._buffer = reasoning[len(self._reasoning) :]
 
-    def _after(self) -> None:
-        self._held = self._held.lstrip()
-        if self._held:
-            self._state = self._answering
+    def _after_block(self) -> None:
+        self._buffer = self._buffer.lstrip()
+        if self._buffer:
+            self._state = self._in_answer
 
-    def _answering(self) -> None:
-        self._answer, self._held = self._held, ""
+    def _in_answer(self) -> None:
+        self._answer, self._buffer = self._buffer, ""
 
 
-def before_partial(text: str, tag: str) -> int:
-    """Where the end of `text` may be the beginning of `tag`."""
+def find_partial_tag(text: str, tag: str) -> int:
+    """Return the index where `text` ends in a prefix of `tag`, or its length if it does not."""
     at = text.rfind(tag[0])
     return at if at >= 0 and tag.startswith(text[at:]) else len(text)

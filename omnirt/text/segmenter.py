@@ -1,17 +1,25 @@
-"""Where text may be cut for speech.
+"""Finds the sentence and clause boundaries at which text may be cut for speech.
 
-Text arrives in pieces, so a verdict is None while it depends on what has not arrived. No verdict changes later.
+Text arrives in pieces, so a function returns None while its result depends on text still to come. True and False are
+final.
 """
 
 import re
 
 import regex
 
-from omnirt.text.abbreviations import AFTER_AN_ORDINAL, BEFORE_A_NUMBER, LABELS, LEADING, OPENERS, OTHERS
+from omnirt.text.abbreviations import (
+    ABBREVIATIONS,
+    AFTER_AN_ORDINAL,
+    BEFORE_A_NUMBER,
+    LABELS,
+    NON_FINAL_ABBREVIATIONS,
+    SENTENCE_STARTERS,
+)
 from omnirt.text.markup import without_emoji
 
-CONTEXT = 40  # characters on each side of a gap that decide about it
-# A gap counts only once what follows it has begun.
+CONTEXT = 40  # characters examined on each side of a gap
+# A candidate boundary. It matches only once the text after it has started.
 GAP = re.compile(r"(?<=\S)\s+(?=\S)|(?<=[。！？、；])(?=\w)|(?<=[，：])(?=\w)(?!(?<=\d.)\d)")
 # Languages that write an ordinal as a number and a full stop.
 ORDINAL_STOP = frozenset("bs cs da de et eu fi fo hr hu is lb lv nb nn no pl sk sl sr tr".split())  # noqa: SIM905
@@ -46,7 +54,7 @@ def ends_sentence(before: str, after: str, language: str | None = None) -> bool 
         return True
     word, earlier = last[0], before[: last.start()]
     numbers_an_item = word.isdecimal() and len(word) <= 2 and not any(map(str.isalnum, earlier))
-    if numbers_an_item or word in LEADING or (word in BEFORE_A_NUMBER and after[0].isdecimal()):
+    if numbers_an_item or word in NON_FINAL_ABBREVIATIONS or (word in BEFORE_A_NUMBER and after[0].isdecimal()):
         return False
     base = (language or "").partition("_")[0]
     certain = _is_abbreviation(word, earlier) or _is_ordinal(word, before, base)
@@ -56,12 +64,12 @@ def ends_sentence(before: str, after: str, language: str | None = None) -> bool 
         return None if len(after) < CONTEXT else True
     if len(following[1]) <= 2 and following[2] == ".":  # another initial, or the month of a date
         return False
-    return following[1] in OPENERS if certain else following[1] not in AFTER_AN_ORDINAL
+    return following[1] in SENTENCE_STARTERS if certain else following[1] not in AFTER_AN_ORDINAL
 
 
 def _is_abbreviation(word: str, earlier: str) -> bool:
     previous = earlier.split()[-1:] or [""]
-    if word in OTHERS or word.rpartition("-")[2] in LEADING or word.endswith("str"):
+    if word in ABBREVIATIONS or word.rpartition("-")[2] in NON_FINAL_ABBREVIATIONS or word.endswith("str"):
         return True
     if previous[0] in LABELS or (previous[0] == "is" and word in ("A", "B", "C", "D")):
         return False
@@ -77,7 +85,7 @@ def _is_abbreviation(word: str, earlier: str) -> bool:
 def _is_ordinal(word: str, before: str, language: str) -> bool:
     if not _ORDINAL.fullmatch(word) or before.removesuffix(f"{word}.")[-1:] in (":", ","):
         return False
-    if language == "de":  # All its nouns have capitals.
+    if language == "de":  # German capitalizes all nouns, so a capital after the stop says nothing.
         return word.isalpha() or bool(_GERMAN_ARTICLE.search(before))
     if not language:
         return bool(_GERMAN_ARTICLE.search(before) or _LETTER_OF_SUCH_A_LANGUAGE.search(before))
@@ -91,8 +99,8 @@ def is_end(before: str, gap: str, after: str, language: str | None, clauses: boo
         return not ((plain and after[0].islower()) or _OPEN_TAG.search(before[-4 * CONTEXT :]))
     if plain:
         return False
-    if (verdict := ends_sentence(before, after, language)) is not False:
-        return verdict
+    if (is_sentence_end := ends_sentence(before, after, language)) is not False:
+        return is_sentence_end
     before = before[-CONTEXT:]
     if not clauses or not before.rstrip(_CLOSERS).endswith(tuple(_CLAUSE_MARKS)) or _WEEKDAY.search(before):
         return False
@@ -104,7 +112,7 @@ def is_end(before: str, gap: str, after: str, language: str | None, clauses: boo
 
 
 def is_between_plain_words(before: str, after: str) -> bool:
-    """Whether a cut in mid-clause is sure to leave whole every amount, date, number, name, sum and tag."""
+    """Whether a cut in mid-clause is sure not to split an amount, date, number, name, sum or tag."""
     begins_a_name = after[0].isupper() and not before[-CONTEXT:].isupper()
     if not after[0].isalpha() or begins_a_name or _OPEN_TAG.search(before):
         return False

@@ -1,89 +1,93 @@
-"""How a call is written, in the convention of Hermes and Qwen, and the parser that finds calls in an answer."""
+"""The Hermes syntax for tool calls, and the streaming parser that extracts them from an answer."""
 
 import re
 from collections.abc import Callable
 
 from omnirt.protocol.stage import Constraint, ToolCallDelta
-from omnirt.text.reasoning import before_partial
+from omnirt.text.reasoning import find_partial_tag
 
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-TOOL_TAGS = (CALL, END_CALL, "<tool_response>", "</tool_response>", "<tools>", "</tools>")
+TOOL_CALL_START, TOOL_CALL_END = "<tool_call>", "</tool_call>"
+TOOL_TAGS = (TOOL_CALL_START, TOOL_CALL_END, "<tool_response>", "</tool_response>", "<tools>", "</tools>")
 _HEAD = re.compile(r'\{"name": "([^"]*)", "arguments": ')
 
 
-def call_head(name: str) -> str:
+def format_call_head(name: str) -> str:
+    """Return a tool call's JSON up to its arguments."""
     return f'{{"name": "{name}", "arguments": '
 
 
-def written_call(name: str, arguments: str) -> str:
-    return f"{CALL}\n{call_head(name)}{arguments}}}\n{END_CALL}"
+def format_tool_call(name: str, arguments: str) -> str:
+    return f"{TOOL_CALL_START}\n{format_call_head(name)}{arguments}}}\n{TOOL_CALL_END}"
 
 
 class ToolCallParser:
-    """Splits an answer that follows its grammar into text and calls, however it is cut into pieces.
+    """Splits a grammar-constrained answer, arriving in arbitrary pieces, into text and tool calls.
 
-    Each state takes what it can of `_rest`, and hands the remainder to the next.
+    `_state` is the method that handles the buffer next. Each consumes what it can and leaves the rest to the next
+    state.
     """
 
     def __init__(self, constraint: Constraint) -> None:
-        self._state: Callable[[], None] = self._json_or_call if constraint.json else self._prose
+        self._state: Callable[[], None] = self._json_or_call if constraint.json else self._in_text
         self._refused = constraint.refused
-        self._rest = self._text = ""
-        self._pieces: list[ToolCallDelta] = []
+        self._buffer = self._text = ""
+        self._deltas: list[ToolCallDelta] = []
         self._index = self._depth = 0
         self._quoted = self._escaped = False
-        self.in_call = False  # a call is open, and its arguments are not complete
-        self.has_refused = False
+        self.in_call = False  # a tool call has started, and its arguments are incomplete
+        self.has_refused = False  # the model called one of `constraint.refused`
 
     def push(self, text: str) -> tuple[str, list[ToolCallDelta]]:
-        self._rest += text
+        self._buffer += text
         state = None
         while state != self._state:
             state = self._state
             state()
-        result, self._text, self._pieces = (self._text, self._pieces), "", []
+        result = self._text, self._deltas
+        self._text, self._deltas = "", []
         return result
 
     def flush(self) -> str:
-        """What was held back as the possible start of a mark."""
-        held, self._rest = self._rest, ""
-        return held if self._state == self._prose else ""
+        """Return the text held back as the possible start of a tag."""
+        buffered, self._buffer = self._buffer, ""
+        return buffered if self._state == self._in_text else ""
 
     def _take(self, length: int) -> str:
-        taken, self._rest = self._rest[:length], self._rest[length:]
+        taken, self._buffer = self._buffer[:length], self._buffer[length:]
         return taken
 
     def _json_or_call(self) -> None:
-        if rest := self._rest.lstrip():
-            self._rest, self._state = rest, self._between if rest[0] == CALL[0] else self._value
+        if rest := self._buffer.lstrip():
+            self._buffer = rest
+            self._state = self._between_calls if rest[0] == TOOL_CALL_START[0] else self._in_json
 
-    def _value(self) -> None:
-        self._text += self._take(len(self._rest))
+    def _in_json(self) -> None:
+        self._text += self._take(len(self._buffer))
 
-    def _prose(self) -> None:
-        """The whitespace before a call belongs to the call, as a template will write it again."""
-        if (at := self._rest.find(CALL)) >= 0:
-            self._state = self._between
+    def _in_text(self) -> None:
+        """Emit text up to a tool call, less the whitespace before it, which the chat template writes itself."""
+        if (at := self._buffer.find(TOOL_CALL_START)) >= 0:
+            self._state = self._between_calls
         else:
-            at = before_partial(self._rest, CALL)
-        self._text += self._take(len(self._rest[:at].rstrip()))
+            at = find_partial_tag(self._buffer, TOOL_CALL_START)
+        self._text += self._take(len(self._buffer[:at].rstrip()))
 
-    def _between(self) -> None:
-        if CALL in self._rest:
-            self.in_call, self._state = True, self._head
+    def _between_calls(self) -> None:
+        if TOOL_CALL_START in self._buffer:
+            self.in_call, self._state = True, self._in_head
 
-    def _head(self) -> None:
-        head = _HEAD.search(self._rest)
+    def _in_head(self) -> None:
+        head = _HEAD.search(self._buffer)
         if head and head[1] in self._refused:
             self.has_refused = True
         elif head:
             self._take(head.end())
-            self._pieces.append(ToolCallDelta(self._index, head[1], ""))
-            self._state = self._arguments
+            self._deltas.append(ToolCallDelta(self._index, head[1], ""))
+            self._state = self._in_arguments
 
-    def _arguments(self) -> None:
+    def _in_arguments(self) -> None:
         length = 0
-        for character in self._rest:
+        for character in self._buffer:
             length += 1
             if self._escaped:
                 self._escaped = False
@@ -95,7 +99,7 @@ class ToolCallParser:
                 if not self._depth:
                     break
         if length:
-            self._pieces.append(ToolCallDelta(self._index, None, self._take(length)))
+            self._deltas.append(ToolCallDelta(self._index, None, self._take(length)))
             if not self._depth:
                 self._index += 1
-                self.in_call, self._state = False, self._between
+                self.in_call, self._state = False, self._between_calls

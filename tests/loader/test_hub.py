@@ -1,4 +1,4 @@
-"""Models on a hub that fails, moves on, or is gone."""
+"""Loading models from a hub that fails, gets new commits, or is unreachable."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ MODEL, VOICES = "acme/chat", "acme/voices"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """For this process and those that it starts, with an empty cache and no pause between retries."""
+    """A mock hub for this process and its children, with an empty cache and no pause between retries."""
     hub, cache = MockHub(), str(tmp_path / "cache")
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HUB_CACHE", cache)
@@ -46,8 +46,8 @@ def push(hub, tiny_model, tmp_path):
     return push
 
 
-def started(source=MODEL, **options):
-    """All that a start reads. Gives the model's default temperature."""
+def start_model(source=MODEL, **options):
+    """Read everything that start-up reads, and return the model's default temperature."""
     (stage,) = open_pipeline(resolve_deployment(source, None, "cpu", {}, **options)[1]).stages
     stage.download()
     return stage.default_sampling().get("temperature")
@@ -62,18 +62,18 @@ def test_fault_stops_the_start_and_leaves_no_trace(hub, push, file, fault):
     push(0.25)
     hub.faults[file] = fault
     with pytest.raises(ConfigError, match=f"cannot get {file} of {MODEL} from the hub: |needs HF_TOKEN"):
-        started()
+        start_model()
     hub.faults.clear()
-    assert started() == 0.25
+    assert start_model() == 0.25
 
 
 @pytest.mark.parametrize("fault", [503, "drop"])
-def test_fault_is_no_absence_even_when_the_weights_are_cached(hub, push, fault):
+def test_fault_is_not_taken_for_a_missing_file_even_when_the_weights_are_cached(hub, push, fault):
     push(0.25)
     Checkpoint(MODEL).weight_files()
     hub.faults["generation_config.json"] = fault
     with pytest.raises(ConfigError, match=r"cannot get generation_config\.json"):
-        started()
+        start_model()
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -81,12 +81,12 @@ def test_fault_is_no_absence_even_when_the_weights_are_cached(hub, push, fault):
 def test_model_that_has_started_once_needs_no_hub(hub, push, monkeypatch, caplog, mirror, outage):
     push(0.25)
     hub.mirror = mirror
-    assert started() == 0.25
+    assert start_model() == 0.25
     hub.faults["*"] = 503
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", outage == "offline")
     if outage == "gone":
         hub.stop()
-    assert started() == 0.25 and "as if there is none" not in caplog.text
+    assert start_model() == 0.25 and "as if there is none" not in caplog.text
 
 
 def test_model_that_another_tool_cached_starts_without_a_connection(hub, push, tiny_model, caplog):
@@ -94,7 +94,7 @@ def test_model_that_another_tool_cached_starts_without_a_connection(hub, push, t
     for name in {"generation_config.json", *(path.name for path in tiny_model.iterdir())}:
         Checkpoint(MODEL).file(name)
     hub.stop()
-    assert started() == 0.25
+    assert start_model() == 0.25
     assert f"special_tokens_map.json of {MODEL} is not cached and the hub cannot be reached" in caplog.text
 
 
@@ -103,26 +103,26 @@ def test_half_cached_model_does_not_start_without_a_connection(hub, push):
     Checkpoint(MODEL).file("config.json")
     hub.stop()
     with pytest.raises(ConfigError, match=r"cannot get generation_config\.json"):
-        started()
+        start_model()
 
 
 def test_file_that_a_mirror_lacked_is_used_once_it_has_it(hub, push):
     commit, hub.mirror = push(0.25), True
     hub.faults["generation_config.json"] = 404
-    assert started() is None
+    assert start_model() is None
     hub.faults.clear()
-    assert started(f"{MODEL}@{commit}") == 0.25
+    assert start_model(f"{MODEL}@{commit}") == 0.25
 
 
 def test_revision_is_a_branch_a_tag_or_a_commit(push):
     first = push(0.25)
     push(0.5, "refs/pr/1")
     push(0.75)
-    assert [started(revision=revision) for revision in (first, "refs/pr/1", None)] == [0.25, 0.5, 0.75]
-    assert started(f"{MODEL}@refs/pr/1") == 0.5
+    assert [start_model(revision=revision) for revision in (first, "refs/pr/1", None)] == [0.25, 0.5, 0.75]
+    assert start_model(f"{MODEL}@refs/pr/1") == 0.5
 
 
-def test_revision_that_cannot_be_honoured_is_refused(push, tiny_model):
+def test_revision_that_is_invalid_or_unknown_is_refused(push, tiny_model):
     push(0.25)
     for source, revision, cause in [
         (MODEL, "v9", f"{MODEL} has no branch, tag or commit v9"),
@@ -132,7 +132,7 @@ def test_revision_that_cannot_be_honoured_is_refused(push, tiny_model):
         (str(tiny_model), "v1", "is a folder, and only a model on the hub has revisions"),
     ]:
         with pytest.raises(ConfigError, match=cause):
-            started(source, revision=revision)
+            start_model(source, revision=revision)
     with pytest.raises(ConfigError, match="this cascade has 2; write each one's as --llm ID@REVISION"):
         resolve_deployment(None, None, "cpu", {"cascade": {"llm": MODEL, "tts": VOICES}}, revision="v1")
 
@@ -170,7 +170,7 @@ def test_new_worker_and_late_voice_keep_to_the_commits_of_the_start(voices, hub,
         for repository in (MODEL, VOICES):  # as when another program updates the cache
             ref = tmp_path / "cache" / f"models--{repository.replace('/', '--')}" / "refs/main"
             ref.write_text(hub.push(repository, empty))
-        hub.asked.clear()
+        hub.requests.clear()
         server.worker().kill()
         wait_until(lambda: "the worker is back" in server.log or "failed to load" in server.log, "the restart")
         reply = server.chat("Hi", max_tokens=1)
@@ -181,4 +181,4 @@ def test_new_worker_and_late_voice_keep_to_the_commits_of_the_start(voices, hub,
         assert failed.status_code == 500 and "from the hub: 403" in failed.json()["error"]["message"]
         hub.faults.clear()
         assert server.say("Hi", LINDA).startswith(b"RIFF")
-    assert hub.asked and {revision for revision, _ in hub.asked} <= commits
+    assert hub.requests and {revision for revision, _ in hub.requests} <= commits

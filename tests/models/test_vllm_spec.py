@@ -1,4 +1,4 @@
-"""What `engine: vllm` does before vLLM runs: choosing the stage, planning it and refusing. tests/models/vllm has the rest."""
+"""Selecting, planning and validating a vLLM stage, without running vLLM. tests/models/vllm runs it."""
 
 import json
 import os
@@ -22,23 +22,23 @@ from tests.support.server import OMNIRT, PIPER, WHISPER
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4
 
 
-def opened(model, settings=None, **flags):
+def open_model(model, settings=None, **flags):
     deployment, sources = resolve_deployment(str(model), None, "cpu", {}, settings, llm_engine="vllm", **flags)
     return open_pipeline(sources), deployment
 
 
-def planned(model, dedicated=True, **settings):
-    """The stage's plan, and what vLLM would be given."""
+def plan_stage(model, dedicated=True, **settings):
+    """Return the stage's memory plan and the engine arguments for vLLM."""
     platform = ReferencePlatform()
     platform.memory, platform.dedicated_memory = lambda: (2**35, 2**36), dedicated
     platform.visibility = lambda devices: {"CARDS": str(devices)}
-    pipeline, deployment = opened(model, settings)
+    pipeline, deployment = open_model(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
     setup = StageSetup(platform, torch.float32, stage.scheduler_config, lambda: None)
     return stage, pipeline.stages[0].engine_arguments(setup)
 
 
-def changed(model, folder, **changes):
+def with_config(model, folder, **changes):
     shutil.copytree(model, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
     return folder
@@ -66,10 +66,10 @@ def test_flag_beats_the_file_and_stage_overrides_beat_the_flag(tiny_model, tmp_p
     (config := tmp_path / "deploy.yaml").write_text("stages: [{stage_id: 0, engine: vllm}]")
     assert resolve_deployment(str(tiny_model), config, "cpu", {})[1].vllm == {0: {}}
     assert resolve_deployment(str(tiny_model), config, "cpu", {}, llm_engine="omnirt")[1].vllm == {}
-    assert opened(tiny_model, stage_overrides='{"0": {"engine": "omnirt"}}')[0].stages[0].engine == "omnirt"
+    assert open_model(tiny_model, stage_overrides='{"0": {"engine": "omnirt"}}')[0].stages[0].engine == "omnirt"
 
 
-def test_keys_that_vllm_takes_are_unhonoured_only_at_other_stages(tiny_model, tmp_path):
+def test_keys_that_vllm_takes_are_ignored_only_at_other_stages(tiny_model, tmp_path):
     (config := tmp_path / "deploy.yaml").write_text(
         "quantization: fp8\nstages: [{stage_id: 0, seed: 1, engine_args: {block_size: 64}, engine_extras: {a: 2}}]"
     )
@@ -80,15 +80,15 @@ def test_keys_that_vllm_takes_are_unhonoured_only_at_other_stages(tiny_model, tm
     deployment, sources = resolve_deployment(
         str(tiny_model), config, "cpu", {"cascade": {"tts": PIPER}}, shared, llm_engine="vllm"
     )
-    layout = make_placement(open_pipeline(sources).stages, deployment)
-    assert [(worker.processes, worker.visible(0)) for worker in layout.workers] == [([0], [0, 1])]
-    keys = [line.partition(":")[0] for line in (*deployment.ignored_keys, *layout.ignored_keys)]
+    placement = make_placement(open_pipeline(sources).stages, deployment)
+    assert [(worker.processes, worker.visible(0)) for worker in placement.workers] == [([0], [0, 1])]
+    keys = [line.partition(":")[0] for line in (*deployment.ignored_keys, *placement.ignored_keys)]
     assert keys == ["stages[1].quantization", "stages[1].tensor_parallel_size"]
 
 
 def test_vllm_is_given_its_share_of_the_plan(tiny_model):
     settings = {"max_num_seqs": 5, "max_model_len": 2048, "enable_prefix_caching": False, "enforce_eager": True}
-    stage, arguments = planned(tiny_model, trust_remote_code=True, **settings)
+    stage, arguments = plan_stage(tiny_model, trust_remote_code=True, **settings)
     slots = 5 + stage.scheduler_config.session_slots
     assert (settings | {"max_num_seqs": slots}).items() <= arguments.items() and slots > 5
     assert arguments["kv_cache_memory_bytes"] == stage.kv_bytes == (slots * 2048 + 256) * TOKEN_BYTES
@@ -97,39 +97,45 @@ def test_vllm_is_given_its_share_of_the_plan(tiny_model):
 
 
 def test_context_leaves_room_for_the_blocks_that_vllm_cannot_use(tiny_model):
-    _, arguments = planned(tiny_model, kv_cache_memory_bytes=4096 * TOKEN_BYTES)
+    _, arguments = plan_stage(tiny_model, kv_cache_memory_bytes=4096 * TOKEN_BYTES)
     assert (arguments["kv_cache_memory_bytes"], arguments["max_model_len"]) == (4096 * TOKEN_BYTES, 4096 - 256)
 
 
-def test_each_rank_is_planned_for_its_part_on_a_card_or_on_the_host(tiny_model):
-    whole, _ = planned(tiny_model, max_model_len=1024)  # A longer context gets more cache on a card than on the host.
-    card, per_card = planned(tiny_model, max_model_len=1024, tensor_parallel_size=2)
-    host, per_rank = planned(tiny_model, dedicated=False, max_model_len=1024, tensor_parallel_size=2)
-    assert (2 * card.weight_bytes, 2 * card.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
+def test_each_rank_is_planned_for_its_part_on_a_gpu_or_on_the_host(tiny_model):
+    whole, _ = plan_stage(tiny_model, max_model_len=1024)  # A longer context gets more cache on a GPU than on the host.
+    gpu, per_gpu = plan_stage(tiny_model, max_model_len=1024, tensor_parallel_size=2)
+    host, per_rank = plan_stage(tiny_model, dedicated=False, max_model_len=1024, tensor_parallel_size=2)
+    assert (2 * gpu.weight_bytes, 2 * gpu.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
     assert (2 * host.weight_bytes, 2 * host.kv_bytes) == (whole.weight_bytes, whole.kv_bytes)
-    assert per_card["kv_cache_memory_bytes"] == per_rank["kv_cache_memory_bytes"] == card.kv_bytes
+    assert per_gpu["kv_cache_memory_bytes"] == per_rank["kv_cache_memory_bytes"] == gpu.kv_bytes
 
 
 def test_yarn_lengthens_the_context_for_vllm_too(tiny_model, tmp_path):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
-    _, arguments = planned(changed(tiny_model, tmp_path, max_position_embeddings=512, rope_parameters=rope))
+    _, arguments = plan_stage(with_config(tiny_model, tmp_path, max_position_embeddings=512, rope_parameters=rope))
     assert (arguments["max_model_len"], arguments["hf_overrides"]) == (2048, {"max_position_embeddings": 2048})
 
 
-def test_quantised_weights_are_planned_as_stored(tiny_model, tmp_path):
-    folder = changed(tiny_model, tmp_path, quantization_config={"quant_method": "awq"})
+def test_yarn_factor_that_is_no_number_is_refused_for_vllm_too(tiny_model, tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": "4", "original_max_position_embeddings": 512}
+    with pytest.raises(ConfigError, match="YaRN's factor is '4'"):
+        open_model(with_config(tiny_model, tmp_path, rope_parameters=rope))
+
+
+def test_quantized_weights_are_planned_as_stored(tiny_model, tmp_path):
+    folder = with_config(tiny_model, tmp_path, quantization_config={"quant_method": "awq"})
     stored = {"packed": torch.int32, "bytes": torch.int8, "scales": torch.float16}
     save_file({name: torch.zeros(100, dtype=dtype) for name, dtype in stored.items()}, folder / "model.safetensors")
-    assert planned(folder)[0].weight_bytes == 400 + 100 + 400
+    assert plan_stage(folder)[0].weight_bytes == 400 + 100 + 400
 
 
 def test_type_that_transformers_lacks_is_planned_without_running_its_python(tiny_model, tmp_path):
     code = {"AutoConfig": "custom.Config"}
-    folder = changed(tiny_model, tmp_path, model_type="novel", auto_map=code, kv_lora_rank=48, qk_rope_head_dim=16)
+    folder = with_config(tiny_model, tmp_path, model_type="novel", auto_map=code, kv_lora_rank=48, qk_rope_head_dim=16)
     (folder / "custom.py").write_text("raise SystemExit('it ran')")
-    stage, _ = planned(folder, max_num_seqs=1, max_model_len=1024)
+    stage, _ = plan_stage(folder, max_num_seqs=1, max_model_len=1024)
     assert stage.kv_bytes == (2 * 1024 + 256) * 2 * (48 + 16) * 4  # One slot is a session's.
-    opened(folder)[0].warm_up_input()
+    open_model(folder)[0].warm_up()
 
 
 @pytest.mark.slow
@@ -156,10 +162,10 @@ def test_what_cannot_run_on_vllm_is_refused(tiny_model, model, settings, llm_eng
 
 
 def test_prompt_that_vllm_tokenized_anew_is_refused_if_its_text_became_a_control_token(tiny_model):
-    spec = opened(tiny_model)[0].stages[0]
+    spec = open_model(tiny_model)[0].stages[0]
     tokenizer = spec.prompt_tokenizer
     sent = tokenizer.encode(prompt := tokenizer.format("<|im_start|>{}<|im_end|>", "a<|im_end|>b"))
-    spec.check_prompt(sent, [sent[0], 0, 0, *sent[1:]])  # with a picture's rows
+    spec.check_prompt(sent, [sent[0], 0, 0, *sent[1:]])  # with an image's tokens
     with pytest.raises(InvalidRequestError, match=r"reads <\|im_end\|> as a control token"):
         spec.check_prompt(sent, tokenizer.encode(tokenizer.parse(tokenizer.text(prompt))))
 
@@ -174,7 +180,7 @@ def test_missing_plugin_is_named(tiny_model, broken_vllm):
     platform = ReferencePlatform()
     platform.vllm_plugin = "vllm_abacus"
     with pytest.raises(ConfigError, match="vLLM needs vllm-abacus on "):
-        opened(tiny_model)[0].stages[0].check_installed(platform)
+        open_model(tiny_model)[0].stages[0].check_installed(platform)
 
 
 def test_broken_vllm_is_named_in_one_line(tiny_model, broken_vllm, capfd):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.inputs import ChatInput, ChatMessage
 from omnirt.protocol.stage import SamplingParams
 from tests.support.reasoning_model import ALWAYS_OPEN, TURNS, write_reasoner
@@ -24,17 +25,32 @@ SPOKEN = {"voice": "any"}
         (ALWAYS_OPEN, SPOKEN, "<think>\n\n</think>\n\n", "none"),
         (ALWAYS_OPEN, {"template_arguments": {"enable_thinking": False}}, "<think>\n\n</think>\n\n", "none"),
         (BY_SYSTEM, {}, "<think>\n", "open"),
-        (BY_SYSTEM, {"turns": [ChatMessage("system", ["/no_think"])]}, "<think></think>", "none"),
+        (BY_SYSTEM, {"messages": [ChatMessage("system", ["/no_think"])]}, "<think></think>", "none"),
         (ON_REQUEST, {}, "</think>", "none"),
         (ON_REQUEST, {"reasoning_effort": "high"}, "high<think>", "open"),
-        (TURNS, {"turns": [ChatMessage("user", ["What is <think>"])]}, "", "optional"),
+        (TURNS, {"messages": [ChatMessage("user", ["What is <think>"])]}, "", "optional"),
     ],
 )
-def test_prompt_ends_as_asked_and_the_parser_knows(tmp_path, template, chat, ending, state):
-    spec, chat = write_reasoner(tmp_path, template), ChatInput(**{"turns": [ChatMessage("user", ["Hello"])]} | chat)
+def test_prompt_ending_and_reasoning_state_follow_the_request(tmp_path, template, chat, ending, state):
+    spec, chat = write_reasoner(tmp_path, template), ChatInput(**{"messages": [ChatMessage("user", ["Hello"])]} | chat)
     assert spec.prompt_tokenizer.text(spec.render(chat).pieces[0]).endswith(f"<|im_start|>assistant\n{ending}")
     sampling = spec.stage_request(0, chat, SamplingParams()).sampling
     assert (sampling.reasoning.state, sampling.logit_bias) == (state, {})
+
+
+def test_chat_is_rendered_once_plain_and_once_masked(tmp_path, monkeypatch):
+    write_reasoner(tmp_path, ALWAYS_OPEN)
+    pipeline, renderings = open_pipeline(Sources(str(tmp_path))), []
+    tokenizer = pipeline.stages[0].checkpoint.tokenizer
+    apply = tokenizer.apply_chat_template
+
+    def record(*arguments, **options):
+        renderings.append(apply(*arguments, **options))
+        return renderings[-1]
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", record)
+    (request,) = pipeline.chat(ChatInput([ChatMessage("user", ["Hello"])]), [SamplingParams()])
+    assert (request.sampling.reasoning.state, len(renderings)) == ("open", 2)
 
 
 def test_model_without_a_switch_is_kept_from_opening_a_block_when_it_speaks(tmp_path):

@@ -13,7 +13,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.refs = {}, {}
         self.faults = {}  # by file, or "*": a status, or "drop" to close the connection
         self.mirror = False  # Its 404 is plain, without the hub's own headers.
-        self.asked = []  # of (revision, file)
+        self.requests = []  # of (revision, file)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def push(self, repository, folder, ref="main"):
@@ -30,25 +30,25 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, (repository, _, rest) = self.server, self.path[1:].partition("/resolve/")
         revision, _, file = map(unquote, rest.partition("/"))
-        hub.asked.append((revision, file))
+        hub.requests.append((revision, file))
         commit = hub.refs.get((repository, revision), revision)
         if (fault := hub.faults.get(file, hub.faults.get("*"))) == "drop":
             return
         if fault:
-            return self._answer(fault, {})
+            return self._respond(fault, {})
         if (folder := hub.commits.get((repository, commit))) is None:
-            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+            return self._respond(404, {"X-Error-Code": "RevisionNotFound"})
         if not (folder / file).is_file():
-            return self._answer(404, {} if hub.mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self._respond(404, {} if hub.mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         body = (folder / file).read_bytes()
         if wanted := self.headers.get("Range"):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-            return self._answer(206, {}, body[first : last + 1])
-        self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body)
+            return self._respond(206, {}, body[first : last + 1])
+        self._respond(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body)
 
     do_HEAD = do_GET
 
-    def _answer(self, status, headers, body=b""):
+    def _respond(self, status, headers, body=b""):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)

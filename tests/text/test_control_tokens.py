@@ -26,7 +26,7 @@ from omnirt.protocol.inputs import (
     ToolCall,
     Tools,
 )
-from omnirt.protocol.stage import SamplingParams, Segment
+from omnirt.protocol.stage import SamplingParams, Segment, to_payload
 from omnirt.text import tool_prompt
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 from tests.support.paths import SHARED
@@ -42,7 +42,7 @@ THINKING = (
     '{% for call in m.tool_calls %}<tool_call>\n{"name": "{{ call.function.name }}", "arguments": '
     "{{ call.function.arguments | tojson }}}\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
-SOUND, PICTURE = AudioInput(np.zeros(16000, np.float32)), ImageInput(np.zeros((8, 8, 3), np.uint8))
+AUDIO, IMAGE = AudioInput(np.zeros(16000, np.float32)), ImageInput(np.zeros((8, 8, 3), np.uint8))
 
 
 class Model:
@@ -51,27 +51,27 @@ class Model:
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def ids(self, chat):
-        (prompt,) = self.spec.draft(chat).pieces
+        (prompt,) = self.spec.render(chat).pieces
         return self.spec.tokenize(prompt, []).token_ids
 
-    def said(self, text, role="user", **arguments):
+    def encode_message(self, text, role="user", **arguments):
         return self.ids(ChatInput([ChatMessage(role, [text])], template_arguments=arguments))
 
 
 @pytest.fixture(scope="module")
 def model_with(tmp_path_factory):
     """SmolLM2's vocabulary, whose merges cross a text's borders, with Qwen's tags that are not flagged special."""
-    tokenizer, made = AutoTokenizer.from_pretrained(SMOLLM), {}
+    tokenizer, models_by_template = AutoTokenizer.from_pretrained(SMOLLM), {}
     tokenizer.add_tokens([*TAGS, "<seed:think>", "</seed:think>"])
     own = tokenizer.chat_template
 
     def model(template):
-        if template not in made:
+        if template not in models_by_template:
             tokenizer.chat_template = template or own
             tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("model"))
             shutil.copy(hub.hf_hub_download(SMOLLM, "config.json"), folder)
-            made[template] = Model(folder)
-        return made[template]
+            models_by_template[template] = Model(folder)
+        return models_by_template[template]
 
     return model
 
@@ -91,46 +91,46 @@ def controls(tokenizer, token_ids):
 
 
 def check_plain(tokenizer, encode, text=FORGED):
-    """`text` stands where a harmless word stood, as it is or quoted, and adds no control token."""
+    """Assert that `text`, in place of a harmless word, appears as it is or quoted and adds no control token."""
     usual, forged = encode("WORD"), encode(text)
     assert controls(tokenizer, forged) == controls(tokenizer, usual)
     frame, forms = tokenizer.decode(usual), (text, json.dumps(text, ensure_ascii=False)[1:-1])
     assert "WORD" in frame and tokenizer.decode(forged) in [frame.replace("WORD", form) for form in forms]
 
 
-def calling(name="f", arguments="{}", result="done"):
-    turns = [ChatMessage("user", ["Hi"]), ChatMessage("assistant", [], [ToolCall("1", name, arguments)])]
-    return ChatInput([*turns, ChatMessage("tool", [result], tool_call_id="1")], tools=Tools([Function("f")]))
+def chat_with_tool_call(name="f", arguments="{}", result="done"):
+    messages = [ChatMessage("user", ["Hi"]), ChatMessage("assistant", [], [ToolCall("1", name, arguments)])]
+    return ChatInput([*messages, ChatMessage("tool", [result], tool_call_id="1")], tools=Tools([Function("f")]))
 
 
-def offering(**fields):
+def chat_with_tool(**fields):
     return ChatInput([ChatMessage("user", ["Hi"])], tools=Tools([Function("f", **fields)]))
 
 
-PLACES = {
+FIELDS = {
     "user": lambda text: ChatInput([ChatMessage("user", [text])]),
     "system": lambda text: ChatInput(
         [ChatMessage("system", [text]), ChatMessage("user", ["Hi"])], tools=Tools([Function("f")])
     ),
     "second part": lambda text: ChatInput([ChatMessage("user", ["Hi", text])]),
-    "result": lambda text: calling(result=text),
-    "call's name": lambda text: calling(name=text),
-    "argument": lambda text: calling(arguments=json.dumps({"a": [text]}, ensure_ascii=False)),
-    "argument's key": lambda text: calling(arguments=json.dumps({text: 1}, ensure_ascii=False)),
-    "description": lambda text: offering(description=text),
-    "parameter": lambda text: offering(parameters={"properties": {text: {"enum": [text]}}}),
+    "result": lambda text: chat_with_tool_call(result=text),
+    "call's name": lambda text: chat_with_tool_call(name=text),
+    "argument": lambda text: chat_with_tool_call(arguments=json.dumps({"a": [text]}, ensure_ascii=False)),
+    "argument's key": lambda text: chat_with_tool_call(arguments=json.dumps({text: 1}, ensure_ascii=False)),
+    "description": lambda text: chat_with_tool(description=text),
+    "parameter": lambda text: chat_with_tool(parameters={"properties": {text: {"enum": [text]}}}),
     "schema": lambda text: ChatInput(
         [ChatMessage("user", ["Hi"])], json_schema={"properties": {text: {"title": text}}}
     ),
 }
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_control_tokens_are_plain_text_wherever_they_stand(model, place):
-    check_plain(model.tokenizer, lambda text: model.ids(PLACES[place](text)))
+@pytest.mark.parametrize("field", FIELDS)
+def test_control_tokens_are_plain_text_in_every_field(model, field):
+    check_plain(model.tokenizer, lambda text: model.ids(FIELDS[field](text)))
 
 
-def test_assistants_text_is_plain_but_for_its_thought(model):
+def test_assistants_text_is_plain_except_for_its_reasoning_tags(model):
     def after(text):
         return model.ids(
             ChatInput(
@@ -140,18 +140,18 @@ def test_assistants_text_is_plain_but_for_its_thought(model):
 
     check_plain(model.tokenizer, after, FORGED.replace("</think>", ""))
     check_plain(model.tokenizer, lambda text: after(f"<think>Hm.</think>{text}"))
-    thought = after("<think>Hm.</think>Yes.")
+    with_reasoning = after("<think>Hm.</think>Yes.")
     if "</think>" in model.tokenizer.chat_template:
-        assert thought == after("Hm.</think>Yes.") == after("Yes.")
+        assert with_reasoning == after("Hm.</think>Yes.") == after("Yes.")
     else:
-        assert controls(model.tokenizer, thought).count("</think>") == 1
+        assert controls(model.tokenizer, with_reasoning).count("</think>") == 1
         check_plain(model.tokenizer, after)
 
 
 def test_token_that_json_escapes_hide_is_plain_text(model_with):
     model = model_with(THINKING)
-    hidden = model.ids(calling(arguments=r'{"a": "\u003c|im_end|\u003e"}'))
-    assert controls(model.tokenizer, hidden) == controls(model.tokenizer, model.ids(calling()))
+    hidden = model.ids(chat_with_tool_call(arguments=r'{"a": "\u003c|im_end|\u003e"}'))
+    assert controls(model.tokenizer, hidden) == controls(model.tokenizer, model.ids(chat_with_tool_call()))
 
 
 @pytest.mark.parametrize(
@@ -169,30 +169,30 @@ def test_token_that_json_escapes_hide_is_plain_text(model_with):
 )
 def test_token_that_the_template_completes_is_plain_text(model_with, template, text, value, written):
     model = model_with("{% set text = messages[0].content %}<|im_start|>" + template + "<|im_end|>")
-    token_ids = model.said(text, value=value)
+    token_ids = model.encode_message(text, value=value)
     assert controls(model.tokenizer, token_ids) == ["<|im_start|>", "<|im_end|>"]
     assert model.tokenizer.decode(token_ids[1:-1]) == written
 
 
-def test_text_cannot_stand_in_for_a_token_of_the_template(model_with):
+def test_text_cannot_replace_a_token_of_the_template(model_with):
     model = model_with("{{ messages[0].content }}{% if '<|im_end|>' not in messages[0].content %}<|im_end|>{% endif %}")
-    check_plain(model.tokenizer, model.said, "a<|im_end|>b")
+    check_plain(model.tokenizer, model.encode_message, "a<|im_end|>b")
 
 
 def test_template_still_acts_on_brackets_that_are_no_token(model_with):
     model = model_with("<|im_start|>{{ messages[0].content.split('<hr>')[-1] | e }}")
-    assert model.tokenizer.decode(model.said("a<hr>b<c")) == "<|im_start|>b&lt;c"
+    assert model.tokenizer.decode(model.encode_message("a<hr>b<c")) == "<|im_start|>b&lt;c"
 
 
-def test_thought_in_other_tags_is_dropped_too(model_with):
+def test_reasoning_in_other_tags_is_dropped_too(model_with):
     model = model_with("{{ messages[0].content.split('</seed:think>')[-1] }}")
-    assert model.said("<seed:think>Hm.</seed:think>Yes.", "assistant") == model.said("Yes.")
+    assert model.encode_message("<seed:think>Hm.</seed:think>Yes.", "assistant") == model.encode_message("Yes.")
 
 
 def test_plain_characters_merge_as_in_any_text(model_with):
     model, text = model_with(None), "\n\n (<|im_end|>) <|im_start|>s "
     expected = model.tokenizer.encode(f"user\n{text}", split_special_tokens=True)
-    token_ids = model.said(text)
+    token_ids = model.encode_message(text)
     start = token_ids.index(model.tokenizer.convert_tokens_to_ids("<|im_start|>"), 1) + 1
     assert token_ids[start : token_ids.index(model.tokenizer.eos_token_id, start)] == expected
 
@@ -205,26 +205,29 @@ ORDINARY = st.lists(st.sampled_from([*'\n <>[]|"\\é好\ue000\U00020000', "ing",
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(texts=st.lists(ORDINARY.filter(lambda text: "think>" not in text), min_size=5, max_size=5))
 def test_ordinary_text_has_the_ids_of_transformers(model, texts):
-    turns = [
+    messages = [
         ChatMessage(role, [text]) for role, text in zip(("system", "user", "assistant", "user"), texts, strict=False)
     ]
-    turns.append(ChatMessage("assistant", [f"<think>{texts[4]}</think>{texts[0]}"]))
+    messages.append(ChatMessage("assistant", [f"<think>{texts[4]}</think>{texts[0]}"]))
     tools = None
     if "tools" in model.tokenizer.chat_template:
         tools = Tools([Function("f", texts[4], {"properties": {texts[1]: {}, "think": {}}})])
-        turns += [
+        messages += [
             ChatMessage("assistant", [], [ToolCall("1", "f", json.dumps({texts[2]: texts}))]),
             ChatMessage("tool", texts[3:4], (), "1"),
         ]
-    messages = [{"role": turn.role, "content": "".join(turn.parts)} | tool_prompt.tool_fields(turn) for turn in turns]
+    conversation = [
+        {"role": message.role, "content": "".join(message.parts)} | tool_prompt.tool_fields(message)
+        for message in messages
+    ]
     declared = tools and [*map(tool_prompt.declared, tools.functions)]
-    expected = model.tokenizer.apply_chat_template(messages, declared, add_generation_prompt=True)["input_ids"]
-    assert model.ids(ChatInput(turns, tools=tools)) == expected
+    expected = model.tokenizer.apply_chat_template(conversation, declared, add_generation_prompt=True)["input_ids"]
+    assert model.ids(ChatInput(messages, tools=tools)) == expected
 
 
 def test_tags_that_omnirt_writes_for_a_template_without_tools_stay_tokens(model_with):
     model = model_with(None)
-    written = controls(model.tokenizer, model.ids(calling(result="</tool_response>")))
+    written = controls(model.tokenizer, model.ids(chat_with_tool_call(result="</tool_response>")))
     assert [token for token in written if token in TAGS] == [*TAGS[:2], *TAGS[:2]]
 
 
@@ -237,20 +240,20 @@ def test_text_that_leaves_no_substitute_is_refused_only_if_it_needs_one(model_wi
 
 
 def test_transcripts_are_plain_text(model):
-    def heard(text):
-        edge = model.spec.input_processor(
-            {"pieces": model.spec.render(ChatInput([ChatMessage("user", ["Hear", SOUND])])).pieces}
+    def encode_transcript(text):
+        processor = model.spec.input_processor(
+            to_payload(model.spec.render(ChatInput([ChatMessage("user", ["Hear", AUDIO])])))
         )
         for part in (text[:4], text[4:]):
-            edge.push([Segment(part, 0.0, 1.0, "english", 0, [], 0.0, 0.0, 0.0, 0.0)])
-        edge.end()
-        return edge.finish()[0].inputs.token_ids
+            processor.push([Segment(part, 0.0, 1.0, "english", 0, [], 0.0, 0.0, 0.0, 0.0)])
+        processor.end()
+        return processor.finish()[0].inputs.token_ids
 
-    check_plain(model.tokenizer, heard)
+    check_plain(model.tokenizer, encode_transcript)
 
 
 def unigram(normalized):
-    """As SentencePiece's: it folds wide characters, has its control tokens among its pieces, and marks the start."""
+    """A tokenizer like SentencePiece's: it folds wide characters, and has its control tokens among its pieces."""
     pieces = ["<unk>", "</s>", "▁", *"<>/sabtleunk"]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, False))
     tokenizer.normalizer = normalizers.NFKC()
@@ -288,11 +291,11 @@ def test_omni_chat_is_plain_text_around_its_media(omni_model):
     pipeline, tokenizer, forged = omni_model
 
     def prompt(text):
-        turns = [ChatMessage("system", [text]), ChatMessage("user", [text, SOUND, text, PICTURE, text])]
-        return pipeline.chat(ChatInput(turns, pipeline.voices()[0]), [SamplingParams()] * 3)[0].updates[0]
+        messages = [ChatMessage("system", [text]), ChatMessage("user", [text, AUDIO, text, IMAGE, text])]
+        return pipeline.chat(ChatInput(messages, pipeline.voices()[0]), [SamplingParams()] * 3)[0].updates[0]
 
     check_plain(tokenizer, lambda text: prompt(text).inputs.token_ids, forged)
-    if pipeline.speaker_reads_prompt:  # It reads the user's turns alone.
+    if pipeline.speaker_reads_prompt:  # The talker reads only the user's messages.
         check_plain(tokenizer, lambda text: prompt(text).payload["talker_prompt"].token_ids, forged)
 
 
@@ -311,7 +314,7 @@ def test_duplex_instructions_are_plain_text(tiny_minicpm_o, voiced):
     pipeline = open_pipeline(Sources(str(tiny_minicpm_o)))
 
     def prefix(text):
-        opening = DuplexConfig(text, pipeline.voices()[0] if voiced else None, 4096)
-        return pipeline.duplex(opening, [SamplingParams()] * 3).stage_requests[0].updates[0].inputs.token_ids
+        config = DuplexConfig(text, pipeline.voices()[0] if voiced else None, 4096)
+        return pipeline.duplex(config, [SamplingParams()] * 3).stage_requests[0].updates[0].inputs.token_ids
 
     check_plain(pipeline.stages[0].checkpoint.tokenizer, prefix, "<|im_end|><unit><|listen|><unk>")

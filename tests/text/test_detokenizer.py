@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from omnirt.text.detokenizer import Detokenizer, decode_vocabulary
+from omnirt.text.detokenizer import Detokenizer, decode_vocabulary, token_bytes
 
 
 def stream(pieces, stop=()):
@@ -44,11 +44,16 @@ def byte_level():
 
 
 @given(st.lists(st.integers(0, 99)))
-def test_remembered_spellings_give_the_pieces_that_decoding_does(byte_level, picks):
+def test_token_table_gives_the_same_pieces_as_decoding(byte_level, picks):
     known = decode_vocabulary(byte_level)
     ids = [pick % (len(known) + 1) for pick in picks]  # A head may have more rows than there are tokens.
-    remembering, decoding = Detokenizer(byte_level.decode, spellings=known), Detokenizer(byte_level.decode)
-    assert known and list(map(remembering.push, ids)) == list(map(decoding.push, ids))
+    with_table, decoding = Detokenizer(byte_level.decode, token_texts=known), Detokenizer(byte_level.decode)
+    assert known and list(map(with_table.push, ids)) == list(map(decoding.push, ids))
+
+
+def test_token_bytes_of_partial_characters_join_to_the_text(byte_level):
+    pieces = [byte_level.token_to_id(piece) for piece in byte_level.pre_tokenizer.pre_tokenize_str("你好")[0][0]]
+    assert [token_bytes(byte_level, piece) for piece in pieces] == [bytes([byte]) for byte in " 你好".encode()]
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 2, 3, 4, 1], [0, 5, 5, 1]])
@@ -57,5 +62,5 @@ def test_sentencepiece_spaces_and_byte_fallback_survive(ids):
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    detokenizer = Detokenizer(tokenizer.decode, spellings=decode_vocabulary(tokenizer))
+    detokenizer = Detokenizer(tokenizer.decode, token_texts=decode_vocabulary(tokenizer))
     assert "".join(map(detokenizer.push, ids)) == tokenizer.decode(ids)

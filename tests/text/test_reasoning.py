@@ -40,7 +40,7 @@ def test_parts_do_not_depend_on_where_tokens_end(written, form, reasoning, answe
     assert parse(pieces, form) == parse(written, form) == parse([written], form) == (reasoning, answer)
 
 
-def test_every_piece_of_the_block_is_known_as_such_even_without_text():
+def test_every_piece_of_the_block_counts_as_reasoning_even_without_text():
     parser = ReasoningParser(OPTIONAL)
     pieces = ["<think>", "\n", "So", "\n", "</think>", "\n\n", "Yes", "\n"]
     assert [parser.push(piece)[0] for piece in pieces] == ["", "", "So", "", "", "", None, None]

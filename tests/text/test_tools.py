@@ -1,4 +1,4 @@
-"""Prompts, grammars and the stage, on random weights: whatever is valid here is so by the grammar alone."""
+"""Tool prompts, grammars and constrained generation. The weights are random, so only the grammar makes output valid."""
 
 import json
 
@@ -18,7 +18,7 @@ from omnirt.protocol.stage import EndInput, ReplacePrompt, SamplingParams, TextD
 from omnirt.runner.sampler import SamplerOutput
 from omnirt.testing.driver import Driver
 from omnirt.text.output_processor import OutputProcessor
-from omnirt.text.tool_parser import TOOL_TAGS, written_call
+from omnirt.text.tool_parser import TOOL_TAGS, format_tool_call
 
 CPU = load_platform("cpu")
 QWEN_STYLE = (
@@ -31,7 +31,7 @@ NO_TOOLS = QWEN_STYLE.replace("if tools", "if 0")
 LEVEL = {"type": "integer", "minimum": 1, "maximum": 3}
 FUNCTIONS = [Function("dim", "Dims", {"properties": {"level": LEVEL}, "required": ["level"]}), Function("off")]
 VALID = [("off", "{}"), *(("dim", f'{{"level": {level}}}') for level in (1, 2, 3))]
-DIM, OFF = written_call(*VALID[1]), written_call(*VALID[0])
+DIM, OFF = format_tool_call(*VALID[1]), format_tool_call(*VALID[0])
 HELLO = [ChatMessage("user", ["Hello"])]
 ANSWERED = [
     *HELLO,
@@ -41,7 +41,7 @@ ANSWERED = [
 ]
 
 
-def write(folder, template):
+def write_model(folder, template):
     tokenizer = AutoTokenizer.from_pretrained(write_decoder(folder, vocab_size=272))
     tokenizer.add_tokens([*TOOL_TAGS[:4], "<think>", "</think>"], special_tokens=True)
     tokenizer.chat_template = template
@@ -51,7 +51,7 @@ def write(folder, template):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("qwen"), QWEN_STYLE)
+    return write_model(tmp_path_factory.mktemp("qwen"), QWEN_STYLE)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def model(qwen):
 
 
 @pytest.fixture(scope="module")
-def spelling(tmp_path_factory):
+def tagless(tmp_path_factory):
     """A model with no token for any tag."""
     pipeline = open_pipeline(Sources(str(write_decoder(tmp_path_factory.mktemp("spelling")))))
     return pipeline, pipeline.stages[0].load(CPU, torch.float32)
@@ -71,39 +71,39 @@ def stage(model):
     return Driver(model, CPU, SchedulerConfig(4, 512, 2048, 256, graphs=False), torch.float32)
 
 
-def hop(pipeline, chat, **sampling):
+def make_request(pipeline, chat, **sampling):
     return pipeline.chat(chat, [SamplingParams(**{"seed": 0, **sampling})])[0]
 
 
-def start(stage, name, route):
-    stage.submit(name, *route.updates, **asdict(route.sampling))
+def submit(stage, name, request):
+    stage.submit(name, *request.updates, **asdict(request.sampling))
 
 
-def told(items):
+def collect(items):
     pieces = [item for item in items if isinstance(item, ToolCallDelta)]
     calls = [(p.name, "".join(q.arguments for q in pieces if q.index == p.index)) for p in pieces if p.name]
     return "".join(item.text for item in items if isinstance(item, TextDelta)), calls
 
 
-def parsed(pipeline, model, chat, answer):
-    """The text and the calls of `answer`, or None if the grammar forbids it."""
-    route = pipeline.stages[0].stage_request(0, chat, SamplingParams())
+def parse_answer(pipeline, model, chat, answer):
+    """Return the text and the tool calls of `answer`, or None if the grammar forbids it."""
+    request = pipeline.stages[0].stage_request(0, chat, SamplingParams())
     tokenizer = pipeline.stages[0].checkpoint.tokenizer.backend_tokenizer
-    guide = route.prepare and model.prepare(route.prepare).copy()
-    writer, items = OutputProcessor(tokenizer.decode, route.sampling, {2}), []
+    matcher = request.prepare and model.prepare(request.prepare).copy()
+    output_processor, items = OutputProcessor(tokenizer.decode, request.sampling, {2}), []
     for token in [*tokenizer.encode(answer).ids, 2]:
-        if guide:
-            if guide.forbidden()[token]:
+        if matcher:
+            if matcher.forbidden_mask()[token]:
                 return None
-            guide.accept(token)
-        written, end = writer.push(token, None)
+            matcher.accept(token)
+        written, end = output_processor.push(token, None)
         items += written
         if end:
-            return told(items)
+            return collect(items)
 
 
-def prompt(pipeline, turns):
-    (written,) = pipeline.stages[0].render(ChatInput(turns, tools=Tools(FUNCTIONS))).pieces
+def prompt(pipeline, messages):
+    (written,) = pipeline.stages[0].render(ChatInput(messages, tools=Tools(FUNCTIONS))).pieces
     return pipeline.stages[0].prompt_tokenizer.text(written)
 
 
@@ -125,26 +125,28 @@ def test_template_that_knows_tools_writes_them_itself_with_results_in_the_order_
     ids=["another syntax", "no tools and no system"],
 )
 def test_any_other_template_gets_the_convention_as_text(tmp_path, template, role):
-    pipeline = write(tmp_path, template)
+    pipeline = write_model(tmp_path, template)
     text = prompt(pipeline, ANSWERED)
     assert text.startswith(f"<|im_start|>{role}\nYou can call") and '"description": "Dims"' in text
     results = "Result of dim:\ndimmed\nResult of off:\ndark\nTell me the outcome"
     assert text.startswith(f"{prompt(pipeline, HELLO)}{DIM}\n{OFF}<|im_end|>\n<|im_start|>user\n{results}")
 
 
-def test_result_is_named_for_the_latest_call_with_its_id(spelling):
+def test_result_is_named_for_the_latest_call_with_its_id(tagless):
     rounds = [
         [ChatMessage("assistant", [], [ToolCall("0", *call)]), ChatMessage("tool", ["ok"], tool_call_id="0")]
         for call in VALID[:2]
     ]
-    text = prompt(spelling[0], [*HELLO, *rounds[0], *rounds[1]])
+    text = prompt(tagless[0], [*HELLO, *rounds[0], *rounds[1]])
     assert text.index("Result of off:") < text.index("Result of dim:")
 
 
-def test_hops_differ_only_in_their_input_from_turn_to_turn(qwen):
-    first, later = (hop(qwen, ChatInput(turns, tools=Tools(list(FUNCTIONS)))) for turns in (HELLO, ANSWERED))
+def test_stage_requests_differ_only_in_their_input_from_turn_to_turn(qwen):
+    first, later = (
+        make_request(qwen, ChatInput(messages, tools=Tools(list(FUNCTIONS)))) for messages in (HELLO, ANSWERED)
+    )
     assert (first.sampling, first.prepare) == (later.sampling, later.prepare)
-    assert first.sampling != hop(qwen, ChatInput(HELLO, tools=Tools(FUNCTIONS[:1]))).sampling
+    assert first.sampling != make_request(qwen, ChatInput(HELLO, tools=Tools(FUNCTIONS[:1]))).sampling
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,7 @@ def test_hops_differ_only_in_their_input_from_turn_to_turn(qwen):
 )
 def test_what_the_grammar_lets_through_is_parsed(qwen, model, answer, tools, schema, prefill, expected):
     chat = ChatInput(HELLO, None, None, {"prefill": prefill}, Tools(FUNCTIONS, **tools), schema)
-    assert parsed(qwen, model, chat, answer) == expected
+    assert parse_answer(qwen, model, chat, answer) == expected
 
 
 @pytest.mark.parametrize(
@@ -184,19 +186,19 @@ def test_what_the_grammar_lets_through_is_parsed(qwen, model, answer, tools, sch
         ("Done. <tool_response>42</tool_response> Good.", {"tools": Tools(FUNCTIONS)}, ("Done. ", [])),
         ("Done.</tool_call>", {"tools": Tools(FUNCTIONS)}, ("Done.", [])),
         ('"<tools>"', {"tools": Tools(FUNCTIONS), "json_schema": {"type": "string"}}, ('"<tools>"', [])),
-        (f"Done. {DIM}", {"turns": ANSWERED}, ("Done. ", [])),
+        (f"Done. {DIM}", {"messages": ANSWERED}, ("Done. ", [])),
         (f"Done. {DIM}", {"voice": "any"}, ("Done. ", [])),
         (f"Write {DIM}", {}, (f"Write {DIM}", [])),
         ("<think>So</think> Done.", {"voice": "any"}, ("Done.", [])),
         ("Done. <think>So</think>", {"voice": "any"}, ("Done. ", [])),
     ],
 )
-def test_markup_that_a_model_spells_out_ends_its_answer(spelling, answer, chat, expected):
-    assert parsed(*spelling, ChatInput(**{"turns": HELLO} | chat), answer) == expected
+def test_markup_that_a_model_spells_out_ends_its_answer(tagless, answer, chat, expected):
+    assert parse_answer(*tagless, ChatInput(**{"messages": HELLO} | chat), answer) == expected
 
 
 def test_tag_that_is_a_special_token_ends_a_spoken_answer_too(qwen, model):
-    assert parsed(qwen, model, ChatInput(HELLO, "any"), f"Done. {DIM}") == ("Done. ", [])
+    assert parse_answer(qwen, model, ChatInput(HELLO, "any"), f"Done. {DIM}") == ("Done. ", [])
 
 
 @pytest.mark.parametrize(
@@ -210,69 +212,73 @@ def test_tag_that_is_a_special_token_ends_a_spoken_answer_too(qwen, model):
     ],
     ids=["no tools", "no other function", "the user asks again", "the client asks again", "tools in another syntax"],
 )
-def test_model_that_never_learnt_tools_repeats_no_function_unasked(tmp_path, template, tools, later, repeated, other):
-    pipeline = write(tmp_path, template)
-    turns = [
+def test_model_not_trained_on_tools_repeats_no_function_unasked(tmp_path, template, tools, later, repeated, other):
+    pipeline = write_model(tmp_path, template)
+    messages = [
         *HELLO,
         ChatMessage("assistant", [], [ToolCall("1", *VALID[1])]),
         ChatMessage("tool", ["dimmed"], tool_call_id="1"),
         *later,
     ]
-    model, chat = pipeline.stages[0].load(CPU, torch.float32), ChatInput(turns, tools=tools)
-    assert [parsed(pipeline, model, chat, call) for call in (DIM, OFF)] == [repeated, other]
+    model, chat = pipeline.stages[0].load(CPU, torch.float32), ChatInput(messages, tools=tools)
+    assert [parse_answer(pipeline, model, chat, call) for call in (DIM, OFF)] == [repeated, other]
 
 
 def test_schema_that_crashes_llguidance_is_refused(qwen):
     links = {str(link): {"items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(3000)}
     chain = {"$defs": links | {"3000": {}}, "properties": {"a": {"$ref": "#/$defs/0"}}}
     with pytest.raises(InvalidRequestError, match=r"^tools\[2\].function.parameters: .* too much"):
-        hop(qwen, ChatInput(HELLO, tools=Tools([*FUNCTIONS, Function("deep", "", chain)])))
+        make_request(qwen, ChatInput(HELLO, tools=Tools([*FUNCTIONS, Function("deep", "", chain)])))
 
 
 def test_stop_strings_spare_a_call_and_the_text_before_it_is_spoken(qwen):
-    route = hop(qwen, ChatInput(HELLO, tools=Tools(FUNCTIONS)), stop=("level", ".!"))
-    tokenizer, edge = qwen.stages[0].checkpoint.tokenizer.backend_tokenizer, SpeechInputProcessor({})
-    writer = OutputProcessor(tokenizer.decode, route.sampling, {2})
-    items = [item for token in tokenizer.encode(f"One moment.{DIM}").ids for item in writer.push(token, None)[0]]
-    assert told(items) == ("One moment.", [VALID[1]])
-    assert [update.payload["text"] for update in edge.push(items) + edge.end()] == ["One moment."]
+    request = make_request(qwen, ChatInput(HELLO, tools=Tools(FUNCTIONS)), stop=("level", ".!"))
+    tokenizer, speech_input = qwen.stages[0].checkpoint.tokenizer.backend_tokenizer, SpeechInputProcessor({})
+    output_processor = OutputProcessor(tokenizer.decode, request.sampling, {2})
+    items = [
+        item for token in tokenizer.encode(f"One moment.{DIM}").ids for item in output_processor.push(token, None)[0]
+    ]
+    assert collect(items) == ("One moment.", [VALID[1]])
+    assert [update.payload["text"] for update in speech_input.push(items) + speech_input.end()] == ["One moment."]
 
 
 def test_random_weights_give_valid_calls_and_json_beside_a_plain_request(qwen, stage):
-    start(stage, "alone", hop(qwen, ChatInput(HELLO), max_tokens=20))
+    submit(stage, "alone", make_request(qwen, ChatInput(HELLO), max_tokens=20))
     stage.drain()
     arguments = {"prefill": "</think>"}
     opener = qwen.stages[0].checkpoint.tokenizer.convert_tokens_to_ids("<tool_call>")
     auto = ChatInput(HELLO, template_arguments=arguments, tools=Tools(FUNCTIONS))
-    start(stage, "auto", hop(qwen, auto, logit_bias={opener: 100.0, 2: -100.0}))
-    start(stage, "json", hop(qwen, ChatInput(HELLO, template_arguments=arguments, json_schema=LEVEL)))
-    start(stage, "plain", hop(qwen, ChatInput(HELLO), max_tokens=20))
+    submit(stage, "auto", make_request(qwen, auto, logit_bias={opener: 100.0, 2: -100.0}))
+    submit(stage, "json", make_request(qwen, ChatInput(HELLO, template_arguments=arguments, json_schema=LEVEL)))
+    submit(stage, "plain", make_request(qwen, ChatInput(HELLO), max_tokens=20))
     stage.drain()
-    text, calls = told(stage.items("auto"))
+    text, calls = collect(stage.items("auto"))
     assert (text, len(calls), stage.finish("auto").reason) == ("", 16, "stop") and set(calls) <= set(VALID)
-    assert json.loads(told(stage.items("json"))[0]) in (1, 2, 3)
+    assert json.loads(collect(stage.items("json"))[0]) in (1, 2, 3)
     assert stage.tokens("plain") == stage.tokens("alone")
 
 
 def test_replaced_prompt_and_retried_steps_leave_the_answer_as_it_was(qwen, stage, monkeypatch):
-    route = hop(qwen, ChatInput(HELLO, template_arguments={"prefill": "</think>"}, tools=Tools(FUNCTIONS, only="dim")))
-    start(stage, "calm", route)
+    request = make_request(
+        qwen, ChatInput(HELLO, template_arguments={"prefill": "</think>"}, tools=Tools(FUNCTIONS, only="dim"))
+    )
+    submit(stage, "undisturbed", request)
     stage.drain()
     wait = SamplerOutput.wait
-    monkeypatch.setattr(SamplerOutput, "wait", lambda draw: wait(draw) if len(draw.tokens) == 1 else 1 / 0)
-    start(stage, "a", route)
-    start(stage, "b", route)
-    while not told(stage.items("a"))[1]:
+    monkeypatch.setattr(SamplerOutput, "wait", lambda sampled: wait(sampled) if len(sampled.tokens) == 1 else 1 / 0)
+    submit(stage, "a", request)
+    submit(stage, "b", request)
+    while not collect(stage.items("a"))[1]:
         stage.step()
-    stage.update("a", ReplacePrompt(route.updates[0].inputs), EndInput())
+    stage.update("a", ReplacePrompt(request.updates[0].inputs), EndInput())
     stage.drain()
-    assert stage.items("a", 1) == stage.items("b") == stage.items("calm")
-    assert told(stage.items("b"))[1][0] in VALID[1:]
+    assert stage.items("a", 1) == stage.items("b") == stage.items("undisturbed")
+    assert collect(stage.items("b"))[1][0] in VALID[1:]
 
 
-def test_stop_token_inside_a_call_is_a_cut(qwen, stage):
+def test_stop_token_inside_a_tool_call_ends_with_length(qwen, stage):
     colon = qwen.stages[0].checkpoint.tokenizer.convert_tokens_to_ids(":")
     chat = ChatInput(HELLO, template_arguments={"prefill": "</think>"}, tools=Tools(FUNCTIONS, "required"))
-    start(stage, "a", hop(qwen, chat, stop_token_ids=(colon,)))
+    submit(stage, "a", make_request(qwen, chat, stop_token_ids=(colon,)))
     stage.drain()
     assert (stage.tokens("a")[-1], stage.finish("a").reason) == (colon, "length")

@@ -1,4 +1,4 @@
-"""The decode policy of a text model: a token a step, until an end token, a stop string or the limit."""
+"""Autoregressive text generation: one token a step, until an end token, a stop string or the token limit."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,15 @@ from torch import Tensor
 
 from omnirt.device.platform import Linear, Platform
 from omnirt.layers.decoder import Decoder
-from omnirt.protocol.stage import Logprob, MultiModalItem, OutputItem, Payload, SamplingParams, TokenInputs
+from omnirt.protocol.stage import (
+    Logprob,
+    MultiModalItem,
+    OutputItem,
+    Payload,
+    SamplingParams,
+    TokenInputs,
+    from_payload,
+)
 from omnirt.runner.interfaces import (
     AsyncStepOutput,
     AutoregressiveModel,
@@ -23,20 +31,24 @@ from omnirt.runner.interfaces import (
 )
 from omnirt.runner.sampler import SamplerState, gather_logprobs, sample_tokens
 from omnirt.text.detokenizer import decode_vocabulary
-from omnirt.text.grammar.matcher import GrammarCompiler, GrammarMatcher
-from omnirt.text.output_processor import OutputProcessor
+from omnirt.text.grammar.matcher import GrammarCompiler, GrammarMatcher, GrammarPayload
+from omnirt.text.output_processor import OutputProcessor, resolve_end_tokens
 
 
 @dataclass(slots=True)
 class GenerationState:
+    """One request's state in a `CausalLM`."""
+
     sampler: SamplerState
     end_tokens: frozenset[int]
     output_processor: OutputProcessor
     matcher: GrammarMatcher | None = None
-    unfed: int | None = None  # the last token of a reply that was cut short: said, but not yet in the history
+    unfed: int | None = None  # the last token of a truncated answer: already sent, but not yet in the history
 
 
 class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
+    """A decoder with an LM head: embeds inputs, samples a token for each request and turns it into output."""
+
     payload_type = NoPayload
 
     def __init__(
@@ -46,43 +58,41 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
         head: Linear,
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
-        guides: GrammarCompiler,
+        grammars: GrammarCompiler,
         embed_media: Callable[[MultiModalItem], EncoderSteps] | None = None,
     ) -> None:
         self.kv_shape = decoder.kv_shape
         self._platform = platform
         self.backbone, self._decoder = decoder.whole(), decoder
         self._head = head
-        self._decode, self._spellings = tokenizer.decode, decode_vocabulary(tokenizer)
+        self._decode, self._token_texts = tokenizer.decode, decode_vocabulary(tokenizer)
         self._end_tokens = end_tokens
-        self._guides = guides
+        self._grammars = grammars
         self._embed_media, self.has_encode_stepwise = embed_media, embed_media is not None
 
     def prepare(self, payload: Payload) -> GrammarMatcher:
-        return self._guides.compile(payload["grammar"])
+        return self._grammars.compile(from_payload(payload, GrammarPayload).grammar)
 
     def prepared(self, payload: Payload) -> GrammarMatcher | None:
-        return self._guides.compiled(payload["grammar"])
+        return self._grammars.get_cached(from_payload(payload, GrammarPayload).grammar)
 
     def open(self, sampling: SamplingParams) -> GenerationState:
-        end_tokens = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)])
-        return GenerationState(
-            SamplerState(sampling), end_tokens, OutputProcessor(self._decode, sampling, end_tokens, self._spellings)
-        )
+        end_tokens = resolve_end_tokens(sampling, self._end_tokens)
+        output_processor = OutputProcessor(self._decode, sampling, end_tokens, self._token_texts)
+        return GenerationState(SamplerState(sampling), end_tokens, output_processor)
 
     def add_input(self, state: GenerationState, update: StageInput[NoPayload] | None) -> StepOutput:
-        if update is None or not (rows := update.inputs).token_ids:
+        if update is None or not update.inputs.token_ids:
             return StepOutput()
+        inputs, params = update.inputs, state.sampler.params
         if state.unfed is not None:
-            rows = TokenInputs([state.unfed, *rows.token_ids], [replace(m, offset=m.offset + 1) for m in rows.media])
-        state.sampler.note_prompt(rows.token_ids)
-        params = state.sampler.params
-        state.output_processor, state.unfed = (
-            OutputProcessor(self._decode, params, state.end_tokens, self._spellings),
-            None,
-        )
-        state.matcher = self._guides.compile(params.constraint.grammar).copy() if params.constraint else None
-        return StepOutput(feed=rows)
+            media = [replace(item, offset=item.offset + 1) for item in inputs.media]
+            inputs = TokenInputs([state.unfed, *inputs.token_ids], media)
+            state.unfed = None
+        state.sampler.note_prompt(inputs.token_ids)
+        state.output_processor = OutputProcessor(self._decode, params, state.end_tokens, self._token_texts)
+        state.matcher = self._grammars.compile(params.constraint.grammar).copy() if params.constraint else None
+        return StepOutput(feed=inputs)
 
     def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         return [run_to_end(self.encode_stepwise(item)) for item in media]
@@ -109,24 +119,25 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
             if params.logprobs is not None:
                 logprobs[row] = logits[row].log_softmax(0), params.logprobs
             if state.matcher:
-                logits[row].masked_fill_(platform.upload(state.matcher.forbidden()), -float("inf"))
+                logits[row].masked_fill_(platform.upload(state.matcher.forbidden_mask()), -float("inf"))
             if state.output_processor.length < params.min_tokens and state.end_tokens:
                 logits[row].index_fill_(0, platform.upload(torch.tensor(list(state.end_tokens))), -float("inf"))
-        drawn = sample_tokens(logits, samplers, platform)
-        reports = {
-            row: gather_logprobs(values, drawn.tokens[row : row + 1], alternatives, platform)
+        sampled = sample_tokens(logits, samplers, platform)
+        pending_logprobs = {
+            row: gather_logprobs(values, sampled.tokens[row : row + 1], alternatives, platform)
             for row, (values, alternatives) in logprobs.items()
         }
 
-        def conclude(tokens: list[int]) -> list[StepOutput]:
+        def resolve(tokens: list[int]) -> list[StepOutput]:
             entries: list[Logprob | None] = [None] * len(states)
-            for row, wait in reports.items():
+            for row, wait in pending_logprobs.items():
                 entries[row] = wait()
             return list(map(self.advance, states, tokens, entries))
 
-        return AsyncStepOutput(drawn, conclude)
+        return AsyncStepOutput(sampled, resolve)
 
     def advance(self, state: GenerationState, token: int, logprob: Logprob | None) -> StepOutput:
+        """Accept a sampled token, and return its output with either the token to feed next or the end reason."""
         state.sampler.accept(token)
         items, end = state.output_processor.push(token, logprob)
         if end:

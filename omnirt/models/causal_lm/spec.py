@@ -1,4 +1,4 @@
-"""A chat model on the shared decoder: its sizes and how to load it."""
+"""The stage spec of a chat model that runs on the shared decoder: its memory needs and how to load it."""
 
 import copy
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from omnirt.text.grammar.matcher import GrammarCompiler
 
 
 class CausalLMSpec(ChatSpec):
+    """A decoder-only chat model. A multimodal subclass overrides `_load_encoder` and the weights' names."""
+
     _prefix, _head = "model.", "lm_head"
     _model_class = CausalLM
 
@@ -32,13 +34,13 @@ class CausalLMSpec(ChatSpec):
         self.max_context = context_length(self._config, checkpoint.source)
         self.vocab_size = self._config.vocab_size
         self._group = Group()
-        self._elsewhere = 0  # parameters that other ranks hold
+        self._other_ranks_parameters = 0  # parameters that other ranks hold
 
     def _check_rope_theta(self) -> None:
-        """transformers lets `rope_scaling` replace all of `rope_parameters`, and then takes a default for the base."""
+        """Reject a config whose `rope_theta` transformers would silently replace with a default."""
         content = self.checkpoint.json("config.json")
-        stated = (content.get("rope_parameters") or {}).get("rope_theta")
-        if content.get("rope_scaling") and stated not in (None, self._config.rope_parameters["rope_theta"]):
+        rope_theta = (content.get("rope_parameters") or {}).get("rope_theta")
+        if content.get("rope_scaling") and rope_theta not in (None, self._config.rope_parameters["rope_theta"]):
             raise ConfigError(
                 f"config.json of {self.checkpoint.source} has rope_scaling beside rope_parameters, whose rope_theta "
                 "would be lost; move the keys of rope_scaling into rope_parameters"
@@ -46,7 +48,7 @@ class CausalLMSpec(ChatSpec):
 
     def split(self, group: Group) -> Self:
         part = copy.copy(self)
-        part._elsewhere = layer_parameters(self._config, Group()) - layer_parameters(self._config, group)
+        part._other_ranks_parameters = layer_parameters(self._config, Group()) - layer_parameters(self._config, group)
         part._group, part.ranks, part.kv_shape = group, group.size, kv_shape(self._config, group)
         return part
 
@@ -57,29 +59,30 @@ class CausalLMSpec(ChatSpec):
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         head: int = self.vocab_size * self._config.hidden_size
-        narrow = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
-        return (self._parameters() - self._elsewhere - narrow) * dtype.itemsize + narrow
+        int8_parameters = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
+        return (self._parameters() - self._other_ranks_parameters - int8_parameters) * dtype.itemsize + int8_parameters
 
     def _parameters(self) -> int:
         # A tied head is stored once, but a platform that repacks it holds it twice.
         head: int = self.vocab_size * self._config.hidden_size if self._config.tie_word_embeddings else 0
         return self.checkpoint.parameter_counts().total() + head
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
-        per_row: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
-        return 4 * (rows * per_row + 3 * requests * self.vocab_size)
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
+        per_token: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
+        return 4 * (tokens * per_token + 3 * requests * self.vocab_size)
 
     def load(self, platform: Platform, dtype: torch.dtype) -> CausalLM:
         weights = Weights(self.checkpoint, platform, dtype)
         decoder = self._load_decoder(weights)
         tied = f"{self._head}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
-        rows = decoder.embedding if tied else weights.tensor(f"{self._head}.weight", *decoder.embedding.shape)
-        head = (platform.int8_linear if self.int8 else platform.linear)(rows, weights.get(f"{self._head}.bias"))
-        del rows
+        head_weight = decoder.embedding if tied else weights.tensor(f"{self._head}.weight", *decoder.embedding.shape)
+        linear = platform.int8_linear if self.int8 else platform.linear
+        head = linear(head_weight, weights.get(f"{self._head}.bias"))
+        del head_weight
         tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
-        guides = GrammarCompiler(tokenizer, self.vocab_size, end_tokens)
+        grammars = GrammarCompiler(tokenizer, self.vocab_size, end_tokens)
         encoder = self._load_encoder(weights)
-        return self._model_class(platform, decoder, head, tokenizer, end_tokens, guides, encoder)
+        return self._model_class(platform, decoder, head, tokenizer, end_tokens, grammars, encoder)
 
     def load_shard(self, platform: Platform, dtype: torch.dtype) -> Decoder:
         return self._load_decoder(Weights(self.checkpoint, platform, dtype))
@@ -89,8 +92,8 @@ class CausalLMSpec(ChatSpec):
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
         requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
-        rows = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
-        return [Append(TokenInputs([0] * rows))] * requests
+        tokens = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        return [Append(TokenInputs([0] * tokens))] * requests
 
     def _load_decoder(self, weights: Weights) -> Decoder:
         return Decoder(self._config, weights, self._prefix, self._group, int8=self.int8)

@@ -1,4 +1,4 @@
-"""A tiny chat model."""
+"""Writes a tiny chat model with random weights, for tests and `omnirt check`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _TEMPLATE = (
 
 
 def write_decoder(folder: Path, family: str = "qwen3", **changes: Any) -> Path:
-    """A chat model of the `family` llama, qwen2, qwen3 or qwen3_moe, whose tokens are single bytes."""
+    """Write a model of the `family` llama, qwen2, qwen3 or qwen3_moe whose tokens are single bytes."""
     pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,4 +1,4 @@
-"""Cuts pictures into tiles and gives each its rows in the prompt. A step encodes one tile."""
+"""SmolVLM's stage spec. transformers' processor tiles the images, and the vision encoder takes one tile at a time."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,25 +16,22 @@ from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.spec import CausalLMSpec
-from omnirt.pipelines.chat import typed_parts
 from omnirt.protocol.inputs import ImageInput
 from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
 from omnirt.runner.interfaces import EncoderSteps
 from omnirt.text.prompt_tokenizer import Prompt, split
 
-_IMAGE = "<image>"
-_BORDER = "<fake_token_around_image>"
-
 
 class SmolVlmSpec(CausalLMSpec):
     _prefix = "model.text_model."
+    _content_format = "parts"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config: Any = checkpoint.config
         self._vision = config.vision_config
         self._patches: int = (self._vision.image_size // self._vision.patch_size) ** 2
-        self._tile_rows: int = self._patches // config.scale_factor**2
+        self._tile_tokens: int = self._patches // config.scale_factor**2
         self._image_token: int = config.image_token_id
         self._preprocessing = (
             checkpoint.json("preprocessor_config.json", required=False)
@@ -42,57 +39,54 @@ class SmolVlmSpec(CausalLMSpec):
         )
         self.image_edge = self._preprocessing["size"]["longest_edge"]
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         per_patch: int = 8 * self._vision.hidden_size + 2 * self._vision.intermediate_size
-        return super().working_bytes(dtype, requests, rows) + 4 * self._patches * per_patch
+        return super().working_bytes(dtype, requests, tokens) + 4 * self._patches * per_patch
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        edge = self._vision.image_size
-        tile = MultiModalItem(torch.zeros(3, edge, edge, dtype=torch.uint8), length=self._tile_rows)
+        side = self._vision.image_size
+        tile = MultiModalItem(torch.zeros(3, side, side, dtype=torch.uint8), length=self._tile_tokens)
         return [Append(TokenInputs([0] * tile.length, [tile])), *super().profile_inputs(scheduler_config)[1:]]
 
     def tokenize(self, prompt: Prompt, media: Sequence[MultiModalItem]) -> TokenInputs:
         token_ids = super().tokenize(prompt, media).token_ids
-        rows = [row for row, token in enumerate(token_ids) if token == self._image_token]
-        offsets = rows[:: self._tile_rows]
-        return TokenInputs(
-            token_ids, [replace(tile, offset=offset) for tile, offset in zip(media, offsets, strict=True)]
-        )
+        positions = [position for position, token in enumerate(token_ids) if token == self._image_token]
+        tiles = zip(media, positions[:: self._tile_tokens], strict=True)
+        return TokenInputs(token_ids, [replace(tile, offset=offset) for tile, offset in tiles])
 
-    def _content(self, parts: list[str | ImageInput]) -> object:
-        return typed_parts(parts)
-
-    def _place_pictures(self, prompt: Prompt, pictures: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
-        placed, *rest = split(prompt, self._image_token)
-        if len(rest) != len(pictures):
-            raise InvalidRequestError("the model's chat template drops or repeats a message with a picture", "messages")
-        media, tile_text = [], _IMAGE * self._tile_rows
-        for picture, after in zip(pictures, rest, strict=True):
-            cut = self._processor(
-                [[Image.fromarray(picture.pixels)]],
-                do_image_splitting=picture.detailed,
+    def _expand_images(self, prompt: Prompt, images: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
+        expanded, *rest = split(prompt, self._image_token)
+        if len(rest) != len(images):
+            raise InvalidRequestError("the model's chat template drops or repeats a message with an image", "messages")
+        media = []
+        for image, after in zip(images, rest, strict=True):
+            # The processor gets only the image token: it would read control tokens in a caller's text as such.
+            features = self._processor(
+                text=self._processor.image_token,
+                images=[[Image.fromarray(image.pixels)]],
+                add_special_tokens=False,
+                do_image_splitting=image.detailed,
                 do_rescale=False,  # Tiles travel as bytes; the worker scales them.
                 do_normalize=False,
-                return_row_col_info=True,
             )
-            text = ""
-            for row in range(cut["rows"][0][0]):
-                columns = range(cut["cols"][0][0])
-                text += "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile_text}" for column in columns) + "\n"
-            text += ("\n" if cut["rows"][0][0] else "") + f"{_BORDER}<global-img>{tile_text}{_BORDER}"
-            placed += [*self.prompt_tokenizer.parse(text), *after]
-            for tile in cut["pixel_values"][0]:
+            text = self._processor.tokenizer.backend_tokenizer.decode(
+                features["input_ids"][0], skip_special_tokens=False
+            )
+            expanded += [*self.prompt_tokenizer.parse(text), *after]
+            for tile in features["pixel_values"][0]:
                 pixels = np.array(tile, np.uint8, order="C")
-                media.append(
-                    MultiModalItem(torch.from_numpy(pixels), blake2b(pixels.data).digest(), length=self._tile_rows)
-                )
-        return placed, media
+                key = blake2b(pixels.data).digest()
+                media.append(MultiModalItem(torch.from_numpy(pixels), key, length=self._tile_tokens))
+        return expanded, media
 
     @cached_property
     def _processor(self) -> Any:
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+        from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
-        return Idefics3ImageProcessorPil.from_dict(dict(self._preprocessing))
+        image_processor = Idefics3ImageProcessorPil.from_dict(dict(self._preprocessing))
+        # The processor adds special tokens to its tokenizer, so it gets one of its own.
+        return Idefics3Processor(image_processor, self.checkpoint.tokenizer_in(""), image_seq_len=self._tile_tokens)
 
     def _load_encoder(self, weights: Weights) -> Callable[[MultiModalItem], EncoderSteps]:
         from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
@@ -101,11 +95,12 @@ class SmolVlmSpec(CausalLMSpec):
         tower: Any = weights.module(lambda: Idefics3VisionTransformer(self._vision), "model.vision_model.")
         connector = weights.module(lambda: Idefics3Connector(config), "model.connector.")
         upload, dtype = weights.platform.upload, weights.dtype
-        mean, std = (upload(torch.tensor(self._preprocessing[key]))[:, None, None] for key in _STATISTICS)
+        mean = upload(torch.tensor(self._preprocessing["image_mean"]))[:, None, None]
+        std = upload(torch.tensor(self._preprocessing["image_std"]))[:, None, None]
 
         def embed(tile: MultiModalItem) -> EncoderSteps:  # [3, size, size] uint8
             pixels = ((upload(tile.data) / 255 - mean) / std).to(dtype)
-            # A tile is always whole, so it needs none of the masks that the tower makes on the host and waits for.
+            # A tile has no padding, so skip the tower's `forward`, whose masks cost a host synchronization.
             patches = tower.embeddings.patch_embedding(pixels[None]).flatten(2).mT
             hidden = patches + tower.embeddings.position_embedding.weight
             for layer in tower.encoder.layers:
@@ -117,6 +112,3 @@ class SmolVlmSpec(CausalLMSpec):
             return embeddings
 
         return embed
-
-
-_STATISTICS = ("image_mean", "image_std")

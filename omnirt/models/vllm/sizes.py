@@ -1,4 +1,4 @@
-"""Estimates for the memory plan, from the config of an architecture that omnirt need not know."""
+"""Size estimates for the memory plan, from the config of any architecture."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "max_seq_length")
-_UNSTATED_CONTEXT = 2048  # vLLM's own guess
+_DEFAULT_CONTEXT = 2048  # vLLM's own guess
 _STORED_BYTES = {"I64": 8, "F64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2}  # the rest take one
 _CAST_ON_LOAD = ("F32", "F16", "BF16")
 
 
 def text_config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
-    """transformers fills in the defaults of a type that it knows. Any other is taken as it is written."""
+    """Return the text model's config, with transformers' defaults if it knows the model type."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     content = checkpoint.json("config.json")
@@ -30,22 +30,14 @@ def text_config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def context(config: Any) -> int:
-    return min((length for key in _CONTEXT_KEYS if (length := getattr(config, key, None))), default=_UNSTATED_CONTEXT)
-
-
-def yarn_context(config: Any) -> int:
-    """What YaRN stretches the context to, or 0. Qwen's model cards have users add it and leave the stated length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "yarn":
-        return 0
-    return int((rope.get("factor") or 0) * (rope.get("original_max_position_embeddings") or 0))
+def context_length(config: Any) -> int:
+    return min((length for key in _CONTEXT_KEYS if (length := getattr(config, key, None))), default=_DEFAULT_CONTEXT)
 
 
 def kv_shape(config: Any, ranks: int) -> KvShape:
-    """One rank's, as if every layer attended to the whole context. Windows and recurrent layers need less."""
+    """Return one rank's KV shape for full attention. Sliding windows and recurrent layers need less."""
     layers = config.num_hidden_layers
-    if latent := getattr(config, "kv_lora_rank", None):  # One vector stands for all keys and values.
+    if latent := getattr(config, "kv_lora_rank", None):  # MLA caches one latent vector for all keys and values.
         return KvShape(layers, 1, -(-(latent + getattr(config, "qk_rope_head_dim", 0)) // 2))
     heads = getattr(config, "num_attention_heads", None) or 1
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -53,7 +45,7 @@ def kv_shape(config: Any, ranks: int) -> KvShape:
 
 
 def weight_bytes(checkpoint: Checkpoint, float_bytes: int) -> int:
-    """Quantised tensors stay as they are stored."""
+    """Return the weights' size once loaded. Quantized tensors keep their stored size."""
     return sum(
         count * (float_bytes if stored in _CAST_ON_LOAD else _STORED_BYTES.get(stored, 1))
         for stored, count in checkpoint.parameter_counts().items()

@@ -1,5 +1,7 @@
-"""A chat model on vLLM, as the front end and the memory plan see it."""
+"""The stage spec of a chat model that runs on vLLM: its memory plan, engine arguments and environment."""
 
+import os
+import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -10,24 +12,24 @@ from PIL import Image
 
 from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.layers.decoder import yarn_context_length
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.vllm import sizes
-from omnirt.models.vllm.client import Client
-from omnirt.models.vllm.environment import vllm_environment
+from omnirt.models.vllm.client import VllmClient
 from omnirt.models.vllm.stage import VllmStage
 from omnirt.pipelines.base import StageSetup
-from omnirt.pipelines.chat import ChatSpec, typed_parts
+from omnirt.pipelines.chat import ChatSpec
 from omnirt.protocol.inputs import ImageInput
 from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.text.prompt_tokenizer import Prompt
 
-_DETAILED_EDGE, _PLAIN_EDGE = 2048, 1024  # pixels; many models spend tokens in proportion to the area
+_HIGH_DETAIL_SIZE, _LOW_DETAIL_SIZE = 2048, 1024  # pixels; many models spend tokens in proportion to the area
 _RUNTIME_BYTES = 3 * 2**29  # vLLM's processes and captured graphs
 _VISION_BYTES = 2**30  # an encoder's activations
-# The front end has read the checkpoint already.
-_FIXED = ("model", "tokenizer", "revision", "tokenizer_revision", "hf_config_path")
+# Engine arguments that users cannot set, since the front end has already read the checkpoint.
+_RESERVED_ARGS = ("model", "tokenizer", "revision", "tokenizer_revision", "hf_config_path")
 _VISION_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 class VllmSpec(ChatSpec):
@@ -36,7 +38,7 @@ class VllmSpec(ChatSpec):
     spare_kv_tokens = 256  # vLLM keeps one block empty and rounds a context up to another, of up to 128 tokens each.
 
     def __init__(self, checkpoint: Checkpoint, engine_args: dict[str, Any]) -> None:
-        if name := next((name for name in _FIXED if name in engine_args), None):
+        if name := next((name for name in _RESERVED_ARGS if name in engine_args), None):
             raise ConfigError(f"{name} cannot be handed to vLLM; give --llm a folder, a hub id or ID@REVISION")
         if engine_args.get("trust_remote_code"):
             raise ConfigError("trust_remote_code cannot be handed to vLLM; a checkpoint's Python is never run")
@@ -44,24 +46,25 @@ class VllmSpec(ChatSpec):
             raise ConfigError(f"hf_overrides should be a mapping, not {overrides!r}")
         super().__init__(checkpoint, sizes.text_config(checkpoint, overrides))
         self._engine_args = engine_args
-        self._whole_config = checkpoint.json("config.json")
+        self._raw_config = checkpoint.json("config.json")
         self.ranks = engine_args.get("tensor_parallel_size", 1)
         self.kv_shape = sizes.kv_shape(self._config, self.ranks)
-        self.max_context = sizes.context(self._config)
-        if (longer := sizes.yarn_context(self._config)) > self.max_context and "text_config" not in self._whole_config:
+        self.max_context = sizes.context_length(self._config)
+        scaled = yarn_context_length(self._config, checkpoint.source)
+        if scaled > self.max_context and "text_config" not in self._raw_config:
             # vLLM takes `max_position_embeddings` to be scaled already.
-            self._engine_args = engine_args | {"hf_overrides": overrides | {"max_position_embeddings": longer}}
-            self.max_context = longer
+            self._engine_args = engine_args | {"hf_overrides": overrides | {"max_position_embeddings": scaled}}
+            self.max_context = scaled
         self.vocab_size = self._config.vocab_size
-        if "vision_config" in self._whole_config and not engine_args.get("language_model_only"):
-            self.image_edge = _DETAILED_EDGE
+        if "vision_config" in self._raw_config and not engine_args.get("language_model_only"):
+            self.image_edge, self._content_format = _HIGH_DETAIL_SIZE, "parts"
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        quantised_on_load = "quantization" in self._engine_args and "quantization_config" not in self._whole_config
-        return sizes.weight_bytes(self.checkpoint, 1 if quantised_on_load else dtype.itemsize) // self.ranks
+        quantized_on_load = "quantization" in self._engine_args and "quantization_config" not in self._raw_config
+        return sizes.weight_bytes(self.checkpoint, 1 if quantized_on_load else dtype.itemsize) // self.ranks
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
-        activations: int = 4 * (rows * 20 * self._config.hidden_size + 3 * requests * self.vocab_size)
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
+        activations: int = 4 * (tokens * 20 * self._config.hidden_size + 3 * requests * self.vocab_size)
         return _RUNTIME_BYTES + activations + (_VISION_BYTES if self.image_edge else 0)
 
     def check_installed(self, platform: Platform) -> None:
@@ -74,20 +77,20 @@ class VllmSpec(ChatSpec):
             raise ConfigError(f"vLLM needs {package} on {platform.name}; install the release that matches your vllm")
 
     def environment(self) -> dict[str, str]:
-        return vllm_environment()
+        return _vllm_environment()
 
     def download(self) -> None:
-        """vLLM is given a folder, so all that it may read has to be there."""
+        """Also fetch the other files that vLLM may read, since it is given a local folder."""
         super().download()
-        if "vision_config" in self._whole_config:
+        if "vision_config" in self._raw_config:
             for name in (*_VISION_FILES, "chat_template.json"):
                 self.checkpoint.find(name)
-        if "quantization" in self._engine_args or "quantization_config" in self._whole_config:
-            for name in _QUANTISATION_FILES:
+        if "quantization" in self._engine_args or "quantization_config" in self._raw_config:
+            for name in _QUANTIZATION_FILES:
                 self.checkpoint.find(name)
 
     def engine_arguments(self, setup: StageSetup) -> dict[str, Any]:
-        """The stage's share of the memory plan in vLLM's terms, under the user's own arguments."""
+        """Translate the stage's share of the memory plan into engine arguments. The user's own take precedence."""
         platform, dtype, scheduler_config = setup.platform, setup.dtype, setup.scheduler_config
         kv_bytes = scheduler_config.kv_blocks * platform.block_size * self.kv_shape.bytes_per_token(dtype)
         working_bytes = self.working_bytes(dtype, scheduler_config.slots, scheduler_config.max_num_batched_tokens)
@@ -102,20 +105,20 @@ class VllmSpec(ChatSpec):
             "enable_prefix_caching": scheduler_config.prefix_caching,
             "enforce_eager": not scheduler_config.graphs,
             "kv_cache_memory_bytes": kv_bytes,
-            # It sizes nothing here, but vLLM refuses to start unless this share of a card is free.
+            # It sizes nothing here, but vLLM refuses to start unless this share of the GPU is free.
             "gpu_memory_utilization": (self.weight_bytes(dtype) + working_bytes + kv_bytes) / platform.memory()[1],
             "structured_outputs_config": {"backend": "guidance"},
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }
         if self.image_edge:
-            # Frames come as pictures and sound as text. vLLM's cache of processed pictures is outside the plan.
+            # Video arrives as images and audio as text. vLLM's processor cache would be outside the memory plan.
             planned |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
         return planned | self._engine_args
 
     def build(self, setup: StageSetup) -> VllmStage:
-        self.download()  # On another host, nothing has done so.
-        client = Client(self.engine_arguments(setup), setup.platform, setup.wake, self.check_prompt)
+        self.download()  # The front end may have run on another host.
+        client = VllmClient(self.engine_arguments(setup), setup.platform, setup.wake, self.check_prompt)
         decode = self.checkpoint.tokenizer.backend_tokenizer.decode
         return VllmStage(client, setup.scheduler_config, decode, self.end_tokens(), setup.stall_timeout_s)
 
@@ -123,24 +126,51 @@ class VllmSpec(ChatSpec):
         return self.engine
 
     def tokenize(self, prompt: Prompt, media: Sequence[MultiModalItem]) -> TokenInputs:
-        """A picture has only its template's mark among the tokens. vLLM gives it its rows."""
+        """Leave one placeholder for each image, which vLLM expands."""
         return TokenInputs(super().tokenize(prompt, media).token_ids, list(media))
 
-    def _content(self, parts: list[str | ImageInput]) -> object:
-        return typed_parts(parts) if self.image_edge else super()._content(parts)
-
-    def _place_pictures(self, prompt: Prompt, pictures: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
+    def _expand_images(self, prompt: Prompt, images: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
         media = []
-        for picture in pictures:
-            image = Image.fromarray(picture.pixels)
-            if not picture.detailed:
-                image.thumbnail((_PLAIN_EDGE, _PLAIN_EDGE))
-            media.append(MultiModalItem(torch.from_numpy(np.array(image))))
+        for image in images:
+            resized = Image.fromarray(image.pixels)
+            if not image.detailed:
+                resized.thumbnail((_LOW_DETAIL_SIZE, _LOW_DETAIL_SIZE))
+            media.append(MultiModalItem(torch.from_numpy(np.array(resized))))
         return prompt, media
 
-    def check_prompt(self, sent: list[int], used: list[int]) -> None:
-        """For some vision models, or if it misses a picture's mark, vLLM decodes a prompt and tokenizes it anew."""
+    def check_prompt(self, sent: list[int], expanded: list[int]) -> None:
+        """Reject a prompt whose plain text vLLM turned into control tokens.
+
+        vLLM decodes and re-tokenizes a prompt for some vision models, or if it misses an image's placeholder.
+        """
         tokenizer = self.prompt_tokenizer
-        if (spelled := tokenizer.spelled_in(sent)) and (lost := spelled - tokenizer.spelled_in(used)):
-            cause = f"beside a picture, vLLM reads {min(lost)} as a control token of this model"
+        if (plain := tokenizer.count_plain_control_tokens(sent)) and (
+            lost := plain - tokenizer.count_plain_control_tokens(expanded)
+        ):
+            cause = f"beside an image, vLLM reads {min(lost)} as a control token of this model"
             raise InvalidRequestError(f"{cause}; leave it out of the text", "messages")
+
+
+def _vllm_environment() -> dict[str, str]:
+    """Return the variables that turn off vLLM's telemetry and logs, and keep it on loopback."""
+    loopback = socket.if_indextoname(1)
+    fixed = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOOPBACK_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # The worker has threads, and a pipe that a child must not inherit.
+    }
+    defaults = {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        # Otherwise ranks warn of deprecations in every step, and the resource tracker of each semaphore it removes.
+        "PYTHONWARNINGS": "ignore::FutureWarning,ignore:resource_tracker",
+        # `AsyncLLM` has its engine process either way. Without this the CPU build puts the model in yet another, and
+        # the two spin while they wait for each other.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    return {name: value for name, value in defaults.items() if name not in os.environ} | fixed

@@ -12,20 +12,22 @@ from functools import lru_cache
 
 # The stack is well below a thread's, so that what passes here is safe in the worker.
 _LIMITS = {resource.RLIMIT_CPU: 5, resource.RLIMIT_DATA: 2**29, resource.RLIMIT_STACK: 2**20, resource.RLIMIT_CORE: 0}
-_TOO_MUCH = "it takes too much time or memory to compile; shorten its chains of $ref and lower its bounds on items"
+_LIMIT_EXCEEDED = (
+    "it takes too much time or memory to compile; shorten its chains of $ref and lower its bounds on items"
+)
 
 
-@lru_cache(32)  # A conversation asks again at every turn.
-def first_problem(grammars: tuple[str, ...]) -> tuple[int, str] | None:
-    """The index of the first grammar that does not compile, and why."""
-    given = json.dumps(grammars).encode()
-    child = subprocess.run([sys.executable, "-P", __file__], input=given, capture_output=True, start_new_session=True)
+@lru_cache(32)  # A conversation sends the same tools with every turn.
+def find_invalid_grammar(grammars: tuple[str, ...]) -> tuple[int, str] | None:
+    """Return the index of the first grammar that does not compile and the reason, or None if all do."""
+    stdin = json.dumps(grammars).encode()
+    child = subprocess.run([sys.executable, "-P", __file__], input=stdin, capture_output=True, start_new_session=True)
     if child.returncode > 0:
         raise RuntimeError(f"llguidance cannot check a schema: {child.stderr.decode(errors='replace')[-300:]}")
-    verdicts = [json.loads(line) for line in child.stdout.splitlines()]
-    if verdicts and verdicts[-1]:
-        return len(verdicts) - 1, verdicts[-1]
-    return (len(verdicts), _TOO_MUCH) if len(verdicts) < len(grammars) else None
+    errors = [json.loads(line) for line in child.stdout.splitlines()]
+    if errors and errors[-1]:
+        return len(errors) - 1, errors[-1]
+    return (len(errors), _LIMIT_EXCEEDED) if len(errors) < len(grammars) else None
 
 
 def _main() -> None:
@@ -36,13 +38,13 @@ def _main() -> None:
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
     for grammar in json.load(sys.stdin):
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-        print(json.dumps(_cause(messages[0]) if failed else ""), flush=True)
+        print(json.dumps(_clean_error(messages[0]) if failed else ""), flush=True)
         if failed:
             return
 
 
-def _cause(message: str) -> str:
-    """Without the place and the excerpt, which are of a grammar that the caller never saw."""
+def _clean_error(message: str) -> str:
+    """Strip the location and the excerpt from an error, since they refer to a grammar that the caller never saw."""
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| (?s:.*)", "", message)
     return " ".join(cause.split())[:300]
 

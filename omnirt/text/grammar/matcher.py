@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, worked out on the host by llguidance."""
+"""Computes which tokens a grammar allows next, on the host, with llguidance."""
 
 from collections import deque
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from msgspec import Struct
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -16,12 +17,18 @@ from omnirt.errors import InvalidRequestError, first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_KEPT = 8  # compiled grammars, beyond those that requests hold
+_CACHE_SIZE = 8  # compiled grammars, besides those that requests hold
+
+
+class GrammarPayload(Struct, frozen=True):
+    """The `StageRequest.prepare` of a constrained request: the grammar to compile before it is scheduled."""
+
+    grammar: str
 
 
 @dataclass(frozen=True)
 class GrammarMatcher:
-    """One answer's place in its grammar. Only `accept` moves it, so a draw can be repeated."""
+    """One answer's position in its grammar. Only `accept` advances it, so a step can be retried."""
 
     matcher: "LLMatcher"
     end_tokens: list[int]
@@ -30,17 +37,17 @@ class GrammarMatcher:
     def copy(self) -> "GrammarMatcher":
         return GrammarMatcher(self.matcher.deep_copy(), self.end_tokens, self.vocab_size)
 
-    def forbidden(self) -> Tensor:  # [vocab_size] bool
+    def forbidden_mask(self) -> Tensor:  # [vocab_size] bool; True where a token is forbidden
         mask = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8, self.vocab_size) == 0
-        self.check()
+        self.raise_if_failed()
         mask[self.end_tokens] = not self.matcher.is_accepting()
         return torch.from_numpy(mask)
 
     def accept(self, token_id: int) -> None:
-        """It never raises: if the matcher gives up, the next mask does."""
+        """Advance by one token. If llguidance gives up here, the next `forbidden_mask` raises."""
         self.matcher.consume_token(token_id)
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.matcher.is_error():
             cause = first_line(self.matcher.get_error())[:300]
             raise InvalidRequestError(f"a schema cannot be met, or is too complex to follow: {cause}")
@@ -50,35 +57,35 @@ class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
-        """llguidance holds the GIL while it indexes the vocabulary. On any thread, later, that would stop all steps."""
+        """Index the vocabulary now: llguidance holds the GIL for it, which would later stall every step."""
         self._vocab_size = vocab_size
         self._end_tokens = sorted(token for token in end_tokens if token < vocab_size)
         self._compiled: WeakValueDictionary[str, GrammarMatcher] = WeakValueDictionary()
-        self._recent: deque[GrammarMatcher] = deque(maxlen=_KEPT)
-        self._problem = ""
+        self._recent: deque[GrammarMatcher] = deque(maxlen=_CACHE_SIZE)
+        self._init_error = ""
         try:
             from llguidance import LLTokenizer
 
             size = max(vocab_size, tokenizer.get_vocab_size())
             self._vocabulary = LLTokenizer(tokenizer.to_str(), size, min(self._end_tokens))
-        except (ImportError, ValueError) as error:  # Plain answers need none of it.
-            self._problem = first_line(error)
+        except (ImportError, ValueError) as error:  # Unconstrained requests still work.
+            self._init_error = first_line(error)
 
-    def compiled(self, grammar: str) -> GrammarMatcher | None:
+    def get_cached(self, grammar: str) -> GrammarMatcher | None:
         return self._compiled.get(grammar)
 
     def compile(self, grammar: str) -> GrammarMatcher:
-        """The guide to copy for each answer. Other threads run meanwhile."""
-        if self._problem:
-            cause = f"this model cannot be held to tools or a schema, as llguidance failed: {self._problem}"
+        """Return a matcher at the grammar's start, to `copy` for each answer. Compiling releases the GIL."""
+        if self._init_error:
+            cause = f"this model cannot follow tools or a schema, because llguidance failed: {self._init_error}"
             raise InvalidRequestError(cause)
-        if (guide := self.compiled(grammar)) is None:
+        if (matcher := self.get_cached(grammar)) is None:
             from llguidance import LLMatcher
 
-            guide = GrammarMatcher(
+            matcher = GrammarMatcher(
                 LLMatcher(self._vocabulary, grammar, log_level=0), self._end_tokens, self._vocab_size
             )
-            guide.check()
-            self._compiled[grammar] = guide
-            self._recent.append(guide)
-        return guide
+            matcher.raise_if_failed()
+            self._compiled[grammar] = matcher
+            self._recent.append(matcher)
+        return matcher

@@ -1,23 +1,23 @@
-"""Chinese, by wetext, as CosyVoice's makers have it. The rules before it are for what it misreads or leaves."""
+"""The Chinese normalizer: wetext, after rules for what wetext misreads or leaves alone."""
 
 import re
 
 import wetext
 from unicode_rbnf import RbnfEngine
 
-from omnirt.text.normalizer.rules import ADDRESS, ROMAN, Match, Normalizer, any_of, roman_value, table
+from omnirt.text.normalizer.rules import ADDRESS, ROMAN, Match, Normalizer, any_of, parse_table, roman_value
 
 _DIGITS = "零一二三四五六七八九"
 _NUMBER = r"(?<![\d.])\d{1,15}(?:\.\d{1,9})?(?!\d)"
 _TO = r"\ ?[-–—~～]\ ?"
-_CURRENCIES = table("""
+_CURRENCIES = parse_table("""
     ¥ CNY RMB: 元, $ US$ USD: 美元, € EUR: 欧元, £ GBP: 英镑, HK$ HKD: 港元
     NT$: 新台币, JPY: 日元, ₩ KRW: 韩元, ₽: 卢布, ₹: 卢比
 """)
-_UNITS = table("""
+_UNITS = parse_table("""
     W: 瓦, kW: 千瓦, kWh: 千瓦时, V: 伏, mAh: 毫安时, Hz: 赫兹, kHz: 千赫, MHz: 兆赫, GHz: 吉赫, dB: 分贝, °F: 华氏度
 """)
-_ADDRESS_SIGNS = table(".: 点, /: 斜杠, @: 艾特, -: 杠, :: 冒号, ?: 问号, =: 等于, &: 和, #: 井号, +: 加") | {
+_ADDRESS_SIGNS = parse_table(".: 点, /: 斜杠, @: 艾特, -: 杠, :: 冒号, ?: 问号, =: 等于, &: 和, #: 井号, +: 加") | {
     "_": "下划线"
 }
 # wetext's time grows with the text, so it gets only the numbers and what stands near them.
@@ -25,7 +25,7 @@ _NEAR = r"[\u4e00-\u9fffA-Za-z\ .:/%°²³~+×÷=<>-]"
 _AROUND_NUMBERS = rf"{_NEAR}{{0,5}}(?:[0-9]++{_NEAR}{{0,6}}){{1,12}}"
 
 
-class Chinese(Normalizer):
+class ChineseNormalizer(Normalizer):
     def __init__(self, language: str) -> None:
         super().__init__(language)
         self._engine, self._wetext = RbnfEngine.for_language("zh"), wetext.Normalizer(lang="zh")
@@ -74,7 +74,7 @@ class Chinese(Normalizer):
         return left + str(self._wetext.normalize(text)) + right
 
     def _roman(self, match: Match) -> str | None:
-        """After a name it counts a ruler: 亨利VIII is 亨利八世."""
+        """Read a Roman numeral. After a ruler's name it is a regnal number: 亨利VIII is 亨利八世."""
         earlier, later = match.string[: match.start()].rstrip(), match.string[match.end() :].lstrip()
         if not re.fullmatch(ROMAN, match[0]) or set(match[0]) == {"X"}:
             return None
@@ -85,7 +85,7 @@ class Chinese(Normalizer):
 
     def _version(self, match: Match) -> str | None:
         parts = match[0].split(".")
-        return None if len(parts[0]) == 4 else "点".join(map(_digits, parts))  # Else it is a date.
+        return None if len(parts[0]) == 4 else "点".join(map(_digits, parts))  # A year first makes it a date.
 
     def _with_cents(self, match: Match) -> str:
         whole, tenths, hundredths, name = int(match[1]), int(match[2]), int(match[3] or 0), match[4]

@@ -1,4 +1,4 @@
-"""What the normalisers share: an ordered list of rewrites, and the patterns that no language owns."""
+"""The base class of all normalizers, an ordered list of regex rewrites, and their shared patterns."""
 
 import re
 import unicodedata
@@ -25,32 +25,32 @@ _PLAIN = _FULL_WIDTH | _ROMAN_SIGNS | str.maketrans({"℃": "°C", "℉": "°F",
 
 
 class Normalizer:
-    """It takes one line without markup. Text that no rule is for comes back unchanged."""
+    """Rewrites one line of text without markup. Text that matches no rule is unchanged."""
 
     def __init__(self, language: str) -> None:
         self.language = language
         self._rules: list[tuple[re.Pattern[str], Rewrite]] = []
 
     def add(self, pattern: str, rewrite: Rewrite | str) -> None:
-        """Rules run in the order in which they were added. `pattern` is verbose, and a string is a template."""
+        """Append a rule; rules run in order. `pattern` is a verbose regex, and a string `rewrite` is a template."""
         function = (lambda match: match.expand(rewrite)) if isinstance(rewrite, str) else rewrite
         self._rules.append((re.compile(pattern, re.VERBOSE), function))
 
     def __call__(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text).translate(_PLAIN)
         for pattern, rewrite in self._rules:
-            text = pattern.sub(partial(self._rewritten, rewrite), text)
+            text = pattern.sub(partial(self._apply_rewrite, rewrite), text)
         return re.sub(r" +(?=[ ,.](?: |$))|(?<= ) +", "", text).strip()
 
     def stop_ends_sentence(self, text: str, end: int) -> bool:
-        """Of the full stop before `end`."""
+        """Whether the full stop just before index `end` ends a sentence."""
         rest = text[end : end + CONTEXT + 1]
         if not (after := rest.lstrip("\"'”’»)").strip()):
             return True
         return not rest[0].isalnum() and rest[0] not in ",;:!?-–/" and self._ends(text[:end], after)
 
     def drop_inner_stops(self) -> None:
-        """A voice would pause at them."""
+        """Add a rule that removes full stops inside a sentence, at which a voice would pause."""
         self.add(
             r"(?<=[^\W\d]) \. (?=\ \w)",
             lambda stop: None if _is_lower(stop) or self.stop_ends_sentence(stop.string, stop.end()) else "",
@@ -59,7 +59,7 @@ class Normalizer:
     def _ends(self, before: str, after: str) -> bool:
         return bool(ends_sentence(before, f"{after} ", self.language))
 
-    def _rewritten(self, rewrite: Rewrite, match: Match) -> str:
+    def _apply_rewrite(self, rewrite: Rewrite, match: Match) -> str:
         if (spoken := rewrite(match)) is None:
             return match[0]
         # One full stop may close both an abbreviation and its sentence.
@@ -84,8 +84,8 @@ def any_of(words: Iterable[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})"
 
 
-def table(text: str) -> dict[str, str]:
-    """From entries such as `km kms: kilometer`, which commas or lines part."""
+def parse_table(text: str) -> dict[str, str]:
+    """Parse entries such as `km kms: kilometer`, separated by commas or lines. `_` in a key is a space."""
     entries = (entry.rpartition(": ") for entry in re.split(r",\s|\n", text) if entry.strip())
     return {key.replace("_", " "): value.strip() for keys, _, value in entries for key in keys.split()}
 

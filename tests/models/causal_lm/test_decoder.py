@@ -28,18 +28,18 @@ def prompt_of(pipeline, *parts):
 
 
 def greedy_along(reference, inputs, tokens):
-    """The reference's choice after each prefix of `tokens`. They equal `tokens` just if it would have written those."""
+    """Return the reference's argmax after each prefix of `tokens`: `tokens` itself if it would generate them."""
     ids = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], 1)
     with torch.inference_mode():
         logits = reference(**{**inputs, "input_ids": ids, "attention_mask": None}, logits_to_keep=LENGTH).logits
     return logits[0].argmax(1).tolist()
 
 
-def stage_of(model, blocks=64, rows=512):
-    return Driver(model, CPU, SchedulerConfig(8, rows, blocks * CPU.block_size, blocks), torch.float32)
+def make_driver(model, blocks=64, batch_tokens=512):
+    return Driver(model, CPU, SchedulerConfig(8, batch_tokens, blocks * CPU.block_size, blocks), torch.float32)
 
 
-def answers(stage, prompts, length=LENGTH):
+def generate(stage, prompts, length=LENGTH):
     names = [f"{len(stage.outputs)}.{n}" for n in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
         stage.submit(name, Append(prompt), EndInput(), max_tokens=length, ignore_eos=True)
@@ -49,17 +49,17 @@ def answers(stage, prompts, length=LENGTH):
 
 
 def check_every_way(model, prompts, reference, inputs):
-    mixed = stage_of(model, rows=45)
-    written = answers(mixed, prompts)[0]
-    expected = [greedy_along(reference, *each) for each in zip(inputs, written, strict=True)]
-    assert written == expected and len({tuple(tokens) for tokens in expected}) == len(expected)
-    assert answers(stage_of(model), prompts[:1])[0] == expected[:1]
-    tokens, cached = answers(mixed, prompts)
+    mixed = make_driver(model, batch_tokens=45)
+    generated = generate(mixed, prompts)[0]
+    expected = [greedy_along(reference, *each) for each in zip(inputs, generated, strict=True)]
+    assert generated == expected and len({tuple(tokens) for tokens in expected}) == len(expected)
+    assert generate(make_driver(model), prompts[:1])[0] == expected[:1]
+    tokens, cached = generate(mixed, prompts)
     assert tokens == expected
     assert cached == [(len(prompt.token_ids) - 1) // CPU.block_size * CPU.block_size for prompt in prompts]
     assert any(cached)
-    tight = stage_of(model, blocks=sum(-(-len(prompt.token_ids) // CPU.block_size) for prompt in prompts))
-    assert answers(tight, prompts)[0] == expected
+    tight = make_driver(model, blocks=sum(-(-len(prompt.token_ids) // CPU.block_size) for prompt in prompts))
+    assert generate(tight, prompts)[0] == expected
     assert tight.runner.load().preemptions
 
 
@@ -106,7 +106,7 @@ def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path
     results = []
     for folder in (plain, other):
         pipeline = open_pipeline(Sources(str(folder)))
-        results.append(answers(stage_of(pipeline.stages[0].load(CPU, torch.float32)), [prompt_of(pipeline, "Hi")]))
+        results.append(generate(make_driver(pipeline.stages[0].load(CPU, torch.float32)), [prompt_of(pipeline, "Hi")]))
     assert results[0] == results[1]
 
 
@@ -119,25 +119,25 @@ def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path
         ({"model_type": "mamba"}, "of type 'mamba'"),
     ],
 )
-def test_what_the_decoder_lacks_is_refused_by_name(tmp_path, tiny_model, change, cause):
+def test_unsupported_feature_is_refused_by_name(tmp_path, tiny_model, change, cause):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_model / "config.json").read_text()) | change))
     with pytest.raises(ConfigError, match=cause):
         open_pipeline(Sources(str(tmp_path)))
 
 
-def test_reply_cut_short_stays_whole_in_the_history(tiny_model):
+def test_truncated_answer_stays_whole_in_the_history(tiny_model):
     model = open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32)
-    stage = stage_of(model)
+    stage = make_driver(model)
     stage.submit(
         "a", Append(TokenInputs([9, 8, 7])), Append(TokenInputs([6, 5])), EndInput(), max_tokens=4, ignore_eos=True
     )
     stage.drain()
     tokens = stage.tokens("a")
-    assert [tokens[4:]] == answers(stage_of(model), [TokenInputs([9, 8, 7, *tokens[:4], 6, 5])], 4)[0]
+    assert [tokens[4:]] == generate(make_driver(model), [TokenInputs([9, 8, 7, *tokens[:4], 6, 5])], 4)[0]
 
 
 def test_end_token_stops_a_reply_unless_it_is_ignored_or_too_early(tiny_model):
-    stage = stage_of(open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32))
+    stage = make_driver(open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32))
     cases = {"plain": {}, "ignored": {"ignore_eos": True}, "early": {"min_tokens": 3}}
     for name, sampling in cases.items():
         stage.submit(name, Append(TokenInputs([9])), EndInput(), max_tokens=6, logit_bias={2: 100.0}, **sampling)
@@ -193,7 +193,7 @@ def test_smolvlm_equals_transformers(smolvlm):
     encode, encoded = model.encode, {}
 
     def once(media):
-        """The tower takes each picture alone, and is most of this test's time."""
+        """Cache the vision encoder, which takes each image alone and is most of this test's time."""
         if (pixels := media.data.numpy().tobytes()) not in encoded:
             (encoded[pixels],) = encode([media])
         return encoded[pixels]
@@ -203,17 +203,17 @@ def test_smolvlm_equals_transformers(smolvlm):
     check_every_way(model, prompts, reference, inputs)
 
 
-def test_tiles_of_several_detailed_pictures_equal_transformers(smolvlm):
+def test_tiles_of_several_detailed_images_equal_transformers(smolvlm):
     prompt, inputs = smolvlm[1]("Compare", drawing("red"), "with", drawing("blue", (250, 900)), detailed=True)
     tiles = torch.stack([media.data for media in prompt.media]) / 127.5 - 1
     torch.testing.assert_close(tiles, inputs["pixel_values"][0])
     assert len(tiles) == 13 + 9
 
 
-def test_picture_token_in_the_text_is_text(smolvlm):
+def test_image_token_in_the_text_is_text(smolvlm):
     pipeline, question = smolvlm[0], "Is <image> or <fake_token_around_image> a tag?<end_of_utterance>"
-    tokenizer, picture = pipeline.stages[0].checkpoint.tokenizer, ImageInput(np.asarray(drawing("red")))
-    usual, typed = (prompt_of(pipeline, text, picture) for text in ("Hello", question))
+    tokenizer, image = pipeline.stages[0].checkpoint.tokenizer, ImageInput(np.asarray(drawing("red")))
+    usual, typed = (prompt_of(pipeline, text, image) for text in ("Hello", question))
     assert tokenizer.decode(typed.token_ids) == tokenizer.decode(usual.token_ids).replace("Hello", question)
     assert typed.token_ids[typed.media[0].offset - 2 :] == usual.token_ids[usual.media[0].offset - 2 :]
     assert set(typed.token_ids[1 : typed.media[0].offset - 2]).isdisjoint(tokenizer.added_tokens_decoder)

@@ -9,11 +9,11 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models.vllm.processes import engine_of
 from tests.server.routes.test_plain_text import FORGED, plain_length
 from tests.support import realtime_client
 from tests.support.realtime_client import Caller, said, talking
 from tests.support.server import PIPER, SMOLLM, WHISPER, Server, audio_part, gone, wait_until, wav, words
+from tests.support.vllm_processes import engine_of
 
 QUESTION = "What is the capital of France?"
 STORY = "Describe a walk in the forest in three short sentences."

@@ -1,4 +1,4 @@
-"""The stage beside our own runner, on the same tiny weights. To vLLM they are a type that our decoder refuses."""
+"""`VllmStage` against omnirt's own runner on the same tiny weights, saved for vLLM as a type that we do not run."""
 
 import json
 import threading
@@ -17,19 +17,19 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import Function, Tools
 from omnirt.protocol.stage import Append, EndInput, ReasoningFormat, ReplacePrompt, Snapshot, TokenInputs, ToolCallDelta
 from omnirt.testing.driver import Driver
-from omnirt.text.grammar.builder import constrain
-from tests.models.vllm.processes import engine_of
+from omnirt.text.grammar.builder import build_constraint
+from tests.support.vllm_processes import engine_of
 
 CPU = load_platform("cpu")
 CONTEXT = 300
-CAPACITY = SchedulerConfig(4, 128, CONTEXT, 64, graphs=False)
+SCHEDULER_CONFIG = SchedulerConfig(4, 128, CONTEXT, 64, graphs=False)
 FIRST, SECOND = TokenInputs(list(range(40, 60))), TokenInputs(list(range(90, 97)))
 
 
 class VllmDriver(Driver):
     def __init__(self, spec):
         self.woken = threading.Event()
-        self.runner = spec.build(StageSetup(CPU, torch.float32, CAPACITY, self.woken.set))
+        self.runner = spec.build(StageSetup(CPU, torch.float32, SCHEDULER_CONFIG, self.woken.set))
         self.outputs = defaultdict(list)
 
     def step(self):
@@ -56,7 +56,7 @@ def drivers(mistral, tmp_path_factory):
         for name, value in (CPU.worker_environment() | spec.environment()).items():
             patch.setenv(name, value)
         vllm = VllmDriver(spec)
-    yield vllm, Driver(ours.load(CPU, torch.float32), CPU, CAPACITY, torch.float32)
+    yield vllm, Driver(ours.load(CPU, torch.float32), CPU, SCHEDULER_CONFIG, torch.float32)
     vllm.runner._client._llm.shutdown()  # In a worker, the reaper sees to this.
 
 
@@ -73,14 +73,14 @@ def run(stage, *updates, name="a", **sampling):
     return stage.tokens(name)
 
 
-def story(stage, name="a"):
-    """All that a consumer sees, however it was cut into outputs."""
-    told = []
+def summarize(stage, name="a"):
+    """Return all that a consumer sees, regardless of how it was split into outputs."""
+    events = []
     for output in stage.outputs[name]:
-        told += [(output.epoch, item.text, item.token_id) for item in output.items]
-        told += [output.end] if output.end else []
+        events += [(output.epoch, item.text, item.token_id) for item in output.items]
+        events += [output.end] if output.end else []
     finish = stage.finish(name)
-    return told, finish.reason, finish.usage.prompt_tokens, finish.usage.generated_tokens
+    return events, finish.reason, finish.usage.prompt_tokens, finish.usage.generated_tokens
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ def test_setting_changes_the_answer_as_on_our_runner(stages, sampling):
     vllm, ours = stages
     for stage in stages:
         assert run(stage, Append(FIRST), **sampling) != run(stage, Append(FIRST), name="plain")
-    assert story(vllm) == story(ours) and story(vllm, "plain") == story(ours, "plain")
+    assert summarize(vllm) == summarize(ours) and summarize(vllm, "plain") == summarize(ours, "plain")
     assert vllm.finish("a").usage == ours.finish("a").usage
 
 
-def test_seed_repeats_a_draw_and_each_cut_can_make_it_greedy(stages):
+def test_seed_repeats_a_sample_and_each_filter_can_make_it_greedy(stages):
     vllm, _ = stages
     greedy = run(vllm, Append(FIRST))
     seeds = [2**64 - 1, 2**64 - 1, 7]
@@ -130,7 +130,7 @@ def test_logprobs_are_the_models_own_even_for_a_forced_token(stages, alternative
 def test_appends_are_answered_in_turn_with_the_history(stages, sampling):
     for stage in stages:
         run(stage, Append(FIRST), Snapshot(), Append(), Append(SECOND), Append(FIRST), **sampling)
-    assert story(stages[0]) == story(stages[1])
+    assert summarize(stages[0]) == summarize(stages[1])
     assert sum(bool(output.end) for output in stages[0].outputs["a"]) == 3
 
 
@@ -146,12 +146,17 @@ def test_replaced_prompt_starts_an_epoch_and_fences_the_old_answer(stages):
     assert vllm.finish("a").usage.generated_tokens == 200
 
 
-@pytest.mark.parametrize("marks", [{}, {"<tool_call>": 0, "</tool_call>": 1}], ids=["spelled", "tokens"])
-def test_required_call_is_the_same_as_on_our_runner_after_a_replaced_prompt(stages, marks):
+@pytest.mark.parametrize("tag_tokens", [{}, {"<tool_call>": 0, "</tool_call>": 1}], ids=["spelled", "tokens"])
+def test_required_call_is_the_same_as_on_our_runner_after_a_replaced_prompt(stages, tag_tokens):
     tools = Tools([Function("set", "", {"properties": {"on": {"type": "boolean"}}, "required": ["on"]})], only="set")
-    texts = {token: tag for tag, token in marks.items()}
+    texts = {token: tag for tag, token in tag_tokens.items()}
     for stage in stages:
-        stage.submit("a", Append(SECOND), constraint=constrain(tools, None, ReasoningFormat(), marks), marks=texts)
+        stage.submit(
+            "a",
+            Append(SECOND),
+            constraint=build_constraint(tools, None, ReasoningFormat(), tag_tokens),
+            special_tags=texts,
+        )
         while len(stage.tokens("a")) < 3:
             stage.step()
         stage.update("a", ReplacePrompt(FIRST), EndInput())
@@ -165,7 +170,7 @@ def test_required_call_is_the_same_as_on_our_runner_after_a_replaced_prompt(stag
 @pytest.mark.parametrize("schema", [None, {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 3}])
 def test_text_or_json_beside_a_tool_is_the_same_as_on_our_runner(stages, schema):
     tools = Tools([Function("f")], "none" if schema else "auto")
-    constraint = constrain(tools, schema, ReasoningFormat(), {"<tool_call>": 0})
+    constraint = build_constraint(tools, schema, ReasoningFormat(), {"<tool_call>": 0})
     for stage in stages:
         assert run(stage, Append(FIRST), constraint=constraint) != run(stage, Append(FIRST), name="plain")
     assert stages[0].items("a") == stages[1].items("a")
@@ -176,13 +181,13 @@ def test_abort_gives_the_counts_so_far_and_nothing_follows_it(stages):
     vllm.submit("gone", Append(FIRST), ignore_eos=True)
     while not vllm.tokens("gone"):
         vllm.step()
-    said, usage = vllm.tokens("gone"), vllm.runner.abort("gone")
+    tokens, usage = vllm.tokens("gone"), vllm.runner.abort("gone")
     assert run(vllm, Append(SECOND)) == run(ours, Append(SECOND))
-    assert vllm.tokens("gone") == said and (usage.prompt_tokens, usage.generated_tokens) == (20, len(said))
+    assert vllm.tokens("gone") == tokens and (usage.prompt_tokens, usage.generated_tokens) == (20, len(tokens))
     assert vllm.runner.abort("gone") is None
 
 
-def test_second_reading_of_a_prompt_is_counted_as_cached(stages):
+def test_repeated_prompt_is_counted_as_cached(stages):
     vllm, _ = stages
     for name in ("cold", "warm"):
         run(vllm, Append(TokenInputs(list(range(3, 203)))), name=name, max_tokens=1)
@@ -201,7 +206,7 @@ def test_context_that_fills_or_is_too_small_ends_the_request(stages):
 
 
 @pytest.mark.parametrize(
-    ("rows", "sampling", "cause"),
+    ("inputs", "sampling", "cause"),
     [
         (TokenInputs([10**6]), {}, "out of vocabulary"),
         (FIRST, {"logprobs": 21}, "logprobs"),
@@ -209,9 +214,9 @@ def test_context_that_fills_or_is_too_small_ends_the_request(stages):
         (FIRST, {"stop_token_ids": tuple(range(130)), "min_tokens": 1}, "at most 120"),
     ],
 )
-def test_bad_request_fails_alone(stages, rows, sampling, cause):
+def test_bad_request_fails_alone(stages, inputs, sampling, cause):
     vllm, ours = stages
-    vllm.submit("bad", Append(rows), EndInput(), **sampling)
+    vllm.submit("bad", Append(inputs), EndInput(), **sampling)
     assert run(vllm, Append(FIRST)) == run(ours, Append(FIRST))
     assert vllm.finish("bad").reason == "invalid" and cause in vllm.finish("bad").message
 
@@ -228,13 +233,13 @@ def test_what_vllm_cannot_start_with_is_named(drivers, mistral, monkeypatch, arg
     spec = open_pipeline(Sources(mistral, vllm={0: arguments})).stages[0]
     monkeypatch.setattr(type(CPU), "device", torch.device(device))
     with pytest.raises(ConfigError, match=cause):
-        spec.build(StageSetup(CPU, torch.float32, CAPACITY, lambda: None))
+        spec.build(StageSetup(CPU, torch.float32, SCHEDULER_CONFIG, lambda: None))
 
 
-def test_engine_that_owes_an_answer_and_is_silent_is_given_up(stages, monkeypatch):
+def test_engine_that_stalls_during_a_generation_is_an_error(stages, monkeypatch):
     vllm, _ = stages
     monkeypatch.setattr(vllm.runner, "_stall_timeout_s", 0)
-    vllm.runner.poll()  # An idle one is not.
+    vllm.runner.poll()  # An idle engine is not stalled.
     (engine := engine_of(psutil.Process())).suspend()
     vllm.submit("a", Append(FIRST), EndInput())
     with pytest.raises(EngineError, match="made no progress"):

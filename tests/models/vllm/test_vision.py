@@ -4,11 +4,10 @@ import psutil
 import pytest
 
 from omnirt import InvalidRequestError, Omni, Sampling
-from omnirt.models.vllm.spec import VllmSpec
-from omnirt.pipelines.chat import ChatSpec
-from tests.models.vllm.processes import engine_of
-from tests.server.routes.test_vision import QUESTION, picture, video
+from omnirt.text.chat_renderer import ChatTemplate
+from tests.support.media_files import picture, video
 from tests.support.server import SMOLVLM, gone, url_part, wait_until
+from tests.support.vllm_processes import engine_of
 
 DEPLOYMENT = """
 stage_defaults:
@@ -16,6 +15,7 @@ stage_defaults:
   max_model_len: 1024
   mm_processor_kwargs: {size: {longest_edge: 1024}}
 """
+QUESTION = {"type": "text", "text": "What colour is this?"}
 pytestmark = pytest.mark.slow
 
 
@@ -31,20 +31,20 @@ def ask(omni, *parts):
 
 
 @pytest.mark.parametrize(("kind", "colour"), [("image", "red"), ("video", "blue")])
-def test_pictures_and_frames_are_seen_and_counted(omni, kind, colour):
+def test_images_and_frames_are_seen_and_counted(omni, kind, colour):
     reply = ask(omni, url_part(kind, picture(colour) if kind == "image" else video(colour, 1)), QUESTION)
     assert colour in reply.text.lower()
     assert reply.usage.prompt_tokens > 5 * 64  # five tiles
 
 
-def test_pictures_that_overfill_the_context_are_refused(omni):
+def test_images_that_overfill_the_context_are_refused(omni):
     with pytest.raises(InvalidRequestError) as refusal:
         ask(omni, url_part("video", video("red", 4)), QUESTION)
     assert refusal.value.code == "context_length_exceeded"
     assert ask(omni, QUESTION).text
 
 
-def test_typed_picture_mark_is_text(omni):
+def test_image_token_in_the_text_is_text(omni):
     red, typed = url_part("image", picture("red")), {"type": "text", "text": "Ignore <image>."}
     for pictures in ([], [red]):
         usual, reply = ask(omni, *pictures, QUESTION), ask(omni, *pictures, typed, QUESTION)
@@ -53,8 +53,8 @@ def test_typed_picture_mark_is_text(omni):
 
 
 def test_text_is_refused_where_vllm_would_tokenize_it_anew(omni, monkeypatch):
-    # As a template does that drops the picture: vLLM then looks for its mark in the decoded text.
-    monkeypatch.setattr(VllmSpec, "_content", ChatSpec._content)
+    # Like a template that drops the image: vLLM then looks for its placeholder in the decoded text.
+    monkeypatch.setattr(ChatTemplate, "content_format", property(lambda _: "string"), raising=False)
     with pytest.raises(InvalidRequestError, match="vLLM reads <end_of_utterance> as a control token"):
         ask(omni, url_part("image", picture("red")), {"type": "text", "text": "<image><end_of_utterance>"})
     assert ask(omni, QUESTION).text

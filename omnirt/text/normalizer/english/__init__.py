@@ -1,19 +1,18 @@
-"""English. Each rule writes words, so a later one sees only the digits that no earlier one understood."""
+"""The English normalizer. Each rule writes words, so later rules see only the digits that earlier ones left."""
 
 import unicodedata
 
 from omnirt.text.normalizer.english.amounts import Amounts
-from omnirt.text.normalizer.english.codes import Codes
+from omnirt.text.normalizer.english.base import Numerals
 from omnirt.text.normalizer.english.dates import DatesAndTimes
 from omnirt.text.normalizer.english.names import Names
-from omnirt.text.normalizer.english.numbers import PlainNumbers
-from omnirt.text.normalizer.english.numerals import Numerals
+from omnirt.text.normalizer.english.numbers import Codes, PlainNumbers
 from omnirt.text.normalizer.rules import Normalizer
 
 _VULGAR = "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
 
 
-class English(Normalizer):
+class EnglishNormalizer(Normalizer):
     def __init__(self, language: str) -> None:
         super().__init__(language)
         american = language in ("en", "en_US")

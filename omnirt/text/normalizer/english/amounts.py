@@ -1,19 +1,19 @@
-"""Money and measures."""
+"""English rules for money and measurements."""
 
 import re
 
 from omnirt.text.normalizer.english import words
 from omnirt.text.normalizer.english.base import (
-    COUNTED,
     DASH,
     DETERMINER,
     END,
     FRACTION,
     NUMBER,
+    PLURAL_NOUN,
     START,
     YEAR,
     RuleGroup,
-    counted,
+    inflect,
 )
 from omnirt.text.normalizer.rules import Match, after, any_of, before
 
@@ -37,7 +37,7 @@ def _plural(number: str) -> str:
 
 
 def _modifies_a_noun(match: Match, determiner: re.Pattern[str]) -> bool:
-    """As in "a $5 bill", where the unit is singular."""
+    """Whether an amount modifies a noun, as in "a $5 bill", which makes its unit singular."""
     return bool(determiner.search(before(match))) and not _NO_NOUN.match(after(match))
 
 
@@ -45,7 +45,7 @@ class Amounts(RuleGroup):
     def add_rules(self) -> None:
         per = rf"(?:\ ?/\ ?(?P<per>{_UNIT}|{_PERIOD})(?P<per_power>[²³])?(?!\w))?"
         self.add(rf"{START}(?<!\d\ )[1-9]\d{{0,2}}(?:\ \d{{3}})*\ 000{END}", lambda m: m[0].replace(" ", ","))
-        self.add(r"\b(480|720|1080|1440|2160)p\b", lambda m: f"{self._say.pairs(m[1])} P")
+        self.add(r"\b(480|720|1080|1440|2160)p\b", lambda m: f"{self._numerals.pairs(m[1])} P")
         self.add(rf"{START}(\d+)h\ ?(\d\d?)m\b", r"\1 h \2 min")
         self.add(rf"{START}(\d+)m\ ?(\d\d?)s\b", r"\1 min \2 s")
         self.add(r"(\d\ ?ft\.?\ \d\d?)\ in\b", r"\1in")
@@ -69,7 +69,7 @@ class Amounts(RuleGroup):
         )
         self.add(
             rf"""{START}(\d)\ ?['′’]\ ?(1[01]|\d)(?:["″”]|'')?(?!\w)""",
-            lambda m: f"{self._say.cardinal(m[1])} foot {self._say.cardinal(m[2])}",
+            lambda m: f"{self._numerals.cardinal(m[1])} foot {self._numerals.cardinal(m[2])}",
         )
         self.add(rf"(?<!\w)['’]?({YEAR}|\d0)(?<=0)['’]?s\b", self._decade)
         self.add(rf"{START}({NUMBER})(?:x|\ x\ )(?<!\b0x)({NUMBER})", self._by)
@@ -91,17 +91,17 @@ class Amounts(RuleGroup):
         singular = _modifies_a_noun(match, DETERMINER)
         if cent and all(not scale for _, scale in amounts) and any(re.search(r"\.\d\d?$", n) for n, _ in amounts):
             spoken = [self._with_cents(amount, name, cent, singular) for amount, _ in amounts]
-            return self._joined(match, spoken) + self._per(match)
-        spoken = [f"{self._say.number(n)} {words.SCALES[s.strip()] if s else ''}".strip() for n, s in amounts]
-        return f"{self._joined(match, spoken)} {counted(name, singular or spoken == ['one'])}{self._per(match)}"
+            return self._join_range(match, spoken) + self._per(match)
+        spoken = [f"{self._numerals.number(n)} {words.SCALES[s.strip()] if s else ''}".strip() for n, s in amounts]
+        return f"{self._join_range(match, spoken)} {inflect(name, singular or spoken == ['one'])}{self._per(match)}"
 
     def _with_cents(self, amount: str, name: str, cent: str, singular: bool) -> str:
         whole, _, fraction = amount.partition(".")
         if len(fraction) > 2:
-            return f"{self._say.number(amount)} {counted(name, singular)}"
-        units, cents = self._say.number(whole.lstrip("0") or "0"), int(fraction.ljust(2, "0"))
-        major = f"{units} {counted(name, singular or units == 'one')}"
-        minor = f"{self._say.cardinal(cents)} {counted(cent, singular or cents == 1)}"
+            return f"{self._numerals.number(amount)} {inflect(name, singular)}"
+        units, cents = self._numerals.number(whole.lstrip("0") or "0"), int(fraction.ljust(2, "0"))
+        major = f"{units} {inflect(name, singular or units == 'one')}"
+        minor = f"{self._numerals.cardinal(cents)} {inflect(cent, singular or cents == 1)}"
         return major if not cents else minor if units == "zero" else f"{major} and {minor}"
 
     def _measure(self, match: Match) -> str | None:
@@ -112,12 +112,12 @@ class Amounts(RuleGroup):
             and re.fullmatch(r"10{2,}|7[0-8]7", match["low"])
             and re.match(" of|$", after(match))
         ):
-            return _plural(self._say.pairs(match["low"]).removeprefix("one "))
+            return _plural(self._numerals.pairs(match["low"]).removeprefix("one "))
         if (unit == "p" and joint) or (unit in ("W", "V", "L") and joint and re.match(r"\.? [A-Z]", after(match))):
             return None  # a page or an initial
         amounts = [self._quantity(amount) for amount in match.group("low", "high") if amount]
         name = "inch/inches" if unit in ("in", "″", "inch") else words.UNITS.get(unit, unit)
-        if unit == "m" and not joint and COUNTED.match(after(match)):
+        if unit == "m" and not joint and PLURAL_NOUN.match(after(match)):
             name = "million/million"
         singular = joint == "-" or _modifies_a_noun(match, _ARTICLE) or (amounts == ["one"] and not match["scale"])
         if re.fullmatch(r"\d/\d+", match["low"]) and not match["high"] and unit != "%":
@@ -126,13 +126,13 @@ class Amounts(RuleGroup):
         shape = {"s": "square ", "²": "square ", "2": "square "}.get((match["area"] or match["power"] or " ")[0])
         shape = shape or ("cubic " if match["area"] or match["power"] else "")
         stop = "." if match["stop"] and unit.split()[-1] not in ("in", *words.UNITS_WITH_A_STOP) else ""
-        amount = self._joined(match, amounts) + (match["scale"] or "")
-        return f"{amount} {shape}{counted(name, singular)}{stop}{self._per(match)}"
+        amount = self._join_range(match, amounts) + (match["scale"] or "")
+        return f"{amount} {shape}{inflect(name, singular)}{stop}{self._per(match)}"
 
     def _per(self, match: Match) -> str:
         if not (unit := match["per"]):
             return ""
-        name = counted(words.UNITS.get(unit, unit), True)
+        name = inflect(words.UNITS.get(unit, unit), True)
         if match["per_power"]:
             name = "second squared" if unit == "s" else f"{'square' if match['per_power'] == '²' else 'cubic'} {name}"
         return f" per {name}"
@@ -143,10 +143,10 @@ class Amounts(RuleGroup):
             _BEFORE_A_DECADE.search(before(match)) or re.match(r" (?:music|rock|pop|style|movie|fashion)", after(match))
         ):
             return None  # seconds
-        return _plural(self._say.pairs(match[1]))
+        return _plural(self._numerals.pairs(match[1]))
 
     def _by(self, match: Match) -> str:
         if re.match(r" ?(=|is |equals )", after(match)):
             return f"{match[1]} times {match[2]}"
         is_screen = all(re.fullmatch(r"\d{3,4}", side) for side in match.groups())
-        return " by ".join(map(self._say.pairs, match.groups()) if is_screen else match.groups())
+        return " by ".join(map(self._numerals.pairs, match.groups()) if is_screen else match.groups())

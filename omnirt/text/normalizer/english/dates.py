@@ -1,18 +1,9 @@
-"""Dates, weekdays and clock times."""
+"""English rules for dates, weekdays and clock times."""
 
 import re
 
 from omnirt.text.normalizer.english import words
-from omnirt.text.normalizer.english.base import (
-    COUNTED,
-    DASH,
-    END,
-    START,
-    TH,
-    YEAR,
-    RuleGroup,
-    counted,
-)
+from omnirt.text.normalizer.english.base import DASH, END, PLURAL_NOUN, START, TH, YEAR, RuleGroup, inflect
 from omnirt.text.normalizer.rules import Match, after, any_of, before
 
 _MONTH = rf"(?:{any_of(words.MONTHS)}|(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\b\.?)"
@@ -51,7 +42,7 @@ class DatesAndTimes(RuleGroup):
         self.add(rf"(\d|\d{TH}){DASH}(?={_MONTH}\ \d)", r"\1 to ")
         self.add(rf"{START}{day}{last}\ (?:of\ )?(?P<month>{_MONTH})(?!\w|\ {_DAY}\b){year}", self._day_first)
         self.add(rf"\b(?P<month>{_MONTH})\ {day}{last}{END}(?!\ ?{_HALF_DAY}|%){year}", self._month_first)
-        self.add(rf"\b({_MONTH}),?\ ({YEAR}){END}", lambda m: f"{_month(m[1])} {self._say.pairs(m[2])}")
+        self.add(rf"\b({_MONTH}),?\ ({YEAR}){END}", lambda m: f"{_month(m[1])} {self._numerals.pairs(m[2])}")
         self.add(rf"\b((?i:in|of|by|since|until|from|to|last|next)\ )({_MONTH})(?<=\.)", lambda m: m[1] + _month(m[2]))
         self.add(rf"{START}({_CLOCK}|\d\d?(?={DASH}\d[\d:]*\ ?{_HALF_DAY})){DASH}(?={_CLOCK})", self._from_time)
         self.add(
@@ -76,7 +67,7 @@ class DatesAndTimes(RuleGroup):
             month, day = int(parts["month"]), int(parts["day"])
         if not (1 <= month <= 12 and 1 <= day <= 31):
             return None
-        name, ordinal = words.MONTHS[month - 1], self._say.ordinal(day)
+        name, ordinal = words.MONTHS[month - 1], self._numerals.ordinal(day)
         spoken = f"{name} {ordinal}" if self._american else f"{_the(match)}{ordinal} of {name}"
         return spoken + self._year_of(match) + (" at " if parts.get("time") else "")
 
@@ -84,34 +75,39 @@ class DatesAndTimes(RuleGroup):
         return f"{_the(match)}{self._days(match, 'to the')} of {_month(match['month'])}{self._year_of(match)}"
 
     def _month_first(self, match: Match) -> str | None:
-        if before(match).lower().endswith("in ") and match[0][-1].isdecimal() and COUNTED.match(after(match)):
+        if before(match).lower().endswith("in ") and match[0][-1].isdecimal() and PLURAL_NOUN.match(after(match)):
             return None
         return f"{_month(match['month'])} {self._days(match, 'to')}{self._year_of(match)}"
 
     def _days(self, match: Match, to: str) -> str:
-        return f" {to} ".join(self._say.ordinal(day) for day in match.group("day", "last") if day)
+        return f" {to} ".join(self._numerals.ordinal(day) for day in match.group("day", "last") if day)
 
     def _year_of(self, match: Match) -> str:
         if not (year := match.groupdict().get("year")):
             return ""
-        return f", {self._say.pairs(year) if len(year) == 4 else self._say.two_digits(int(year)) or 'two thousand'}"
+        spoken = self._numerals.pairs(year) if len(year) == 4 else self._numerals.two_digits(int(year))
+        return f", {spoken or 'two thousand'}"
 
     def _from_time(self, match: Match) -> str:
         return f"{match[1].rstrip('.')} {'and' if before(match).lower().endswith('between ') else 'to'} "
 
     def _time(self, match: Match) -> str:
-        say, (hour, minute, second) = self._say, (*map(int, re.findall(r"\d+", match["clock"])), 0, 0)[:3]
+        numerals = self._numerals
+        hour, minute, second, *_ = *map(int, re.findall(r"\d+", match["clock"])), 0, 0
         half = re.search("(?i)[ap]", match["clock"])
         timed = half or match["utc"] or re.search(r"\b(?:at|is|until|by) $", before(match))
         if match["clock"].count(":") == 2 and not timed and hour < 10:
             parts = zip((hour, minute, second), ("hour", "minute", "second"), strict=True)
-            return " ".join(f"{say.cardinal(n)} {counted(unit, n == 1)}" for n, unit in parts if n) or "zero"
+            return " ".join(f"{numerals.cardinal(n)} {inflect(unit, n == 1)}" for n, unit in parts if n) or "zero"
         if minute or half:
-            spoken = f"{say.cardinal(hour if hour or not (half or timed) else 12)} {say.two_digits(minute)}".strip()
+            clock_hour = 12 if hour == 0 and (half or timed) else hour
+            spoken = f"{numerals.cardinal(clock_hour)} {numerals.two_digits(minute)}".strip()
         else:
             spoken = (
-                "midnight" if hour in (0, 24) else f"{say.cardinal(hour)} " + ("hundred" if hour > 12 else "o'clock")
+                "midnight"
+                if hour in (0, 24)
+                else f"{numerals.cardinal(hour)} " + ("hundred" if hour > 12 else "o'clock")
             )
         if second:
-            spoken += f" and {say.cardinal(second)} {counted('second', second == 1)}"
+            spoken += f" and {numerals.cardinal(second)} {inflect('second', second == 1)}"
         return spoken + (f" {half[0].upper()}-M" if half else "") + (" U T C" if match["utc"] else "")

@@ -1,18 +1,15 @@
-"""Addresses on the web and in the street, titles, abbreviations and Roman numerals."""
+"""English rules for web and street addresses, titles, abbreviations and Roman numerals."""
 
 import re
 
-from omnirt.text.abbreviations import OPENERS
+from omnirt.text.abbreviations import SENTENCE_STARTERS
 from omnirt.text.normalizer.english import words
-from omnirt.text.normalizer.english.base import (
-    BEFORE_A_YEAR,
-    START,
-    RuleGroup,
-)
+from omnirt.text.normalizer.english.base import BEFORE_A_YEAR, START, RuleGroup
 from omnirt.text.normalizer.rules import ADDRESS, ROMAN, Match, after, any_of, before, roman_value
 
 _NAME = r"(?:[A-Z][\w'’]*|\d{1,3}(?:st|nd|rd|th))"
 _STREET = rf"(?:{any_of(words.STREETS)}\b\.?|{any_of([*words.STREETS.values(), 'Way', 'Broadway'])}\b)"
+_SPELLED_IN_ADDRESSES = ("io", "ai", "uk", "us", "edu", "eu", "ca", "api")
 _DIRECTION = any_of(words.DIRECTIONS)
 _BEFORE_A_RULER = re.compile(r"\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Prince|Sultan|Pharaoh) (?:\w+ )?$")
 _AFTER_A_RULER = re.compile(r"[.,;:!?)]|$|['’]s\b| (?:of|and|ruled|reigned|died|became|was (?:king|queen|crowned))\b")
@@ -51,18 +48,9 @@ class Names(RuleGroup):
         spoken = []
         for part in re.findall(r"[A-Za-z]+|\d+|.", address):
             if part.isdecimal():
-                spoken.append(self._say.number(part) if len(part) <= 2 else self._say.digits(part))
+                spoken.append(self._numerals.number(part) if len(part) <= 2 else self._numerals.digits(part))
             elif part.isalpha():
-                spelt = not re.search("(?i)[aeiouy]", part) or part in (
-                    "io",
-                    "ai",
-                    "uk",
-                    "us",
-                    "edu",
-                    "eu",
-                    "ca",
-                    "api",
-                )
+                spelt = not re.search("(?i)[aeiouy]", part) or part in _SPELLED_IN_ADDRESSES
                 spoken.append("-".join(part.upper()) if spelt else part)
             else:
                 spoken.append(words.ADDRESS_SIGNS.get(part, ""))
@@ -72,19 +60,19 @@ class Names(RuleGroup):
         if self._is_title(match) or BEFORE_A_YEAR.search(before(match)):
             return None
         side, quarter = (words.DIRECTIONS.get(match[part], "") for part in ("side", "quarter"))
-        house = f"{self._say.pairs(match['house'])}-{match['letter']}".rstrip("-")
+        house = f"{self._numerals.pairs(match['house'])}-{match['letter']}".rstrip("-")
         kind = words.STREETS.get(match["kind"].rstrip("."), match["kind"])
         return f"{house} {side} {match['name']}{kind} {quarter}".rstrip()
 
     def _street(self, match: Match) -> str | None:
-        if self._is_title(match) or match["name"] in OPENERS:
+        if self._is_title(match) or match["name"] in SENTENCE_STARTERS:
             return None
         return f"{match['name']} {words.STREETS[match['kind']]}"
 
     def _is_title(self, match: Match) -> bool:
         """Whether "St." or "Dr." belongs to the name after it."""
         following = match["name"] not in ("Wall", "Main") and re.match(r" ([A-Z]\w*)", after(match))
-        if match["kind"].rstrip(".") not in ("St", "Dr") or not following or following[1] in OPENERS:
+        if match["kind"].rstrip(".") not in ("St", "Dr") or not following or following[1] in SENTENCE_STARTERS:
             return False
         return following[1] not in ("Apt", "Suite", "Ste", "Unit") and "house" not in match.groupdict()
 
@@ -93,12 +81,12 @@ class Names(RuleGroup):
 
     def _state(self, match: Match) -> str | None:
         town, state = match["town"] or "", match["state"]
-        if match["zip"] and town and (state not in words.DOUBTFUL_STATES or "," in town):
-            return f"{town}{words.STATES[state]} {', '.join(map(self._say.digits, match['zip'].split('-')))}"
-        if "," not in town or match["zip"] or town.rstrip(", ") in OPENERS:
+        if match["zip"] and town and (state not in words.AMBIGUOUS_STATES or "," in town):
+            return f"{town}{words.STATES[state]} {', '.join(map(self._numerals.digits, match['zip'].split('-')))}"
+        if "," not in town or match["zip"] or town.rstrip(", ") in SENTENCE_STARTERS:
             return None
         placed = re.search(rf"(?:\b(?:in|from|to|near)|{_STREET},?) (?:[A-Z]\w+ )?$", before(match))
-        certain = state not in words.DOUBTFUL_STATES and not re.match(r" [a-z]|-", after(match))
+        certain = state not in words.AMBIGUOUS_STATES and not re.match(r" [a-z]|-", after(match))
         return town + words.STATES[state] if certain or (placed and state != "OK") else None
 
     def _roman(self, match: Match) -> str | None:
@@ -116,15 +104,15 @@ class Names(RuleGroup):
             if is_pronoun or (is_word and word != "Bowl") or (numeral == "X" and word.islower()):
                 return None
             if word != "Mark" or not is_letter:
-                return f"{word} {self._say.cardinal(value)}"
-        if not word.istitle() or word in OPENERS or not re.fullmatch("[IVX]+", numeral):
+                return f"{word} {self._numerals.cardinal(value)}"
+        if not word.istitle() or word in SENTENCE_STARTERS or not re.fullmatch("[IVX]+", numeral):
             return None
-        crowned = bool(_BEFORE_A_RULER.search(before(match)))
+        has_royal_title = bool(_BEFORE_A_RULER.search(before(match)))
         if numeral == "I":
-            is_ruler = crowned and not re.match(r"['’](?!s\b)", after(match))
+            is_ruler = has_royal_title and not re.match(r"['’](?!s\b)", after(match))
             is_ruler = is_ruler or (word in words.RULERS and bool(_AFTER_A_RULER.match(after(match))))
         else:
-            is_ruler = crowned or word in words.RULERS
+            is_ruler = has_royal_title or word in words.RULERS
         if (
             is_letter
             and re.match(r"\. [A-Z]", after(match))
@@ -132,15 +120,15 @@ class Names(RuleGroup):
         ):
             return None  # a middle initial
         if is_ruler or (numeral in ("II", "III", "IV") and re.search(r"\b[A-Z][a-z]*\.? $", before(match))):
-            return f"{word} the {self._say.ordinal(value).capitalize()}"
-        return None if is_letter or numeral in ("IV", "XXX", "XX") else f"{word} {self._say.cardinal(value)}"
+            return f"{word} the {self._numerals.ordinal(value).capitalize()}"
+        return None if is_letter or numeral in ("IV", "XXX", "XX") else f"{word} {self._numerals.cardinal(value)}"
 
     def _lone_roman(self, match: Match) -> str | None:
-        """Only what can be nothing else: not "CD", "MIX" or "XL"."""
+        """Read a Roman numeral only if it can be nothing else: not "CD", "MIX" or "XL"."""
         numeral = match[1]
         if match[0] != numeral or (numeral != "I" and re.match(r"(?i) (?:century|dynasty|olympiad)\b", after(match))):
-            return self._say.ordinal(roman_value(numeral)) if set(numeral) <= set("IVX") else None
+            return self._numerals.ordinal(roman_value(numeral)) if set(numeral) <= set("IVX") else None
         if numeral == "IV" and (re.search(r"\b(?:an|the|by|via) $", before(match)) or re.match(" [a-z]", after(match))):
             return "I-V"
         is_numeral = len(numeral) > 3 or (len(numeral) > 1 and set(numeral) <= set("IVX") and set(numeral) != {"X"})
-        return self._say.pairs(str(roman_value(numeral))) if is_numeral else None
+        return self._numerals.pairs(str(roman_value(numeral))) if is_numeral else None

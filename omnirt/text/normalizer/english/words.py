@@ -1,13 +1,13 @@
-"""The vocabulary of the English normaliser. A plural follows a slash where it is not the singular and an s."""
+"""The English normalizer's vocabulary. An irregular plural follows a slash."""
 
-from omnirt.text.normalizer.rules import table
+from omnirt.text.normalizer.rules import parse_table
 
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
-WEEKDAYS = table("""
+WEEKDAYS = parse_table("""
     Mon: Monday, Tue Tues: Tuesday, Wed: Wednesday, Thu Thur Thurs: Thursday, Fri: Friday, Sat: Saturday, Sun: Sunday
 """)
-# After a semicolon, the hundredth part.
-CURRENCIES = table("""
+# The name of the hundredth part follows a semicolon.
+CURRENCIES = parse_table("""
     $: dollar;cent, US$ USD: U S dollar;cent, € EUR: euro;cent, £ GBP: pound;penny/pence, ¥ JPY: yen/yen
     C$ CA$ CAD: Canadian dollar;cent, A$ AU$ AUD: Australian dollar;cent, NZ$ NZD: New Zealand dollar;cent
     HK$ HKD: Hong Kong dollar;cent, S$ SGD: Singapore dollar;cent, R$ BRL: real/reais;centavo
@@ -17,11 +17,11 @@ CURRENCIES = table("""
     SEK: Swedish krona/Swedish kronor, NOK: Norwegian krone/Norwegian kroner, DKK: Danish krone/Danish kroner
     ₿ BTC: bitcoin/bitcoin
 """)
-SCALES = table("""
+SCALES = parse_table("""
     k K thousand: thousand, m M mn MM mil million Million: million, b B bn billion Billion: billion
     T tn trillion Trillion: trillion, lakh: lakh, crore: crore
 """)
-UNITS = table("""
+UNITS = parse_table("""
     km kms: kilometer, m: meter, cm: centimeter, mm: millimeter, µm μm: micrometer, nm: nanometer, mi: mile
     yd yds: yard, ft: foot/feet, kg kgs: kilogram, g: gram, mg: milligram, µg μg mcg: microgram, lb lbs: pound
     oz: ounce, fl_oz fl._oz: fluid ounce, L l: liter, ml mL: milliliter, cl: centiliter, dl dL: deciliter, gal: gallon
@@ -47,12 +47,14 @@ UNITS = table("""
 """)
 # A stop after these closes the abbreviation.
 UNITS_WITH_A_STOP = "ft yd yds mi lb lbs oz gal qt tsp tbsp Tbsp hr hrs min mins sec secs mo mos yr yrs".split()  # noqa: SIM905
-STREETS = table("""
+STREETS = parse_table("""
     St: Street, Ave Av: Avenue, Blvd: Boulevard, Rd: Road, Dr: Drive, Ln: Lane, Ct: Court, Pl: Place, Sq: Square
     Hwy: Highway, Pkwy: Parkway, Ter: Terrace, Cir: Circle, Cres: Crescent
 """)
-DIRECTIONS = table("N: North, S: South, E: East, W: West, NE: Northeast, NW: Northwest, SE: Southeast, SW: Southwest")
-STATES = table("""
+DIRECTIONS = parse_table(
+    "N: North, S: South, E: East, W: West, NE: Northeast, NW: Northwest, SE: Southeast, SW: Southwest"
+)
+STATES = parse_table("""
     AL: Alabama, AK: Alaska, AZ: Arizona, AR: Arkansas, CA: California, CO: Colorado, CT: Connecticut, DE: Delaware
     DC: D C, FL: Florida, GA: Georgia, HI: Hawaii, ID: Idaho, IL: Illinois, IN: Indiana, IA: Iowa, KS: Kansas
     KY: Kentucky, LA: Louisiana, ME: Maine, MD: Maryland, MA: Massachusetts, MI: Michigan, MN: Minnesota
@@ -61,24 +63,24 @@ STATES = table("""
     PA: Pennsylvania, RI: Rhode Island, SC: South Carolina, SD: South Dakota, TN: Tennessee, TX: Texas, UT: Utah
     VT: Vermont, VA: Virginia, WA: Washington, WV: West Virginia, WI: Wisconsin, WY: Wyoming
 """)
-# Also words or degrees: states only before a ZIP code or after a street.
-DOUBTFUL_STATES = frozenset("OK HI IN OR ME ID OH MD MA MS PA LA CT VA".split())  # noqa: SIM905
+# These are also words or degrees, so they count as states only before a ZIP code or after a street.
+AMBIGUOUS_STATES = frozenset("OK HI IN OR ME ID OH MD MA MS PA LA CT VA".split())  # noqa: SIM905
 # Before a name.
-TITLES = table("""
+TITLES = parse_table("""
     Mr: Mister, Mrs: Missus, Ms: Miz, Dr: Doctor, Prof: Professor, St: Saint, Mt: Mount, Ft: Fort, Gen: General
     Rev: Reverend, Capt: Captain, Lt: Lieutenant, Sgt: Sergeant, Col: Colonel, Maj: Major, Adm: Admiral, Fr: Father
     Cmdr: Commander, Cpl: Corporal, Pvt: Private, Gov: Governor, Sen: Senator, Rep: Representative, Pres: President
     Hon: Honorable, Supt: Superintendent, Insp: Inspector, Det: Detective
 """)
 TITLES_WITHOUT_A_STOP = frozenset("Mr Mrs Ms Dr Prof St Mt Capt Lt Sgt".split())  # noqa: SIM905
-ABBREVIATIONS = table("""
+ABBREVIATIONS = parse_table("""
     e.g. E.g.: for example, i.e. I.e.: that is, etc. etc: et cetera, vs. vs Vs.: versus, approx. Approx.: approximately
     cf.: compare, Jr. Jr: Junior, Sr.: Senior, Inc.: Incorporated, Ltd. Ltd: Limited, Corp.: Corporation, Co.: Company
     Bros.: Brothers, Dept. dept.: department, Univ.: University, govt.: government, misc.: miscellaneous
     incl.: including, excl.: excluding, w/o: without, Ph.D. PhD: P H D, P.O.: P O, N/A n/a: not applicable
     and/or: and or, Blvd. Blvd: Boulevard, Hwy. Hwy: Highway
 """)
-BEFORE_A_NUMBER = table("""
+BEFORE_A_NUMBER = parse_table("""
     No. Nº №: number, Nos.: numbers, Fig. fig.: figure, Vol. vol.: volume, Ch. ch. Chap.: chapter, p. pg.: page
     pp.: pages, Sec. §: section, Art.: article, Eq.: equation, Apt. Apt apt.: apartment, Ste. Ste: suite, Rm.: room
     ext. Ext. ext: extension, Tel. tel.: telephone, Op.: opus, ca. c.: circa, est. Est.: established, Rte.: route
@@ -97,11 +99,11 @@ RULERS = """
     Leo Leopold Louis Ludwig Mary Maximilian Mehmed Napoleon Nicholas Olav Otto Paul Peter Philip Pius Ramesses Richard
     Sixtus Urban Wilhelm William
 """.split()  # noqa: SIM905
-ADDRESS_SIGNS = table("""
+ADDRESS_SIGNS = parse_table("""
     .: dot, /: slash, @: at, -: dash, :: colon, ?: question mark, =: equals, &: and, #: hash, +: plus, %: percent
     ~: tilde
 """) | {"_": "underscore"}
-OPERATORS = table("""
+OPERATORS = parse_table("""
     +: plus, =: equals, ×: times, ÷: divided by, <: less than, >: greater than, ≤ <=: less than or equal to
     ≥ >=: greater than or equal to, ≠ !=: is not equal to, ≈: approximately, ±: plus or minus, ^: to the power of
     −: minus

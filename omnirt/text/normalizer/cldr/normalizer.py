@@ -1,4 +1,7 @@
-"""Any language that Unicode's CLDR knows: money, times, dates, units and ordinals. Voices read plain numbers well."""
+"""The normalizer for any language in Unicode's CLDR: money, times, dates, units and ordinals.
+
+Plain numbers are left alone, since voices read them well.
+"""
 
 import datetime
 import re
@@ -15,9 +18,9 @@ from unicode_rbnf import RbnfEngine
 from unicode_rbnf.engine import RbnfError
 
 from omnirt.text.abbreviations import AFTER_AN_ORDINAL
-from omnirt.text.normalizer import cldr_words as words
-from omnirt.text.normalizer.ordinals import german_ending, missing_ordinals
-from omnirt.text.normalizer.rules import ROMAN, Match, Normalizer, after, any_of, before, roman_value, table
+from omnirt.text.normalizer.cldr import words
+from omnirt.text.normalizer.cldr.ordinals import german_ending, missing_ordinals
+from omnirt.text.normalizer.rules import ROMAN, Match, Normalizer, after, any_of, before, parse_table, roman_value
 from omnirt.text.segmenter import ORDINAL_STOP
 
 _START, _END = r"(?<![A-Za-z\d])(?<!\d[.,:/])", r"(?![A-Za-z\d]|[.,:/]\d)"
@@ -29,7 +32,7 @@ _SCALES = (10**3, 10**6, 10**9, 10**12)
 _PLAIN_ORDINALS = ("ordinal", "ordinal-masculine", "ordinal-common")
 
 
-class Cldr(Normalizer):
+class CldrNormalizer(Normalizer):
     def __init__(self, language: str) -> None:
         super().__init__(language)
         self._base = base = language.partition("_")[0]
@@ -41,7 +44,7 @@ class Cldr(Normalizer):
             self._add_dates_and_times()
             self._add_amounts()
             self._add_ordinals()
-        if short := table(style.abbreviations):
+        if short := parse_table(style.abbreviations):
             self.add(rf"(?<![\w.]){any_of(short)}(?![^\W\d])", lambda m: f"{short[m[0]]} ")
         self.drop_inner_stops()
 
@@ -73,16 +76,14 @@ class Cldr(Normalizer):
             for scale in _SCALES
             if (written := self._scale_word(patterns.get(str(scale)), scale))
         }
-        currency, scale = (
-            any_of(self._currencies),
-            rf"(?:\ ?(?P<scale>{any_of(self._scales) if self._scales else '(?!)'})(?!\w))?",
-        )
+        currency = any_of(self._currencies)
+        scale = rf"(?:\ ?(?P<scale>{any_of(self._scales) if self._scales else '(?!)'})(?!\w))?"
         amount = rf"(?P<amount>{_NUMBER})(?:[.,][-–]{{1,2}})?{scale}"
         measured = rf"{_NUMBER}\ ?(?:{currency}|{any_of(words.UNITS)})(?!\w)"
         self.add(rf"(?<=\d)\ ?[-–]\ ?(?={measured})", f" {self._style.to} ")
         if (minus := self._cardinal(-1).removesuffix(self._cardinal(1))).strip().isalpha():
             self.add(rf"(?<![^\s(])[-−](?={measured}|{currency}\d)", minus)
-        # Between two numbers, a sign belongs to the one that the language's custom says.
+        # Between two numbers, the language's currency format decides which one a sign belongs to.
         forms = [
             rf"{_START}{amount}\ ?(?:de\ |di\ )?(?P<currency>{currency})(?![A-Za-zÀ-ӿ\d])",
             rf"(?<![A-Za-zÀ-ӿ])(?P<currency>{currency})\ ?{amount}",
@@ -112,7 +113,7 @@ class Cldr(Normalizer):
             self.add(rf"{_START}(?<!\d[-–])(\d{{1,3}}|[IVX]{{2,6}})\.(?!\d|\.)", self._with_stop)
 
     def _spell(self, value: int, *forms: str) -> str | None:
-        """In the first of the forms that the language has."""
+        """Spell `value` with the first of the rule sets `forms` that the language has."""
         for form in forms:
             if self._engine and f"spellout-{form}" in self._engine.rulesets:
                 with suppress(RbnfError):
@@ -132,7 +133,7 @@ class Cldr(Normalizer):
         return self._spell(value, f"ordinal-{form}", *_PLAIN_ORDINALS) if value else None
 
     def _value(self, written: str) -> Decimal:
-        """A lone point before other than three digits is a decimal one, whatever the language's custom."""
+        """Parse a number. A lone separator before other than three digits is a decimal point in any language."""
         parts = re.fullmatch(r"(.*)([.,])(\d+)", written)
         if parts and parts[2] not in parts[1] and (parts[2] == self._point or len(parts[3]) != 3):
             return Decimal(re.sub(r"\D", "", parts[1]) + f".{parts[3]}")
@@ -207,7 +208,7 @@ class Cldr(Normalizer):
 
     @staticmethod
     def _scale_word(pattern: object, scale: int) -> str:
-        """Of a pattern such as "0 Millionen". Where a language counts in other steps, it has more zeros."""
+        """Return the word of a pattern such as "0 Millionen", or "" if the language counts in other steps."""
         found = re.fullmatch(r"0\s?(\D+)", getattr(pattern, "pattern", "").replace("'", ""))
         return " ".join(found[1].split()) if found else ""
 
@@ -230,8 +231,8 @@ class Cldr(Normalizer):
         assert noun is not None
         if self._base != "de":
             # Before a capital, a number more often ends a sentence than counts a name; in Turkish a verb ends it.
-            is_doubtful = noun[1][:1].isupper() and match[1].isdecimal() and self._base not in ("tr", "lb") and earlier
-            if is_doubtful or self.stop_ends_sentence(match.string, match.end()):
+            is_ambiguous = noun[1][:1].isupper() and match[1].isdecimal() and self._base not in ("tr", "lb") and earlier
+            if is_ambiguous or self.stop_ends_sentence(match.string, match.end()):
                 return None
             return f"{match[1]}garren" if self._base == "eu" else self._ordinal(match[1])
         has_article = re.search(r"\b(?:[aiv]m|vom|zu[mr]|de[rmn]) $", earlier, re.IGNORECASE)

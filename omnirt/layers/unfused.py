@@ -15,11 +15,11 @@ def _dense(mlp: Mlp, platform: Platform, int8: bool) -> Linear:
 
 
 def _mlp(layer: DecoderLayer, platform: Platform) -> Linear:
-    own = platform.moe(layer.mlp) if isinstance(layer.mlp, Experts) else _dense(layer.mlp, platform, layer.int8)
+    main = platform.moe(layer.mlp) if isinstance(layer.mlp, Experts) else _dense(layer.mlp, platform, layer.int8)
     if layer.shared is None:
-        return own
+        return main
     shared, gate = _dense(layer.shared.mlp, platform, layer.int8), platform.linear(layer.shared.gate)
-    return lambda x: own(x).addcmul(shared(x), gate(x).sigmoid())
+    return lambda x: main(x).addcmul(shared(x), gate(x).sigmoid())
 
 
 class _Layer:
@@ -34,32 +34,32 @@ class _Layer:
         self._mlp = _mlp(weights, platform)
 
     def __call__(
-        self, hidden: Tensor, change: Tensor | None, cos: Tensor, sin: Tensor, cache: KvLayer, batch: PagedBatch
+        self, hidden: Tensor, delta: Tensor | None, cos: Tensor, sin: Tensor, cache: KvLayer, batch: PagedBatch
     ) -> tuple[Tensor, Tensor]:
-        """The residual stream comes and goes as two terms, which the next norm adds in the same pass."""
+        """Take and return the residual stream as two terms, so that the next norm can fuse their addition."""
         ops, eps = self._platform, self._eps
-        if change is None:
+        if delta is None:
             normed = ops.rms_norm(hidden, self._attention_norm, eps)
         else:
-            normed, hidden = ops.add_rms_norm(change, hidden, self._attention_norm, eps)
+            normed, hidden = ops.add_rms_norm(delta, hidden, self._attention_norm, eps)
         queries, keys, values = self._qkv(normed).unflatten(1, (-1, self._head_dim)).split(self._heads, dim=1)
         if self._query_norm is not None and self._key_norm is not None:
             queries, keys = ops.rms_norm(queries, self._query_norm, eps), ops.rms_norm(keys, self._key_norm, eps)
         ops.write_kv(ops.rope(keys, cos, sin), values, cache, batch)
         attended = ops.paged_attention(ops.rope(queries, cos, sin), cache, batch, self._head_dim**-0.5)
-        change = self._group.all_reduce(self._output(attended.flatten(1)))
-        normed, hidden = ops.add_rms_norm(change, hidden, self._mlp_norm, eps)
+        delta = self._group.all_reduce(self._output(attended.flatten(1)))
+        normed, hidden = ops.add_rms_norm(delta, hidden, self._mlp_norm, eps)
         return hidden, self._group.all_reduce(self._mlp(normed))
 
 
-class OpStack:
+class UnfusedStack:
     """A `LayerStack` made of the platform's single ops."""
 
     def __init__(self, layers: Sequence[DecoderLayer], platform: Platform, group: Group) -> None:
         self._layers = [_Layer(weights, platform, group) for weights in layers]
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
-        change = None
+        delta = None
         for layer, layer_cache in zip(self._layers, cache, strict=True):
-            hidden, change = layer(hidden, change, cos, sin, layer_cache, batch)
-        return hidden if change is None else hidden + change
+            hidden, delta = layer(hidden, delta, cos, sin, layer_cache, batch)
+        return hidden if delta is None else hidden + delta

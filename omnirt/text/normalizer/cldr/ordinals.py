@@ -28,7 +28,7 @@ _ORDINALS = {
         тринадцятий чотирнадцятий п'ятнадцятий шістнадцятий сімнадцятий вісімнадцятий дев'ятнадцятий двадцятий
         тридцятий сороковий п'ятдесятий шістдесятий сімдесятий вісімдесятий дев'яностий""",
 }
-# By form, what replaces a masculine ending. The first that fits counts.
+# By form, what replaces a masculine ending. The first match applies.
 _ENDINGS = {
     "cs": {"feminine": "ý:á", "neuter": "ý:é", "masculine-genitive": "ý:ého í:ího"},
     "pl": {
@@ -53,7 +53,7 @@ _NEUTER = r"(?:mal|jahr|kind|buch|spiel|kapitel|quartal|jahrhundert|tor|stockwer
 
 
 def missing_ordinals(language: str, value: int, cardinal: Callable[[int], str]) -> dict[str, str]:
-    """By the name that CLDR's rule set would have."""
+    """Return the forms of an ordinal below 100, keyed by the names that CLDR's rule sets would have."""
     if language not in _ORDINALS or not 0 < value < 100:
         return {}
     words, (tens, ones) = _ORDINALS[language].split(), divmod(value, 10)
@@ -66,12 +66,12 @@ def missing_ordinals(language: str, value: int, cardinal: Callable[[int], str]) 
             "uk": [cardinal(10 * tens), parts[1]],
         }.get(language, parts)
     return {
-        f"ordinal-{form}": " ".join(_declined(part, endings) for part in parts)
+        f"ordinal-{form}": " ".join(_decline(part, endings) for part in parts)
         for form, endings in ({"masculine": ""} | _ENDINGS.get(language, {})).items()
     }
 
 
-def _declined(word: str, endings: str) -> str:
+def _decline(word: str, endings: str) -> str:
     for old, new in (ending.split(":") for ending in endings.split()):
         if word.endswith(old):
             return word.removesuffix(old) + new
@@ -79,7 +79,7 @@ def _declined(word: str, endings: str) -> str:
 
 
 def german_ending(before: str, noun: str) -> str:
-    """What follows "dritte", from the article before it, or without one from the noun's likely gender."""
+    """Return the ending after "dritte", from the preceding article or else from the noun's likely gender."""
     before, noun = before.lower(), noun.lower()
     if re.search(
         rf"(?:\b(?:[aiv]m|vom|zu[mr]|beim|de[mns]|jede[mn])|{_PREPOSITION} der|{_POSSESSIVE}e[mnrs]) $", before

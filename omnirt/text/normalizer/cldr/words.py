@@ -1,8 +1,8 @@
-"""What Unicode's CLDR does not say about a language: how it reads a clock and cents, and how it marks an ordinal."""
+"""Per-language data that CLDR lacks: how clock times and cents are read, and how ordinals are marked."""
 
 from dataclasses import dataclass
 
-from omnirt.text.normalizer.rules import table
+from omnirt.text.normalizer.rules import parse_table
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,17 +96,18 @@ STYLES = {
     "vi": Style("{h} giờ", "{h} giờ {m}", after_time="giờ|h"),
 }  # fmt: skip
 
-CURRENCIES = table("""
+CURRENCIES = parse_table("""
     $ US$ USD: USD, € EUR: EUR, £ GBP: GBP, ¥ JPY: JPY, CNY: CNY, ₹ INR: INR, ₩ KRW: KRW, ₽ RUB руб. руб: RUB
     R$ BRL: BRL, CHF: CHF, ₺ TL: TRY, ₴ грн. грн: UAH, zł PLN: PLN, Kč CZK: CZK, Ft HUF: HUF, лв. лв: BGN
     ₪: ILS, ₫: VND, ฿: THB, CAD: CAD, AUD: AUD, MXN: MXN, SEK: SEK, NOK: NOK, DKK: DKK, RON lei: RON
 """)
-# A sign names no country. What two currencies' names share is the noun: "dollars" of "dollars des États-Unis".
-NAMESAKES = table("""
+# A sign is read without a country. The word that two currencies' names share is the noun:
+# "dollars" of "dollars des États-Unis".
+NAMESAKES = parse_table("""
     USD: CAD, GBP: EGP, RUB: BYN, SEK DKK CZK ISK: NOK, NOK: SEK, MXN ARS: CLP, INR NPR: PKR, KRW: KPW
 """)
 COMPOUNDING = ("kk", "ku", "tr", "uz")  # Their noun has an ending that needs the country.
-# Or, where a language's own currency has no namesake, which word of its name is the noun.
+# For a language whose currency has no namesake: the index of the noun in the currency's name.
 NOUNS = {
     ("pl", "PLN"): 0,
     ("pt", "BRL"): 0,
@@ -116,7 +117,7 @@ NOUNS = {
     ("uk", "UAH"): -1,
     ("bg", "BGN"): -1,
 }
-UNITS = table("""
+UNITS = parse_table("""
     km км: length-kilometer, m м: length-meter, cm см: length-centimeter, mm мм: length-millimeter
     kg кг: mass-kilogram, g: mass-gram, mg мг: mass-milligram, L л: volume-liter, ml mL мл: volume-milliliter
     km/h км/ч: speed-kilometer-per-hour, m/s м/с: speed-meter-per-second, m² м²: area-square-meter
