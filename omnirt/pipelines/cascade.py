@@ -75,8 +75,7 @@ class CascadePipeline(Pipeline):
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         llm, stage = self._llm, self.tasks["chat"]
         speech = [] if chat.voice is None else self._tts.speak_upstream(chat.voice, stage + 1, sampling, chat.normalize)
-        answer = llm.stage_request(stage, chat, sampling[stage])
-        draft = llm.render(chat)
+        answer, draft = llm.process_chat(stage, chat, sampling[stage])
         written = llm.tokenize([part for piece in draft.pieces for part in piece], draft.media)
         answer = replace(answer, min_prompt_tokens=len(written.token_ids))
         if sounds := [part for turn in chat.messages for part in turn.parts if isinstance(part, AudioInput)]:
