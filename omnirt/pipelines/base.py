@@ -1,4 +1,4 @@
-"""What a model family provides: weightless descriptions of its stages, and requests' routes through them."""
+"""The interfaces of a stage and of a pipeline, as the front end sees them: without weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -29,21 +29,22 @@ from omnirt.runner.interfaces import StageModel
 from omnirt.runner.stage import Stage
 from omnirt.runner.tensor_parallel import Shard
 
-# OpenAI's own voices, which stock clients ask for.
+# OpenAI's voice names, which unmodified clients send.
 STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
 class StageSetup:
-    """What a worker gives a spec to build its stage with."""
+    """The arguments with which a worker builds a stage from its spec."""
 
     platform: Platform
     dtype: torch.dtype
     scheduler_config: SchedulerConfig
-    wake: Callable[[], None]  # has the stage polled soon; it never waits, and any thread may call it
-    stall_timeout_s: float = STALL_TIMEOUT_S  # for a stage that works elsewhere; the worker times the others' steps
+    wake: Callable[[], None]  # asks the worker to poll the stage soon; non-blocking and thread-safe
+    stall_timeout_s: float = STALL_TIMEOUT_S  # for an external engine; the worker times its own stages' steps
 
     def runner(self, model: StageModel) -> Stage:
+        """Wrap a model in the platform's runner, and warm it up."""
         runner = self.platform.runner_class()(model, self.platform, self.scheduler_config, self.dtype)
         runner.warm_up()
         return runner
@@ -58,76 +59,77 @@ class StageSpec(ABC):
     needs_whole_context = False  # `max_model_len` cannot be lowered
     vocab_size = 0
     fixed_dtype: torch.dtype | None = None
-    on_host = False  # It has a runtime of its own, which uses no device.
+    on_host = False  # It runs on the host in a runtime of its own, and uses no device.
     engine = "omnirt"
-    ranks = 1  # the devices that it is split over; its sizes are those of one
+    ranks = 1  # the number of devices that it is sharded over; its sizes are per rank
     int8 = False  # its weights are quantized as they are loaded
-    spare_kv_tokens = 0  # room in the cache that no request can count on
+    spare_kv_tokens = 0  # KV cache capacity that requests cannot use
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
     def split(self, group: Group) -> Self:
-        """This stage as one rank of `group` holds it. One that omnirt cannot split returns itself."""
+        """Return the spec of one tensor-parallel rank of `group`, or this one if the stage cannot be sharded."""
         return self
 
     def quantized(self) -> Self:
-        """This stage with `int8` weights. One that omnirt cannot quantize returns itself."""
+        """Return the spec with int8 weights, or this one if the stage cannot be quantized."""
         return self
 
     def default_sampling(self) -> dict[str, Any]:
         return {}
 
     def can_reason(self) -> bool:
-        """Whether it is known to write reasoning before an answer."""
+        """Whether the model is known to output reasoning before its answer."""
         return False
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self.checkpoint.parameter_counts().total() * dtype.itemsize
 
     @abstractmethod
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
-        """An estimate of what activations and per-request state need, for that many requests and rows a step."""
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
+        """Estimate the memory of activations and per-request state, for a step of that many requests and tokens."""
 
     def check_installed(self, platform: Platform) -> None:  # noqa: B027
-        """Refuse, before anything is downloaded, if the worker would lack a package."""
+        """Raise `ConfigError` if the worker would lack a package. This runs before anything is downloaded."""
 
     def environment(self) -> dict[str, str]:
-        """Variables that its worker needs from the start."""
+        """The environment variables that the stage's worker must start with."""
         return {}
 
     def download(self) -> None:
         self.checkpoint.weight_files()
 
     def build(self, setup: StageSetup) -> Stage:
-        """The platform's runner around what `load` gives. A spec implements that or overrides this."""
+        """Load the model and wrap it in the platform's runner. A spec implements `load` or overrides this."""
         return setup.runner(self.load(setup.platform, setup.dtype))
 
     def describe(self, setup: StageSetup) -> str:
-        """What runs it, for start-up."""
+        """Say what runs the stage, for the start-up log."""
         return "" if self.on_host else setup.platform.describe(setup.dtype)
 
     def load(self, platform: Platform, dtype: torch.dtype) -> StageModel:
         raise NotImplementedError(f"{type(self).__name__} has no model for omnirt's runner")
 
     def load_shard(self, platform: Platform, dtype: torch.dtype) -> Shard:
-        """What a rank other than the first holds of a stage that was split."""
-        raise NotImplementedError(f"{type(self).__name__} cannot be split")
+        """Load the part of a tensor-parallel stage that a rank other than the first holds."""
+        raise NotImplementedError(f"{type(self).__name__} does not support tensor parallelism")
 
     def warm_up_input(self) -> Update | None:
-        """Input for a first run at start-up, if `load` does not leave the model warm."""
+        """The input of a dummy run at start-up, if `load` does not leave the model warm."""
         return None
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        """The input of as many requests as make a step's memory peak, if `load` gives a model with a KV cache."""
+        """One input for each request of the step that takes the most memory, if the model has a KV cache."""
         return []
 
     def input_processor(self, options: Payload) -> StageInputProcessor:
+        """Create the processor that turns the previous stage's output into this one's input, for one request."""
         raise ConfigError(f"no stage can feed the {self.name} stage")
 
 
 class DuplexProcessor(ABC):
-    """The weightless side of one session with a model that listens while it speaks.
+    """Builds the inputs of one session with a full-duplex model, which takes audio in fixed-length units.
 
     The first stage ends each unit with "length" while its turn goes on, and else with "stop".
     """
@@ -136,64 +138,64 @@ class DuplexProcessor(ABC):
     stage_requests: list[StageRequest]  # open for the whole session
 
     @abstractmethod
-    def unit(self, sound: AudioInput, pictures: Sequence[ImageInput]) -> Update:
-        """The first stage's input for the next `unit_s` seconds. Units are made in order, one at a time."""
+    def unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Update:
+        """Build the first stage's input for the next `unit_s` seconds. Calls come in order, one at a time."""
 
     @abstractmethod
     def interrupt(self) -> Update:
-        """What makes the first stage give up its turn and listen to the next unit, and the later ones fall silent."""
+        """Build the update that makes the first stage end its turn and listen, and the later stages stop speaking."""
 
 
 class Pipeline(ABC):
-    """Stages, and the weightless processing that turns a request into a route through them.
+    """A list of stages, and the preprocessing that turns a request into a `StageRequest` for each stage it uses.
 
     The engine calls only the methods for `tasks`, off its event loop, with one `SamplingParams` per stage.
     """
 
     name: str
     stages: Sequence[StageSpec]
-    tasks: Mapping[Task, int]  # the stage that a request's sampling parameters are meant for
+    tasks: Mapping[Task, int]  # by task, the stage that a request's sampling parameters apply to
     inputs: frozenset[Modality]
-    input_rate: int
-    image_edge: int  # larger pictures are scaled down as they are decoded
-    video_edge: int | None = None  # if it is another for a video's frames
-    speaker_reads_prompt = False  # so that a conversation must fit in that stage's context too
+    input_rate: int  # the sample rate of input audio
+    image_edge: int  # the longest side in pixels; larger images are scaled down as they are decoded
+    video_edge: int | None = None  # the same for video frames, if it differs
+    speaker_reads_prompt = False  # If so, a conversation must fit in the speech stage's context too.
     natively_duplex = False
     duplex_sampling: Sequence[Mapping[str, Any]] = ()  # by stage, in place of its `default_sampling`
-    reference_rate = 0  # of the recordings that it clones voices from; 0 if it clones none
-    reference_seconds = (1.0, 30.0)  # the shortest and the longest of them
-    needs_transcript = True  # of such a recording
+    reference_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
+    reference_seconds = (1.0, 30.0)  # the minimum and maximum length of reference audio
+    needs_transcript = True  # of reference audio
     takes_instructions = False
-    normalizes = False  # It rewrites text for its voice; otherwise the model reads what is written.
+    normalizes = False  # Whether text is normalised before it is spoken.
 
     @abstractmethod
     def warm_up(self) -> None:
-        """Load what the methods below need, so that the first caller does not wait for it."""
+        """Load what the methods below need, so that the first request does not wait for it."""
 
     @abstractmethod
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]: ...
 
     @abstractmethod
-    def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]: ...
+    def speak(self, speech: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]: ...
 
     @abstractmethod
     def transcribe(
-        self, sound: AudioInput, options: TranscriptionParams, sampling: Sequence[SamplingParams]
+        self, audio: AudioInput, params: TranscriptionParams, sampling: Sequence[SamplingParams]
     ) -> list[StageRequest]: ...
 
-    def duplex(self, opening: DuplexConfig, sampling: Sequence[SamplingParams]) -> DuplexProcessor:
-        raise NotImplementedError(f"{self.name} takes turns")
+    def duplex(self, config: DuplexConfig, sampling: Sequence[SamplingParams]) -> DuplexProcessor:
+        raise NotImplementedError(f"{self.name} is not a full-duplex model")
 
     @abstractmethod
     def voices(self) -> list[str]:
-        """Those of the model itself. The default comes first."""
+        """The built-in voices, with the default first."""
 
     @abstractmethod
     def find_voice(self, name: str) -> str:
-        """The voice that a caller means by `name`."""
+        """Resolve a client's name for a built-in voice, or reject the request."""
 
     def voice_language(self, name: str) -> str | None:
-        """A code such as `de_DE`, if the voice speaks only one."""
+        """The voice's language, such as `de_DE`, if it speaks only one."""
         return None
 
     @abstractmethod

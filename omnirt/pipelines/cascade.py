@@ -1,14 +1,12 @@
-"""The routes through a cascade, any of whose three parts may be absent. A diffusion stage may stand beside it."""
+"""The cascade: ASR, a chat model and TTS in a row, with an independent diffusion stage after them. Each is optional."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from omnirt.errors import ConfigError
-from omnirt.models.whisper.network import SAMPLE_RATE
-from omnirt.models.whisper.spec import WhisperSpec
+from omnirt.pipelines.asr import ASR_SAMPLE_RATE, ASRSpec
 from omnirt.pipelines.base import Pipeline, StageSpec
 from omnirt.pipelines.chat import ChatSpec
 from omnirt.pipelines.diffusion import DiffusionSpec
@@ -18,107 +16,103 @@ from omnirt.protocol.inputs import (
     ChatInput,
     ChatMessage,
     ImageInput,
-    Modality,
     SpeechInput,
     Task,
     TranscriptionParams,
 )
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest
-
-SpecT = TypeVar("SpecT", bound=StageSpec)
-
-_TASKS: dict[str, Task] = {"asr": "transcription", "llm": "chat"}
+from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, to_payload
 
 
 class CascadePipeline(Pipeline):
-    input_rate = SAMPLE_RATE
+    """A pipeline of independent models. A stage's id is its position among those that are present."""
+
+    input_rate = ASR_SAMPLE_RATE
     normalizes = True
 
     def __init__(
         self,
-        writers: Sequence[StageSpec],
-        speaker: TTSPipeline | None,
-        voice: str | None,
-        painter: DiffusionSpec | None = None,
+        asr: ASRSpec | None = None,
+        llm: ChatSpec | None = None,
+        tts: TTSPipeline | None = None,
+        diffusion: DiffusionSpec | None = None,
+        voice: str | None = None,
     ) -> None:
-        """`writers` are the stages that give text, in their order."""
-        tasks = {_TASKS[stage.name]: index for index, stage in enumerate(writers)}
-        self.stages, self.tasks, self._speaker = [*writers, *(speaker.stages if speaker else ())], tasks, speaker
-        if speaker:
-            tasks["speech"] = len(writers)
-            self.reference_rate, self.takes_instructions = speaker.reference_rate, speaker.takes_instructions
-        if painter:
-            tasks[painter.medium], self.stages = len(self.stages), [*self.stages, painter]
-        self.name = self.stages[self.tasks.get("chat", 0)].checkpoint.source
-        self.image_edge = self._llm.image_edge if "chat" in self.tasks else 0
-        inputs: dict[Modality, object] = {
-            "text": True,
-            "audio": "transcription" in self.tasks,
-            "image": self.image_edge,
-            "video": self.image_edge,
-        }
-        self.inputs = frozenset(modality for modality, taken in inputs.items() if taken)
+        self._asr, self._llm, self._tts = asr, llm, tts
+        self.stages, self.tasks = [], {}
+        self.inputs = frozenset({"text"})
+        self.image_edge = llm.image_edge if llm else 0
+        if asr:
+            self._add_stages("transcription", asr)
+            self.inputs |= {"audio"}
+        if llm:
+            self._add_stages("chat", llm)
+            if llm.image_edge:
+                self.inputs |= {"image", "video"}
+        if tts:
+            self._add_stages("speech", *tts.stages)
+            self.reference_rate, self.takes_instructions = tts.reference_rate, tts.takes_instructions
+        if diffusion:
+            self._add_stages(diffusion.medium, diffusion)
+        self.name = (llm or self.stages[0]).checkpoint.source
         if voice is not None:
-            if speaker is None:
+            if tts is None:
                 raise ConfigError(f"the voice {voice} is set, but no model speaks; add --tts")
-            speaker.set_default_voice(voice)
+            tts.set_default_voice(voice)
+
+    def _add_stages(self, task: Task, *stages: StageSpec) -> None:
+        self.tasks = {**self.tasks, task: len(self.stages)}
+        self.stages = [*self.stages, *stages]
 
     def warm_up(self) -> None:
-        if "transcription" in self.tasks:
-            self._stage(WhisperSpec).make_input(AudioInput(np.zeros(1, np.float32)), TranscriptionParams("en"))
-        if "chat" in self.tasks:
-            pictures = [ImageInput(np.zeros((1, 1, 3), np.uint8))] if self.image_edge else []
-            self._llm.render(ChatInput([ChatMessage("user", [*pictures, "Hello"])]))
-        if self._speaker:
-            self._speaker.warm_up()
+        if self._asr:
+            self._asr.warm_up()
+        if self._llm:
+            images = [ImageInput(np.zeros((1, 1, 3), np.uint8))] if self.image_edge else []
+            self._llm.render(ChatInput([ChatMessage("user", [*images, "Hello"])]))
+        if self._tts:
+            self._tts.warm_up()
 
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        llm, stage = self._llm, self.tasks["chat"]
-        speech = [] if chat.voice is None else self._tts.speak_upstream(chat.voice, stage + 1, sampling, chat.normalize)
-        answer = llm.stage_request(stage, chat, sampling[stage])
-        draft = llm.render(chat)
-        written = llm.tokenize([part for piece in draft.pieces for part in piece], draft.media)
-        answer = replace(answer, min_prompt_tokens=len(written.token_ids))
-        if sounds := [part for turn in chat.messages for part in turn.parts if isinstance(part, AudioInput)]:
-            clips = [self._stage(WhisperSpec).make_input(sound, TranscriptionParams(chat.language)) for sound in sounds]
-            route = [
-                StageRequest(0, sampling[0], [*clips, EndInput()]),
-                replace(answer, processor_options=asdict(draft)),
-            ]
-        else:
-            route = [replace(answer, updates=[Append(written), EndInput()])]
-        return route + speech
+        assert self._llm is not None
+        stage, tts_requests = self.tasks["chat"], []
+        if chat.voice is not None:
+            assert self._tts is not None
+            tts_requests = self._tts.speak_upstream(chat.voice, stage + 1, sampling, chat.normalize)
+        llm_request = self._llm.stage_request(stage, chat, sampling[stage])
+        template = self._llm.render(chat)
+        prompt = self._llm.tokenize([part for piece in template.pieces for part in piece], template.media)
+        llm_request = replace(llm_request, min_prompt_tokens=len(prompt.token_ids))
 
-    def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        return self._tts.speak(utterance, self.tasks["speech"], sampling)
+        clips = [part for message in chat.messages for part in message.parts if isinstance(part, AudioInput)]
+        if not clips:
+            return [replace(llm_request, updates=[Append(prompt), EndInput()]), *tts_requests]
+        # The chat stage's input processor fills the template in with the transcripts.
+        assert self._asr is not None
+        recordings = [self._asr.make_input(clip, TranscriptionParams(chat.language)) for clip in clips]
+        asr_request = StageRequest(0, sampling[0], [*recordings, EndInput()])
+        return [asr_request, replace(llm_request, processor_options=to_payload(template)), *tts_requests]
+
+    def speak(self, speech: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        assert self._tts is not None
+        return self._tts.speak(speech, self.tasks["speech"], sampling)
 
     def transcribe(
-        self, sound: AudioInput, options: TranscriptionParams, sampling: Sequence[SamplingParams]
+        self, audio: AudioInput, params: TranscriptionParams, sampling: Sequence[SamplingParams]
     ) -> list[StageRequest]:
-        return [
-            StageRequest(0, sampling[0], [self._stage(WhisperSpec).make_input(sound, options), EndInput()], emits=True)
-        ]
+        assert self._asr is not None
+        return [self._asr.stage_request(0, audio, params, sampling[0])]
 
     def voices(self) -> list[str]:
-        return self._speaker.voices() if self._speaker else []
+        return self._tts.voices() if self._tts else []
 
     def find_voice(self, name: str) -> str:
+        assert self._tts is not None
         return self._tts.find_voice(name)
 
     def voice_language(self, name: str) -> str | None:
+        assert self._tts is not None
         return self._tts.language(name)
 
     def token_bytes(self, token_id: int) -> bytes:
+        assert self._llm is not None
         return self._llm.token_bytes(token_id)
-
-    @property
-    def _llm(self) -> ChatSpec:
-        return next(stage for stage in self.stages if isinstance(stage, ChatSpec))
-
-    @property
-    def _tts(self) -> TTSPipeline:
-        assert self._speaker is not None
-        return self._speaker
-
-    def _stage(self, kind: type[SpecT]) -> SpecT:
-        return next(stage for stage in self.stages if isinstance(stage, kind))

@@ -1,91 +1,156 @@
-"""Which family serves a checkpoint."""
+"""Builds a pipeline from the models that a user named."""
 
-from collections.abc import Callable, Mapping
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.causal_lm.spec import CausalLMSpec
-from omnirt.models.cosyvoice3.pipeline import CosyVoice3Pipeline
-from omnirt.models.minicpm_o.pipeline import MiniCpmOPipeline
-from omnirt.models.piper.pipeline import PiperPipeline
-from omnirt.models.qwen3_omni.pipeline import Qwen3OmniPipeline
-from omnirt.models.smolvlm.spec import SmolVlmSpec
-from omnirt.models.vllm.spec import VllmSpec
-from omnirt.models.whisper.spec import WhisperSpec
-from omnirt.pipelines.base import Pipeline, StageSpec
+from omnirt.pipelines.base import Pipeline
 from omnirt.pipelines.cascade import CascadePipeline
-from omnirt.pipelines.diffusion import DiffusionSpec
+from omnirt.pipelines.families import DefaultDeployment, Family, all_families, family_for_engine, find_family
 from omnirt.pipelines.omni import OmniPipeline
-from omnirt.pipelines.tts import TTSPipeline
-from omnirt.text.pronunciations import Pronunciations
+from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
-_QWEN3_OMNI, _MINICPM_O = "qwen3_omni_moe", "minicpmo"
-_WHOLE: dict[str | None, Callable[[Checkpoint, str | None], OmniPipeline]]
-_WHOLE = {_QWEN3_OMNI: Qwen3OmniPipeline, _MINICPM_O: MiniCpmOPipeline}
-_SMALL = 10**10  # parameters
-# The last two are of MiniMax-H3 in its native layout, so that its spec can say which to use.
-_PIPELINE_INDEXES = (
-    "modular_model_index.json",
-    "model_index.json",
-    "FL2VA/model_index.json",
-    "Ref2VA/model_index.json",
-)
-_PAINTERS = "diffusers' MiniMax-H3, Qwen-Image, Flux and Wan"
-_ROLES = ("asr", "llm", "tts")
-_FLAGS = (*_ROLES, "model")
-_FAMILIES: dict[str, type[StageSpec]] = {
-    "llama": CausalLMSpec,
-    "qwen2": CausalLMSpec,
-    "qwen3": CausalLMSpec,
-    "qwen3_moe": CausalLMSpec,
-    "idefics3": SmolVlmSpec,
-    "whisper": WhisperSpec,
-}
-_SPEAKERS: tuple[type[TTSPipeline], ...] = (CosyVoice3Pipeline, PiperPipeline)
+_CASCADE_ROLES = ("asr", "llm", "tts")  # in stage order; each is also a flag
+_VLLM_HINT = "a chat model may run with --llm-engine vllm"
 
 
 class Sources(Struct, frozen=True):
-    """Folders, hub ids or `ID@REVISION`. `model` takes whichever place in the cascade it is made for."""
+    """The models to serve: folders, hub ids or `ID@REVISION`. `model` takes the role that its family has."""
 
     model: str | None = None
     asr: str | None = None
     llm: str | None = None
     tts: str | None = None
     voice: str | None = None
-    vllm: dict[int, dict[str, Any]] = {}  # the ids of the stages that vLLM runs, and their engine arguments
+    vllm: dict[int, dict[str, Any]] = {}  # engine arguments, by the id of each stage that vLLM runs
     pronunciations: dict[str, str] = {}
 
+    def by_flag(self) -> dict[str, str]:
+        return {flag: source for flag in (*_CASCADE_ROLES, "model") if (source := getattr(self, flag))}
 
-class OwnDeployment(Struct, frozen=True):
-    name: str
-    full_size: bool  # Its platform sections place the published model; a small stand-in needs none of that.
+
+class _NamedModel(NamedTuple):
+    checkpoint: Checkpoint
+    family: Family | None
+
+    @property
+    def role(self) -> str | None:
+        return self.family.role if self.family else None
+
+    def create(self, *args: object) -> Any:
+        assert self.family is not None
+        return self.family.create(self.checkpoint, *args)
 
 
 def open_pipeline(sources: Sources) -> Pipeline:
-    """Reads configs, and no weights."""
-    named = _named(sources)
-    if sources.pronunciations and not any(map(_speaker, named.values())):
-        raise ConfigError("pronunciations are set, but only a --tts model, Piper or CosyVoice3, takes them")
-    if native := _native(named, sources):
-        return native
-    writers: list[StageSpec] = []
-    speaker = None
-    for stage_id, (role, checkpoint) in enumerate(_by_role(named).items()):
-        if role == VllmSpec.name and stage_id in sources.vllm:
-            writers.append(VllmSpec(checkpoint, sources.vllm[stage_id]))
-        elif family := _speaker(checkpoint):
-            speaker = family(checkpoint, Pronunciations(sources.pronunciations))
+    """Build the pipeline. This reads configs but no weights."""
+    models = _find_models(sources)
+    if sources.pronunciations and not any(model.role == "tts" for model in models.values()):
+        raise ConfigError("pronunciations are set, but only a --tts model takes them")
+    # vLLM may run an omni model as a cascade's chat model.
+    if any(model.role == "omni" and (flag == "model" or not sources.vllm) for flag, model in models.items()):
+        return _build_omni(models, sources)
+    return _build_cascade(models, sources)
+
+
+def pin_revisions(sources: Sources, revision: str | None = None) -> Sources:
+    """Pin each hub model to a commit, so that every worker loads the same files even if a branch moves.
+
+    `revision` applies to `model`, or else to the only model that is on the hub.
+    """
+    by_flag = sources.by_flag()
+    if revision is not None:
+        flags = ["model"] if sources.model else [flag for flag in by_flag if not Checkpoint(by_flag[flag]).folder]
+        if len(flags) != 1:
+            hint = "write each one's as --llm ID@REVISION" if flags else "a folder has none"
+            raise ConfigError(f"--revision is for one model on the hub, and this cascade has {len(flags)}; {hint}")
+        source = by_flag[flags[0]]
+        if source != Checkpoint(source).source:
+            raise ConfigError(f"{source} and --revision both give a revision; leave one out")
+        by_flag[flags[0]] = f"{source}@{revision}"
+    for flag, source in by_flag.items():
+        checkpoint = Checkpoint(source)
+        find_family(checkpoint)  # The commit is known once a file has been read.
+        by_flag[flag] = checkpoint.pinned
+    return replace(sources, **by_flag)
+
+
+def default_deployment(sources: Sources) -> DefaultDeployment | None:
+    """The family's deploy file, if one model is served alone. An omni model may have an ASR model beside it."""
+    models = _find_models(sources)
+    if "model" in models and models["model"].role == "omni":
+        models.pop("asr", None)
+    if len(models) != 1:
+        return None
+    ((flag, (checkpoint, family)),) = models.items()
+    if family is None or flag not in ("model", family.role):
+        return None
+    return family.deployment(checkpoint) if callable(family.deployment) else family.deployment
+
+
+def cascade_roles(sources: Sources) -> list[str]:
+    """The roles that the cascade fills, in stage order. Only the last, `tts`, may have several stages."""
+    return list(_assign_roles(_find_models(sources)))
+
+
+def diffusion_stage_id(sources: Sources) -> int | None:
+    """The id of the diffusion stage, which follows the cascade's stages, or None if there is none."""
+    models = _find_models(sources)
+    if not any(model.role == "diffusion" for model in models.values()):
+        return None
+    cascade = _assign_roles(models).values()
+    return sum(len(model.create(NO_PRONUNCIATIONS).stages) if model.role == "tts" else 1 for model in cascade)
+
+
+def _find_models(sources: Sources) -> dict[str, _NamedModel]:
+    """Each model with its family, by the flag that named it."""
+    models = {}
+    for flag, source in sources.by_flag().items():
+        checkpoint = Checkpoint(source)
+        models[flag] = _NamedModel(checkpoint, find_family(checkpoint))
+        if models[flag].role == "diffusion" and flag != "model":
+            cause = "this model generates images or video; name it without a flag"
+            raise ConfigError(f"--{flag} {checkpoint.source}: {cause}")
+    return models
+
+
+def _assign_roles(models: Mapping[str, _NamedModel]) -> dict[str, _NamedModel]:
+    """The cascade's models by role, in stage order."""
+    by_role: dict[str, _NamedModel] = {}
+    for flag, model in models.items():
+        role, source = model.role, model.checkpoint.source
+        if role == "diffusion":
+            continue
+        if role not in _CASCADE_ROLES:  # It may still be a chat model that vLLM serves, if it has a config.
+            model.checkpoint.file("config.json")
+            role = "llm" if flag == "model" else flag
+        if flag not in (role, "model"):
+            raise ConfigError(f"--{flag} {source}: this model belongs under --{role}")
+        if role in by_role:
+            raise ConfigError(f"{source} and --{role} both give the {role} model; leave one out")
+        by_role[role] = model
+    return {role: by_role[role] for role in _CASCADE_ROLES if role in by_role}
+
+
+def _build_cascade(models: Mapping[str, _NamedModel], sources: Sources) -> CascadePipeline:
+    parts = {}
+    for stage_id, (role, model) in enumerate(_assign_roles(models).items()):
+        if role == "llm" and stage_id in sources.vllm:
+            parts[role] = family_for_engine("vllm").create(model.checkpoint, sources.vllm[stage_id])
+        elif model.role == "tts":
+            parts[role] = model.create(Pronunciations(sources.pronunciations))
         else:
-            writers.append(_open_stage(checkpoint))
-    painter = _painter(Checkpoint(sources.model)) if sources.model and "model" not in named else None
-    cascade = CascadePipeline(writers, speaker, sources.voice, painter)
+            _check_text_model(model)
+            parts[role] = model.create()
+    if "model" in models and models["model"].role == "diffusion":
+        parts["diffusion"] = models["model"].create()
+    cascade = CascadePipeline(voice=sources.voice, **parts)
     for stage_id, stage in enumerate(cascade.stages):
-        if stage_id in sources.vllm and not isinstance(stage, VllmSpec):
+        if stage_id in sources.vllm and stage.engine != "vllm":
             raise ConfigError(
                 f"stage {stage_id} ({stage.name}) has engine: vllm, which runs only chat models; "
                 "set it on the llm stage alone, as --llm-engine vllm does"
@@ -93,158 +158,28 @@ def open_pipeline(sources: Sources) -> Pipeline:
     return cascade
 
 
-def pin(sources: Sources, revision: str | None = None) -> Sources:
-    """With each model on the hub at one commit, so that a branch that moves later changes no worker's files.
-
-    `revision` is that of `model`, or else of the only model that is on the hub.
-    """
-    named = {flag: source for flag in _FLAGS if (source := getattr(sources, flag))}
-    if revision is not None:
-        flags = ["model"] if sources.model else [flag for flag in named if not Checkpoint(named[flag]).folder]
-        if len(flags) != 1:
-            cure = "write each one's as --llm ID@REVISION" if flags else "a folder has none"
-            raise ConfigError(f"--revision is for one model on the hub, and this cascade has {len(flags)}; {cure}")
-        if (source := named[flags[0]]) != Checkpoint(source).source:
-            raise ConfigError(f"{source} and --revision both give a revision; leave one out")
-        named[flags[0]] = f"{source}@{revision}"
-    for flag, source in named.items():
-        _pipeline_index(checkpoint := Checkpoint(source))  # Whatever its family, this reads one of its files.
-        named[flag] = checkpoint.pinned
-    return replace(sources, **named)
-
-
-def own_deployment(sources: Sources) -> OwnDeployment | None:
-    """The bundled deploy file of a family that is served alone."""
-    if sources.model and sources.asr and _model_type(Checkpoint(sources.model)) in _WHOLE:
-        sources = replace(sources, asr=None)
-    named = [source for flag in _FLAGS if (source := getattr(sources, flag))]
-    if len(named) != 1 or not (alone := _named(sources)):
-        return None
-    (checkpoint,) = alone.values()
-    if (model_type := _model_type(checkpoint)) == _QWEN3_OMNI:
-        speaks = checkpoint.json("config.json").get("enable_audio_output", True)
-        name = _QWEN3_OMNI if speaks else f"{_QWEN3_OMNI}_thinker_only"
-        return OwnDeployment(name, checkpoint.parameter_counts().total() > _SMALL)
-    if model_type == _MINICPM_O:
-        return OwnDeployment("minicpmo_4_5", True)
-    return OwnDeployment("cosyvoice3", True) if _speaker(checkpoint) is CosyVoice3Pipeline else None
-
-
-def cascade_parts(sources: Sources) -> dict[str, Checkpoint]:
-    """By role, in the order of the stages. Only the last role, `tts`, may have more than one."""
-    return _by_role(_named(sources))
-
-
-def cascade_length(sources: Sources) -> int:
-    """How many stages come before the one that makes pictures or video."""
-    parts = cascade_parts(sources).values()
-    return sum(len(family(part).stages) if (family := _speaker(part)) else 1 for part in parts)
-
-
-def is_diffusion(checkpoint: Checkpoint) -> bool:
-    return _pipeline_index(checkpoint) is not None
-
-
-def _named(sources: Sources) -> dict[str, Checkpoint]:
-    """By flag, all but the model that makes pictures or video."""
-    named = {}
-    for flag in _FLAGS:
-        if (source := getattr(sources, flag)) is None:
-            continue
-        if not is_diffusion(checkpoint := Checkpoint(source)):
-            named[flag] = checkpoint
-        elif flag != "model":
-            raise ConfigError(
-                f"--{flag} {checkpoint.source}: this model makes pictures or video; name it without a flag"
-            )
-    return named
-
-
-def _by_role(named: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
-    parts: dict[str, Checkpoint] = {}
-    for flag, checkpoint in named.items():
-        # What no family of ours knows may still be a chat model that vLLM serves.
-        role = _role(checkpoint) or ("llm" if flag == "model" else flag)
-        if flag not in (role, "model"):
-            raise ConfigError(f"--{flag} {checkpoint.source}: this model belongs under --{role}")
-        if role in parts:
-            raise ConfigError(f"{checkpoint.source} and --{role} both give the {role} model; leave one out")
-        parts[role] = checkpoint
-    return {role: parts[role] for role in _ROLES if role in parts}
-
-
-def _pipeline_index(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    for download in (False, True):
-        if download and (_model_type(checkpoint) or _speaker(checkpoint)):
-            break
-        for name in _PIPELINE_INDEXES:
-            if checkpoint.find(name, download):
-                return checkpoint.json(name)
-    return None
-
-
-def _painter(checkpoint: Checkpoint) -> DiffusionSpec | None:
-    if (index := _pipeline_index(checkpoint)) is None:
-        return None
-    if find_spec("diffusers") is None:
-        raise ConfigError(f"{checkpoint.source} needs diffusers: pip install '.[diffusion]' in a clone")
-    if str(index.get("_class_name")).startswith("MiniMaxH3"):
-        from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
-
-        return MiniMaxH3Spec(checkpoint)
-    from omnirt.models.diffusers_adapter.spec import AdapterSpec
-
-    return AdapterSpec(checkpoint)
-
-
-def _role(checkpoint: Checkpoint) -> str | None:
-    if _speaker(checkpoint):
-        return "tts"
-    family = _FAMILIES.get(checkpoint.json("config.json").get("model_type", ""))
-    return family.name if family else None
-
-
-def _speaker(checkpoint: Checkpoint) -> type[TTSPipeline] | None:
-    # What is at hand is looked at first, so that a cached model starts without the hub.
-    for download in (False, True):
-        if download and "model_type" in checkpoint.json("config.json", required=False):
-            break
-        for family in _SPEAKERS:
-            if family.recognises(checkpoint, download):
-                return family
-    return None
-
-
-def _open_stage(checkpoint: Checkpoint) -> StageSpec:
-    config, elsewhere = checkpoint.json("config.json"), "a chat model may run with --llm-engine vllm"
-    if (family := _FAMILIES.get(config.get("model_type", ""))) is None:
-        served = f"{', '.join(_FAMILIES)}, Qwen3-Omni, MiniCPM-o 4.5, CosyVoice3, Piper voices and {_PAINTERS}"
+def _check_text_model(model: _NamedModel) -> None:
+    config, source = model.checkpoint.json("config.json"), model.checkpoint.source
+    if model.role not in _CASCADE_ROLES:
+        served = ", ".join(family.name for family in all_families() if family.engine == "omnirt")
         raise ConfigError(
-            f"{checkpoint.source} is a model of type {config.get('model_type')!r}; omnirt serves {served}; {elsewhere}"
+            f"{source} is a model of type {config.get('model_type')!r}; omnirt serves {served}; {_VLLM_HINT}"
         )
     if config.get("quantization_config"):
-        raise ConfigError(f"{checkpoint.source} is quantised; serve its full-precision checkpoint; {elsewhere}")
-    return family(checkpoint)
+        raise ConfigError(f"{source} is quantised; serve its full-precision checkpoint; {_VLLM_HINT}")
 
 
-def _native(named: Mapping[str, Checkpoint], sources: Sources) -> Pipeline | None:
-    """A model that is a whole pipeline."""
-    for flag, checkpoint in named.items():
-        if (family := _WHOLE.get(_model_type(checkpoint))) is None or (flag != "model" and sources.vllm):
-            continue
-        if flag != "model" or named.keys() - {"model", "asr"} or sources.vllm:
-            raise ConfigError(f"{checkpoint.source} is a whole pipeline; name it alone, or with --asr, and no vLLM")
-        if checkpoint.json("config.json").get("quantization_config"):
-            raise ConfigError(f"{checkpoint.source} is quantised; serve its full-precision checkpoint")
-        pipeline = family(checkpoint, sources.voice)
-        if "asr" in named:
-            pipeline.add_asr(named["asr"])
-        return pipeline
-    return None
-
-
-def _model_type(checkpoint: Checkpoint) -> str | None:
-    if any(family.recognises(checkpoint, download=False) for family in _SPEAKERS):
-        return None
-    named = checkpoint.json("config.json", required=False).get("model_type")
-    return named if isinstance(named, str) else None
+def _build_omni(models: Mapping[str, _NamedModel], sources: Sources) -> OmniPipeline:
+    flag, omni = next((flag, model) for flag, model in models.items() if model.role == "omni")
+    source = omni.checkpoint.source
+    if flag != "model" or models.keys() - {"model", "asr"} or sources.vllm:
+        raise ConfigError(f"{source} is a whole pipeline; name it alone, or with --asr, and no vLLM")
+    if omni.checkpoint.json("config.json").get("quantization_config"):
+        raise ConfigError(f"{source} is quantised; serve its full-precision checkpoint")
+    pipeline: OmniPipeline = omni.create(sources.voice)
+    if asr := models.get("asr"):
+        if asr.role != "asr":
+            examples = " or ".join(family.example or family.name for family in all_families() if family.role == "asr")
+            raise ConfigError(f"--asr {asr.checkpoint.source}: this is not a speech recognition model; try {examples}")
+        pipeline.add_asr(asr.create())
+    return pipeline

@@ -1,120 +1,146 @@
-"""The edge from text to speech: cuts text into clauses as it is written, and takes the markup out of each."""
+"""The input processor of a TTS stage: cuts streaming text into clauses, and removes their markup."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-from omnirt.protocol.stage import OutputItem, Payload, ReplacePrompt, Snapshot, TextDelta, Update
+from msgspec import Struct
+
+from omnirt.protocol.stage import OutputItem, Payload, ReplacePrompt, Snapshot, TextDelta, Update, to_payload
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.text.markup import without_markup
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 from omnirt.text.segmenter import CONTEXT, GAP, is_between_plain_words, is_end
 
-# Sizes are in UTF-8 bytes, which follow speaking time across scripts better than characters do. The first piece is
-# short, so that sound starts soon; each later one may be longer, since more sound is playing while it is made.
-_FIRST_CLAUSE, _FULL_CLAUSE = 10, 80
-_FIRST_LIMIT, _FULL_LIMIT = 44, 240
-_UNBROKEN = 300  # characters
+MIN_CLAUSE_BYTES = 10
+
+# Sizes are in UTF-8 bytes, which track speaking time across scripts better than characters do. The first piece is
+# short, so that audio starts soon. Later ones may be longer, since more audio is buffered while they are synthesised.
+_FULL_CLAUSE_BYTES = 80
+_FIRST_LIMIT_BYTES, _FULL_LIMIT_BYTES = 44, 240
+_MAX_PIECE_CHARACTERS = 300
 
 Granularity = Literal["none", "sentence", "clause"]
 
 
 class SentenceSplitter:
-    """Whole sentences or clauses, as they were written, from text that arrives in pieces."""
+    """Splits streaming text into whole sentences or clauses, and leaves their text unchanged."""
 
     def __init__(self, granularity: Granularity, language: str | None = None) -> None:
         self._granularity, self._language = granularity, language
         self.held = ""
-        self._searched = 0
+        self._search_from = 0
 
     def write(self, text: str) -> list[str]:
-        self.held = held = (self.held + text).lstrip()
+        """Add text, and return the pieces that it completes."""
+        self.held = text = (self.held + text).lstrip()
         if self._granularity == "none":
             return []
-        start, searched, pieces = 0, len(held.rstrip()), []
-        for gap in GAP.finditer(held, self._searched):
-            before, after = held[max(start, gap.start() - CONTEXT) : gap.start()], held[gap.end() : gap.end() + CONTEXT]
-            clauses = self._granularity == "clause" and len(before.encode()) >= _FIRST_CLAUSE
-            if (verdict := is_end(before, gap[0], after, self._language, clauses)) is None:
-                searched = gap.start()
+        pieces = []
+        start, search_from = 0, len(text.rstrip())
+        for gap in GAP.finditer(text, self._search_from):
+            before = text[max(start, gap.start() - CONTEXT) : gap.start()]
+            after = text[gap.end() : gap.end() + CONTEXT]
+            allow_clause = self._granularity == "clause" and len(before.encode()) >= MIN_CLAUSE_BYTES
+            ends_here = is_end(before, gap[0], after, self._language, allow_clause)
+            if ends_here is None:  # More text is needed to tell.
+                search_from = gap.start()
                 break
-            if verdict:
-                pieces.append(held[start : gap.start()])
+            if ends_here:
+                pieces.append(text[start : gap.start()])
                 start = gap.end()
-        self.held, self._searched = held[start:], searched - start
+        self.held, self._search_from = text[start:], search_from - start
         return pieces
 
     def end(self) -> list[str]:
+        """Flush the remaining text."""
         pieces = [*self.write(" "), self.held.strip()]  # The space completes the last word.
-        self.held, self._searched = "", 0
+        self.held, self._search_from = "", 0
         return [piece for piece in pieces if piece]
 
 
+class TextPiece(Struct, frozen=True):
+    """The fields that `SpeechInputProcessor` adds to a TTS stage's options."""
+
+    text: str = ""
+    text_end: int | None = None  # where the piece ends in the turn's text, in characters
+
+
 class SpeechInputProcessor(StageInputProcessor):
-    """Each piece goes on as a snapshot of `options`, with its `text` and its `text_end`."""
+    """Sends each piece of text as a `Snapshot` that holds the fields of `options` and of a `TextPiece`."""
 
     def __init__(
         self, options: Payload, pronunciations: Pronunciations = NO_PRONUNCIATIONS, language: str | None = None
     ) -> None:
-        self.options, self._pronunciations, self._language = options, pronunciations, language
-        self._text = ""
-        self._spoken = self._written = 0
+        self.options = dict(options)
+        self._pronunciations, self._language = pronunciations, language
+        self._clear()
 
     def push(self, items: Sequence[OutputItem]) -> list[Update]:
         return self.write("".join(item.text for item in items if isinstance(item, TextDelta)))
 
     def write(self, text: str) -> list[Update]:
-        self._text += text
-        self._written += len(text)
+        """Add text, and return the updates for the pieces that it completes."""
+        self._buffer += text
+        self._received_characters += len(text)
         updates = []
         while cut := self._next_cut():
-            updates += self._say(*cut)
+            updates += self._take_piece(*cut)
         return updates
 
     def end(self) -> list[Update]:
-        updates = self._say(len(self._text), "")
-        self._text, self._spoken, self._written = "", 0, 0
+        updates = self._take_piece(len(self._buffer), "")
+        self._clear()
         return updates
 
     def reset(self) -> list[Update]:
-        self._text, self._spoken, self._written = "", 0, 0
+        self._clear()
         return [ReplacePrompt()]
 
     def sizes(self) -> tuple[int, int]:
-        """From how many bytes the next piece may end with a clause, and from how many with any word."""
-        clause = min(_FULL_CLAUSE, max(_FIRST_CLAUSE, self._spoken))
-        return clause, min(_FULL_LIMIT, _FIRST_LIMIT + 3 * self._spoken)
+        """The sizes in bytes from which the next piece may end at a clause, and at any word."""
+        clause_bytes = min(_FULL_CLAUSE_BYTES, max(MIN_CLAUSE_BYTES, self._sent_bytes))
+        return clause_bytes, min(_FULL_LIMIT_BYTES, _FIRST_LIMIT_BYTES + 3 * self._sent_bytes)
 
     def clean(self, text: str) -> str:
+        """Remove what should not be spoken from a piece."""
         return without_markup(text)
 
     def updates(self, text: str, text_end: int) -> list[Update]:
-        return [Snapshot(self.options | {"text": text, "text_end": text_end})]
+        """Build the stage's input for a cleaned piece."""
+        return [Snapshot({**self.options, **to_payload(TextPiece(text, text_end))})]
+
+    def _clear(self) -> None:
+        self._buffer = ""
+        self._sent_bytes = self._received_characters = 0
 
     def _next_cut(self) -> tuple[int, str] | None:
-        """Where the next piece ends, and what to add so that a cut in mid-clause does not sound like a full stop."""
-        text = self._text = self._text.lstrip()
-        clause, limit = self.sizes()
-        gaps = list(GAP.finditer(text, 0, _UNBROKEN))
+        """The next piece's length, and a suffix that keeps a cut in mid-clause from sounding like a full stop."""
+        text = self._buffer = self._buffer.lstrip()
+        clause_bytes, limit_bytes = self.sizes()
+        gaps = list(GAP.finditer(text, 0, _MAX_PIECE_CHARACTERS))
         for gap in gaps:
             before, after = text[: gap.start()], text[gap.end() : gap.end() + CONTEXT]
             if self._pronunciations.may_continue(before):
                 continue
             size = len(before.encode())
-            if (verdict := is_end(before, gap[0], after, self._language, size >= clause)) is None:
+            ends_here = is_end(before, gap[0], after, self._language, size >= clause_bytes)
+            if ends_here is None:  # More text is needed to tell.
                 return None
-            if verdict:
+            if ends_here:
                 return gap.end(), ""
-            if size >= limit and is_between_plain_words(before, after):
+            if size >= limit_bytes and is_between_plain_words(before, after):
                 return gap.end(), "," if before[-1].isalnum() else ""
-        if len(text) <= _UNBROKEN:
+        if len(text) <= _MAX_PIECE_CHARACTERS:
             return None
         plain = [gap for gap in gaps if is_between_plain_words(text[: gap.start()], text[gap.end()])]
-        before_a_word = [gap for gap in gaps if text[gap.start() - 1].isalpha() and text[gap.end()].isalpha()]
-        return (last[-1].end() if (last := plain or before_a_word or gaps) else _UNBROKEN), ""
+        between_letters = [gap for gap in gaps if text[gap.start() - 1].isalpha() and text[gap.end()].isalpha()]
+        best = plain or between_letters or gaps
+        return (best[-1].end() if best else _MAX_PIECE_CHARACTERS), ""
 
-    def _say(self, length: int, suffix: str) -> list[Update]:
-        piece, self._text = self.clean(self._text[:length]), self._text[length:]
+    def _take_piece(self, length: int, suffix: str) -> list[Update]:
+        piece = self.clean(self._buffer[:length])
+        self._buffer = self._buffer[length:]
         if not any(character.isalnum() for character in piece):
             return []
-        self._spoken += len(piece.encode())
-        return self.updates(piece + suffix, self._written - len(self._text))
+        self._sent_bytes += len(piece.encode())
+        return self.updates(piece + suffix, self._received_characters - len(self._buffer))

@@ -1,4 +1,4 @@
-"""The part of a cascade that speaks."""
+"""The interface of a text-to-speech family."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,42 +11,42 @@ from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 
 class TTSPipeline(ABC):
-    """One stage or several, the last of their pipeline. `first` is where they begin in it, and in `sampling`."""
+    """The stages that turn text into audio at the end of a cascade.
+
+    `first_stage` is the id of the first of them in the cascade, and `sampling` is indexed by stage id.
+    """
 
     stages: Sequence[StageSpec]
-    reference_rate = 0
+    reference_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
     takes_instructions = False
-
-    @staticmethod
-    @abstractmethod
-    def recognises(checkpoint: Checkpoint, download: bool) -> bool: ...
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None: ...
 
     @abstractmethod
-    def speak(self, utterance: SpeechInput, first: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        """The route for a whole text."""
+    def speak(self, speech: SpeechInput, first_stage: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        """Build the stage requests that speak a complete text."""
 
     @abstractmethod
     def speak_upstream(
-        self, voice: str | ReferenceAudio, first: int, sampling: Sequence[SamplingParams], normalize: bool
+        self, voice: str | ReferenceAudio, first_stage: int, sampling: Sequence[SamplingParams], normalize: bool
     ) -> list[StageRequest]:
-        """The hops that speak what the hop before them writes."""
+        """Build the stage requests that speak the previous stage's text as it is generated."""
 
     @abstractmethod
-    def voices(self) -> list[str]: ...
+    def voices(self) -> list[str]:
+        """The built-in voices, with the default first."""
 
     @abstractmethod
-    def find_voice(self, name: str) -> str: ...
+    def find_voice(self, name: str) -> str:
+        """Resolve a client's name for a built-in voice, or reject the request."""
 
     @abstractmethod
-    def set_default_voice(self, name: str) -> None:
-        """Take note of the deployment's default voice."""
+    def set_default_voice(self, name: str) -> None: ...
 
     def language(self, voice: str) -> str | None:
-        """A code such as `de_DE`, if the voice speaks only one."""
+        """The voice's language, such as `de_DE`, if it speaks only one."""
         return None
 
     def warm_up(self) -> None:  # noqa: B027
-        """Load what the routes need."""
+        """Load what building stage requests needs."""

@@ -1,4 +1,4 @@
-# What a bare `omnirt serve` runs: a cascade that hears, answers and speaks on a laptop.
+# What a bare `omnirt serve` runs: a voice agent that is small enough for a laptop.
 cascade:
   asr: openai/whisper-base
   llm: HuggingFaceTB/SmolLM2-360M-Instruct

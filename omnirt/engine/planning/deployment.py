@@ -1,4 +1,4 @@
-"""From what a user names (models, a deploy file, flags) to one deployment."""
+"""Resolves what a user named (models, a deploy file, flags) into one deployment and its models."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,19 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from omnirt.config.ignored_keys import Kind
 from omnirt.config.loader import bundled, load_deployment
 from omnirt.config.schema import DIFFUSION_DEFAULTS, Deployment
 from omnirt.errors import ConfigError
-from omnirt.loader.checkpoint import Checkpoint
-from omnirt.pipelines.registry import (
-    Sources,
-    cascade_length,
-    cascade_parts,
-    is_diffusion,
-    own_deployment,
-    pin,
-)
+from omnirt.pipelines.registry import Sources, cascade_roles, default_deployment, diffusion_stage_id, pin_revisions
+
+_StageFlags = dict[int, dict[str, object]]  # by stage id
 
 
 def resolve_deployment(
@@ -32,75 +25,91 @@ def resolve_deployment(
     diffusion: Mapping[str, object] | None = None,
     revision: str | None = None,
 ) -> tuple[Deployment, Sources | None]:
-    """If nothing names a model: the starter cascade, or for a file that was written for some other model, no sources.
+    """Return the deployment and its models. `diffusion` holds the flags for the diffusion stage.
 
-    `diffusion` holds the flags for the stage that makes pictures or video.
+    If nothing names a model, the starter cascade's models are used. The exception is a deploy file that was written
+    for some other model: then the sources are None.
     """
-    # Which keys a stage takes depends on its engine, and that flag finds its stage only once the models are known.
-    early: tuple[Kind, ...] = () if llm_engine else ("unknown",)
-    load = partial(
-        load_deployment, device=device, every_stage=every_stage, stage_overrides=stage_overrides, refuse=early
-    )
-    deployment = load(deploy_config, overrides=overrides)
-    cascade = deployment.cascade
+    load = partial(load_deployment, device=device, every_stage=every_stage, stage_overrides=stage_overrides)
+
+    # 1. Load a draft, to find the models. Which stage a flag applies to is known only after that, and so are the
+    # valid keys of the stage that gets `llm_engine`.
+    draft = load(deploy_config, overrides=overrides, refuse=() if llm_engine else ("unknown",))
+    cascade = draft.cascade
     if not (model or cascade.asr or cascade.llm or cascade.tts):
         if deploy_config is None:
             deploy_config = bundled("starter")
-        elif not _needs_its_model(load_deployment(deploy_config, device=device, refuse=())):
-            models = load_deployment(bundled("starter")).cascade.model_dump(exclude={"voice"})
-            overrides = {**overrides, "cascade": models | {"voice": cascade.voice}}
-        elif llm_engine or diffusion or revision is not None:
-            raise ConfigError(f"{deploy_config} names no model, and these flags depend on it; name the model")
-        else:
-            return deployment, None
-        deployment = load(deploy_config, overrides=overrides)
-        cascade = deployment.cascade
-    sources = pin(Sources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice), revision)
-    paints = sources.model is not None and is_diffusion(Checkpoint(sources.model))
-    if diffusion and not paints:
-        raise ConfigError(f"{', '.join(diffusion)}: the flag is for a model that makes pictures or video; name one")
-    if deploy_config is None and (own := own_deployment(sources)):
-        deploy_config = bundled(own.name)
-        load = load if own.full_size else partial(load, device="")
-        deployment = load(deploy_config, overrides=overrides)
-    _check_pipeline(deployment, sources)
-    by_stage: dict[int, dict[str, object]] = {}
-    if llm_engine or "vllm" in (deployment.stage_defaults.get("engine"), *(s.engine for s in deployment.stages)):
-        roles = list(cascade_parts(sources))
-        if llm_engine and "llm" not in roles:
-            raise ConfigError("--llm-engine is set, but there is no chat model; add --llm")
-        # Every stage is listed, since what is honoured now differs between them.
-        by_stage = {n: {"engine": llm_engine} if llm_engine and role == "llm" else {} for n, role in enumerate(roles)}
-    if paints:
-        last = cascade_length(sources)
-        given = deployment.stage(last).model_fields_set
-        by_stage[last] = {k: v for k, v in DIFFUSION_DEFAULTS.items() if k not in given} | dict(diffusion or {})
+        elif _is_for_another_model(deploy_config, device):
+            if llm_engine or diffusion or revision is not None:
+                raise ConfigError(f"{deploy_config} names no model, and these flags depend on it; name the model")
+            return draft, None
+        cascade = load_deployment(bundled("starter")).cascade.model_copy(update={"voice": cascade.voice})
+        overrides = {**overrides, "cascade": cascade.model_dump()}
+    sources = pin_revisions(Sources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice), revision)
+
+    # 2. Without a deploy file, use the family's.
+    if deploy_config is None and (default := default_deployment(sources)):
+        deploy_config = default.path
+        if not default.use_platform_sections:
+            load = partial(load, device="")
+        draft = load(deploy_config, overrides=overrides, refuse=())
+    _check_pipeline_name(draft, sources)
+
+    # 3. Load the deployment with each flag on its stage.
+    by_stage = _engine_flags(draft, sources, llm_engine) | _diffusion_flags(draft, sources, diffusion or {})
     deployment = load(deploy_config, overrides=overrides, by_stage=by_stage, refuse=("unknown", "unsupported"))
     vllm = {stage.stage_id: stage.engine_arguments for stage in deployment.stages if stage.engine == "vllm"}
     return deployment, replace(sources, vllm=vllm, pronunciations=deployment.pronunciations)
 
 
 def sources_required(deployment: Deployment, sources: Sources | None) -> Sources:
+    """Return `sources`, or refuse a deployment that has no models to serve."""
     if sources is None:
-        which = f"the pipeline {deployment.pipeline}" if deployment.pipeline else "a model that it does not name"
-        raise ConfigError(f"the deploy file is for {which}; name the model to serve")
+        target = f"the pipeline {deployment.pipeline}" if deployment.pipeline else "a model that it does not name"
+        raise ConfigError(f"the deploy file is for {target}; name the model to serve")
     return sources
 
 
-def _needs_its_model(file: Deployment) -> bool:
-    """vLLM-Omni's files name no model, and each has one of these keys, which mean nothing to the starter cascade."""
+def _is_for_another_model(deploy_config: str | Path, device: str) -> bool:
+    """vLLM-Omni's files name no model, but each has one of these keys, which mean nothing to the starter cascade."""
+    file = load_deployment(deploy_config, device=device, refuse=())  # without flags, which could set them too
     if file.pipeline:
         return file.pipeline != "cascade"
-    return bool(file.connectors) or any(each.trust_remote_code for each in (file, *file.stages))
+    return bool(file.connectors) or any(section.trust_remote_code for section in (file, *file.stages))
 
 
-def _check_pipeline(deployment: Deployment, sources: Sources) -> None:
-    """The stage ids of a file that was written for another pipeline would mean other stages."""
-    if deployment.pipeline in (None, "cascade"):
+def _check_pipeline_name(draft: Deployment, sources: Sources) -> None:
+    """Refuse a file that was written for another pipeline, since its stage ids would mean other stages."""
+    if draft.pipeline in (None, "cascade"):
         return
-    own = own_deployment(sources)
-    if own is None or own.name != deployment.pipeline:
+    default = default_deployment(sources)
+    if default is None or default.path.stem != draft.pipeline:
         raise ConfigError(
-            f"pipeline: the deploy file is for {deployment.pipeline}, and that is not how omnirt serves these models; "
+            f"pipeline: the deploy file is for {draft.pipeline}, and that is not how omnirt serves these models; "
             "name the model that the file was written for, or remove the key"
         )
+
+
+def _engine_flags(draft: Deployment, sources: Sources, llm_engine: str | None) -> _StageFlags:
+    engines = [draft.stage_defaults.get("engine"), *(stage.engine for stage in draft.stages)]
+    if not llm_engine and "vllm" not in engines:
+        return {}
+    roles = cascade_roles(sources)
+    # Every stage is listed, because the keys that are ignored differ between engines.
+    flags: _StageFlags = {stage_id: {} for stage_id in range(len(roles))}
+    if llm_engine:
+        if "llm" not in roles:
+            raise ConfigError("--llm-engine is set, but there is no chat model; add --llm")
+        flags[roles.index("llm")] = {"engine": llm_engine}
+    return flags
+
+
+def _diffusion_flags(draft: Deployment, sources: Sources, flags: Mapping[str, object]) -> _StageFlags:
+    stage_id = diffusion_stage_id(sources)
+    if stage_id is None:
+        if flags:
+            raise ConfigError(f"{', '.join(flags)}: the flag is for a model that generates images or video; name one")
+        return {}
+    explicit_keys = draft.stage(stage_id).model_fields_set
+    defaults = {key: value for key, value in DIFFUSION_DEFAULTS.items() if key not in explicit_keys}
+    return {stage_id: {**defaults, **flags}}

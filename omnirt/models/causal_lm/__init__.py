@@ -1,1 +1,10 @@
-"""The decoder that Llama, Qwen2, Qwen3 and Qwen3-MoE share, and the text stage built on it."""
+"""Decoder-only chat models: Llama, Qwen2, Qwen3 and Qwen3-MoE. Start with `spec`."""
+
+from omnirt.pipelines.families import Family
+
+FAMILY = Family(
+    name="Llama, Qwen2, Qwen3, Qwen3-MoE",
+    role="llm",
+    target="omnirt.models.causal_lm.spec:CausalLMSpec",
+    model_types=("llama", "qwen2", "qwen3", "qwen3_moe"),
+)

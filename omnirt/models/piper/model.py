@@ -1,4 +1,4 @@
-"""Piper as a chunked model. A snapshot is a clause. A step does only a small part of it, since others wait."""
+"""Piper as a stepwise model. Each snapshot is one clause, synthesised over many short steps so that others can run."""
 
 import secrets
 import threading
@@ -13,101 +13,131 @@ import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from omnirt.protocol.stage import AudioChunk, OutputItem, Payload, SamplingParams
+from omnirt.pipelines.speech_input import TextPiece
+from omnirt.protocol.stage import AudioChunk, OutputItem, Payload, SamplingParams, from_payload
 from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
 from omnirt.text.alignment import align
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 if TYPE_CHECKING:
-    from omnirt.models.piper.voice import Voice
+    from omnirt.models.piper.voice import PiperSynthesizer
 
-LOADED_VOICES = 4
+MAX_CACHED_VOICES = 4
 
 
-class Clause(Struct):
+class VoiceOptions(Struct, frozen=True):
+    """A request's options, for `prepare` and for the input processor."""
+
+    voice: str
+    normalize: bool = True
+
+
+class Clause(TextPiece, frozen=True):
+    """The stage's input: a piece of text, with the request's `VoiceOptions`."""
+
     voice: str = ""
-    text: str = ""
-    text_end: int | None = None
     normalize: bool = True
 
 
 @dataclass(slots=True)
-class _Speech:
+class _SynthesisState:
     seed: int
-    clauses: int = 0
-    rest: Iterator[tuple[NDArray[np.float32], float] | None] | None = None  # of the clause under way
-    alignment: Sequence[tuple[float, float]] = ()  # of that clause
-    said: float = 0.0  # its share that has been made
+    clause_index: int = 0
+    previous_text_end: int = 0
+    # The rest describes the clause being synthesised.
+    chunks: Iterator[tuple[NDArray[np.float32], float] | None] | None = None
+    alignment: Sequence[tuple[float, float]] = ()  # matching fractions of its spoken and its written form
+    progress: float = 0.0  # the fraction of its spoken form that is done
     sample_rate: int = 0
-    text_end: int = 0  # of the clause before
 
 
-class PiperModel(StepwiseModel[Clause, _Speech]):
+class PiperModel(StepwiseModel[Clause, _SynthesisState]):
+    """Synthesises clauses, and keeps an LRU cache of loaded voices."""
+
     payload_type = Clause
     takes_snapshots = True
     keeps_slot = False
-    # One session already uses every core, so a batch would only keep its first clause waiting for its last.
+    # One ONNX session already uses every core, so a batch would only delay its first clause.
     batch_size = 1
 
     def __init__(
-        self, load_voice: "Callable[[str], Voice]", pronunciations: Pronunciations = NO_PRONUNCIATIONS
+        self, load_voice: "Callable[[str], PiperSynthesizer]", pronunciations: Pronunciations = NO_PRONUNCIATIONS
     ) -> None:
         self._load_voice, self._pronunciations = load_voice, pronunciations
-        # The recent voices, and those that requests hold.
-        self._loaded: WeakValueDictionary[str, Voice] = WeakValueDictionary()
-        self._recent: list[Voice] = []
-        self._loading: dict[str, threading.Lock] = {}
+        # A voice stays loaded while it is in `_recent` or a request holds it.
+        self._loaded: WeakValueDictionary[str, PiperSynthesizer] = WeakValueDictionary()
+        self._recent: list[PiperSynthesizer] = []
+        self._load_locks: dict[str, threading.Lock] = {}
 
-    def open(self, sampling: SamplingParams) -> _Speech:
-        return _Speech(secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64)
+    def open(self, sampling: SamplingParams) -> _SynthesisState:
+        return _SynthesisState(secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64)
 
-    def prepared(self, payload: Payload) -> "Voice | None":
-        if (voice := self._loaded.get(payload["voice"])) is not None:
-            self._recent = [*(other for other in self._recent if other is not voice), voice][-LOADED_VOICES:]
+    def prepared(self, payload: Payload) -> "PiperSynthesizer | None":
+        voice = self._loaded.get(from_payload(payload, VoiceOptions).voice)
+        if voice is not None:
+            self._mark_used(voice)
         return voice
 
-    def prepare(self, payload: Payload) -> "Voice":
-        name = payload["voice"]
-        with self._loading.setdefault(name, threading.Lock()):
+    def prepare(self, payload: Payload) -> "PiperSynthesizer":
+        return self.get_voice(from_payload(payload, VoiceOptions).voice)
+
+    def get_voice(self, name: str) -> "PiperSynthesizer":
+        """Return a voice from the cache, or load it."""
+        with self._load_locks.setdefault(name, threading.Lock()):
             voice = self._loaded[name] = self._loaded.get(name) or self._load_voice(name)
-        self.prepared(payload)
+        self._mark_used(voice)
         return voice
 
-    def step(self, jobs: Sequence[tuple[_Speech, StageInput[Clause] | None]]) -> list[StepOutput]:
+    def step(self, jobs: Sequence[tuple[_SynthesisState, StageInput[Clause] | None]]) -> list[StepOutput]:
         ((state, update),) = jobs
         if update is None or not update.payload.text:
             return [StepOutput(end="stop")]
         clause = update.payload
-        if state.rest is None:
-            voice = self.prepare({"voice": clause.voice})
-            spoken = self._pronunciations.apply(clause.text)
-            spoken = voice.normalize(spoken) if clause.normalize else spoken
-            state.rest, state.sample_rate = voice.speak(spoken, (state.seed, state.clauses)), voice.sample_rate
-            state.alignment, state.said = align(clause.text, spoken), 0.0
-            state.clauses += 1
-        if (piece := next(state.rest, (None, 0))) is None:
+        if state.chunks is None:
+            voice = self.get_voice(clause.voice)
+            text = self._pronunciations.apply(clause.text)
+            text = voice.normalize(text) if clause.normalize else text
+            state.chunks = voice.synthesize(text, (state.seed, state.clause_index))
+            state.alignment, state.progress, state.sample_rate = align(clause.text, text), 0.0, voice.sample_rate
+            state.clause_index += 1
+        chunk = next(state.chunks, (None, 0))  # A clause without phonemes has no chunks.
+        if chunk is None:
             return [StepOutput()]
-        samples, left = piece
-        items = [] if samples is None else _marked(samples, clause, state, 1 - left)
-        state.said = 1 - left
-        if left:
+        samples, remaining = chunk
+        items = [] if samples is None else _aligned_chunks(samples, clause, state, 1 - remaining)
+        state.progress = 1 - remaining
+        if remaining:
             return [StepOutput(items)]
-        state.rest, state.text_end = None, clause.text_end or 0
+        state.chunks, state.previous_text_end = None, clause.text_end or 0
         return [StepOutput(items, end="stop")]
 
+    def _mark_used(self, voice: "PiperSynthesizer") -> None:
+        self._recent = [*(other for other in self._recent if other is not voice), voice][-MAX_CACHED_VOICES:]
 
-def _marked(samples: NDArray[np.float32], clause: Clause, state: _Speech, said: float) -> list[OutputItem]:
-    """Cut where "$1,250" begins and ends, since a listener's place is reckoned evenly between two marks."""
+
+def _aligned_chunks(
+    samples: NDArray[np.float32], clause: Clause, state: _SynthesisState, progress: float
+) -> list[OutputItem]:
+    """Cut the audio where a rewritten span such as "$1,250" begins and ends.
+
+    The text position of a playback time is interpolated linearly within each chunk.
+    """
     spoken, written = zip(*state.alignment, strict=True)
-    shares = [*(share for share in spoken if state.said < share < said), said]
-    cuts = np.interp(shares[:-1], (state.said, said), (0, len(samples))).astype(int)
-    marks = [_mark(clause, state.text_end, 1 - float(share)) for share in np.interp(shares, spoken, written)]
-    parts = zip(pairwise([0, *cuts, len(samples)]), marks, strict=True)
-    return [AudioChunk(torch.from_numpy(samples[a:b]), state.sample_rate, mark) for (a, b), mark in parts if a < b]
+    ends = [*(fraction for fraction in spoken if state.progress < fraction < progress), progress]
+    cuts = np.interp(ends[:-1], (state.progress, progress), (0, len(samples))).astype(int)
+    text_ends = [_text_end(clause, state.previous_text_end, float(end)) for end in np.interp(ends, spoken, written)]
+    return [
+        AudioChunk(torch.from_numpy(samples[start:end]), state.sample_rate, text_end)
+        for (start, end), text_end in zip(pairwise([0, *cuts, len(samples)]), text_ends, strict=True)
+        if start < end
+    ]
 
 
-def _mark(clause: Clause, before: int, left: float) -> int | None:
-    """A clause may be longer as it is spoken than as it was written. Each turn counts from zero."""
-    if (end := clause.text_end) is None:
+def _text_end(clause: Clause, previous_end: int, fraction: float) -> int | None:
+    """The position in the turn's text at that fraction of the clause."""
+    end = clause.text_end
+    if end is None:
         return None
-    return end - round(left * min(len(clause.text), end - before if before < end else end))
+    start = previous_end if previous_end < end else 0  # Each turn counts from zero.
+    # Replacing markup may have made the clause longer than the text that it came from.
+    return end - round((1 - fraction) * min(len(clause.text), end - start))

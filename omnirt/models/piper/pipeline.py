@@ -1,43 +1,36 @@
-"""The routes through Piper."""
+"""Builds the stage requests for Piper, which has one stage."""
 
 from collections.abc import Sequence
 
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.piper.spec import CATALOGUE, PiperSpec
+from omnirt.models.piper.model import VoiceOptions
+from omnirt.models.piper.spec import PiperSpec
 from omnirt.pipelines.tts import TTSPipeline
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import EndInput, SamplingParams, StageRequest
+from omnirt.protocol.stage import EndInput, Payload, SamplingParams, StageRequest, to_payload
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 
 class PiperPipeline(TTSPipeline):
-    @staticmethod
-    def recognises(checkpoint: Checkpoint, download: bool) -> bool:
-        if checkpoint.folder is not None:
-            return not checkpoint.find("config.json") and any(checkpoint.folder.rglob("*.onnx.json"))
-        return checkpoint.find(CATALOGUE, download) is not None
+    """Text to speech with a collection of Piper voices."""
 
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None:
         self._spec = PiperSpec(checkpoint, pronunciations)
         self.stages = [self._spec]
 
-    def speak(self, utterance: SpeechInput, first: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        assert isinstance(utterance.voice, str)
-        voice = self.find_voice(utterance.voice)
-        edge = self._spec.input_processor({"voice": voice, "normalize": utterance.normalize})
-        clauses = [*edge.write(utterance.text), *edge.end(), EndInput()]
-        return [StageRequest(first, sampling[first], clauses, prepare={"voice": voice}, emits=True)]
+    def speak(self, speech: SpeechInput, first_stage: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        options = self._options(speech.voice, speech.normalize)
+        processor = self._spec.input_processor(options)
+        updates = [*processor.write(speech.text), *processor.end(), EndInput()]
+        return [StageRequest(first_stage, sampling[first_stage], updates, prepare=options, emits=True)]
 
     def speak_upstream(
-        self, voice: str | ReferenceAudio, first: int, sampling: Sequence[SamplingParams], normalize: bool
+        self, voice: str | ReferenceAudio, first_stage: int, sampling: Sequence[SamplingParams], normalize: bool
     ) -> list[StageRequest]:
-        assert isinstance(voice, str)
-        named = {"voice": self.find_voice(voice)}
+        options = self._options(voice, normalize)
         return [
-            StageRequest(
-                first, sampling[first], processor_options=named | {"normalize": normalize}, prepare=named, emits=True
-            )
+            StageRequest(first_stage, sampling[first_stage], processor_options=options, prepare=options, emits=True)
         ]
 
     def voices(self) -> list[str]:
@@ -54,3 +47,7 @@ class PiperPipeline(TTSPipeline):
             self._spec.default_voice = self.find_voice(name)
         except InvalidRequestError as error:
             raise ConfigError(str(error)) from error
+
+    def _options(self, voice: str | ReferenceAudio, normalize: bool) -> Payload:
+        assert isinstance(voice, str)
+        return to_payload(VoiceOptions(self.find_voice(voice), normalize))

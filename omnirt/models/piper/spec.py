@@ -1,10 +1,11 @@
-"""A collection of Piper voices as a stage: a hub repository with `voices.json`, or a folder of `.onnx` files."""
+"""The spec of Piper's stage: lists, sizes and loads the voices."""
 
 import difflib
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,21 +13,22 @@ from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.hub import HubError
-from omnirt.models.piper.language import language_of
-from omnirt.models.piper.model import LOADED_VOICES, PiperModel
+from omnirt.models.piper import CATALOGUE
+from omnirt.models.piper.model import MAX_CACHED_VOICES, PiperModel, VoiceOptions
 from omnirt.pipelines.base import STOCK_VOICES, StageSpec
 from omnirt.pipelines.speech_input import SpeechInputProcessor
-from omnirt.protocol.stage import Payload
+from omnirt.protocol.stage import Payload, from_payload
 from omnirt.text.pronunciations import Pronunciations
 
 if TYPE_CHECKING:
-    from omnirt.models.piper.voice import Voice
+    from omnirt.models.piper.voice import PiperSynthesizer
 
-CATALOGUE = "voices.json"
-_PREFERRED = "en_US-john-medium"
+_PREFERRED_VOICE = "en_US-john-medium"
 
 
 class PiperSpec(StageSpec):
+    """A collection of voices: a hub repository with `voices.json`, or a folder of `.onnx` files."""
+
     name = "tts"
     fixed_dtype = torch.float32
     on_host = True
@@ -39,18 +41,18 @@ class PiperSpec(StageSpec):
             models = [path for path in sorted(folder.rglob("*.onnx")) if path.with_suffix(".onnx.json").exists()]
             sizes = {str(path.relative_to(folder)): path.stat().st_size for path in models}
             for name in sizes:
-                with suppress(ConfigError):  # A damaged voice is named when it is asked for.
-                    self._languages[Path(name).stem] = language_of(checkpoint.json(f"{name}.json"))
+                with suppress(ConfigError):  # A damaged voice is reported when it is requested.
+                    self._languages[Path(name).stem] = _language_of(checkpoint.json(f"{name}.json"))
         else:
             catalogue = checkpoint.json(CATALOGUE)
-            self._languages = {name: language_of(voice) for name, voice in catalogue.items()}
+            self._languages = {name: _language_of(voice) for name, voice in catalogue.items()}
             files = [item for voice in catalogue.values() for item in voice["files"].items()]
             sizes = {name: file["size_bytes"] for name, file in files if name.endswith(".onnx")}
         if not sizes:
             raise ConfigError(f"{checkpoint.source} holds no voice: a NAME.onnx with its NAME.onnx.json")
         self._files = {Path(name).stem: name for name in sizes}
-        self._largest: list[int] = sorted(sizes.values())[-LOADED_VOICES:]
-        self.default_voice = _PREFERRED if _PREFERRED in self._files else next(iter(self._files))
+        self._largest_sizes: list[int] = sorted(sizes.values())[-MAX_CACHED_VOICES:]
+        self.default_voice = _PREFERRED_VOICE if _PREFERRED_VOICE in self._files else next(iter(self._files))
 
     def voices(self) -> list[str]:
         return sorted(self._files, key=lambda name: name != self.default_voice)
@@ -58,8 +60,8 @@ class PiperSpec(StageSpec):
     def find_voice(self, name: str) -> str:
         names = dict.fromkeys(STOCK_VOICES, self.default_voice) | {known.lower(): known for known in self._files}
         if name.lower() not in names:
-            asked = name[:100].lower()
-            near = [known for known in names if f"-{asked}" in known] or difflib.get_close_matches(asked, names, n=1)
+            query = name[:100].lower()
+            near = [known for known in names if f"-{query}" in known] or difflib.get_close_matches(query, names, n=1)
             hint = f"did you mean {names[near[0]]}?" if near else f"the default is {self.default_voice}"
             raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}", "voice")
         return names[name.lower()]
@@ -68,10 +70,11 @@ class PiperSpec(StageSpec):
         return self._languages.get(voice) or None
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(self._largest)
+        return sum(self._largest_sizes)
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
-        return 3 * self._largest[-1]  # A voice exists three times while it loads, which is more than speaking takes.
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
+        # Loading a voice holds three copies of it, which is more than synthesis needs.
+        return 3 * self._largest_sizes[-1]
 
     def download(self) -> None:
         if not all(map(find_spec, ("piper", "onnx", "onnxruntime"))):
@@ -79,18 +82,20 @@ class PiperSpec(StageSpec):
         self._fetch(self.default_voice)
 
     def load(self, platform: Platform, dtype: torch.dtype) -> PiperModel:
-        def load_voice(name: str) -> "Voice":
-            from omnirt.models.piper.voice import Voice
+        def load_voice(name: str) -> "PiperSynthesizer":
+            from omnirt.models.piper.voice import PiperSynthesizer
 
+            name = self.find_voice(name)
             try:
-                path = self._fetch(self.find_voice(name))
+                path = self._fetch(name)
             except HubError:  # The request is not at fault.
                 raise
             except ConfigError as error:
                 raise InvalidRequestError(f"{name} could not be fetched: {error}", "voice", "unavailable") from error
             try:
-                voice = Voice(path, platform.host_threads())
-                list(voice.speak("a", [0]))
+                language = _language_of(self.checkpoint.json(f"{self._files[name]}.json"))
+                voice = PiperSynthesizer(path, language, platform.host_threads())
+                list(voice.synthesize("a", [0]))
             except ImportError as error:
                 raise InvalidRequestError(f"{name} needs a package that is not installed: {error}", "voice") from error
             except Exception as error:
@@ -98,13 +103,28 @@ class PiperSpec(StageSpec):
             return voice
 
         model = PiperModel(load_voice, self._pronunciations)
-        model.prepare({"voice": self.default_voice})
+        model.get_voice(self.default_voice)
         return model
 
     def input_processor(self, options: Payload) -> SpeechInputProcessor:
-        return SpeechInputProcessor(options, self._pronunciations, self.language(options["voice"]))
+        language = self.language(from_payload(options, VoiceOptions).voice)
+        return SpeechInputProcessor(options, self._pronunciations, language)
 
     def _fetch(self, name: str) -> Path:
         if self.checkpoint.json(f"{self._files[name]}.json").get("phoneme_type") == "pinyin":
             raise InvalidRequestError(f"{name} needs a text front end that Piper fetches from outside the hub", "voice")
         return self.checkpoint.file(self._files[name])
+
+
+def _language_of(config: Mapping[str, Any]) -> str:
+    """A code such as `en_US`, from a voice's config or its entry in the catalogue. Empty if it names none.
+
+    A custom voice may name only its espeak voice, such as `en-us` or `cmn`.
+    """
+
+    def read(section: str, key: str) -> object:
+        return config[section].get(key) if isinstance(config.get(section), dict) else None
+
+    base, *region = str(read("language", "code") or read("espeak", "voice") or "").replace("-", "_").split("_")
+    base = "zh" if base in ("cmn", "yue") else base.lower()
+    return f"{base}_{region[0].upper()}" if region else base

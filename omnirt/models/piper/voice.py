@@ -1,4 +1,4 @@
-"""One Piper voice in an ONNX session."""
+"""Runs one Piper voice on onnxruntime."""
 
 import json
 import math
@@ -13,68 +13,72 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from piper import PiperConfig, PiperVoice
 
-from omnirt.models.piper.language import language_of
-from omnirt.models.piper.partition import PartitionedSession, convolution_weights
-from omnirt.models.piper.upsampler import detach
+from omnirt.models.piper.partition import PartitionedSession, convolution_sizes
+from omnirt.models.piper.upsampler import detach_upsampler
 from omnirt.text.normalizer import load_normalizer
 
 _NOISE = "request_noise"
 _NOISE_SIZE = 131071  # a prime, so that no two channels start at the same place in the table
-_PARTS = 12  # of the text encoder, the duration predictor and the flow, divided by the threads
-_MOST_PHONEMES = 300  # Time and memory grow faster than length, and a few digits can spell a great many.
+_SINGLE_THREAD_PARTS = 12  # of the text encoder, duration predictor and flow; more threads need fewer
+_MAX_PHONEMES = 300  # Time and memory grow faster than length, and a few digits can expand to many phonemes.
 
 
-class Voice:
-    def __init__(self, path: Path, threads: int) -> None:
+class PiperSynthesizer:
+    """One loaded voice. Unlike piper-tts's own class, it takes a seed and can pause within a sentence."""
+
+    def __init__(self, path: Path, language: str, threads: int) -> None:
         config = json.loads(path.with_suffix(".onnx.json").read_bytes())
         self._config = PiperConfig.from_dict(config)
-        self._speaker: int = config.get("default_speaker_id", 0)  # Older releases of piper-tts do not read it.
-        self.normalize = load_normalizer(language_of(config))
-        model, options = _with_noise_input(path), _options(threads)
-        self._upsampler = detach(model, _options(threads))
+        self._speaker_id: int = config.get("default_speaker_id", 0)  # Older releases of piper-tts do not read it.
+        self.normalize = load_normalizer(language)
+        model, options = _with_noise_input(path), _session_options(threads)
+        self._upsampler = detach_upsampler(model, _session_options(threads))
         options.enable_cpu_mem_arena = False  # Each voice would keep the memory of its longest sentence.
-        parts = math.ceil(_PARTS / max(2, threads))
-        self._session = PartitionedSession(model, options, convolution_weights(model.graph), parts)
-        self._front = PiperVoice(None, self._config)  # Only its phonemes are used.
+        parts = math.ceil(_SINGLE_THREAD_PARTS / max(2, threads))
+        self._session = PartitionedSession(model, options, convolution_sizes(model.graph), parts)
+        self._phonemizer = PiperVoice(None, self._config)
         self.sample_rate: int = self._config.sample_rate
 
-    def speak(self, text: str, seed: Sequence[int]) -> Iterator[tuple[NDArray[np.float32], float] | None]:
-        """A few seconds at a time, each with the share of the text that is left; None wherever other work may come.
+    def synthesize(self, text: str, seed: Sequence[int]) -> Iterator[tuple[NDArray[np.float32], float] | None]:
+        """Yield a few seconds of audio at a time, with the fraction of the text that remains.
 
-        Pieces are not normalised one by one, which would make the level jump between clauses.
+        It yields None wherever other work may run. The volume is not normalised, or it would jump between clauses.
         """
-        config, random, phrases = self._config, np.random.default_rng(seed), list(self._phrases(text))
-        total = later = sum(map(len, phrases))
+        config, generator = self._config, np.random.default_rng(seed)
+        phrases = list(self._phonemize(text))
+        total = remaining = sum(map(len, phrases))
         for phonemes in phrases:
-            later -= len(phonemes)
-            ids = self._front.phonemes_to_ids(phonemes)
+            remaining -= len(phonemes)
+            ids = self._phonemizer.phonemes_to_ids(phonemes)
             inputs: dict[str, NDArray[Any]] = {
                 "input": np.array([ids], np.int64),
                 "input_lengths": np.array([len(ids)], np.int64),
                 "scales": np.array([config.noise_scale, config.length_scale, config.noise_w_scale], np.float32),
-                _NOISE: random.standard_normal(_NOISE_SIZE, np.float32),
+                _NOISE: generator.standard_normal(_NOISE_SIZE, np.float32),
             }
             if config.num_speakers > 1:
-                inputs["sid"] = np.array([self._speaker], np.int64)
-            made = yield from self._session.run(inputs)
-            if self._upsampler:
-                yield None
-            for window in self._upsampler(made) if self._upsampler else [(made.ravel(), 0)]:
-                yield window and (window[0].clip(-1, 1), (later + window[1] * len(phonemes)) / total)
+                inputs["sid"] = np.array([self._speaker_id], np.int64)
+            output = yield from self._session.run(inputs)
+            if self._upsampler is None:
+                yield output.ravel().clip(-1, 1), remaining / total
+                continue
+            yield None
+            for window in self._upsampler(output):
+                yield window and (window[0].clip(-1, 1), (remaining + window[1] * len(phonemes)) / total)
 
-    def _phrases(self, text: str) -> Iterator[list[str]]:
+    def _phonemize(self, text: str) -> Iterator[list[str]]:
         # Piper would read what stands in double brackets as phonemes.
-        for sentence in self._front.phonemize(text.replace("[", " ").replace("]", " ")):
+        for sentence in self._phonemizer.phonemize(text.replace("[", " ").replace("]", " ")):
             rest = [phoneme for phoneme in sentence if phoneme in self._config.phoneme_id_map]
             while rest:
                 cut = len(rest)
-                if cut > _MOST_PHONEMES:
-                    cut = next((at for at in range(_MOST_PHONEMES, 0, -1) if rest[at] == " "), _MOST_PHONEMES)
+                if cut > _MAX_PHONEMES:
+                    cut = next((at for at in range(_MAX_PHONEMES, 0, -1) if rest[at] == " "), _MAX_PHONEMES)
                 yield rest[:cut]
                 rest = rest[cut:]
 
 
-def _options(threads: int) -> onnxruntime.SessionOptions:
+def _session_options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Threads that spin after a call would take the cores from the next stage's step.
@@ -83,7 +87,7 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
 
 
 def _with_noise_input(path: Path) -> onnx.ModelProto:
-    """The graph, with its noise read from an input: onnxruntime's own generator is shared by every caller."""
+    """Load the graph, and make it read its noise from an input: all requests would share onnxruntime's generator."""
     model = onnx.load(path)
     graph, nodes = model.graph, []
     graph.input.append(helper.make_tensor_value_info(_NOISE, onnx.TensorProto.FLOAT, [_NOISE_SIZE]))
@@ -94,12 +98,12 @@ def _with_noise_input(path: Path) -> onnx.ModelProto:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)
             continue
-        shape, count, places, wrapped, flat = (f"{node.output[0]}/{step}" for step in range(5))
+        shape, count, indices, wrapped, flat = (f"{node.output[0]}/{step}" for step in range(5))
         nodes += [
             helper.make_node("Shape", [node.input[0]], [shape]),
             helper.make_node("Size", [node.input[0]], [count]),
-            helper.make_node("Range", [zero, count, one], [places]),
-            helper.make_node("Mod", [places, size], [wrapped]),
+            helper.make_node("Range", [zero, count, one], [indices]),
+            helper.make_node("Mod", [indices, size], [wrapped]),
             helper.make_node("Gather", [_NOISE, wrapped], [flat]),
             helper.make_node("Reshape", [flat, shape], [node.output[0]]),
         ]

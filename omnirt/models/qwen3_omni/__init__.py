@@ -1,1 +1,30 @@
-"""Qwen3-Omni: a thinker that hears and sees, a talker that turns its words into codes, and a vocoder."""
+"""Qwen3-Omni: a multimodal thinker, a talker that turns its text into codes, and a vocoder. Start with `pipeline`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omnirt.pipelines.families import DefaultDeployment, Family
+
+if TYPE_CHECKING:
+    from omnirt.loader.checkpoint import Checkpoint
+
+
+def _deployment(checkpoint: "Checkpoint") -> DefaultDeployment:
+    config = checkpoint.json("config.json")
+    name = "qwen3_omni_moe.yaml" if config.get("enable_audio_output", True) else "qwen3_omni_moe_thinker_only.yaml"
+    # The platform sections' devices and context lengths are planned for the thinker of 30B-A3B. For any other
+    # architecture the memory plan chooses the context, on one device.
+    match config:
+        case {"thinker_config": {"text_config": {"num_hidden_layers": 48, "hidden_size": 2048}}}:
+            return DefaultDeployment(Path(__file__).with_name(name))
+    return DefaultDeployment(Path(__file__).with_name(name), use_platform_sections=False)
+
+
+FAMILY = Family(
+    name="Qwen3-Omni",
+    role="omni",
+    target="omnirt.models.qwen3_omni.pipeline:Qwen3OmniPipeline",
+    model_types=("qwen3_omni_moe",),
+    deployment=_deployment,
+    tiny={"qwen3-omni": "omnirt.models.qwen3_omni.tiny:write_qwen3_omni"},
+)

@@ -1,1 +1,5 @@
-"""Any chat model that vLLM serves, as a stage. Only `client` imports vllm, and only in a worker."""
+"""Runs any chat model that vLLM serves as a stage. Start with `spec`. The vllm package is imported only in a worker."""
+
+from omnirt.pipelines.families import Family
+
+FAMILY = Family(name="vLLM", role="llm", target="omnirt.models.vllm.spec:VllmSpec", engine="vllm")

@@ -1,1 +1,11 @@
-"""Whisper: speech to text, of any length."""
+"""Whisper: speech recognition for recordings of any length. Start with `spec`; `model` has the decoding loop."""
+
+from omnirt.pipelines.families import Family
+
+FAMILY = Family(
+    name="Whisper",
+    role="asr",
+    target="omnirt.models.whisper.spec:WhisperSpec",
+    model_types=("whisper",),
+    example="openai/whisper-base",
+)

@@ -1,4 +1,4 @@
-"""Word times, from where the decoder's alignment heads looked as it wrote each token."""
+"""Word timestamps, from the cross-attention of the decoder's alignment heads."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from omnirt.protocol.stage import Word
 
-_SMOOTHING = 7
-_UNSPACED = ("chinese", "cantonese", "japanese", "thai", "lao", "myanmar", "khmer")
+_MEDIAN_WIDTH = 7
+_UNSPACED_LANGUAGES = ("chinese", "cantonese", "japanese", "thai", "lao", "myanmar", "khmer")
 
 
 def token_frames(scores: Tensor) -> list[int]:
     """The frame at which each token starts, from attention logits of [heads, tokens, frames]."""
     weights = scores.softmax(2)
     weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True, correction=0) + 1e-9)
-    weights = F.pad(weights, (_SMOOTHING // 2,) * 2, mode="replicate").unfold(2, _SMOOTHING, 1).median(3).values
+    weights = F.pad(weights, (_MEDIAN_WIDTH // 2,) * 2, mode="replicate").unfold(2, _MEDIAN_WIDTH, 1).median(3).values
     cost = -weights.mean(0).numpy().astype(np.float64)
     # Dynamic time warping, a token at a time. A path that enters a row at frame k and leaves at j pays the row's
     # running sum between them, so the best entry for every j is a running minimum.
@@ -28,7 +28,8 @@ def token_frames(scores: Tensor) -> list[int]:
         totals.append(running + np.minimum.accumulate(entries[-1]))
     starts, frame = [], cost.shape[1] - 1
     for above, entry in zip(totals[-2::-1], entries[::-1], strict=True):
-        starts.append(frame := int(entry[: frame + 1].argmin()))
+        frame = int(entry[: frame + 1].argmin())
+        starts.append(frame)
         frame -= bool(frame and above[frame - 1] <= above[frame])
     return [0, *reversed(starts)]
 
@@ -36,18 +37,18 @@ def token_frames(scores: Tensor) -> list[int]:
 def group_words(
     tokens: Sequence[int], times: Sequence[float], decode: Callable[[Sequence[int]], str], language: str
 ) -> list[Word]:
-    """`times` holds the start of each token, and the end of the last."""
+    """Join tokens into timed words. `times` holds the start of each token, and the end of the last."""
     words: list[Word] = []
     first = 0
-    for after in range(1, len(tokens) + 1):
-        text = decode(tokens[first:after])
-        if text.endswith("\ufffd") and after < len(tokens):
+    for stop in range(1, len(tokens) + 1):
+        text = decode(tokens[first:stop])
+        if text.endswith("\ufffd") and stop < len(tokens):  # The next token completes a character.
             continue
-        start, end, spoken = times[first], times[after], re.search(r"\w", text)
-        if words and not (text.startswith(" ") or (spoken and language in _UNSPACED)):
+        start, end, has_letters = times[first], times[stop], re.search(r"\w", text)
+        if words and not (text.startswith(" ") or (has_letters and language in _UNSPACED_LANGUAGES)):
             last = words.pop()
-            text, start, end = last.word + text, last.start, end if spoken else last.end
+            text, start, end = last.word + text, last.start, end if has_letters else last.end
         if text.strip():
             words.append(Word(text.strip(), start, end))
-        first = after
+        first = stop
     return words

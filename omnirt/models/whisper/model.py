@@ -1,4 +1,7 @@
-"""Whisper's decode policy: window after window, each a restart of the request's history."""
+"""Whisper's decoding loop. A recording is transcribed window by window, and each attempt restarts the request's tokens.
+
+An attempt goes through `_start_attempt`, `_detect_language`, `_accept_token` for each token, and `_finish_attempt`.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,10 +15,10 @@ from torch import Tensor
 
 from omnirt.device.platform import KvShape, Platform
 from omnirt.media.vad import FRAME
-from omnirt.models.whisper import language, speech
+from omnirt.models.whisper import language, vad
 from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE, WhisperNetwork
-from omnirt.models.whisper.pauses import WINDOW_SAMPLES, inaudible, next_window, sounding, steady
-from omnirt.models.whisper.speech import Evidence, Stretch
+from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_spans, is_inaudible, is_steady, next_window
+from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.models.whisper.window import Window
 from omnirt.protocol.inputs import TranscriptionParams
@@ -32,27 +35,30 @@ from omnirt.runner.interfaces import (
 )
 from omnirt.runner.sampler import SamplerState, sample_tokens
 
-_WARMER = 0.2
-_PART_FRAMES = 512  # of the encoder's 1,500
-_SURE_OF_LANGUAGE, _SURE_OF_SAME_LANGUAGE = 0.8, 0.5  # A cut context tells languages apart less well than a whole one.
-_LEAST_UNDETECTED = 3 * SAMPLE_RATE  # Beside detected speech, any less of other sound is not worth an encoder pass.
-_LONGEST_HINT = 4096  # characters: far more than the half context that is kept of it
+_TEMPERATURE_STEP = 0.2
+_FRAMES_PER_STEP = 512  # of the encoder's 1,500
+# Language detection is less reliable in a short context. Below these, it is repeated in the full one.
+_MIN_LANGUAGE_PROB, _MIN_SAME_LANGUAGE_PROB = 0.8, 0.5
+_MIN_UNDETECTED_SAMPLES = 3 * SAMPLE_RATE  # Beside detected speech, shorter audio is not worth an encoder pass.
+_MAX_PROMPT_CHARACTERS = 4096  # far more than fits in the half of the context that a prompt may use
 
 
 class Recording(Struct):
+    """The stage's input."""
+
     samples: Tensor  # [samples] float32
-    speech: Tensor  # [frames] float32: the detector's probabilities
-    ends: list[int]  # of its passages, in samples. No window reaches across one.
-    options: TranscriptionParams = TranscriptionParams()
+    speech_probs: Tensor  # [frames] float32: from the voice activity detector
+    ends: list[int]  # of its passages, in samples. No window crosses one.
+    params: TranscriptionParams = TranscriptionParams()
 
 
 @dataclass(slots=True)
-class _Listener:
+class _TranscriptionState:
     sampling: SamplingParams
     sampler: SamplerState
     recording: Recording | None = None
     window: Window | None = None
-    ends: list[int] = field(default_factory=list)  # the recording's, and the changes of language found so far
+    ends: list[int] = field(default_factory=list)  # passage ends, and the language switches found so far
     candidates: list[int] = field(default_factory=list)  # language tokens
     language: int | None = None  # of the last window that had speech
 
@@ -61,7 +67,9 @@ class _Listener:
         return self.recording, self.window
 
 
-class WhisperModel(AutoregressiveModel[Recording, _Listener]):
+class WhisperModel(AutoregressiveModel[Recording, _TranscriptionState]):
+    """Transcribes recordings, with language detection and temperature fallback."""
+
     payload_type = Recording
     takes_snapshots = True
     encode_batch = 4
@@ -74,179 +82,201 @@ class WhisperModel(AutoregressiveModel[Recording, _Listener]):
         self._platform = platform
         self._network = network
         self._vocabulary = vocabulary
-        self._context = context
+        self._max_context = context
         self._alignment_heads: dict[int, list[int]] = defaultdict(list)
         for layer, head in vocabulary.alignment_heads:
             self._alignment_heads[layer].append(head)
 
-    def open(self, sampling: SamplingParams) -> _Listener:
-        return _Listener(sampling, SamplerState(sampling))
+    def open(self, sampling: SamplingParams) -> _TranscriptionState:
+        return _TranscriptionState(sampling, SamplerState(sampling))
 
-    def add_input(self, state: _Listener, update: StageInput[Recording] | None) -> StepOutput:
+    def add_input(self, state: _TranscriptionState, update: StageInput[Recording] | None) -> StepOutput:
         if update is None:
             return StepOutput()
         state.recording = update.payload
         state.ends, state.language = list(update.payload.ends), None
-        state.candidates = self._vocabulary.candidates(update.payload.options)
-        return self._move_to(state, 0, [])
+        state.candidates = self._vocabulary.language_candidates(update.payload.params)
+        return self._next_window(state, 0, [])
 
     def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
-        # Only contexts of one length share a pass: padding would let a neighbour change a transcript.
+        # Only contexts of one length share a pass: padding would let one request change another's transcript.
         encoded: dict[MultiModalItem, Tensor] = {}
         for length in {len(item.data) for item in media}:
-            alike = [item for item in media if len(item.data) == length]
-            outputs = run_to_end(self._network.encode(torch.stack([item.data for item in alike]), length))
-            # A view would keep its neighbours' encodings alive for as long as the slowest of them.
-            encoded.update((item, outputs[n].clone() if alike[1:] else outputs[0]) for n, item in enumerate(alike))
+            same_length = [item for item in media if len(item.data) == length]
+            outputs = run_to_end(self._network.encode(torch.stack([item.data for item in same_length]), length))
+            # A view would keep the whole batch's output alive until its slowest request ends.
+            for item, output in zip(same_length, outputs, strict=True):
+                encoded[item] = output.clone() if len(same_length) > 1 else output
         return [encoded[item] for item in media]
 
     def encode_stepwise(self, media: MultiModalItem) -> EncoderSteps:
-        return (yield from self._network.encode(media.data[None], _PART_FRAMES))[0]
+        return (yield from self._network.encode(media.data[None], _FRAMES_PER_STEP))[0]
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        return self._network.decode(batch, self._watch)
+        return self._network.decode(batch, self._record_attention)
 
-    def sample(self, hidden: Tensor, states: Sequence[_Listener]) -> list[StepOutput]:
+    def sample(self, hidden: Tensor, states: Sequence[_TranscriptionState]) -> list[StepOutput]:
         logits = self._network.logits(hidden)
         windows = [state.current()[1] for state in states]
         for row, window in zip(logits, windows, strict=True):
-            if window.opened:
-                self._vocabulary.restrict(row, window.tokens, window.timed)
-        drawn = sample_tokens(logits, [state.sampler for state in states], self._platform)
+            if window.prefix_done:
+                self._vocabulary.suppress_tokens(row, window.tokens, window.with_timestamps)
+        sampled = sample_tokens(logits, [state.sampler for state in states], self._platform)
         (logprobs,) = self._platform.download(logits.log_softmax(1))()
-        return [self._advance(*each) for each in zip(states, drawn.wait(), logprobs, strict=True)]
+        return [self._advance(*each) for each in zip(states, sampled.wait(), logprobs, strict=True)]
 
-    def _advance(self, state: _Listener, token: int, logprobs: Tensor) -> StepOutput:
+    def _advance(self, state: _TranscriptionState, token: int, logprobs: Tensor) -> StepOutput:
         try:
-            opened = state.current()[1].opened
-            return self._write(state, token, float(logprobs[token])) if opened else self._begin(state, logprobs)
-        except Exception as error:  # Its neighbours have moved on, so the step cannot be tried again.
+            if state.current()[1].prefix_done:
+                return self._accept_token(state, token, float(logprobs[token]))
+            return self._detect_language(state, logprobs)
+        except Exception as error:  # Other requests in the batch have advanced, so the step cannot be retried.
             return StepOutput(failure=failure_of(error))
 
-    def _watch(self, layer: int, span: RequestSlice, queries: Tensor, keys: Tensor) -> None:
-        recording, window = span.state.current()
-        if not window.opened:
-            window.encoded = span.context
-        if recording.options.timestamps in ("word", "cue") and (heads := self._alignment_heads.get(layer)):
+    def _record_attention(self, layer: int, request: RequestSlice, queries: Tensor, keys: Tensor) -> None:
+        recording, window = request.state.current()
+        if not window.prefix_done:
+            window.encoded = request.context
+        if recording.params.timestamps in ("word", "cue") and (heads := self._alignment_heads.get(layer)):
             scores = torch.stack([keys[0, :, head].float() @ queries[0, -1, head].float() for head in heads])
-            window.looks.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
+            window.attention_scores.setdefault(len(window.tokens), {})[layer] = scores * keys.shape[-1] ** -0.5
 
-    def _move_to(self, state: _Listener, offset: int, items: list[OutputItem]) -> StepOutput:
-        """Go on with the next window that may have speech in it."""
+    def _next_window(self, state: _TranscriptionState, offset: int, items: list[OutputItem]) -> StepOutput:
+        """Output `items`, and start on the first window from `offset` that may have speech."""
         assert state.recording is not None
-        longest = WINDOW_SAMPLES - (language.PADDING_SAMPLES if len(state.candidates) > 1 else 0)
+        max_samples = WINDOW_SAMPLES - (language.PADDING_SAMPLES if len(state.candidates) > 1 else 0)
         while offset < len(state.recording.samples):
             end = state.ends[bisect_right(state.ends, offset)]
-            samples = next_window(state.recording.samples[offset:end], longest)
-            if window := self._window(state, samples, offset):
-                return StepOutput(items, restart=self._start(state, window))
+            samples = next_window(state.recording.samples[offset:end], max_samples)
+            if window := self._make_window(state, samples, offset):
+                return StepOutput(items, restart=self._start_attempt(state, window))
             offset += len(samples)
         return StepOutput(items, end="stop")
 
-    def _window(self, state: _Listener, samples: Tensor, offset: int) -> Window | None:
+    def _make_window(self, state: _TranscriptionState, samples: Tensor, offset: int) -> Window | None:
+        """Set up the first attempt at these samples. None if they have no speech."""
         assert state.recording is not None
         recording, end = state.recording, offset + len(samples)
-        probabilities = recording.speech[round(offset / FRAME) : -(-end // FRAME)].numpy()
-        sounds = sounding(samples)
-        evidence = speech.evidence(probabilities, sum(last - first for first, last in sounds))
-        if evidence is not Evidence.STRONG and inaudible(samples):
+        probabilities = recording.speech_probs[round(offset / FRAME) : -(-end // FRAME)].numpy()
+        audible = audible_spans(samples)
+        evidence = vad.rate_evidence(probabilities, sum(last - first for first, last in audible))
+        if evidence is not SpeechEvidence.STRONG and is_inaudible(samples):
             return None
-        if evidence is Evidence.NONE and (
-            steady(samples) or (len(samples) < _LEAST_UNDETECTED and recording.speech.max() >= speech.ONSET)
-        ):
-            return None
-        timed = recording.options.timestamps != "none" or len(recording.samples) > WINDOW_SAMPLES
-        if evidence is Evidence.STRONG:
-            stretches = speech.stretches(probabilities)
-            return Window(samples, offset, timed, state.sampling.temperature, True, evidence, stretches)
-        return Window(samples, offset, timed, 0.0, True, evidence, sounds)
+        if evidence is SpeechEvidence.NONE:
+            negligible = len(samples) < _MIN_UNDETECTED_SAMPLES and recording.speech_probs.max() >= vad.ONSET
+            if negligible or is_steady(samples):
+                return None
+        with_timestamps = recording.params.timestamps != "none" or len(recording.samples) > WINDOW_SAMPLES
+        if evidence is SpeechEvidence.STRONG:
+            spans = vad.speech_spans(probabilities)
+            return Window(samples, offset, with_timestamps, state.sampling.temperature, True, evidence, spans)
+        return Window(samples, offset, with_timestamps, 0.0, True, evidence, audible)
 
-    def _start(self, state: _Listener, window: Window) -> TokenInputs:
+    def _start_attempt(self, state: _TranscriptionState, window: Window) -> TokenInputs:
+        """Make `window` the current one, and return the prompt that restarts the request."""
         assert state.recording is not None
         vocabulary, prompt = self._vocabulary, []
-        # With a prompt, Whisper is sure of the words that it makes of noise.
-        if (hint := (state.recording.options.prompt or "").strip()) and window.evidence is Evidence.STRONG:
-            prompt = [vocabulary.previous, *vocabulary.encode(f" {hint[-_LONGEST_HINT:]}")[1 - self._context // 2 :]]
-        window.room = self._context - len(prompt) - 4
+        # With a prompt, Whisper is confident of the words that it hallucinates from noise.
+        if (text := (state.recording.params.prompt or "").strip()) and window.evidence is SpeechEvidence.STRONG:
+            token_ids = vocabulary.encode(f" {text[-_MAX_PROMPT_CHARACTERS:]}")
+            prompt = [vocabulary.previous, *token_ids[1 - self._max_context // 2 :]]
+        window.max_tokens = self._max_context - len(prompt) - 4  # start, language, task and no-timestamps
         state.window = window
-        # Without a seed of the caller's, a fixed one: the same recording always gives the same transcript.
+        # The default seed is fixed, so that the same recording always gives the same transcript.
         seed = (state.sampling.seed or 0) + round(100 * window.temperature)
         state.sampler = SamplerState(replace(state.sampling, temperature=window.temperature, seed=seed))
-        return TokenInputs([*prompt, vocabulary.start], context=MultiModalItem(window.context()))
+        return TokenInputs([*prompt, vocabulary.start], context=MultiModalItem(window.encoder_input()))
 
-    def _skip(self, state: _Listener) -> StepOutput:
+    def _retry(self, state: _TranscriptionState, with_timestamps: bool, temperature: float) -> StepOutput:
+        window = state.current()[1].retry(with_timestamps, temperature)
+        return StepOutput(restart=self._start_attempt(state, window))
+
+    def _skip_window(self, state: _TranscriptionState) -> StepOutput:
         window = state.current()[1]
-        return self._move_to(state, window.offset + len(window.samples), [])
+        return self._next_window(state, window.offset + len(window.samples), [])
 
-    def _begin(self, state: _Listener, logprobs: Tensor) -> StepOutput:
-        """What follows the start token tells the language, and whether anyone speaks."""
-        vocabulary, (recording, window), candidates = self._vocabulary, state.current(), state.candidates
-        may_change = len(candidates) > 1 and window.evidence is Evidence.STRONG
-        parts = language.parts_of(window.samples, window.stretches) if may_change else []
-        whole, of_parts = self._first_logprobs(state, logprobs, parts if len(parts) > 1 else [])
-        window.opened, window.encoded, window.no_speech_prob = True, None, float(whole[vocabulary.no_speech].exp())
-        if len(of_parts) and (cuts := language.changes(parts, of_parts[:, candidates].log_softmax(1).numpy())):
-            state.ends = sorted({*state.ends, *(window.offset + cut for cut in cuts)})
-            return self._move_to(state, window.offset, [])
-        if not window.may_be_speech(float(whole[list(vocabulary.languages)].softmax(0).max())):
-            return self._skip(state)
-        shares = whole[candidates].log_softmax(0)
-        previous = candidates.index(state.language) if state.language else None
-        chosen = language.choose(shares.numpy(), previous, sum(end - start for start, end in window.stretches))
-        if window.cut and shares[chosen].exp() < (_SURE_OF_SAME_LANGUAGE if chosen == previous else _SURE_OF_LANGUAGE):
-            return StepOutput(restart=self._start(state, window.again(window.timed, window.temperature)))
-        window.language = candidates[chosen]
-        task = vocabulary.translate if recording.options.translate else vocabulary.transcribe
-        rows = [window.language, task] if vocabulary.multilingual else []
-        if not window.timed:
-            rows.append(vocabulary.no_timestamps)
-        if rows:
-            return StepOutput(feed=TokenInputs(rows))
-        vocabulary.restrict(logprobs, [], timed=True)
-        return self._write(state, int(logprobs.argmax()), float(logprobs.log_softmax(0).max()))
-
-    def _first_logprobs(self, state: _Listener, logprobs: Tensor, parts: list[Stretch]) -> tuple[Tensor, Tensor]:
-        """For the whole window and for each of `parts`, as they are without the prompt, which would sway them."""
+    def _detect_language(self, state: _TranscriptionState, logprobs: Tensor) -> StepOutput:
+        """Read the language and the no-speech probability from the first step's logits, and feed the task tokens."""
+        vocabulary, candidates = self._vocabulary, state.candidates
         recording, window = state.current()
-        filled, prompted = len(window.samples) // FRAME_SAMPLES, bool(recording.options.prompt)
+        may_change = len(candidates) > 1 and window.evidence is SpeechEvidence.STRONG
+        parts = language.split_spans(window.samples, window.spans) if may_change else []
+        window_logprobs, part_logprobs = self._language_logprobs(state, logprobs, parts if len(parts) > 1 else [])
+        window.prefix_done, window.encoded = True, None
+        window.no_speech_prob = float(window_logprobs[vocabulary.no_speech].exp())
+        if len(parts) > 1:
+            switches = language.find_switches(parts, part_logprobs[:, candidates].log_softmax(1).numpy())
+            if switches:  # Start again, with one window for each language.
+                state.ends = sorted({*state.ends, *(window.offset + switch for switch in switches)})
+                return self._next_window(state, window.offset, [])
+        if not window.may_be_speech(float(window_logprobs[list(vocabulary.languages)].softmax(0).max())):
+            return self._skip_window(state)
+        language_logprobs = window_logprobs[candidates].log_softmax(0)
+        previous = candidates.index(state.language) if state.language else None
+        speech_samples = sum(end - start for start, end in window.spans)
+        chosen = language.choose_language(language_logprobs.numpy(), previous, speech_samples)
+        min_prob = _MIN_SAME_LANGUAGE_PROB if chosen == previous else _MIN_LANGUAGE_PROB
+        if window.short_context and language_logprobs[chosen].exp() < min_prob:
+            return self._retry(state, window.with_timestamps, window.temperature)
+        window.language = candidates[chosen]
+        task = vocabulary.translate if recording.params.translate else vocabulary.transcribe
+        prefix = [window.language, task] if vocabulary.multilingual else []
+        if not window.with_timestamps:
+            prefix.append(vocabulary.no_timestamps)
+        if prefix:
+            return StepOutput(feed=TokenInputs(prefix))
+        # An English-only model has no prefix to feed, so these logits already give the first timestamp.
+        vocabulary.suppress_tokens(logprobs, [], with_timestamps=True)
+        return self._accept_token(state, int(logprobs.argmax()), float(logprobs.log_softmax(0).max()))
+
+    def _language_logprobs(
+        self, state: _TranscriptionState, logprobs: Tensor, parts: list[Span]
+    ) -> tuple[Tensor, Tensor]:
+        """The first step's logprobs for the whole window and for each part, without the prompt, which biases them."""
+        recording, window = state.current()
+        filled, prompted = len(window.samples) // FRAME_SAMPLES, bool(recording.params.prompt)
         frames = [slice(start // FRAME_SAMPLES, end // FRAME_SAMPLES) for start, end in parts]
         frames += [slice(filled)] * prompted
         if not frames:
             return logprobs, logprobs[None][:0]
         assert window.encoded is not None
-        logits = self._network.first_logits(self._vocabulary.start, window.encoded, frames, slice(filled, None))
+        logits = self._network.span_logits(self._vocabulary.start, window.encoded, frames, slice(filled, None))
         (rows,) = self._platform.download(logits.log_softmax(1))()
         return rows[-1] if prompted else logprobs, rows[: len(parts)]
 
-    def _write(self, state: _Listener, token: int, logprob: float) -> StepOutput:
+    def _accept_token(self, state: _TranscriptionState, token: int, logprob: float) -> StepOutput:
         window = state.current()[1]
-        window.logprob += logprob
+        window.sum_logprob += logprob
         window.complete = token == self._vocabulary.end
         if not window.complete:
             state.sampler.accept(token)
             window.tokens.append(token)
             window.logprobs.append(logprob)
-        decision = self._conclude(state) if window.complete or window.spent else StepOutput(feed=TokenInputs([token]))
-        decision.generated = 1
-        return decision
+        finished = window.complete or window.out_of_tokens
+        output = self._finish_attempt(state) if finished else StepOutput(feed=TokenInputs([token]))
+        output.generated = 1
+        return output
 
-    def _conclude(self, state: _Listener) -> StepOutput:
-        vocabulary, (recording, window) = self._vocabulary, state.current()
-        text = vocabulary.decode(window.tokens)
-        if window.evidence is not Evidence.STRONG and not (window.cut and window.doubtful(text)):
-            if not window.proves_speech(text):
-                return self._skip(state)
-            window.evidence = Evidence.STRONG
-            if recording.options.prompt or state.sampling.temperature:
-                return StepOutput(restart=self._start(state, window.again(window.timed, state.sampling.temperature)))
-        if window.silent() and not window.cut:
-            return self._skip(state)
-        if not (window.complete or window.cut or window.timed):
-            # With timestamps, a text too long for one context is taken up where it stopped.
-            return StepOutput(restart=self._start(state, window.again(True, window.temperature)))
-        if window.doubtful(text) and (window.cut or window.temperature < 1):
-            temperature = window.temperature if window.cut else min(1, round(window.temperature + _WARMER, 2))
-            return StepOutput(restart=self._start(state, window.again(window.timed, temperature)))
+    def _finish_attempt(self, state: _TranscriptionState) -> StepOutput:
+        """Skip the window, retry it, or output its segments."""
+        recording, window = state.current()
+        text = self._vocabulary.decode(window.tokens)
+        needs_retry = window.needs_retry(text)
+        if window.short_context and needs_retry:
+            return self._retry(state, window.with_timestamps, window.temperature)
+        if window.evidence is not SpeechEvidence.STRONG:
+            if not window.confirms_speech(text):
+                return self._skip_window(state)
+            window.evidence = SpeechEvidence.STRONG
+            if recording.params.prompt or state.sampling.temperature:
+                return self._retry(state, window.with_timestamps, state.sampling.temperature)
+        if window.is_silent() and not window.short_context:
+            return self._skip_window(state)
+        if not (window.complete or window.short_context or window.with_timestamps):
+            # With timestamps, a text too long for one context can continue in the next window.
+            return self._retry(state, True, window.temperature)
+        if needs_retry and window.temperature < 1:
+            return self._retry(state, window.with_timestamps, min(1, round(window.temperature + _TEMPERATURE_STEP, 2)))
         state.language = window.language
-        segments, covered = window.segments(vocabulary)
-        return self._move_to(state, window.offset + covered, [*segments])
+        segments, covered = window.segments(self._vocabulary)
+        return self._next_window(state, window.offset + covered, [*segments])

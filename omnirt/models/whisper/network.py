@@ -13,7 +13,7 @@ from omnirt.loader.weights import Weights
 from omnirt.runner.interfaces import EncoderSteps, ForwardBatch, RequestSlice
 
 SAMPLE_RATE = 16000
-FRAME_SAMPLES = 320  # one encoder row, and one step of a timestamp
+FRAME_SAMPLES = 320  # one encoder frame, and one step of a timestamp
 _FFT, _HOP = 400, 160
 
 
@@ -44,6 +44,8 @@ class _DecoderLayer(_Layer):
 
 
 class WhisperNetwork:
+    """The weights and forward passes of the encoder and the decoder."""
+
     def __init__(self, config: Any, weights: Weights) -> None:
         from transformers.audio_utils import mel_filter_bank
 
@@ -55,7 +57,7 @@ class WhisperNetwork:
         )
         self._filters = torch.from_numpy(filters).float()
         self._hann = torch.hann_window(_FFT)
-        # A convolution of width 3 is a linear layer over three neighbouring rows, which the platform does faster.
+        # A convolution of width 3 is a linear layer over three neighbouring frames, which the platform does faster.
         self._convolutions = [
             self._platform.linear(weights[f"{name}.weight"].flatten(1), weights[f"{name}.bias"])
             for name in ("model.encoder.conv1", "model.encoder.conv2")
@@ -69,8 +71,8 @@ class WhisperNetwork:
         self._decoder_norm = _norm(weights, "model.decoder.layer_norm")
         self._head = self._platform.linear(self._tokens)
 
-    def encode(self, samples: Tensor, frames_at_once: int) -> EncoderSteps:
-        """From [clips, samples] to what the decoder attends to: [clips, layers, 2, heads, frames, head_dim].
+    def encode(self, samples: Tensor, frames_per_step: int) -> EncoderSteps:
+        """Encode [clips, samples] into cross-attention KV: [clips, layers, 2, heads, frames, head_dim].
 
         It yields after each part of each layer.
         """
@@ -83,21 +85,27 @@ class WhisperNetwork:
             queries, keys, values = (
                 layer.qkv(layer.attention_norm(hidden)).unflatten(2, (3, -1, self._head_dim)).unbind(2)
             )
-            for part, own in zip(hidden.split(frames_at_once, 1), queries.split(frames_at_once, 1), strict=True):
+            for part, part_queries in zip(
+                hidden.split(frames_per_step, 1), queries.split(frames_per_step, 1), strict=True
+            ):
                 yield
-                attended = self._platform.dense_attention(own, keys, values, self._scale)
+                attended = self._platform.dense_attention(part_queries, keys, values, self._scale)
                 part.copy_(layer.mlp(part + layer.output(attended.flatten(2))))
         hidden, per_layer = self._encoder_norm(hidden), []
         for decoder_layer in self._decoder:
             yield
             per_layer.append(decoder_layer.cross_kv(hidden).unflatten(2, (2, -1, self._head_dim)))
-        return torch.stack([pair.permute(0, 2, 3, 1, 4) for pair in per_layer], dim=1)
+        return torch.stack([kv.permute(0, 2, 3, 1, 4) for kv in per_layer], dim=1)
 
-    def decode(self, batch: ForwardBatch, watch: Callable[[int, RequestSlice, Tensor, Tensor], None]) -> Tensor:
-        """`watch` sees each layer's cross-attention queries and keys, [1, rows or frames, heads, head_dim]."""
+    def decode(
+        self, batch: ForwardBatch, on_cross_attention: Callable[[int, RequestSlice, Tensor, Tensor], None]
+    ) -> Tensor:
+        """Run the decoder. The callback gets each layer's queries and keys: [1, tokens or frames, heads, head_dim]."""
         ops = self._platform
         hidden = F.embedding(batch.token_ids, self._tokens) + F.embedding(batch.positions, self._text_positions)
-        contexts = [span.context.transpose(2, 3)[:, :, None] for span in batch.slices if span.context is not None]
+        contexts = [
+            request.context.transpose(2, 3)[:, :, None] for request in batch.slices if request.context is not None
+        ]
         for index, (layer, cache) in enumerate(zip(self._decoder, batch.cache, strict=True)):
             queries, keys, values = (
                 layer.qkv(layer.attention_norm(hidden)).unflatten(1, (3, -1, self._head_dim)).unbind(1)
@@ -105,30 +113,30 @@ class WhisperNetwork:
             ops.write_kv(keys, values, cache, batch.attention)
             hidden = hidden + layer.output(ops.paged_attention(queries, cache, batch.attention, self._scale).flatten(1))
             queries = layer.cross_query(layer.cross_norm(hidden)).unflatten(1, (-1, self._head_dim))[None]
-            heard = []
-            for span, context in zip(batch.slices, contexts, strict=True):
-                own, (keys, values) = queries[:, span.tokens], context[index]
-                heard.append(ops.dense_attention(own, keys, values, self._scale))
-                watch(index, span, own, keys)
-            hidden = layer.mlp(hidden + layer.cross_output(torch.cat(heard, dim=1)[0].flatten(1)))
+            attended = []
+            for request, context in zip(batch.slices, contexts, strict=True):
+                part_queries, (keys, values) = queries[:, request.tokens], context[index]
+                attended.append(ops.dense_attention(part_queries, keys, values, self._scale))
+                on_cross_attention(index, request, part_queries, keys)
+            hidden = layer.mlp(hidden + layer.cross_output(torch.cat(attended, dim=1)[0].flatten(1)))
         return hidden
 
-    def first_logits(self, start_token: int, context: Tensor, parts: Sequence[slice], padding: slice) -> Tensor:
-        """What follows the start token, with no prompt, for a decoder that attends to only one part of the frames.
+    def span_logits(self, start_token: int, context: Tensor, parts: Sequence[slice], padding: slice) -> Tensor:
+        """The logits after the start token, [parts, vocabulary], with cross-attention limited to each part's frames.
 
-        One pass of the encoder so gives the language of every part. Each also attends to the frames of the `padding`,
-        without which the answers are noise. The result is [parts, vocabulary].
+        This detects the language of every part from one encoder pass. Each part also attends to the `padding` frames,
+        without which the logits are noise.
         """
         hidden = (self._tokens[start_token] + self._text_positions[0]).repeat(len(parts), 1)
-        for layer, pair in zip(self._decoder, context, strict=True):
-            # The first row attends to itself alone, and so gets its own value.
+        for layer, kv in zip(self._decoder, context, strict=True):
+            # The first token attends only to itself, and so gets its own value.
             hidden = hidden + layer.output(layer.qkv(layer.attention_norm(hidden)).chunk(3, 1)[2].contiguous())
             queries = layer.cross_query(layer.cross_norm(hidden)).unflatten(1, (-1, self._head_dim))[None]
-            heard = []
+            attended = []
             for query, part in zip(queries.split(1, 1), parts, strict=True):
-                keys, values = torch.cat([pair[:, :, part], pair[:, :, padding]], dim=2).transpose(1, 2)[:, None]
-                heard.append(self._platform.dense_attention(query, keys, values, self._scale))
-            hidden = layer.mlp(hidden + layer.cross_output(torch.cat(heard, dim=1)[0].flatten(1)))
+                keys, values = torch.cat([kv[:, :, part], kv[:, :, padding]], dim=2).transpose(1, 2)[:, None]
+                attended.append(self._platform.dense_attention(query, keys, values, self._scale))
+            hidden = layer.mlp(hidden + layer.cross_output(torch.cat(attended, dim=1)[0].flatten(1)))
         return self.logits(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

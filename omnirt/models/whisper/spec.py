@@ -1,4 +1,4 @@
-"""Whisper as a stage."""
+"""The spec of Whisper's stage: its sizes, its input, and how to load it."""
 
 from functools import cached_property
 from typing import Any
@@ -12,24 +12,25 @@ from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.media.vad import FRAME
-from omnirt.models.whisper.model import WhisperModel
+from omnirt.models.whisper.model import Recording, WhisperModel
 from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES
-from omnirt.models.whisper.speech import passage_ends, speech_probabilities
+from omnirt.models.whisper.vad import passage_ends, speech_probabilities
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.pipelines.base import StageSpec
+from omnirt.pipelines.asr import ASRSpec
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
-from omnirt.protocol.stage import Snapshot, Update
+from omnirt.protocol.stage import Snapshot, Update, to_payload
 
 
-def dummy_input(length: int, options: TranscriptionParams) -> Snapshot:
-    """A tone that passes for speech."""
+def dummy_input(length: int, params: TranscriptionParams) -> Snapshot:
+    """A tone that is labelled as speech."""
     speech = torch.ones(-(-length // FRAME))
-    return Snapshot({"samples": torch.arange(length).sin(), "speech": speech, "ends": [length], "options": options})
+    return Snapshot(to_payload(Recording(torch.arange(length).sin(), speech, [length], params)))
 
 
-class WhisperSpec(StageSpec):
-    name = "asr"
+class WhisperSpec(ASRSpec):
+    """A Whisper checkpoint in transformers' format."""
+
     kv_shape: KvShape
     needs_whole_context = True
 
@@ -48,7 +49,7 @@ class WhisperSpec(StageSpec):
         head: int = self.vocab_size * self._config.d_model
         return super().weight_bytes(dtype) + head * dtype.itemsize
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         frames: int = self._config.max_source_positions
         encoder: int = WhisperModel.encode_batch * (8 * self._config.d_model + 2 * self._config.encoder_ffn_dim)
         return frames * (requests * self.kv_shape.bytes_per_token(dtype) + encoder * dtype.itemsize)
@@ -58,23 +59,23 @@ class WhisperSpec(StageSpec):
         return WhisperModel(platform, network, self._vocabulary, self.kv_shape, self.max_context)
 
     def warm_up_input(self) -> Snapshot:
-        # With no language it would be unsure of one, and start again in a whole context instead of writing.
+        # Without a language, detection would be unsure and retry in the full context instead of decoding.
         return dummy_input(SAMPLE_RATE, TranscriptionParams("en"))
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
         return [dummy_input(WINDOW_SAMPLES, TranscriptionParams("en"))] * scheduler_config.slots
 
-    def make_input(self, sound: AudioInput, options: TranscriptionParams) -> Snapshot:
-        self._vocabulary.candidates(options)
-        if options.translate and not self._vocabulary.multilingual:
+    def make_input(self, audio: AudioInput, params: TranscriptionParams) -> Snapshot:
+        self._vocabulary.language_candidates(params)  # Rejects an unknown language.
+        if params.translate and not self._vocabulary.multilingual:
             raise InvalidRequestError(f"{self.checkpoint.source} knows only English, so it cannot translate", "model")
-        if options.timestamps == "word" and not self._vocabulary.alignment_heads:
+        if params.timestamps == "word" and not self._vocabulary.alignment_heads:
             cause = f"{self.checkpoint.source} names no alignment heads, so it has no word times"
             raise InvalidRequestError(cause, "timestamp_granularities")
-        samples = np.require(sound.samples, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        samples = np.require(audio.samples, requirements=["C_CONTIGUOUS", "WRITEABLE"])
         speech = speech_probabilities(samples)
-        found = {"speech": torch.from_numpy(speech), "ends": passage_ends(samples, speech)}
-        return Snapshot({"samples": torch.from_numpy(samples), "options": options, **found})
+        ends = passage_ends(samples, speech)
+        return Snapshot(to_payload(Recording(torch.from_numpy(samples), torch.from_numpy(speech), ends, params)))
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

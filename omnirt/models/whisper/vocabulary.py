@@ -11,10 +11,12 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
-_NEVER = -float("inf")
+_MASKED = -float("inf")
 
 
 class Vocabulary:
+    """Whisper's tokenizer, special tokens and languages."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -31,37 +33,37 @@ class Vocabulary:
         self.first_timestamp = self.no_timestamps + 1
         self.multilingual: bool = generation.get("is_multilingual", generation["vocab_size"] > 51864)
         self.alignment_heads: list[list[int]] = generation.get("alignment_heads") or []
-        known = {
+        supported = {
             code: self._tokenizer.token_to_id(f"<|{code}|>") for code in (LANGUAGES if self.multilingual else ["en"])
         }
-        self._token_of = {code: token for code, token in known.items() if token is not None}
+        self._token_of = {code: token for code, token in supported.items() if token is not None}
         self._code_of: dict[str, str] = TO_LANGUAGE_CODE
         self.languages: dict[int, str] = {token: LANGUAGES[code] for code, token in self._token_of.items()}
         self.codes: dict[int, str] = {token: code for code, token in self._token_of.items()}
         controls = range(self.end + 1, self.first_timestamp)
         self._suppressed = [*(generation.get("suppress_tokens") or []), *controls]
         self._suppressed_first = [*self._suppressed, *(generation.get("begin_suppress_tokens") or [])]
-        self._placed: dict[torch.device, tuple[Tensor, Tensor]] = {}
-        self._latest_start: int = generation.get("max_initial_timestamp_index") or 50
+        self._suppressed_on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._max_initial_timestamp: int = generation.get("max_initial_timestamp_index") or 50
 
     def language_token(self, language: str, param: str = "language") -> int:
-        """From a code such as `de` or `pt-BR`, or an English name."""
+        """Look up a language by a code such as `de` or `pt-BR`, or an English name."""
         language = language.strip()[:100]
         name = language.lower()
         code = self._code_of.get(name) or name.replace("_", "-").partition("-")[0]
         if code not in self._token_of:
-            known = "an ISO 639-1 code such as en or de" if self.multilingual else "en"
-            raise InvalidRequestError(f"the model does not know the language {language!r}; give {known}", param)
+            supported = "an ISO 639-1 code such as en or de" if self.multilingual else "en"
+            raise InvalidRequestError(f"the model does not know the language {language!r}; give {supported}", param)
         token: int = self._token_of[code]
         return token
 
-    def candidates(self, options: TranscriptionParams) -> list[int]:
-        """The tokens of the languages that may be spoken."""
-        if options.language and options.languages:
+    def language_candidates(self, params: TranscriptionParams) -> list[int]:
+        """The tokens of the languages that the request allows."""
+        if params.language and params.languages:
             raise InvalidRequestError("give language or languages, not both", "languages")
-        if options.language:
-            return [self.language_token(options.language)]
-        return sorted({self.language_token(name, "languages") for name in options.languages} or self.languages)
+        if params.language:
+            return [self.language_token(params.language)]
+        return sorted({self.language_token(name, "languages") for name in params.languages} or self.languages)
 
     def encode(self, text: str) -> list[int]:
         return self._prompt_tokenizer.encode([text])
@@ -71,32 +73,32 @@ class Vocabulary:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """The token's bytes, which may be only part of a character."""
         return bytes(self._byte_of[character] for character in self._tokenizer.id_to_token(token))
 
-    def restrict(self, logits: Tensor, tokens: Sequence[int], timed: bool) -> None:
-        """Rule out, in place, what may not follow `tokens`. Timestamps enclose each segment, and never go back."""
+    def suppress_tokens(self, logits: Tensor, tokens: Sequence[int], with_timestamps: bool) -> None:
+        """Mask, in place, what may not follow `tokens`. Timestamps enclose each segment, and never decrease."""
         first = self.first_timestamp
-        if (device := logits.device) not in self._placed:
-            self._placed[device] = (
+        if (device := logits.device) not in self._suppressed_on_device:
+            self._suppressed_on_device[device] = (
                 torch.tensor(self._suppressed).to(device),
                 torch.tensor(self._suppressed_first).to(device),
             )
-        logits.index_fill_(0, self._placed[device][not tokens], _NEVER)
-        if not timed:
-            logits[first:] = _NEVER
+        logits.index_fill_(0, self._suppressed_on_device[device][not tokens], _MASKED)
+        if not with_timestamps:
+            logits[first:] = _MASKED
             return
         if not tokens:
-            logits[:first] = logits[first + self._latest_start + 1 :] = _NEVER
+            logits[:first] = logits[first + self._max_initial_timestamp + 1 :] = _MASKED
             return
-        closed = tokens[-1] >= first and len(tokens) > 1 and tokens[-2] < first
+        segment_closed = tokens[-1] >= first and len(tokens) > 1 and tokens[-2] < first
         latest = next(token for token in reversed(tokens) if token >= first)
-        logits[first : latest + (not closed)] = _NEVER
-        if closed:
-            logits[: self.end] = _NEVER
+        logits[first : latest + (not segment_closed)] = _MASKED
+        if segment_closed:
+            logits[: self.end] = _MASKED
         elif tokens[-1] >= first:
-            logits[first:] = _NEVER
-        logits[:first].masked_fill_(logits[first:].logsumexp(0) > logits[:first].max(), _NEVER)
+            logits[first:] = _MASKED
+        logits[:first].masked_fill_(logits[first:].logsumexp(0) > logits[:first].max(), _MASKED)
 
     def _special(self, name: str, checkpoint: Checkpoint) -> int:
         token: int | None = self._tokenizer.token_to_id(f"<|{name}|>")

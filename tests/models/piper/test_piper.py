@@ -10,8 +10,8 @@ from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.piper import upsampler
-from omnirt.models.piper.model import LOADED_VOICES, PiperModel
-from omnirt.models.piper.voice import Voice
+from omnirt.models.piper.model import MAX_CACHED_VOICES, PiperModel
+from omnirt.models.piper.voice import PiperSynthesizer
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.platforms.discovery import load_platform
@@ -37,18 +37,18 @@ def folder(tmp_path):
 def test_rewritten_graph_equals_pipers_own_without_noise(folder, monkeypatch):
     from piper import PiperVoice, SynthesisConfig
 
-    (theirs,) = PiperVoice.load(folder / "mine.onnx").synthesize(TEXT, SynthesisConfig(normalize_audio=False))
-    voice = Voice(folder / "mine.onnx", 2)
-    ((whole, _),) = filter(None, voice.speak(TEXT, [0]))
-    np.testing.assert_allclose(whole, theirs.audio_float_array, atol=1e-4)
+    (reference,) = PiperVoice.load(folder / "mine.onnx").synthesize(TEXT, SynthesisConfig(normalize_audio=False))
+    voice = PiperSynthesizer(folder / "mine.onnx", "en", 2)
+    ((whole, _),) = filter(None, voice.synthesize(TEXT, [0]))
+    np.testing.assert_allclose(whole, reference.audio_float_array, atol=1e-4)
     monkeypatch.setattr(upsampler, "_WINDOW_FRAMES", 30)
-    assert voice._upsampler.reach < 12
+    assert voice._upsampler.receptive_field < 12
     np.testing.assert_allclose(
-        np.concatenate([samples for samples, _ in filter(None, voice.speak(TEXT, [0]))]), whole, atol=1e-5
+        np.concatenate([samples for samples, _ in filter(None, voice.synthesize(TEXT, [0]))]), whole, atol=1e-5
     )
 
 
-def test_folder_is_served_and_a_damaged_voice_is_named(folder):
+def test_folder_is_served_and_a_damaged_voice_is_reported(folder):
     (folder / "torn.onnx").write_bytes(b"half a file")
     (folder / "torn.onnx.json").write_bytes((folder / "mine.onnx.json").read_bytes())
     pipeline = open_pipeline(Sources(str(folder)))
@@ -63,12 +63,12 @@ def test_folder_is_served_and_a_damaged_voice_is_named(folder):
 
 
 def test_least_recently_used_voice_is_unloaded_unless_a_request_holds_it():
-    model, names = PiperModel(type("Loaded", (str,), {})), [{"voice": str(n)} for n in range(LOADED_VOICES + 2)]
-    held = model.prepare(names[0])
+    model, names = PiperModel(type("Loaded", (str,), {})), [{"voice": str(n)} for n in range(MAX_CACHED_VOICES + 2)]
+    in_use = model.prepare(names[0])
     for name in names[1:]:
         model.prepare(name)
     assert model.prepared(names[1]) is None
-    assert model.prepared(names[0]) is held
+    assert model.prepared(names[0]) is in_use
 
 
 def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
@@ -82,7 +82,7 @@ def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
     assert (len(stage.chunks("a")), stage.finish("a").reason) == (1, "stop")
 
 
-def test_a_long_clause_gives_way_to_a_newcomer_and_marks_its_text_as_it_goes(folder):
+def test_long_clause_yields_to_a_new_request_and_reports_its_text_position(folder):
     cpu, text = load_platform("cpu"), "The tide comes in over the flats and the birds go up before it. " * 3
     model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
     stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
@@ -94,13 +94,20 @@ def test_a_long_clause_gives_way_to_a_newcomer_and_marks_its_text_as_it_goes(fol
         stage.step()
     assert len(stage.chunks("long")) == 1
     stage.drain()
-    marks = [item.text_end for item in stage.items("long")]
-    assert len(marks) >= 3 and marks == sorted(set(marks)) and marks[0] > 500 - len(text) and marks[-1] == 500
-    whole = np.concatenate([samples for samples, _ in filter(None, Voice(folder / "mine.onnx", 2).speak(text, [0]))])
+    text_ends = [item.text_end for item in stage.items("long")]
+    assert (
+        len(text_ends) >= 3
+        and text_ends == sorted(set(text_ends))
+        and text_ends[0] > 500 - len(text)
+        and text_ends[-1] == 500
+    )
+    whole = np.concatenate(
+        [samples for samples, _ in filter(None, PiperSynthesizer(folder / "mine.onnx", "en", 2).synthesize(text, [0]))]
+    )
     np.testing.assert_allclose(np.concatenate(stage.chunks("long")), whole, atol=1e-5)
 
 
-def test_marks_never_go_back_where_more_is_spoken_than_was_written(folder):
+def test_text_positions_never_decrease_where_more_is_spoken_than_was_written(folder):
     cpu = load_platform("cpu")
     model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
     stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
@@ -112,8 +119,8 @@ def test_marks_never_go_back_where_more_is_spoken_than_was_written(folder):
         EndInput(),
     )
     stage.drain()
-    marks = [item.text_end for item in stage.items("a")]
-    assert len(marks) > 3 and marks == sorted(marks)
+    text_ends = [item.text_end for item in stage.items("a")]
+    assert len(text_ends) > 3 and text_ends == sorted(text_ends)
 
 
 def test_voice_with_several_speakers_uses_its_default_one(folder):
@@ -132,12 +139,14 @@ def test_voice_with_several_speakers_uses_its_default_one(folder):
     onnx.save(model, path := folder / "many.onnx")
     config = json.loads((folder / "mine.onnx.json").read_bytes()) | {"num_speakers": 3, "default_speaker_id": 2}
     (folder / "many.onnx.json").write_text(json.dumps(config), encoding="utf-8")
-    (theirs,) = PiperVoice.load(path).synthesize(TEXT, SynthesisConfig(speaker_id=2, normalize_audio=False))
-    ours = np.concatenate([samples for samples, _ in filter(None, Voice(path, 2).speak(TEXT, [0]))])
-    np.testing.assert_allclose(ours, theirs.audio_float_array, atol=1e-4)
+    (reference,) = PiperVoice.load(path).synthesize(TEXT, SynthesisConfig(speaker_id=2, normalize_audio=False))
+    ours = np.concatenate(
+        [samples for samples, _ in filter(None, PiperSynthesizer(path, "en", 2).synthesize(TEXT, [0]))]
+    )
+    np.testing.assert_allclose(ours, reference.audio_float_array, atol=1e-4)
 
 
-def said(folder, *texts, normalize=True, **sources):
+def synthesize(folder, *texts, normalize=True, **sources):
     """The audio items of each text."""
     cpu, pipeline = load_platform("cpu"), open_pipeline(Sources(str(folder), **sources))
     stage = Driver(pipeline.stages[0].load(cpu, torch.float32), cpu, SchedulerConfig(1, 1), torch.float32)
@@ -147,26 +156,26 @@ def said(folder, *texts, normalize=True, **sources):
     return [stage.items(text) for text in texts]
 
 
-def sound(items):
+def audio_bytes(items):
     return np.concatenate([item.samples for item in items]).tobytes()
 
 
-def test_voice_of_ones_own_is_normalised_in_the_language_of_its_phonemes(folder):
+def test_custom_voice_is_normalised_in_the_language_of_its_phonemes(folder):
     config = json.loads((folder / "mine.onnx.json").read_bytes()) | {"language": None, "espeak": {"voice": "de"}}
     (folder / "mine.onnx.json").write_text(json.dumps(config), encoding="utf-8")
-    written, spoken = said(folder, "Am 2. Advent 1,50 €.", "Am zweiten Advent ein Euro fünfzig.")
-    assert sound(written) == sound(spoken)
+    written, spoken = synthesize(folder, "Am 2. Advent 1,50 €.", "Am zweiten Advent ein Euro fünfzig.")
+    assert audio_bytes(written) == audio_bytes(spoken)
 
 
 def test_pronunciations_hold_without_normalisation_and_notation_is_plain_text(folder):
     texts = "Nginx", "engine x", "[[ wˈʌn ]] \x0150S", "wˈʌn 50S", "one 50S"
-    sounds = list(map(sound, said(folder, *texts, normalize=False, pronunciations={"nginx": "engine x"})))
-    assert sounds[0] == sounds[1] and sounds[2] == sounds[3] != sounds[4]
+    audios = list(map(audio_bytes, synthesize(folder, *texts, normalize=False, pronunciations={"nginx": "engine x"})))
+    assert audios[0] == audios[1] and audios[2] == audios[3] != audios[4]
 
 
-def test_text_is_cut_at_the_words_heard_where_a_number_takes_long_to_say(folder):
+def test_playback_time_maps_to_the_right_words_around_a_long_number(folder):
     text = "Pay $777,777 now or lose the house."
-    items, (opening,), number = said(folder, text, "Pay", "Pay $777,777")
+    items, (opening,), number = synthesize(folder, text, "Pay", "Pay $777,777")
     ms = np.cumsum([1000 * len(item.samples) / item.sample_rate for item in items])
     speech = Speech(text, ms[-1], list(zip(ms, [item.text_end for item in items], strict=True)))
     number_ms = sum(1000 * len(item.samples) / item.sample_rate for item in number)

@@ -49,7 +49,7 @@ def reference():
 
 
 @pytest.fixture(scope="module")
-def spoken(cascade):
+def synthesize(cascade):
     """A text as 16 kHz samples."""
     return cache(lambda text, voice=JOHN: samples_of(cascade.say(text, voice)))
 
@@ -67,50 +67,52 @@ def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(casca
     clips = [(SHARED / "speech" / row[0]).with_suffix(".wav").read_bytes() for row in rows]
     processor, model = reference
     # To find the language, it would run the encoder a second time.
-    theirs = processor.batch_decode(model.generate(features(processor, [*map(samples_of, clips)]), language="en"), True)
+    expected = processor.batch_decode(
+        model.generate(features(processor, [*map(samples_of, clips)]), language="en"), True
+    )
     truth, ours = " ".join(row[-1] for row in rows), [cascade.hear(clip).text for clip in clips]
-    errors = word_errors(truth, " ".join(ours)), word_errors(truth, " ".join(theirs))
+    errors = word_errors(truth, " ".join(ours)), word_errors(truth, " ".join(expected))
     print("word errors, ours and transformers':", errors)
     assert len(clips) == 8 and errors[0] <= errors[1] + 0.01
 
 
-def test_encoder_equals_transformers_on_a_full_window(spoken, reference):
-    (processor, model), clip = reference, spoken(STORY[0])
+def test_encoder_equals_transformers_on_a_full_window(synthesize, reference):
+    (processor, model), clip = reference, synthesize(STORY[0])
     checkpoint = open_pipeline(Sources(WHISPER)).stages[0].checkpoint
     network = WhisperNetwork(checkpoint.config, Weights(checkpoint, CPU, torch.float32))
     with torch.inference_mode():
         padded = torch.from_numpy(np.pad(clip, (0, 480_000 - len(clip))))
         ours = run_to_end(network.encode(padded[None], 1500))[0, -1, 1]
         encoded = model.model.encoder(features(processor, clip)).last_hidden_state[0]
-        theirs = model.model.decoder.layers[-1].encoder_attn.v_proj(encoded)
-    torch.testing.assert_close(ours.transpose(0, 1).flatten(1), theirs, atol=5e-3, rtol=1e-3)
+        expected = model.model.decoder.layers[-1].encoder_attn.v_proj(encoded)
+    torch.testing.assert_close(ours.transpose(0, 1).flatten(1), expected, atol=5e-3, rtol=1e-3)
 
 
-def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(spoken):
+def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(synthesize):
     spec = open_pipeline(Sources(WHISPER)).stages[0]
     model = spec.load(CPU, torch.float32)
-    clips = [AudioInput(spoken(text)) for text in ("Hello there.", " ".join(STORY[:3]), STORY[4])]
+    clips = [AudioInput(synthesize(text)) for text in ("Hello there.", " ".join(STORY[:3]), STORY[4])]
 
-    def run(sounds):
+    def run(audios):
         stage = Driver(model, CPU, SchedulerConfig(8, 512, 448, 64), torch.float32)
-        for n, sound in enumerate(sounds):
-            stage.submit(str(n), spec.listen(sound, TranscriptionParams()), EndInput())
+        for n, audio in enumerate(audios):
+            stage.submit(str(n), spec.make_input(audio, TranscriptionParams()), EndInput())
         step = stage.runner.start_step()
-        assert len(step) == len(sounds)
+        assert len(step) == len(audios)
         stage.complete(step)
         stage.drain()
-        return [[segment.tokens for segment in stage.items(str(n))] for n in range(len(sounds))]
+        return [[segment.tokens for segment in stage.items(str(n))] for n in range(len(audios))]
 
     together = run(clips)
     assert all(together) and together == [run([clip])[0] for clip in clips]
 
 
-def test_long_recording_is_covered_whole_with_true_times(cascade, spoken):
+def test_long_recording_is_covered_whole_with_true_times(cascade, synthesize):
     recording, spans = np.zeros(0, np.float32), []
     for index, sentence in enumerate(STORY * 2):
         # One pause is longer than a window.
         recording = np.r_[recording, np.zeros(16000 * (45 if index == 9 else 1), np.float32)]
-        clip = spoken(sentence, LINDA)
+        clip = synthesize(sentence, LINDA)
         spans += [(len(recording) / 16000, (len(recording) + len(clip)) / 16000)] * len(words(sentence))
         recording = np.r_[recording, clip]
     result = cascade.hear(wav(recording, 16000), response_format="verbose_json", timestamp_granularities=["word"])
@@ -128,13 +130,13 @@ def test_long_recording_is_covered_whole_with_true_times(cascade, spoken):
 
 
 @pytest.mark.parametrize("voice", [JOHN, LINDA])
-def test_one_word_is_heard_once(cascade, voice):
-    said = ["Yes.", "Thanks.", "Hello.", "Stop.", "Okay.", "Tomorrow."]
-    assert [words(cascade.hear(cascade.say(word, voice), language="en").text) for word in said] == [*map(words, said)]
+def test_one_word_is_transcribed_once(cascade, voice):
+    texts = ["Yes.", "Thanks.", "Hello.", "Stop.", "Okay.", "Tomorrow."]
+    assert [words(cascade.hear(cascade.say(word, voice), language="en").text) for word in texts] == [*map(words, texts)]
 
 
 @pytest.mark.parametrize(
-    "sound",
+    "audio",
     [
         np.zeros(100),
         np.zeros(16000 * 3),
@@ -144,18 +146,18 @@ def test_one_word_is_heard_once(cascade, voice):
     ],
     ids=["an instant", "zeros", "room", "hiss", "hum"],
 )
-def test_silence_gives_an_empty_transcript(cascade, sound):
-    assert cascade.hear(wav(sound, 16000)).text == ""
+def test_silence_gives_an_empty_transcript(cascade, audio):
+    assert cascade.hear(wav(audio, 16000)).text == ""
 
 
 @pytest.mark.parametrize(("level", "seconds"), [(0, 29.3), (0.002, 28.5), (0.002, 29.5)])
-def test_speech_that_starts_at_the_end_of_a_silent_window_is_heard_whole(cascade, spoken, level, seconds):
+def test_speech_that_starts_at_the_end_of_a_silent_window_is_transcribed_whole(cascade, synthesize, level, seconds):
     lead = np.random.default_rng(0).normal(0, level, int(16000 * seconds))
-    assert words(cascade.hear(wav(np.r_[lead, spoken(STORY[6])], 16000)).text) == words(STORY[6])
+    assert words(cascade.hear(wav(np.r_[lead, synthesize(STORY[6])], 16000)).text) == words(STORY[6])
 
 
-def test_speech_after_a_long_pause_is_written_once_at_its_true_time(cascade, spoken):
-    clip = spoken(STORY[6])
+def test_speech_after_a_long_pause_is_transcribed_once_at_its_true_time(cascade, synthesize):
+    clip = synthesize(STORY[6])
     result = cascade.hear(wav(np.r_[clip, np.zeros(16000 * 15), clip], 16000), response_format="verbose_json")
     assert words(result.text) == 2 * words(STORY[6])
     assert [segment.start for segment in result.segments] == pytest.approx([0, 15 + len(clip) / 16000], abs=0.5)
@@ -163,12 +165,14 @@ def test_speech_after_a_long_pause_is_written_once_at_its_true_time(cascade, spo
 
 @pytest.mark.parametrize(("repeats", "loops"), [(6, False), (30, True)])
 def test_repetition_is_a_loop_only_if_nobody_could_say_it_in_the_time(repeats, loops):
-    window = Window(torch.zeros(12 * 16000), 0, False, 0.0, cut=False, tokens=[0] * 6 * repeats, complete=True)
-    assert window.doubtful(" This is only a test." * repeats) == loops
+    window = Window(
+        torch.zeros(12 * 16000), 0, False, 0.0, short_context=False, tokens=[0] * 6 * repeats, complete=True
+    )
+    assert window.needs_retry(" This is only a test." * repeats) == loops
 
 
-def test_quiet_speech_is_still_heard(cascade, spoken):
-    assert words(cascade.hear(wav(spoken(STORY[6]) * 0.02, 16000)).text) == words(STORY[6])
+def test_quiet_speech_is_still_transcribed(cascade, synthesize):
+    assert words(cascade.hear(wav(synthesize(STORY[6]) * 0.02, 16000)).text) == words(STORY[6])
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng, which speaks the German, is not installed")
@@ -177,16 +181,16 @@ def test_language_is_detected_and_translated(cascade):
     clip = subprocess.check_output(["espeak-ng", "-v", "de", "-s", "140", "--stdout", german])
     result = cascade.hear(clip, response_format="verbose_json")
     assert result.language == "german" and {"guten", "morgen", "herren"} <= set(words(result.text))
-    for given, name in (("de-AT", "german"), ("Dutch", "dutch")):
-        assert cascade.hear(clip, language=given, response_format="verbose_json").language == name
+    for language, name in (("de-AT", "german"), ("Dutch", "dutch")):
+        assert cascade.hear(clip, language=language, response_format="verbose_json").language == name
     assert {"good", "morning"} <= set(
         words(cascade.client.audio.translations.create(model="any", file=("a", clip)).text)
     )
 
 
-def test_language_that_a_cut_context_is_unsure_of_is_settled_in_the_whole_one(cascade, spoken):
-    # Heard in 10 s of context, this is the Portuguese "Não".
-    clip = wav(np.r_[np.zeros(3200), spoken("No.", LINDA)], 16000)
+def test_language_that_is_uncertain_in_a_short_context_is_detected_in_the_full_one(cascade, synthesize):
+    # In 10 s of context, this is transcribed as the Portuguese "Não".
+    clip = wav(np.r_[np.zeros(3200), synthesize("No.", LINDA)], 16000)
     assert cascade.hear(clip).text.isascii()
 
 

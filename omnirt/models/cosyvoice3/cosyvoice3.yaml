@@ -1,7 +1,7 @@
-# Fun-CosyVoice3-0.5B. `omnirt serve` takes this file when it is given no other.
+# Fun-CosyVoice3-0.5B. This is its default deploy file.
 #   cpu:  16 GiB of memory
-#   cuda: one card of 16 GB
-#   npu:  one card of 32 GB
+#   cuda: one GPU of 16 GB
+#   npu:  one NPU of 32 GB
 stages:
   - stage_id: 0 # talker
     max_num_seqs: 8
@@ -10,7 +10,7 @@ stages:
 platforms:
   cpu:
     stages:
-      - {stage_id: 1, stall_timeout_s: 900} # A late chunk of a long piece takes a few cores minutes.
+      - {stage_id: 1, stall_timeout_s: 900} # On a few cores, a late chunk of a long text takes minutes.
   cuda:
     stages:
       - {stage_id: 0, max_num_batched_tokens: 2048}

@@ -1,7 +1,7 @@
-# MiniCPM-o 4.5 in bfloat16. `omnirt serve` takes this file when it is given no other.
+# MiniCPM-o 4.5 in bfloat16. This is its default deploy file.
 #   cpu:  48 GiB of memory
-#   cuda: one card of 48 GB, such as an L40S; with 80 GB, each session has the model's whole context
-#   npu:  one card of 64 GB, such as an Atlas A2's
+#   cuda: one GPU of 48 GB, such as an L40S; with 80 GB, each session has the model's whole context
+#   npu:  one NPU of 64 GB, such as an Atlas A2's
 # A session has a slot of its own in each stage, beside max_num_seqs, and the memory plan counts every slot.
 limits:
   max_video_frames: 64

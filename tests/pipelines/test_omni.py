@@ -1,4 +1,4 @@
-"""A speech recognition model beside a model that is a whole pipeline."""
+"""A speech recognition model beside an omni model."""
 
 import numpy as np
 import pytest
@@ -13,23 +13,23 @@ from tests.support.server import WHISPER_TINY
 
 
 @pytest.mark.parametrize(("model", "sessions"), [("tiny_qwen3_omni", 8), ("tiny_minicpm_o", 4)])
-def test_asr_is_the_last_stage_of_the_bundled_deployment_and_on_no_chats_route(request, model, sessions):
+def test_asr_is_the_last_stage_of_the_bundled_deployment_and_no_chat_uses_it(request, model, sessions):
     deployment, sources = resolve_deployment(
         str(request.getfixturevalue(model)), None, "cpu", {"cascade": {"asr": WHISPER_TINY}}
     )
     plan = make_plan(pipeline := open_pipeline(sources), deployment, None)
     assert [stage.name for stage in plan.stages] == ["thinker", "talker", "code2wav", "asr"]
     assert plan.sessions.count == sessions and deployment.limits.max_video_frames == 64
-    sound, sampling = AudioInput(np.ones(16000, np.float32)), [SamplingParams(seed=stage) for stage in range(4)]
-    (hop,) = pipeline.transcribe(sound, TranscriptionParams(), sampling)
-    assert (hop.stage, hop.sampling.seed) == (3, 3)
-    route = pipeline.chat(ChatInput([ChatMessage("user", [sound])], pipeline.voices()[0]), sampling)
-    assert [hop.stage for hop in route] == [0, 1, 2]
+    audio, sampling = AudioInput(np.ones(16000, np.float32)), [SamplingParams(seed=stage) for stage in range(4)]
+    (stage_request,) = pipeline.transcribe(audio, TranscriptionParams(), sampling)
+    assert (stage_request.stage, stage_request.sampling.seed) == (3, 3)
+    stage_requests = pipeline.chat(ChatInput([ChatMessage("user", [audio])], pipeline.voices()[0]), sampling)
+    assert [stage_request.stage for stage_request in stage_requests] == [0, 1, 2]
 
 
-def test_no_other_model_may_stand_beside_it(tiny_qwen3_omni, tiny_model):
+def test_omni_model_is_refused_beside_any_other_model(tiny_qwen3_omni, tiny_model):
     omni, other = str(tiny_qwen3_omni), str(tiny_model)
-    with pytest.raises(ConfigError, match="this is no Whisper model"):
+    with pytest.raises(ConfigError, match="this is not a speech recognition model; try openai/whisper-base"):
         open_pipeline(Sources(omni, asr=other))
     for sources in (Sources(omni, llm=other), Sources(asr=omni), Sources(asr=WHISPER_TINY, llm=omni)):
         with pytest.raises(ConfigError, match="is a whole pipeline; name it alone, or with --asr"):

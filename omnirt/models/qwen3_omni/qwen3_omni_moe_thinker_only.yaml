@@ -1,4 +1,4 @@
-# Qwen3-Omni-30B-A3B without a talker, in bfloat16. `omnirt serve` takes this file when it is given no other.
+# Qwen3-Omni-30B-A3B without a talker, in bfloat16. This is its default deploy file.
 limits:
   video_fps: 2
   max_video_frames: 64

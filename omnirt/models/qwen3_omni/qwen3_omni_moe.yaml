@@ -1,7 +1,7 @@
-# Qwen3-Omni-30B-A3B in bfloat16. `omnirt serve` takes this file when it is given no other.
+# Qwen3-Omni-30B-A3B in bfloat16. This is its default deploy file.
 #   cpu:  96 GiB of memory
-#   cuda: one card of 80 GB, such as an H100 or A100
-#   npu:  two cards of 64 GB, such as an Atlas A2's
+#   cuda: one GPU of 80 GB, such as an H100 or A100
+#   npu:  two NPUs of 64 GB, such as an Atlas A2's
 limits:
   video_fps: 2
   max_video_frames: 64

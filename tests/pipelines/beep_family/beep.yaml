@@ -1,0 +1,2 @@
+stages:
+  - {stage_id: 0, max_num_seqs: 3}
