@@ -47,7 +47,8 @@ assert "minimax-h3" in CliRunner().invoke(app, ["tiny", "--help"]).output
 
 
 def test_only_the_family_of_the_checkpoint_is_imported(tiny_model):
-    code = f"from omnirt.pipelines.registry import Sources, open_pipeline; open_pipeline(Sources({str(tiny_model)!r}))"
+    arguments = ["plan", str(tiny_model), "--device", "cpu"]
+    code = f"from omnirt.cli.main import app; app({arguments}, standalone_mode=False)"
     paths = [name.split(".") for name in modules_imported_by(code) if name.startswith("omnirt.models.")]
     assert {path[2] for path in paths if len(path) > 3} - {"common"} == {"causal_lm"}
 
