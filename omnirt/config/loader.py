@@ -19,12 +19,13 @@ from omnirt.config.layers import Layer, Settings, checked_stage, flatten, merge_
 from omnirt.config.schema import PIPELINE_WIDE, Deployment
 from omnirt.errors import ConfigError
 
-_BUNDLED = Path(__file__).parent / "deployments"
+_PACKAGE = Path(__file__).parents[1]
+_BUNDLED = ("config/deployments/*.yaml", "models/*/*.yaml")
 
 
 def bundled(name: str) -> Path:
     """The deploy file of that name that ships with omnirt."""
-    files = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
+    files = {file.stem: file for pattern in _BUNDLED for file in sorted(_PACKAGE.glob(pattern))}
     if (file := files.get(name.removesuffix(".yaml"))) is None:
         raise ConfigError(f"no bundled deployment is named {name!r}; choose from: {', '.join(files)}")
     return file

@@ -65,7 +65,7 @@ def test_empty_key_in_the_environment_starts_no_open_server():
     ("text", "flags", "cause"),
     [
         ("", ["--quantization", "fp8"], "flags: quantization: 'fp8' is not supported"),
-        ("", ["--cfg-parallel-size", "2"], "the flag is for a model that makes pictures"),
+        ("", ["--cfg-parallel-size", "2"], "the flag is for a model that generates images"),
         ("", ["--enable-cpu-offload", "--no-enable-layerwise-offload"], "are opposites"),
         ("", ["--stage-overrides", '{"0": {"max_num_seq": 1}}'], "--stage-overrides: .* did you mean max_num_seqs"),
         ("max_session: 8", ["--llm-engine", "vllm"], "did you mean max_sessions"),

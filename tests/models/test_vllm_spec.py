@@ -129,7 +129,7 @@ def test_type_that_transformers_lacks_is_planned_without_running_its_python(tiny
     (folder / "custom.py").write_text("raise SystemExit('it ran')")
     stage, _ = planned(folder, max_num_seqs=1, max_model_len=1024)
     assert stage.kv_bytes == (2 * 1024 + 256) * 2 * (48 + 16) * 4  # One slot is a session's.
-    opened(folder)[0].warm_up_input()
+    opened(folder)[0].warm_up()
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.voices import recording
-from omnirt.models.cosyvoice3.config import CONFIG_FILE
 from omnirt.models.cosyvoice3.script import load_normalizers
 from omnirt.models.cosyvoice3.spec import TalkerSpec
 from omnirt.models.cosyvoice3.vocoder import VocoderSpec
@@ -20,10 +19,6 @@ from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 class CosyVoice3Pipeline(TTSPipeline):
     takes_instructions = True
-
-    @staticmethod
-    def recognises(checkpoint: Checkpoint, download: bool) -> bool:
-        return checkpoint.find(CONFIG_FILE, download) is not None
 
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None:
         self._talker = TalkerSpec(checkpoint, pronunciations)

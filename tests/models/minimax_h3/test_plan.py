@@ -104,7 +104,7 @@ def test_deploy_file_places_a_diffusion_stage_and_is_told_what_has_no_effect(tin
 
 
 def test_diffusion_flags_and_models_are_refused_in_the_wrong_place(tiny_h3, tiny_model):
-    with pytest.raises(ConfigError, match="ulysses_degree: the flag is for a model that makes pictures or video"):
+    with pytest.raises(ConfigError, match="ulysses_degree: the flag is for a model that generates images or video"):
         plan(tiny_model, "--usp 2")
-    with pytest.raises(ConfigError, match="makes pictures or video; name it without a flag"):
+    with pytest.raises(ConfigError, match="generates images or video; name it without a flag"):
         plan(tiny_model, f"--tts {tiny_h3}")

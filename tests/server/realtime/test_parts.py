@@ -22,7 +22,7 @@ def test_bundled_deployments_set_their_limit_and_an_overlay_inherits_it(tmp_path
         (tmp_path / "deploy.yaml").write_text(text)
         return load_deployment(tmp_path / "deploy.yaml").duplex_session.max_sessions
 
-    files = bundled("starter").parent.glob("*.yaml")
+    files = bundled("starter").parents[2].rglob("*.yaml")
     assert {file.stem: load_deployment(file).duplex_session.max_sessions for file in files} == {
         "starter": None,
         "qwen3_omni_moe": 8,
