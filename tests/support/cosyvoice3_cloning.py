@@ -1,4 +1,4 @@
-"""Recordings of made-up voices, and CosyVoice3's stages run by hand."""
+"""Recordings of made-up voices, and a driver for CosyVoice3's stages."""
 
 import numpy as np
 import torch
@@ -25,41 +25,44 @@ def utterance(text, number=0, transcript=None, instructions=None):
     return SpeechInput(text, ReferenceAudio(recording(number), transcript), instructions)
 
 
-class Cloner:
+class CosyVoiceDriver:
     def __init__(self, folder, platform):
         self.pipeline, self.platform = open_pipeline(Sources(str(folder))), platform
         self.spec = self.pipeline.stages[0]
         self.talker = self.spec.load(platform, torch.float32)
 
-    def stage(self, requests=8, rows=256, context=1024, blocks=None, **changes):
+    def stage(self, requests=8, max_tokens_per_step=256, context=1024, blocks=None, **changes):
         blocks = blocks or 4 * context // self.platform.block_size
         return Driver(
-            self.talker, self.platform, SchedulerConfig(requests, rows, context, blocks, **changes), torch.float32
+            self.talker,
+            self.platform,
+            SchedulerConfig(requests, max_tokens_per_step, context, blocks, **changes),
+            torch.float32,
         )
 
-    def submit(self, stage, name, said, hidden_from=None, **sampling):
-        """With the model's own sampling, unless said otherwise."""
-        hop = self.pipeline.speak(said, [SamplingParams()] * 2)[0]
-        self.talker.prepare(hop.prepare)
+    def submit(self, stage, name, speech, hidden_from=None, **sampling):
+        """Sampling parameters default to the model's own."""
+        request = self.pipeline.speak(speech, [SamplingParams()] * 2)[0]
+        self.talker.prepare(request.prepare)
         sampling = {"temperature": 1.0, "seed": 1, **self.spec.default_sampling(), **sampling}
-        stage.submit(name, *hop.updates, hidden_from=hidden_from, **sampling)
+        stage.submit(name, *request.updates, hidden_from=hidden_from, **sampling)
 
-    def alone(self, said, **sampling):
-        self.submit(stage := self.stage(), "a", said, **sampling)
+    def alone(self, speech, **sampling):
+        self.submit(stage := self.stage(), "a", speech, **sampling)
         stage.drain()
         return pieces(stage, "a")
 
-    def sound(self, *said):
-        """Through both stages, all at once."""
-        talker, spec, names = self.stage(), self.pipeline.stages[1], [str(n) for n in range(len(said))]
+    def audio(self, *speech):
+        """Run these inputs through both stages as one batch."""
+        talker, spec, names = self.stage(), self.pipeline.stages[1], [str(n) for n in range(len(speech))]
         dtype = spec.fixed_dtype or torch.float32
         vocoder = Driver(spec.load(self.platform, dtype), self.platform, SchedulerConfig(8, 256), dtype)
-        for name, each in zip(names, said, strict=True):
+        for name, each in zip(names, speech, strict=True):
             self.submit(talker, name, each)
         talker.drain()
         for name in names:
-            link = StageFeeder(spec.input_processor({}))
-            vocoder.submit(name, *(update for output in talker.outputs[name] for update in link.carry(output)))
+            feeder = StageFeeder(spec.input_processor({}))
+            vocoder.submit(name, *(update for output in talker.outputs[name] for update in feeder.carry(output)))
         vocoder.drain()
         assert {stage.finish(name).reason for stage in (talker, vocoder) for name in names} == {"stop"}
         return [
@@ -68,7 +71,7 @@ class Cloner:
 
 
 def pieces(stage, name):
-    """For each piece of text, the voice that the vocoder is told of and the speech tokens."""
+    """For each piece of text, the voice that goes to the vocoder and the speech tokens."""
     found = []
     for item in stage.items(name):
         if isinstance(item, StageMetadata):
@@ -80,7 +83,7 @@ def pieces(stage, name):
 
 def assert_speaks_as_the_cpu_does(folder, platform):
     """Both stages in float32, for a batch with each kind of prompt."""
-    said = [utterance("Hi.", 0, "Yes."), utterance("Oh.", 1, None, "Be slow."), utterance("So.", 2)]
-    expected, actual = (Cloner(folder, where).sound(*said) for where in (load_platform("cpu"), platform))
+    speech = [utterance("Hi.", 0, "Yes."), utterance("Oh.", 1, None, "Be slow."), utterance("So.", 2)]
+    expected, actual = (CosyVoiceDriver(folder, where).audio(*speech) for where in (load_platform("cpu"), platform))
     assert all(samples.std() > 0.01 for samples in expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3)

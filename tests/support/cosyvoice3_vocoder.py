@@ -1,15 +1,14 @@
-"""CosyVoice3's second stage by hand, and the checks of it that every platform passes."""
+"""A driver for CosyVoice3's vocoder, and the checks that every platform must pass."""
 
-import msgspec
 import torch
 from safetensors.torch import load_file
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.cosyvoice3.flow import Conditioning
-from omnirt.models.cosyvoice3.tiny_vocoder import write_config
-from omnirt.models.cosyvoice3.vocoder import VocoderSpec
-from omnirt.protocol.stage import EndInput, Frames, StageMetadata
+from omnirt.models.common.token2wav.voices import VoiceFeatures
+from omnirt.models.cosyvoice3.vocoder.spec import VocoderSpec
+from omnirt.models.cosyvoice3.vocoder.tiny import write_config
+from omnirt.protocol.stage import EndInput, Frames, StageMetadata, from_payload
 from omnirt.testing.driver import Driver
 from tests.support.paths import DATA
 
@@ -19,7 +18,7 @@ REAL_KERNELS = {"kernels": [3, 7, 11], "source_kernels": [7, 7, 11], "dilations"
 REAL_SIZES = REAL_KERNELS | {"dim": 1024, "depth": 22, "heads": 16, "dim_head": 64}
 REAL_SIZES |= {"lookahead_channels": 1024, "hift_channels": 512, "pitch_channels": 512}
 TOKEN_SAMPLES = 960
-SOUND_BOUND = 1e-4
+AUDIO_BOUND = 1e-4
 MEL_BOUNDS = {torch.bfloat16: 0.06, torch.float16: 0.008}
 
 
@@ -28,7 +27,7 @@ def spec_of(folder):
 
 
 def write_golden(folder, **changes):
-    """A checkpoint of the weights that the makers' code was run with. Returns its inputs and outputs too."""
+    """Write the weights that the reference code was run with, and return its inputs and outputs."""
     golden = load_file(GOLDEN)
     write_config(folder, speech_tokens=64, **REAL_KERNELS, **changes)
     for part in ("flow", "hift"):
@@ -38,42 +37,44 @@ def write_golden(folder, **changes):
 
 
 def piece(seed, reference, length, **more):
-    """A cue and its tokens, none of them silence."""
+    """The talker's output for one piece: its voice, and tokens that are not silence."""
     generator = torch.Generator().manual_seed(seed)
     voice, tokens = torch.randint(3000, 6561, (reference + length,), generator=generator).split([reference, length])
     mel, speaker = torch.randn(2 * reference, 80, generator=generator), torch.randn(192, generator=generator)
     return [StageMetadata({"tokens": voice, "mel": mel, "speaker": speaker, **more}), Frames(tokens)]
 
 
-class Stage(Driver):
+class VocoderDriver(Driver):
     def __init__(self, folder, platform, dtype=torch.float32):
         self.spec = spec_of(folder)
         super().__init__(self.spec.load(platform, dtype), platform, SchedulerConfig(16, 256), dtype)
 
     def say(self, name, *pieces):
-        edge = self.spec.input_processor({})
+        processor = self.spec.input_processor({})
         self.outputs.pop(name, None)
-        self.submit(name, *(update for items in pieces for update in edge.push(items) + edge.end()), EndInput())
+        self.submit(
+            name, *(update for items in pieces for update in processor.push(items) + processor.end()), EndInput()
+        )
 
-    def sound(self, name):
+    def audio(self, name):
         assert self.finish(name).reason == "stop"
         return torch.cat([audio.samples for audio in self.items(name)])
 
     def alone(self, *pieces):
         self.say("alone", *pieces)
         self.drain()
-        return self.sound("alone")
+        return self.audio("alone")
 
     @torch.inference_mode()
     def mels(self, *pieces):
         return self.model.flow(
-            [(msgspec.convert(cue.payload, Conditioning), frames.data, len(frames.data)) for cue, frames in pieces]
+            [(from_payload(start.payload, VoiceFeatures), frames.data, len(frames.data)) for start, frames in pieces]
         )
 
     @torch.inference_mode()
     def one_shot(self, items):
-        ((sound, _),) = self.model.hift([(self.model.hift.start(), *self.mels(items), True)])
-        return sound
+        ((audio, _),) = self.model.hift([(self.model.hift.empty_cache(), *self.mels(items), True)])
+        return audio
 
 
 def assert_close(actual, expected, bound):
@@ -81,11 +82,11 @@ def assert_close(actual, expected, bound):
 
 
 @torch.inference_mode()
-def assert_matches_the_makers(folder, platform):
+def assert_matches_the_reference(folder, platform):
     golden = write_golden(folder / "blocks")
     write_golden(folder / "full", block_tokens=1000)  # Within one block, attention is full.
     blocks, full = (spec_of(folder / name).load(platform, torch.float32) for name in ("blocks", "full"))
-    voice = Conditioning(golden["in.prompt_token"][0], golden["in.prompt_feat"][0], golden["in.embedding"][0])
+    voice = VoiceFeatures(golden["in.prompt_token"][0], golden["in.prompt_feat"][0], golden["in.embedding"][0])
     tokens, chunked = golden["in.token"][0], golden["out.mel_chunked"][0].T
     assert_close(*full.flow([(voice, tokens, 40)]), golden["out.mel_full"][0].T, 1e-5)
     whole, first = blocks.flow([(voice, tokens, 40), (voice, tokens[:33], 30)])
@@ -93,12 +94,14 @@ def assert_matches_the_makers(folder, platform):
     assert_close(first, chunked[:60], 1e-5)
 
     hift, mel = blocks.hift, golden["in.mel"][0].T
-    pitch = hift.source.pitch(mel)
+    pitch = hift.source.predict_f0(mel)
     assert_close(pitch.float(), golden["out.f0"][0], 1e-4)
-    # The makers round a phase of thousands of radians to float32.
-    assert_close(hift.source.samples(pitch, hift.source.turns(pitch), 0), golden["out.source"][0, 0], 5e-5)
-    ((sound, _),) = hift([(hift.start(), mel, True)])
-    assert_close(sound, golden["out.wav"][0], 1e-5)
+    # The reference code rounds a phase of thousands of radians to float32.
+    assert_close(
+        hift.source.synthesize(pitch, hift.source.accumulate_phase(pitch), 0), golden["out.source"][0, 0], 5e-5
+    )
+    ((audio, _),) = hift([(hift.empty_cache(), mel, True)])
+    assert_close(audio, golden["out.wav"][0], 1e-5)
 
 
 def assert_a_streamed_batch_matches_each_alone(stage, reference, sizes=((20, 40), (7, 3), (25, 29))):
@@ -110,16 +113,16 @@ def assert_a_streamed_batch_matches_each_alone(stage, reference, sizes=((20, 40)
     assert all(len(stage.items(name)) == 1 for name in pieces)
     stage.drain()
     for (name, items), (_, length) in zip(pieces.items(), sizes, strict=True):
-        assert len(stage.sound(name)) == length * TOKEN_SAMPLES
-        assert_close(stage.sound(name), reference.one_shot(items), SOUND_BOUND)
+        assert len(stage.audio(name)) == length * TOKEN_SAMPLES
+        assert_close(stage.audio(name), reference.one_shot(items), AUDIO_BOUND)
     assert stage.holds() == (0, 0)
 
 
 def assert_half_precision_stays_close(stage, reference):
-    """By the mel: the phase sums the pitch, so waves that sound alike drift apart."""
+    """Compares the mel, because the phase sums the pitch, so waveforms that sound alike drift apart."""
     pieces = piece(0, 10, 20), piece(1, 4, 9)
     for actual, items in zip(stage.mels(*pieces), pieces, strict=True):
         assert_close(actual, *reference.mels(items), MEL_BOUNDS[stage.runner.dtype])
-    sound, expected = stage.alone(pieces[1]), reference.alone(pieces[1])
-    assert sound.dtype == torch.float32 and sound.shape == expected.shape
-    assert 0.9 < sound.std() / expected.std() < 1.1
+    audio, expected = stage.alone(pieces[1]), reference.alone(pieces[1])
+    assert audio.dtype == torch.float32 and audio.shape == expected.shape
+    assert 0.9 < audio.std() / expected.std() < 1.1

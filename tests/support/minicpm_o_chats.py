@@ -1,4 +1,4 @@
-"""Inputs of every kind for MiniCPM-o's thinker, and what the makers' implementation made of them."""
+"""Inputs of every kind for MiniCPM-o's thinker, and the reference code's outputs for them."""
 
 from functools import cache
 
@@ -18,7 +18,7 @@ from tests.support.paths import DATA
 SIZES = [(1, 1), (448, 448), (449, 448), (960, 540), (540, 960), (640, 480), (1000, 1000), (1920, 1080), (1344, 1344)]
 SIZES += [(4096, 4096), (4096, 50), (4096, 1), (1, 4096), (700, 2900), (1101, 457), (333, 777)]
 UNITS = 34
-# The tiny thinker is fond of the tokens that steer a call, which have no text.
+# The tiny thinker favours the tokens that steer a session, which have no text.
 WORDS_ONLY = dict.fromkeys((Token.LISTEN, Token.SPEAK, Token.CHUNK_EOS, Token.TURN_EOS, Token.IM_END), -100)
 
 
@@ -34,8 +34,8 @@ def samples(seconds, seed=0):
     return (0.3 * np.sin(pitches.cumsum()) ** 3 + 0.01 * (random.random(count) - 0.5)).astype(np.float32)
 
 
-def call(seed=0):
-    """Its loudest seconds are among the ten that are shed, and it has silences, which show the features' floor."""
+def session_audio(seed=0):
+    """A session's seconds. The loudest are among the ten that are dropped, and silences show the mel's floor."""
     gains = {2: 0, 3: 3, 7: 0, 20: 2, 28: 0, 30: 0, 32: 0}
     return [samples(1, 100 * seed + unit) * np.float32(gains.get(unit, 0.3)) for unit in range(UNITS)]
 
@@ -65,31 +65,36 @@ CHATS = {
 }
 
 
-def route(pipeline, turns, voice="default", thinker=(), talker=(), **chat):
+def trusted_tokens(spec, text):
+    """Tokenize a text in which control tokens are meant as such."""
+    return spec.prompt_tokenizer.encode(spec.prompt_tokenizer.parse(text))
+
+
+def chat_requests(pipeline, messages, voice="default", thinker=(), talker=(), **chat):
     sampling = [
         SamplingParams(**{"temperature": 0, "max_tokens": 4, "logit_bias": WORDS_ONLY, **dict(thinker)}),
         SamplingParams(**{"temperature": 0, "max_tokens": 6, "ignore_eos": True, **dict(talker)}),
         SamplingParams(seed=1),
     ]
-    return pipeline.chat(ChatInput(turns, voice, **chat), sampling)
+    return pipeline.chat(ChatInput(messages, voice, **chat), sampling)
 
 
 def assert_device_equals_the_cpu(folder, platform, kinds):
-    """In float32, as one batch; and two seconds of two calls through the audio encoder."""
-    pipeline, sides, heard = open_pipeline(Sources(str(folder))), [], []
+    """In float32, as one batch; and two seconds of two sessions through the audio encoder."""
+    pipeline, sides, embeddings = open_pipeline(Sources(str(folder))), [], []
     for where in (load_platform("cpu"), platform):
         sides.append(routed := Routed(pipeline, where, torch.float32, rows=512, slots=len(kinds)))
         for kind in kinds:
-            routed.start(kind, route(pipeline, CHATS[kind]))
+            routed.start(kind, chat_requests(pipeline, CHATS[kind]))
         routed.drain()
         assert routed.idle()
-        mel, hearing = StreamingMel(80), routed.models[0].hearing
+        mel, encoder = StreamingMel(80), routed.models[0].audio_encoder
         first, second = mel.push(samples(1)), mel.push(samples(1, 1))
         with torch.inference_mode():
-            _, (cache,) = hearing.stream([(first, None)])
-            heard.append(hearing.stream([(second, cache), (first, None)])[0].cpu())
+            _, (cache,) = encoder.stream([(first, None)])
+            embeddings.append(encoder.stream([(second, cache), (first, None)])[0].cpu())
     expected, actual = sides
-    torch.testing.assert_close(heard[1], heard[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(embeddings[1], embeddings[0], atol=1e-4, rtol=1e-4)
     for kind in kinds:
         assert (actual.tokens(kind), actual.codes(kind)) == (expected.tokens(kind), expected.codes(kind))
         assert len(actual.codes(kind)) == 6
@@ -101,7 +106,7 @@ def assert_graphs_change_nothing(folder, platform):
     pipeline, sides = open_pipeline(Sources(str(folder))), []
     for graphs in (False, True):
         sides.append(routed := Routed(pipeline, platform, torch.bfloat16, slots=1, graphs=graphs))
-        routed.start("chat", route(pipeline, CHATS["video with sound"]))
+        routed.start("chat", chat_requests(pipeline, CHATS["video with sound"]))
         routed.drain()
     eager, replayed = sides
     assert (replayed.tokens("chat"), replayed.codes("chat")) == (eager.tokens("chat"), eager.codes("chat"))

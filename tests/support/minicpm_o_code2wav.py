@@ -1,4 +1,4 @@
-"""MiniCPM-o's last stage by hand, and the checks of it that every platform passes."""
+"""A driver for MiniCPM-o's code2wav, and the checks that every platform must pass."""
 
 from collections import defaultdict
 from contextlib import contextmanager
@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.voices import Voice, Voices
-from omnirt.models.minicpm_o.code2wav import Code2WavSpec
-from omnirt.models.minicpm_o.tiny_code2wav import write_code2wav
+from omnirt.models.common.token2wav.voices import VoiceCache, VoiceFeatures
+from omnirt.models.minicpm_o.code2wav.spec import Code2WavSpec
+from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
+from omnirt.models.minicpm_o.payloads import TalkerTurnEnd
 from omnirt.protocol.inputs import ReferenceAudio
-from omnirt.protocol.stage import Finish, Frames, SamplingParams, Snapshot, StageMetadata, StageOutput
+from omnirt.protocol.stage import Finish, Frames, SamplingParams, Snapshot, StageMetadata, StageOutput, to_payload
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.testing.driver import Driver
 from tests.support.cosyvoice3_vocoder import REAL_KERNELS
@@ -26,9 +27,9 @@ REAL_SIZES = REAL_KERNELS | {"encoder_width": 512, "blocks": 6, "up_blocks": 4, 
 REAL_SIZES |= {"width": 512, "depth": 16, "heads": 8, "head_dim": 64, "mlp_ratio": 4, "hift_channels": 512}
 # The codes of the voice, and of each unit. The caches are trimmed in another way for a voice of less than 2 s.
 RECORDED = {"long": (60, [7, 25, 25, 25, 25, 24]), "brief": (20, [25, 25, 25, 25, 0])}
-MEL_STRIDE, SOUND_STRIDE = 3, 7
-MEL_BOUND, SOUND_BOUND = 2e-5, 1e-4
-# The phase sums the pitch, so sound shows how that was rounded: by 2e-4 where the same pitch leaves 2e-7.
+MEL_STRIDE, AUDIO_STRIDE = 3, 7
+MEL_BOUND, AUDIO_BOUND = 2e-5, 1e-4
+# The phase sums the pitch, so the audio shows how that was rounded: by 2e-4 where the same pitch leaves 2e-7.
 OTHER_ROUNDING_BOUND = 1e-3
 REPEATS = [(request, repeat) for request in ("new", "running") for repeat in ("duplicate", "control-only")]
 FIRST, SECOND = "HT_ref_audio", "system_ref_audio"
@@ -43,7 +44,7 @@ def codes(seed, count):
 
 
 def turn_end(turn):
-    return StageMetadata({"turn_end": True, "turn": turn})
+    return StageMetadata(to_payload(TalkerTurnEnd(turn)))
 
 
 def hum(seconds, period=20):
@@ -53,83 +54,86 @@ def hum(seconds, period=20):
 def made_up_voice(length):
     random = np.random.default_rng(length)
     mel, speaker = (torch.from_numpy(random.standard_normal(shape, np.float32)) for shape in ((2 * length, 80), 192))
-    return Voice(codes(length, length).data, mel, speaker)
+    return VoiceFeatures(codes(length, length).data, mel, speaker)
 
 
-def assert_close(actual, expected, bound=SOUND_BOUND):
+def assert_close(actual, expected, bound=AUDIO_BOUND):
     torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
 
 
-class Stage(Driver):
-    """The runner behind its edge. The tests play the talker."""
+class Code2WavDriver(Driver):
+    """The stage with its input processor. The test takes the talker's place."""
 
     def __init__(self, folder, platform, requests=8):
-        self.spec, self.links, self.sent, self._held = spec_of(folder), {}, {}, {}
+        self.spec, self.feeders, self.sent, self._prepared = spec_of(folder), {}, {}, {}
         model = self.spec.load(platform, torch.float32, requests)
         super().__init__(model, platform, SchedulerConfig(requests, 256), torch.float32)
-        self.bound = SOUND_BOUND if platform.name == "cpu" else OTHER_ROUNDING_BOUND
+        self.bound = AUDIO_BOUND if platform.name == "cpu" else OTHER_ROUNDING_BOUND
 
     @contextmanager
-    def noting_mels(self):
-        """By the seed of their request."""
+    def record_mels(self):
+        """Record the flow's mels, by the seed of their request."""
         mels, hift = defaultdict(list), self.model.hift
 
-        def noting(rows):
-            for row in rows:
-                mels[row.seed[0]].append(row.mel.cpu())
-            return hift(rows)
+        def record(batch):
+            for each in batch:
+                mels[each.seed[0]].append(each.mel.cpu())
+            return hift(batch)
 
-        with mock.patch.object(self.model, "hift", noting):
+        with mock.patch.object(self.model, "hift", record):
             yield mels
 
     def open(self, name, voice=FIRST, seed=0, duplex=True):
         self.runner.abort(name)
         self.outputs.pop(name, None)
-        hop = self.spec.hop(2, voice, duplex, SamplingParams())
-        self._held[name] = self.runner.prepare(hop.prepare)
-        self.links[name], self.sent[name] = StageFeeder(self.spec.input_processor(hop.input_processor)), []
+        stage_request = self.spec.stage_request(2, voice, duplex, SamplingParams())
+        self._prepared[name] = self.runner.prepare(stage_request.prepare)
+        self.feeders[name], self.sent[name] = (
+            StageFeeder(self.spec.input_processor(stage_request.processor_options)),
+            [],
+        )
         self.submit(name, seed=seed)
 
     def unit(self, name, *items, epoch=0, **more):
-        updates = self.links[name].carry(StageOutput(name, epoch, list(items), "stop", **more))
+        updates = self.feeders[name].carry(StageOutput(name, epoch, list(items), "stop", **more))
         self.sent[name] += updates
         self.update(name, *updates)
 
     def close(self):
-        for name in self.links:
+        for name in self.feeders:
             self.runner.abort(name)
 
-    def sounds(self, name):
+    def chunks(self, name):
         assert not any(output.finish and output.finish.failed for output in self.outputs[name])
         return [audio.samples for audio in self.items(name)]
 
     def alone(self, *units, **options):
-        """The sound of one turn."""
+        """The audio of one turn, run alone."""
         self.open("alone", **options)
         for items in units[:-1]:
             self.unit("alone", items)
         self.unit("alone", units[-1], turn_end(0))
         self.drain()
         self.runner.abort("alone")
-        return self.sounds("alone")
+        return self.chunks("alone")
 
 
-def assert_matches_the_makers(folder, platform):
+def assert_matches_the_reference(folder, platform):
     """Both recorded turns in one batch."""
-    theirs = load_file(GOLDEN / "code2wav.safetensors")
-    stage = Stage(write_code2wav(folder, **RECORDED_SIZES), platform)
-    voices = Voices(lambda samples: made_up_voice(len(samples)))
-    with stage.noting_mels() as mels, mock.patch.object(stage.model, "_voices", voices):
+    golden = load_file(GOLDEN / "code2wav.safetensors")
+    stage = Code2WavDriver(write_code2wav(folder, **RECORDED_SIZES), platform)
+    voices = VoiceCache(lambda samples: made_up_voice(len(samples)))
+    with stage.record_mels() as mels, mock.patch.object(stage.model, "_voices", voices):
         for seed, (name, (length, units)) in enumerate(RECORDED.items()):
             stage.open(name, ReferenceAudio(np.zeros(length, np.float32)), seed)
             for index, count in enumerate(units, 1):
                 stage.unit(name, codes(index, count), *[turn_end(0)] * (index == len(units)))
         stage.drain()
     for seed, name in enumerate(RECORDED):
-        sounds = stage.sounds(name)
-        assert list(map(len, sounds)) == theirs[f"{name}.lengths"].tolist()
-        assert_close(torch.cat(mels[seed])[::MEL_STRIDE], theirs[f"{name}.mel"], MEL_BOUND)
-        assert_close(torch.cat(sounds)[::SOUND_STRIDE], theirs[f"{name}.sound"], OTHER_ROUNDING_BOUND)
+        chunks = stage.chunks(name)
+        assert list(map(len, chunks)) == golden[f"{name}.lengths"].tolist()
+        assert_close(torch.cat(mels[seed])[::MEL_STRIDE], golden[f"{name}.mel"], MEL_BOUND)
+        assert_close(torch.cat(chunks)[::AUDIO_STRIDE], golden[f"{name}.sound"], OTHER_ROUNDING_BOUND)
 
 
 def assert_a_batch_matches_each_alone(stage, reference):
@@ -139,7 +143,7 @@ def assert_a_batch_matches_each_alone(stage, reference):
         "short": ({"voice": SECOND, "seed": 2}, [codes(5, 6), codes(6, 24)]),
         "cloned": ({"voice": ReferenceAudio(hum(1.0)), "seed": 3}, [codes(7, 1)]),
     }
-    with stage.noting_mels() as mels:
+    with stage.record_mels() as mels:
         for name, (options, units) in turns.items():
             stage.open(name, **options)
             for items in units[:-1]:
@@ -147,12 +151,12 @@ def assert_a_batch_matches_each_alone(stage, reference):
             stage.unit(name, units[-1], turn_end(0), finish=Finish("stop"))
             stage.step(2 if name == "early" else 0)
         stage.step()
-        assert [len(stage.sounds(name)) for name in turns] == [3, 1, 1]
+        assert [len(stage.chunks(name)) for name in turns] == [3, 1, 1]
         stage.drain()
     assert stage.holds() == (0, 0)
     for name, (options, units) in turns.items():
-        with reference.noting_mels() as alone:
-            assert_close(stage.sounds(name), reference.alone(*units, **options), stage.bound)
+        with reference.record_mels() as alone:
+            assert_close(stage.chunks(name), reference.alone(*units, **options), stage.bound)
         assert_close(mels[options["seed"]], alone[options["seed"]], MEL_BOUND)
         assert stage.finish(name).usage.prompt_tokens == sum(len(items.data) for items in units)
 
@@ -166,7 +170,7 @@ def assert_a_repeated_turn_end_replays_nothing(stage, request, repeat):
     stage.unit("call", turn_end(next_turn - 1))
     stage.complete(step)
     stage.drain()
-    (terminal,) = stage.sounds("call")
+    (terminal,) = stage.chunks("call")
     assert len(terminal) == (9 + 3) * 960 and stage.sent["call"][1:] == [Snapshot()]
     assert [len(output.items) for output in stage.outputs["call"] if output.end] == [1, 0]  # It was consumed.
 
@@ -174,12 +178,12 @@ def assert_a_repeated_turn_end_replays_nothing(stage, request, repeat):
     stage.drain()
     places = [(sent.payload["epoch"], sent.payload["sequence"]) for sent in stage.sent["call"] if sent.payload]
     assert places == [(0, 0), (1, 0)]
-    assert_close(stage.sounds("call"), [terminal] * 2, 1e-6)  # It began from the voice, not from the turn before.
+    assert_close(stage.chunks("call"), [terminal] * 2, 1e-6)  # It began from the voice, not from the turn before.
     stage.close()
 
 
 def assert_nobody_gets_anothers_voice(stage):
-    """They differ in nothing else. One leaves and one is interrupted, so that the rows change places."""
+    """They differ in nothing else. One leaves and one is interrupted, so that the others move within the batch."""
     voices, units = {"a": FIRST, "b": SECOND, "c": ReferenceAudio(hum(1.0))}, (codes(0, 5), codes(1, 4))
     alone = {name: stage.alone(*units, voice=voice) for name, voice in voices.items()}
     assert all((alone[a][1] - alone[b][1]).abs().max() > 10 * OTHER_ROUNDING_BOUND for a, b in ("ab", "bc", "ca"))
@@ -193,5 +197,5 @@ def assert_nobody_gets_anothers_voice(stage):
     stage.unit("c", units[1], turn_end(0))
     stage.drain()
     for name, expected in {"a": alone["a"][:1], "b": alone["b"][:1] + alone["b"], "c": alone["c"]}.items():
-        assert_close(stage.sounds(name), expected, stage.bound)
+        assert_close(stage.chunks(name), expected, stage.bound)
     stage.close()

@@ -1,4 +1,4 @@
-"""Calls with MiniCPM-o through its real stages in this process, and the checks that hold on every device."""
+"""Duplex sessions with MiniCPM-o through its real stages in this process, and the checks that hold on every device."""
 
 import json
 from collections import defaultdict
@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from omnirt.models.minicpm_o import duplex_floor
-from omnirt.models.minicpm_o.code2wav_config import SILENCE
+from omnirt.models.minicpm_o.code2wav.config import SILENCE
 from omnirt.models.minicpm_o.config import Token
-from omnirt.models.minicpm_o.duplex import THINKER_SAMPLING, MiniCpmDuplex
+from omnirt.models.minicpm_o.duplex import state as duplex_state
+from omnirt.models.minicpm_o.duplex.processor import THINKER_SAMPLING, MiniCpmDuplex
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.inputs import AudioInput, DuplexConfig, ImageInput
 from omnirt.protocol.stage import (
@@ -33,13 +33,13 @@ from tests.support.local_pipeline import Routed
 from tests.support.paths import DATA
 
 THINKER, TALKER, CODE2WAV = range(3)
-FRAMES = {3: 1, 17: 2, 31: 1}  # by unit, in the recorded calls
+FRAMES = {3: 1, 17: 2, 31: 1}  # by unit, in the recorded sessions
 BEGINS = [Token.SPEAK, 1000, 2000, Token.CHUNK_EOS]
 GOES_ON = [Token.LISTEN, 3000, Token.CHUNK_EOS]
 ENDS = [Token.SPEAK, Token.TURN_EOS, Token.CHUNK_EOS]
 ENDS_NOTHING = [Token.TURN_EOS, Token.CHUNK_EOS]
 
-brief_units = mock.patch.object(duplex_floor, "UNIT_TOKENS", 4)  # Each draw from this vocabulary is dear.
+short_units = mock.patch.object(duplex_state, "MAX_UNIT_TOKENS", 4)  # Sampling from this vocabulary is slow.
 
 
 def second(seed, unit):
@@ -58,13 +58,13 @@ def loaded(folder, platform):
     return pipeline, [spec.load(platform, torch.float32) for spec in pipeline.stages]
 
 
-class Calls(Routed):
+class DuplexDriver(Routed):
     def __init__(self, folder, platform, **options):
         self.pipeline, models = loaded(folder, platform)
         super().__init__(self.pipeline, platform, torch.float32, models, **{"graphs": False} | options)
-        self.outputs, self.windows, self._calls = defaultdict(list), [], {}
+        self.outputs, self.windows, self._sessions = defaultdict(list), [], {}
         update = self.stages[CODE2WAV].update
-        self.stages[CODE2WAV].update = lambda name, given: (self.windows.append(given), update(name, given))
+        self.stages[CODE2WAV].update = lambda name, each: (self.windows.append(each), update(name, each))
 
     def _overheard(self, poll):
         outputs = super()._overheard(poll)
@@ -73,30 +73,30 @@ class Calls(Routed):
             self.outputs[output.request_id, stage].append(output)
         return outputs
 
-    def open(self, name, seed=1, voice="alloy", thinker=(), heard=None, instructions="", context=1024, **terms):
-        """With `heard`, the call is for text alone, and has that recording in its prefix."""
-        opening = DuplexConfig(instructions, voice, context, **terms)
+    def open(self, name, seed=1, voice="alloy", thinker=(), prefix_audio=None, instructions="", context=1024, **limits):
+        """With `prefix_audio`, the session gives only text, and has that recording in its prefix."""
+        config = DuplexConfig(instructions, voice, context, **limits)
         # The tiny talker would seldom end a turn by itself.
         talker = SamplingParams(0.8, repetition_penalty=1.05, seed=seed, logit_bias={6561: 6.0})
         sampling = [SamplingParams(**THINKER_SAMPLING | dict(thinker), seed=seed), talker, SamplingParams(seed=seed)]
-        call = self.pipeline.duplex(opening, sampling)
-        if heard is not None:
-            call = MiniCpmDuplex(self.pipeline.stages[THINKER], opening, heard, call.stage_requests[:1])
-        self._calls[name] = [call, seed, 0]
-        self._router.expect(AddRequest(name, call.stage_requests))
+        session = self.pipeline.duplex(config, sampling)
+        if prefix_audio is not None:
+            session = MiniCpmDuplex(self.pipeline.stages[THINKER], config, prefix_audio, session.stage_requests[:1])
+        self._sessions[name] = [session, seed, 0]
+        self._router.expect(AddRequest(name, session.stage_requests))
         self._router.begin(
-            name, *(self.models[hop.stage].prepare(hop.prepare) for hop in call.stage_requests if hop.prepare)
+            name, *(self.models[each.stage].prepare(each.prepare) for each in session.stage_requests if each.prepare)
         )
 
-    def hear(self, name, frames=0):
-        call, seed, unit = self._calls[name]
-        self._calls[name][2] += 1
-        pictures = [ImageInput(frame(unit + n)) for n in range(frames)]
-        self._router.feed(name, call.unit(AudioInput(second(seed, unit)), pictures))
+    def feed_unit(self, name, frames=0):
+        session, seed, unit = self._sessions[name]
+        self._sessions[name][2] += 1
+        images = [ImageInput(frame(unit + n)) for n in range(frames)]
+        self._router.feed(name, session.unit(AudioInput(second(seed, unit)), images))
         self._router.feed(name, EndTurn())
 
     def interrupt(self, name):
-        self._router.feed(name, self._calls[name][0].interrupt())
+        self._router.feed(name, self._sessions[name][0].interrupt())
 
     def end(self, name):
         self._router.feed(name, EndInput())
@@ -105,15 +105,15 @@ class Calls(Routed):
         self._router.abort(name)
 
     def say(self, name, *units, stages=()):
-        """Units in which the thinker draws these tokens."""
+        """Feed one unit for each list of tokens, and make the thinker sample those."""
         for tokens in units:
-            with self.drawing(iter(tokens)):
-                self.hear(name)
+            with self.forcing(iter(tokens)):
+                self.feed_unit(name)
                 self.drain(*stages)
 
     @contextmanager
-    def drawing(self, tokens):
-        with mock.patch.object(self.models[THINKER], "double_draw", lambda logits, dice: lambda: [next(tokens)]):
+    def forcing(self, tokens):
+        with mock.patch.object(self.models[THINKER], "duplex_sampler", lambda logits, samplers: [next(tokens)]):
             yield
         assert next(tokens, None) is None
 
@@ -127,124 +127,130 @@ class Calls(Routed):
         return [each.payload for each in self.windows if isinstance(each, Snapshot) and each.payload]
 
 
-def assert_call_is_the_makers(folder, platform, kind, graphs=False):
+def assert_session_matches_the_reference(folder, platform, kind, graphs=False):
     with safe_open(DATA / "minicpm_o/duplex.safetensors", "pt") as file:
         recorded, states = json.loads(file.metadata()[kind]), file.get_tensor(kind)
-    calls, said = Calls(folder, platform, context=2048, graphs=graphs), []
+    driver, tokens = DuplexDriver(folder, platform, context=2048, graphs=graphs), []
     if kind == "sampled":
-        calls.open("call", 2, None, heard=np.concatenate([second(99, 0), second(99, 1)]), listens=2, context=2048)
+        driver.open(
+            "session", 2, None, prefix_audio=np.concatenate([second(99, 0), second(99, 1)]), listens=2, context=2048
+        )
     else:
-        calls.open("call", 2, None, {"temperature": 0}, instructions="Be brief.")
+        driver.open("session", 2, None, {"temperature": 0}, instructions="Be brief.")
     for number, unit in enumerate(recorded):
-        calls.outputs.clear()
-        calls.hear("call", FRAMES.get(number, 0))
-        calls.drain()
-        history = calls.request("call").history.token_ids
-        said += unit["tokens"]
+        driver.outputs.clear()
+        driver.feed_unit("session", FRAMES.get(number, 0))
+        driver.drain()
+        history = driver.request("session").history.token_ids
+        tokens += unit["tokens"]
         assert history[len(history) - len(unit["tokens"]) + 2 :] == unit["tokens"][:-2], number
-        assert calls.request("call").state.call.floor._unfed == unit["tokens"][-2:], number
-        assert "".join(text.text for text in calls.of("call", THINKER, TextDelta)) == unit["text"]
-        cues = [cue.payload for cue in calls.of("call", THINKER, StageMetadata)]
-        assert [(cue["tokens"], cue["turn_end"]) for cue in cues] == [(unit["spoken"], unit["ends"])][unit["listens"] :]
-        for cue in cues:
-            expected, states = states[: len(cue["tokens"])], states[len(cue["tokens"]) :]
-            torch.testing.assert_close(cue["states"], expected, atol=2e-3, rtol=0)
-    return said
+        assert driver.request("session").state.session.turn._closing_tokens == unit["tokens"][-2:], number
+        assert "".join(text.text for text in driver.of("session", THINKER, TextDelta)) == unit["text"]
+        payloads = [payload.payload for payload in driver.of("session", THINKER, StageMetadata)]
+        assert [(payload["tokens"], payload["turn_end"]) for payload in payloads] == [(unit["spoken"], unit["ends"])][
+            unit["listens"] :
+        ]
+        for payload in payloads:
+            expected, states = states[: len(payload["tokens"])], states[len(payload["tokens"]) :]
+            torch.testing.assert_close(payload["states"], expected, atol=2e-3, rtol=0)
+    return tokens
 
 
 def assert_repeated_turn_end_replays_nothing(folder, platform, running):
-    calls = Calls(folder, platform)
-    calls.open("call")
+    driver = DuplexDriver(folder, platform)
+    driver.open("session")
     stages = () if running else (THINKER, TALKER)
-    calls.say("call", BEGINS, ENDS, stages=stages)
-    assert calls.stages[CODE2WAV].load().running == running
-    spoken = calls.sent_windows()
-    assert [(each["epoch"], each["sequence"]) for each in spoken] == [(0, n) for n in range(len(spoken))]
-    assert spoken[-1]["last"] and len(spoken) > 1
+    driver.say("session", BEGINS, ENDS, stages=stages)
+    assert driver.stages[CODE2WAV].load().running == running
+    windows = driver.sent_windows()
+    assert [(each["epoch"], each["sequence"]) for each in windows] == [(0, n) for n in range(len(windows))]
+    assert windows[-1]["last"] and len(windows) > 1
 
-    calls.stages[TALKER].update("call", Append(payload={"duplex": True, "turn": 0, "last": True}))
-    calls.drain(*stages)
-    calls.say("call", ENDS_NOTHING, stages=stages)
-    assert calls.windows.count(Snapshot()) == 2
-    calls.drain()
-    assert len(calls.of("call", CODE2WAV, AudioChunk)) == len(spoken) and not calls.stages[CODE2WAV].backlog("call")
-    assert sum(output.turn is not None for output in calls.outputs["call", CODE2WAV]) == 3
+    driver.stages[TALKER].update("session", Append(payload={"duplex": True, "turn": 0, "last": True}))
+    driver.drain(*stages)
+    driver.say("session", ENDS_NOTHING, stages=stages)
+    assert driver.windows.count(Snapshot()) == 2
+    driver.drain()
+    assert len(driver.of("session", CODE2WAV, AudioChunk)) == len(windows) and not driver.stages[CODE2WAV].backlog(
+        "session"
+    )
+    assert sum(output.turn is not None for output in driver.outputs["session", CODE2WAV]) == 3
 
-    calls.say("call", BEGINS)
-    (first,) = calls.sent_windows()[len(spoken) :]
-    assert (first["epoch"], first["sequence"]) == (1, 0) and len(calls.of("call", CODE2WAV, AudioChunk)) == len(
-        spoken
-    ) + 1
+    driver.say("session", BEGINS)
+    (first,) = driver.sent_windows()[len(windows) :]
+    assert (first["epoch"], first["sequence"]) == (1, 0)
+    assert len(driver.of("session", CODE2WAV, AudioChunk)) == len(windows) + 1
 
 
 def assert_new_turn_replaces_the_talkers(folder, platform, in_flight):
-    def cut_off(calls):
-        calls.interrupt("call")
-        calls.say("call", [], BEGINS, stages=[THINKER])
+    def cut_off(driver):
+        driver.interrupt("session")
+        driver.say("session", [], BEGINS, stages=[THINKER])
 
-    def last_turn(calls):
-        calls.outputs.clear()
-        calls.drain()
-        return torch.cat([each.data for each in calls.of("call", TALKER, Frames)]), calls.of(
-            "call", CODE2WAV, AudioChunk
-        )
+    def last_turn(driver):
+        driver.outputs.clear()
+        driver.drain()
+        codes = torch.cat([each.data for each in driver.of("session", TALKER, Frames)])
+        return codes, driver.of("session", CODE2WAV, AudioChunk)
 
-    calls, unhurried = Calls(folder, platform), Calls(folder, platform)
-    for each in (calls, unhurried):
-        each.open("call")
-        each.say("call", BEGINS)
-        each.say("call", GOES_ON, stages=[THINKER])
+    driver, unhurried = DuplexDriver(folder, platform), DuplexDriver(folder, platform)
+    for each in (driver, unhurried):
+        each.open("session")
+        each.say("session", BEGINS)
+        each.say("session", GOES_ON, stages=[THINKER])
     unhurried.drain()
     cut_off(unhurried)
 
-    talker, request = calls.stages[TALKER], calls.request("call", TALKER)
+    talker, request = driver.stages[TALKER], driver.request("session", TALKER)
     for _ in range(0 if in_flight else 5):
-        calls.step(TALKER)
+        driver.step(TALKER)
     if in_flight:
         talker.run_step(step := talker.start_step())
         assert request.allocation.encoded and step[0].output.items
     old, epoch = request.allocation, request.epoch
     with mock.patch.object(talker._kv_cache_manager, "free", wraps=talker._kv_cache_manager.free) as free:
-        cut_off(calls)
+        cut_off(driver)
         if in_flight:
             assert talker.load().blocks_used and not free.called
             talker.finish_step(step)
         assert not (talker.load().blocks_used or talker.load().running or old.encoded)
-        (codes, (audio,)), (expected, (wanted,)) = last_turn(calls), last_turn(unhurried)
+        (codes, (audio,)), (expected, (wanted,)) = last_turn(driver), last_turn(unhurried)
     free.assert_called_once_with(old)
     assert request.epoch == epoch + 2 and codes.equal(expected)  # the interruption, and the new turn
     torch.testing.assert_close(audio.samples, wanted.samples, atol=1e-4, rtol=0)
-    window = calls.sent_windows()[-1]
+    window = driver.sent_windows()[-1]
     assert (window["epoch"], window["sequence"], window["codes"]) == (1, 0, [SILENCE] * 3 + codes.tolist())
-    assert sum(isinstance(update, ReplacePrompt) for update in calls.windows) == 3
-    calls.close("call")
-    assert calls.idle()
+    assert sum(isinstance(update, ReplacePrompt) for update in driver.windows) == 3
+    driver.close("session")
+    assert driver.idle()
 
 
-@brief_units
-def assert_four_calls_equal_each_alone(folder, platform, units):
+@short_units
+def assert_four_sessions_equal_each_alone(folder, platform, units):
     def run(*seeds):
-        calls = Calls(folder, platform)
+        driver = DuplexDriver(folder, platform)
         for seed in seeds:
-            voice = calls.pipeline.voices()[seed % 2]
-            calls.open(str(seed), seed, voice)
+            voice = driver.pipeline.voices()[seed % 2]
+            driver.open(str(seed), seed, voice)
         for unit in range(units):
             for seed in seeds:
-                calls.hear(str(seed), frames=unit == seed % 2 == 1)
-            calls.drain()
+                driver.feed_unit(str(seed), frames=unit == seed % 2 == 1)
+            driver.drain()
         for seed in seeds:
-            calls.end(str(seed))
-        calls.drain()
-        assert calls.idle()
-        return calls
+            driver.end(str(seed))
+        driver.drain()
+        assert driver.idle()
+        return driver
 
     seeds = 1, 2, 3, 12  # whose first words all differ
-    hearing = loaded(folder, platform)[1][THINKER].hearing
+    hearing = loaded(folder, platform)[1][THINKER].audio_encoder
     with mock.patch.object(hearing, "stream", wraps=hearing.stream) as stream:
         together = run(*seeds)
-    assert max(len(call.args[0]) for call in stream.call_args_list) == 4
+    assert max(len(each.args[0]) for each in stream.call_args_list) == 4
     for name in map(str, seeds):
         alone = run(int(name))
         assert together.tokens(name) == alone.tokens(name) and together.codes(name) == alone.codes(name)
         torch.testing.assert_close(together.audio(name), alone.audio(name), atol=1e-3, rtol=0)
-    assert all(len({tuple(said(str(seed))) for seed in seeds}) == 4 for said in (together.tokens, together.codes))
+    assert all(
+        len({tuple(tokens_of(str(seed))) for seed in seeds}) == 4 for tokens_of in (together.tokens, together.codes)
+    )

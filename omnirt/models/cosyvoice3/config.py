@@ -1,16 +1,18 @@
-"""`cosyvoice3.yaml`."""
+"""The parts of `cosyvoice3.yaml` that omnirt reads. The field names are the file's."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.config import Amount, Count, HiftConfig, MelConfig, Size, read_yaml
+from omnirt.models.common.token2wav.config import Amount, Count, HiFTConfig, MelConfig, Size, read_yaml
 
-CONFIG_FILE = "cosyvoice3.yaml"
+CONFIG_FILE, FLOW_FILE, HIFT_FILE = "cosyvoice3.yaml", "flow.pt", "hift.pt"
 
 
-class RepetitionSampling(Struct, frozen=True):
+class RasConfig(Struct, frozen=True):
+    """Repetition-aware sampling: resample a token that fills `tau_r` of the last `win_size` tokens."""
+
     top_p: Annotated[float, Meta(gt=0, le=1)]
     top_k: Size
     win_size: Size
@@ -19,7 +21,7 @@ class RepetitionSampling(Struct, frozen=True):
 
 class LlmConfig(Struct, frozen=True):
     speech_token_size: Size
-    sampling: RepetitionSampling
+    sampling: RasConfig
 
 
 class LookaheadConfig(Struct, frozen=True):
@@ -27,26 +29,26 @@ class LookaheadConfig(Struct, frozen=True):
     pre_lookahead_len: Size
 
 
-class DitConfig(Struct, frozen=True):
+class DiTConfig(Struct, frozen=True):
     dim: Annotated[int, Meta(gt=0, multiple_of=16)]  # the groups of its convolutions
     depth: Size
     heads: Size
     dim_head: Annotated[int, Meta(gt=0, multiple_of=2)]
     ff_mult: Size
-    static_chunk_size: Size  # frames in a block of its mask
+    static_chunk_size: Size  # frames in a block of the attention mask
 
 
-class Guidance(Struct, frozen=True):
+class GuidanceConfig(Struct, frozen=True):
     inference_cfg_rate: Amount
 
 
 class SolverConfig(Struct, frozen=True):
-    content: Guidance
+    content: GuidanceConfig
 
 
-class MatchingConfig(Struct, frozen=True):
+class FlowMatchingConfig(Struct, frozen=True):
     cfm_params: SolverConfig
-    estimator: DitConfig
+    estimator: DiTConfig
 
 
 class FlowConfig(Struct, frozen=True):
@@ -55,22 +57,29 @@ class FlowConfig(Struct, frozen=True):
     vocab_size: Size
     token_mel_ratio: Size
     pre_lookahead_layer: LookaheadConfig
-    decoder: MatchingConfig
+    decoder: FlowMatchingConfig
 
     def __post_init__(self) -> None:
         if self.decoder.estimator.static_chunk_size % self.token_mel_ratio:
             raise ValueError("static_chunk_size must be a multiple of token_mel_ratio")
 
 
-class CausalHiftConfig(HiftConfig, frozen=True):
+class CausalHiFTConfig(HiFTConfig, frozen=True):
+    causal = True
+    f0_kernels = (4, 3, 3, 3, 3)  # The first looks ahead, and the others back.
+
     conv_pre_look_right: Count
+
+    @property
+    def conv_pre_kernel(self) -> int:
+        return self.conv_pre_look_right + 1
 
 
 class CosyVoiceConfig(Struct, frozen=True):
     sample_rate: Size
     llm: LlmConfig
     flow: FlowConfig
-    hift: CausalHiftConfig
+    hift: CausalHiFTConfig
     feat_extractor: MelConfig
 
     def __post_init__(self) -> None:

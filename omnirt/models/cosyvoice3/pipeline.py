@@ -1,4 +1,4 @@
-"""The routes through CosyVoice3: its talker, and then its vocoder."""
+"""Builds the stage requests for CosyVoice3: its talker, and then its vocoder."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -7,18 +7,22 @@ from msgspec.structs import replace
 
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.voices import recording
+from omnirt.models.common.token2wav.voices import VoiceRecording
 from omnirt.models.cosyvoice3.config import CONFIG_FILE
-from omnirt.models.cosyvoice3.script import load_normalizers
-from omnirt.models.cosyvoice3.spec import TalkerSpec
-from omnirt.models.cosyvoice3.vocoder import VocoderSpec
+from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
+from omnirt.models.cosyvoice3.talker.spec import TalkerSpec
+from omnirt.models.cosyvoice3.talker.text import load_normalizers
+from omnirt.models.cosyvoice3.vocoder.spec import VocoderSpec
 from omnirt.pipelines.tts import TTSPipeline
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import EndInput, SamplingParams, Snapshot, StageRequest
+from omnirt.protocol.stage import EndInput, Payload, SamplingParams, Snapshot, StageRequest, to_payload
+from omnirt.runner.interfaces import NoPayload
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
 
 class CosyVoice3Pipeline(TTSPipeline):
+    """Speaks in the voice of a recording. It has no built-in voices."""
+
     takes_instructions = True
 
     @staticmethod
@@ -32,21 +36,22 @@ class CosyVoice3Pipeline(TTSPipeline):
 
     def warm_up(self) -> None:
         load_normalizers()
-        self._talker.script.whole("Hello")
+        self._talker.text_frontend.split("Hello")
 
     def speak(self, utterance: SpeechInput, first: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        talk, sound = self._route(utterance.voice, utterance.instructions, first, sampling, utterance.normalize)
-        assert talk.processor_options is not None
-        texts = self._talker.script.whole(utterance.text, utterance.normalize)
-        pieces = [Snapshot(talk.processor_options | {"text": text}) for text in texts]
-        return [replace(talk, updates=[*pieces, EndInput()], processor_options=None), sound]
+        template, recording = self._condition_on(utterance.voice, utterance.instructions, utterance.normalize)
+        texts = self._talker.text_frontend.split(utterance.text, utterance.normalize)
+        pieces = [Snapshot(to_payload(replace(template, text=text))) for text in texts]
+        talker = StageRequest(first, sampling[first], [*pieces, EndInput()], prepare=recording)
+        return [talker, _vocoder_request(first + 1, sampling)]
 
     def speak_upstream(
         self, voice: str | ReferenceAudio, first: int, sampling: Sequence[SamplingParams], normalize: bool
     ) -> list[StageRequest]:
-        talk, sound = self._route(voice, None, first, sampling, normalize)
-        assert talk.processor_options is not None
-        return [replace(talk, processor_options=talk.processor_options | {"normalize": normalize}), sound]
+        template, recording = self._condition_on(voice, None, normalize)
+        options = to_payload(SentenceOptions(template, normalize))
+        talker = StageRequest(first, sampling[first], processor_options=options, prepare=recording)
+        return [talker, _vocoder_request(first + 1, sampling)]
 
     def voices(self) -> list[str]:
         return []
@@ -56,21 +61,18 @@ class CosyVoice3Pipeline(TTSPipeline):
         raise InvalidRequestError(f"{cause}; upload one to /v1/audio/voices, or give ref_audio", "voice")
 
     def set_default_voice(self, name: str) -> None:
-        """It names a stored voice, which the engine finds."""
+        """Nothing to do: the name is a stored voice's, which the engine resolves."""
 
-    def _route(
-        self,
-        voice: str | ReferenceAudio,
-        instructions: str | None,
-        first: int,
-        sampling: Sequence[SamplingParams],
-        normalize: bool,
-    ) -> list[StageRequest]:
+    def _condition_on(
+        self, voice: str | ReferenceAudio, instructions: str | None, normalize: bool
+    ) -> tuple[TextPiece, Payload]:
+        """The fields that all of a request's pieces share, and the recording that the talker must prepare."""
         if isinstance(voice, str):
             self.find_voice(voice)
-        recorded = recording(voice.samples)
-        conditioning = self._talker.script.prompt(voice, instructions, normalize) | {"voice": recorded["voice"]}
-        return [
-            StageRequest(first, sampling[first], processor_options=conditioning, prepare=recorded),
-            StageRequest(first + 1, sampling[first + 1], processor_options={}, emits=True),
-        ]
+        recording = VoiceRecording.from_samples(voice.samples)
+        prompt = self._talker.text_frontend.build_prompt(voice, instructions, normalize)
+        return replace(prompt, voice=recording.key), to_payload(recording)
+
+
+def _vocoder_request(stage: int, sampling: Sequence[SamplingParams]) -> StageRequest:
+    return StageRequest(stage, sampling[stage], processor_options=to_payload(NoPayload()), emits=True)

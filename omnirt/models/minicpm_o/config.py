@@ -1,7 +1,7 @@
-"""MiniCPM-o 4.5's `config.json` and tokenizer, read without the code that comes with them."""
+"""MiniCPM-o 4.5's configs and tokenizer, read without running the checkpoint's own code."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MODEL_TYPE, VERSION = "minicpmo", "4.5"
 
+StructT = TypeVar("StructT", bound=Struct)
 Size = Annotated[int, Meta(gt=0)]
 Amount = Annotated[float, Meta(gt=0)]
 
@@ -21,7 +22,7 @@ Amount = Annotated[float, Meta(gt=0)]
 class Token:
     """The thinker's special tokens."""
 
-    SLOT = 128244  # stands where a row of media goes
+    PLACEHOLDER = 128244  # its embedding is replaced by one of an image or of audio
     END_OF_TEXT, IM_END = 151643, 151645
     THINK, END_THINK = 151667, 151668
     IMAGE, END_IMAGE = 151669, 151670
@@ -44,10 +45,12 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
 
 
 class TtsConfig(DecoderConfig, frozen=True, kw_only=True):
+    """The talker's part of `config.json`."""
+
     llm_dim: Size
     num_text_tokens: Size
     num_audio_tokens: Size  # The last one ends the speech.
-    audio_bos_token_id: Size  # a row of `emb_text`, as is the next
+    audio_bos_token_id: Size  # This and the next are text ids.
     text_eos_token_id: Size
     normalize_projected_hidden: bool = False
     num_vq: Literal[1] = 1
@@ -55,9 +58,9 @@ class TtsConfig(DecoderConfig, frozen=True, kw_only=True):
     projector_type: Literal["mlp"] = "mlp"
 
     def decoder(self) -> "PreTrainedConfig":
-        """The makers pass on the sizes alone, and leave the rest to Llama's defaults."""
+        """The reference code passes on only the sizes, and leaves the rest to Llama's defaults."""
         sizes = {name: getattr(self, name) for name in DecoderConfig.__struct_fields__}
-        return _of_type("llama", **sizes, rms_norm_eps=1e-6, rope_theta=1e4)
+        return _transformers_config("llama", **sizes, rms_norm_eps=1e-6, rope_theta=1e4)
 
 
 class VisionConfig(Struct, frozen=True):
@@ -66,7 +69,7 @@ class VisionConfig(Struct, frozen=True):
     num_hidden_layers: Size
     num_attention_heads: Size
     patch_size: Size
-    image_size: Size  # that its table of positions covers
+    image_size: Size  # that the position table covers
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     layer_norm_eps: Amount = 1e-6
 
@@ -81,8 +84,8 @@ class AudioConfig(Struct, frozen=True):
     activation_function: Literal["gelu"] = "gelu"
 
 
-class Config(DecoderConfig, frozen=True, kw_only=True):
-    """Its own sizes are the thinker's. What a file leaves out has the makers' default."""
+class MiniCpmOConfig(DecoderConfig, frozen=True, kw_only=True):
+    """`config.json`. The top-level sizes are the thinker's, and the defaults are the reference code's."""
 
     hidden_size: Annotated[int, Meta(gt=0, multiple_of=128)]  # the resampler's heads are that wide
     vocab_size: Annotated[int, Meta(gt=Token.TTS_PAD)]
@@ -98,7 +101,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     rope_theta: Amount = 1e4
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # how transformers 5 saves the two above
-    query_num: Size = 64  # rows for a picture, or a slice of one
+    query_num: Size = 64  # tokens for an image, or for a slice of one
     drop_vision_last_layer: bool = True
     audio_pool_step: Literal[5] = 5
     audio_chunk_length: Amount = 1.0  # seconds in a block of the audio encoder's mask
@@ -108,40 +111,58 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
         names += ("use_sliding_window", "tie_word_embeddings", "rms_norm_eps")
         rope = {"rope_theta": self.rope_theta} | (self.rope_parameters or self.rope_scaling or {})
         rope.setdefault("rope_type", rope.get("type", "default"))
-        return _of_type("qwen3", **{name: getattr(self, name) for name in names}, rope_parameters=rope)
+        return _transformers_config("qwen3", **{name: getattr(self, name) for name in names}, rope_parameters=rope)
 
-    def talker(self) -> "PreTrainedConfig":
-        return self.tts_config.decoder()
+
+class ImageProcessorConfig(Struct, frozen=True):
+    """`preprocessor_config.json`."""
+
+    max_slice_nums: Annotated[int, Meta(gt=0, le=64)] = 9
+    scale_resolution: Annotated[int, Meta(ge=64, le=4096)] = 448
+    patch_size: Size = 14
+    slice_mode: bool = True
+    use_image_id: bool = False
+    norm_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    norm_std: tuple[Amount, Amount, Amount] = (0.5, 0.5, 0.5)
+
+
+class _TokenizerConfig(Struct, frozen=True):
+    bad_token_ids: list[int] = []
 
 
 class MiniCpmCheckpoint(Checkpoint):
-    """Its files name classes that only their own code defines. The tokenizer's adds nothing to Qwen2's."""
+    """Loads the tokenizer as Qwen2's: the class that the files name is in the checkpoint's code, and adds nothing."""
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerFast":
         return self.tokenizer_in("", "Qwen2Tokenizer")
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
+def read_config(checkpoint: Checkpoint) -> MiniCpmOConfig:
     content = checkpoint.json("config.json")
     if (version := str(content.get("version"))) != VERSION:
         found = f"MiniCPM-o {version}" if "version" in content else "a MiniCPM-o whose config.json names no version"
         raise ConfigError(f"{checkpoint.source} is {found}; omnirt serves MiniCPM-o {VERSION}")
+    return _read_json(checkpoint, "config.json", MiniCpmOConfig)
+
+
+def read_image_config(checkpoint: Checkpoint) -> ImageProcessorConfig:
+    return _read_json(checkpoint, "preprocessor_config.json", ImageProcessorConfig)
+
+
+def read_bad_tokens(checkpoint: Checkpoint) -> list[int]:
+    """The tokens that the thinker may not sample in a duplex session."""
+    return _read_json(checkpoint, "tokenizer_config.json", _TokenizerConfig).bad_token_ids
+
+
+def _read_json(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT:
     try:
-        return msgspec.convert(content, Config)
+        return msgspec.convert(checkpoint.json(file), kind)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"config.json of {checkpoint.source}: {error}") from error
+        raise ConfigError(f"{file} of {checkpoint.source}: {error}") from error
 
 
-def bad_tokens(checkpoint: Checkpoint) -> list[int]:
-    """Those that the thinker may not draw in a duplex call."""
-    try:
-        return msgspec.convert(checkpoint.json("tokenizer_config.json").get("bad_token_ids", []), list[int])
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"bad_token_ids in tokenizer_config.json of {checkpoint.source}: {error}") from error
-
-
-def _of_type(model_type: str, **fields: Any) -> "PreTrainedConfig":
+def _transformers_config(model_type: str, **fields: Any) -> "PreTrainedConfig":
     from transformers import AutoConfig
 
     config: PreTrainedConfig = AutoConfig.for_model(model_type, **fields)

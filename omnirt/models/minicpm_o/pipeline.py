@@ -1,4 +1,4 @@
-"""The routes through MiniCPM-o."""
+"""Builds the stage requests for MiniCPM-o: a chat, reading aloud, or a duplex session."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,12 +11,13 @@ from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.media.encode import resample
 from omnirt.models.common.multimodal import FeatureCache
-from omnirt.models.minicpm_o.code2wav import Code2WavSpec
-from omnirt.models.minicpm_o.duplex import THINKER_SAMPLING, MiniCpmDuplex
-from omnirt.models.minicpm_o.duplex_thinker import DuplexThinkerSpec
+from omnirt.models.minicpm_o.code2wav.spec import Code2WavSpec
+from omnirt.models.minicpm_o.duplex.processor import THINKER_SAMPLING, MiniCpmDuplex
+from omnirt.models.minicpm_o.duplex.thinker import DuplexThinkerSpec
 from omnirt.models.minicpm_o.mel import SAMPLE_RATE
-from omnirt.models.minicpm_o.talker_spec import TalkerSpec
-from omnirt.models.minicpm_o.thinker_spec import IMAGE_EDGE
+from omnirt.models.minicpm_o.payloads import TalkerOptions, ThinkerInput
+from omnirt.models.minicpm_o.talker.spec import TalkerSpec
+from omnirt.models.minicpm_o.thinker.spec import IMAGE_EDGE
 from omnirt.pipelines.base import DuplexProcessor
 from omnirt.pipelines.omni import OmniPipeline
 from omnirt.protocol.inputs import (
@@ -28,17 +29,22 @@ from omnirt.protocol.inputs import (
     ReferenceAudio,
     SpeechInput,
 )
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest
+from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, Update, to_payload
 
 _THINKER, _TALKER, _CODE2WAV = range(3)
-# The talker knows a voice only from the thinker's states. These stand around its recording in the makers' prompts:
-# for an assistant, and for reading aloud in any language.
-_ASSISTING = "Clone the voice in the provided audio prompt.", "As an assistant, you will speak using this voice style."
-_READING = "模仿音频样本的音色并生成新的内容。", "请用这种声音风格来为用户提供帮助。 直接作答，不要有冗余内容"
+# The talker knows a voice only from the thinker's states. The model card's prompts put these around the recording:
+# one pair for an assistant, and one for reading aloud in any language.
+_ASSISTANT_PROMPT = (
+    "Clone the voice in the provided audio prompt.",
+    "As an assistant, you will speak using this voice style.",
+)
+_READING_PROMPT = "模仿音频样本的音色并生成新的内容。", "请用这种声音风格来为用户提供帮助。 直接作答，不要有冗余内容"
 _READ_THIS = "请朗读以下内容。 "
 
 
 class MiniCpmOPipeline(OmniPipeline):
+    """The thinker, the talker and code2wav."""
+
     inputs = frozenset(("text", "audio", "image", "video"))
     input_rate = SAMPLE_RATE
     image_edge = IMAGE_EDGE
@@ -54,68 +60,71 @@ class MiniCpmOPipeline(OmniPipeline):
         self._code2wav = Code2WavSpec(self._thinker.checkpoint)
         self.stages = [self._thinker, TalkerSpec(self._thinker.checkpoint), self._code2wav]
         self.tasks = {"chat": _THINKER, "speech": _TALKER}
-        self._derived = FeatureCache()
+        self._resampled = FeatureCache()
         if voice is not None:
-            self._code2wav.prefer(voice)
+            self._code2wav.voices.set_default(voice)
 
     def warm_up(self) -> None:
         super().warm_up()
-        turns = [ChatMessage("user", [ImageInput(np.zeros((1, 1, 3), np.uint8)), "Hello"])]
-        self.chat(ChatInput(turns, self.voices()[0]), [SamplingParams()] * len(self.stages))
+        messages = [ChatMessage("user", [ImageInput(np.zeros((1, 1, 3), np.uint8)), "Hello"])]
+        self.chat(ChatInput(messages, self.voices()[0]), [SamplingParams()] * len(self.stages))
 
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        answer, speech = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER]), []
+        thinker, speech = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER]), []
         if chat.voice is not None:
-            speech = self._speech(chat.voice, sampling)
-            chat = replace(chat, messages=self._in_voice(chat.messages, chat.voice, _ASSISTING))
-        rows = self._thinker.prompt(chat)
-        updates = [Append(rows, {"speaks": bool(speech)}), EndInput()]
-        return [msgspec.structs.replace(answer, updates=updates, min_prompt_tokens=len(rows.token_ids)), *speech]
+            speech = self._speech_requests(chat.voice, sampling, TalkerOptions())
+            chat = replace(chat, messages=self._add_voice_prompt(chat.messages, chat.voice, _ASSISTANT_PROMPT))
+        prompt = self._thinker.prompt(chat)
+        updates = [Append(prompt, to_payload(ThinkerInput(speaks=bool(speech)))), EndInput()]
+        return [msgspec.structs.replace(thinker, updates=updates, min_prompt_tokens=len(prompt.token_ids)), *speech]
 
     def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        """The thinker is asked to read the text aloud, and its answer is forced to be that text."""
         text, voice = utterance.text.strip(), utterance.voice
-        turns = self._in_voice([ChatMessage("user", [_READ_THIS + text])], voice, _READING)
-        rows, script = self._thinker.prompt(ChatInput(turns, voice)), self._thinker.prompt_tokenizer.encode([text])
-        if (length := len(rows.token_ids) + len(script)) > (context := self._thinker.max_context):
+        messages = self._add_voice_prompt([ChatMessage("user", [_READ_THIS + text])], voice, _READING_PROMPT)
+        prompt = self._thinker.prompt(ChatInput(messages, voice))
+        answer = self._thinker.prompt_tokenizer.encode([text])
+        length, context = len(prompt.token_ids) + len(answer), self._thinker.max_context
+        if length > context:
             cause = f"reading it takes {length} tokens, and the model's context is {context}; send it in parts"
             raise InvalidRequestError(cause, "input", "context_length_exceeded")
-        reading = StageRequest(_THINKER, SamplingParams(temperature=0), [Append(rows, {"script": script}), EndInput()])
-        return [reading, *self._speech(voice, sampling)]
+        updates: list[Update] = [Append(prompt, to_payload(ThinkerInput(forced_tokens=answer))), EndInput()]
+        thinker = StageRequest(_THINKER, SamplingParams(temperature=0), updates)
+        return [thinker, *self._speech_requests(voice, sampling, TalkerOptions())]
 
-    def duplex(self, opening: DuplexConfig, sampling: Sequence[SamplingParams]) -> DuplexProcessor:
-        stage_requests, voice = [StageRequest(_THINKER, sampling[_THINKER], emits=True)], opening.voice
-        if voice is not None:
-            stage_requests.append(
-                StageRequest(
-                    _TALKER, sampling[_TALKER], processor_options={"duplex": True, "rollover": opening.rollover}
-                )
-            )
-            stage_requests.append(self._code2wav.hop(_CODE2WAV, voice, True, sampling[_CODE2WAV]))
-        return MiniCpmDuplex(self._thinker, opening, None if voice is None else self._heard(voice), stage_requests)
+    def duplex(self, config: DuplexConfig, sampling: Sequence[SamplingParams]) -> DuplexProcessor:
+        thinker = StageRequest(_THINKER, sampling[_THINKER], emits=True)
+        if config.voice is None:
+            return MiniCpmDuplex(self._thinker, config, None, [thinker])
+        speech = self._speech_requests(config.voice, sampling, TalkerOptions(duplex=True, rollover=config.rollover))
+        return MiniCpmDuplex(self._thinker, config, self._voice_samples(config.voice), [thinker, *speech])
 
     def voices(self) -> list[str]:
-        return self._code2wav.voices()
+        return self._code2wav.voices.names()
 
     def find_voice(self, name: str) -> str:
-        return self._code2wav.find_voice(name)
+        return self._code2wav.voices.find(name)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._thinker.token_bytes(token_id)
 
-    def _heard(self, voice: str | ReferenceAudio) -> NDArray[np.float32]:
-        """Its recording at the thinker's rate; the same array for as long as the recording lives."""
-        samples = self._code2wav.reference(voice).samples
-        return self._derived.once("heard", [samples], lambda: resample(samples, self.reference_rate, SAMPLE_RATE))
+    def _voice_samples(self, voice: str | ReferenceAudio) -> NDArray[np.float32]:
+        """The voice's recording at the thinker's rate. It stays the same array, so that its features stay cached."""
+        samples = self._code2wav.voices.reference(voice).samples
+        return self._resampled.once("voice", [samples], lambda: resample(samples, self.reference_rate, SAMPLE_RATE))
 
-    def _speech(self, voice: str | ReferenceAudio, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        talking = StageRequest(_TALKER, sampling[_TALKER], processor_options={"duplex": False})
-        return [talking, self._code2wav.hop(_CODE2WAV, voice, False, sampling[_CODE2WAV])]
+    def _speech_requests(
+        self, voice: str | ReferenceAudio, sampling: Sequence[SamplingParams], options: TalkerOptions
+    ) -> list[StageRequest]:
+        talker = StageRequest(_TALKER, sampling[_TALKER], processor_options=to_payload(options))
+        return [talker, self._code2wav.stage_request(_CODE2WAV, voice, options.duplex, sampling[_CODE2WAV])]
 
-    def _in_voice(
-        self, turns: list[ChatMessage], voice: str | ReferenceAudio, around: tuple[str, str]
+    def _add_voice_prompt(
+        self, messages: list[ChatMessage], voice: str | ReferenceAudio, prompt: tuple[str, str]
     ) -> list[ChatMessage]:
-        """A caller whose system message has a recording has written this prompt in the makers' way already."""
-        given, rest = (turns[0].parts, turns[1:]) if turns and turns[0].role == "system" else ([], turns)
-        if any(isinstance(part, AudioInput) for part in given):
-            return turns
-        return [ChatMessage("system", [around[0], AudioInput(self._heard(voice)), around[1], *given]), *rest]
+        """Put the voice at the start of the system message, unless the caller has put a recording there already."""
+        has_system = bool(messages) and messages[0].role == "system"
+        system, rest = (messages[0].parts, messages[1:]) if has_system else ([], messages)
+        if any(isinstance(part, AudioInput) for part in system):
+            return messages
+        return [ChatMessage("system", [prompt[0], AudioInput(self._voice_samples(voice)), prompt[1], *system]), *rest]

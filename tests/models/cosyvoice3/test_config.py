@@ -5,7 +5,7 @@ import pytest
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.cosyvoice3.config import CONFIG_FILE, read_config
-from omnirt.models.cosyvoice3.tiny_vocoder import write_config
+from omnirt.models.cosyvoice3.vocoder.tiny import write_config
 
 
 @pytest.fixture

@@ -44,11 +44,11 @@ def same(one, other):
 
 def test_each_mode_and_each_voice_sounds_its_own(cosy):
     requests = [cloning(0, 0), cloning(0, 1), cloning(0, 2), cloning(1, 2)]
-    spoken = [speak(cosy, "Hi there.", extra) for extra in requests]
-    for n, (samples, headers) in enumerate(spoken):
+    results = [speak(cosy, "Hi there.", extra) for extra in requests]
+    for n, (samples, headers) in enumerate(results):
         assert len(samples) == TOKEN * (int(headers["X-VLLM-OMNI-output-tokens"]) - 1) and samples.std() > 0.01
-        assert not any(same(samples, other) for other, _ in spoken[:n])
-    assert len(spoken[2][0]) == len(spoken[3][0])  # The talker said the same, so it is the flow that heard the voice.
+        assert not any(same(samples, other) for other, _ in results[:n])
+    assert len(results[2][0]) == len(results[3][0])  # The talker said the same, so the difference comes from the flow.
 
 
 def test_long_text_is_streamed_whole_and_a_cut_is_reported(cosy):
@@ -82,7 +82,7 @@ def stored(cosy):
     cosy.http.delete("/v1/audio/voices/chatting").raise_for_status()
 
 
-def test_each_turn_of_a_call_is_spoken_as_its_text_alone_is(cosy, stored):
+def test_each_turn_of_a_session_is_spoken_as_its_text_alone_is(cosy, stored):
     with Caller(cosy, {"audio": {"output": {"voice": stored}}}) as caller:
         for text in ("Hello", "And then?"):
             response = caller.ask(text, max_output_tokens=12)
@@ -123,13 +123,13 @@ def test_no_caller_gets_anothers_voice_under_load_with_aborts(cosy, count):
 
 @pytest.mark.slow
 def test_checkpoint_is_served_alone_with_no_flags_and_over_two_processes(tiny_cosyvoice3):
-    spoken = []
+    results = []
     for flags in ([], ["--stage-overrides", '{"1": {"devices": "1"}}']):
         with Server(tiny_cosyvoice3, *flags) as server:
-            spoken.append(speak(server, "Hi there.", cloning(0, seconds=30))[0])
+            results.append(speak(server, "Hi there.", cloning(0, seconds=30))[0])
             with pytest.raises(openai.BadRequestError, match="ref_text"):
                 speak(server, "Hi.", cloning(0, ref_text=None))
-    assert len(spoken[0]) == len(spoken[1]) > 0 and np.corrcoef(spoken)[0, 1] > 0.99
+    assert len(results[0]) == len(results[1]) > 0 and np.corrcoef(results)[0, 1] > 0.99
 
 
 @pytest.mark.slow

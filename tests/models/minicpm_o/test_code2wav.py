@@ -11,18 +11,35 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from omnirt.errors import ConfigError, EngineError, InvalidRequestError
 from omnirt.models.common.token2wav.features import prompt_mel
-from omnirt.models.common.token2wav.voices import Voice
-from omnirt.models.minicpm_o import code2wav_memory
-from omnirt.models.minicpm_o.code2wav_config import CONFIG_FILE, FLOW_FILE, HIFT_FILE, MEL, NETWORKS, VOICE_FILES
-from omnirt.models.minicpm_o.hift_network import Filter
-from omnirt.models.minicpm_o.tiny_code2wav import write_code2wav
-from omnirt.models.minicpm_o.voice_prompts import prompt_of
+from omnirt.models.common.token2wav.hift import HiFTDecoder
+from omnirt.models.common.token2wav.voices import VoiceFeatures
+from omnirt.models.minicpm_o.code2wav.config import (
+    CONFIG_FILE,
+    FLOW_FILE,
+    HIFT_FILE,
+    MEL,
+    VOICE_ENCODER_FILES,
+    VOICE_FILES,
+)
+from omnirt.models.minicpm_o.code2wav.spec import device_weight_bytes, turn_bytes, voice_prompt_bytes
+from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
+from omnirt.models.minicpm_o.code2wav.voices import cut_prompt
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ReferenceAudio
 from omnirt.protocol.stage import Append, ReplacePrompt, SamplingParams, Snapshot
 from omnirt.runner.stage import dummy_run
 from tests.support import minicpm_o_code2wav
-from tests.support.minicpm_o_code2wav import FIRST, REPEATS, SECOND, Stage, assert_close, codes, hum, spec_of, turn_end
+from tests.support.minicpm_o_code2wav import (
+    FIRST,
+    REPEATS,
+    SECOND,
+    Code2WavDriver,
+    assert_close,
+    codes,
+    hum,
+    spec_of,
+    turn_end,
+)
 from tests.support.paths import SHARED
 from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_state_dict
 
@@ -43,7 +60,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(folder, cpu):
-    return Stage(folder, cpu)
+    return Code2WavDriver(folder, cpu)
 
 
 @pytest.fixture
@@ -52,8 +69,8 @@ def stage(loaded):
     loaded.close()
 
 
-def test_chunks_match_the_makers(tmp_path, cpu):
-    minicpm_o_code2wav.assert_matches_the_makers(tmp_path, cpu)
+def test_chunks_match_the_reference(tmp_path, cpu):
+    minicpm_o_code2wav.assert_matches_the_reference(tmp_path, cpu)
 
 
 def test_a_batch_matches_each_alone(stage):
@@ -71,24 +88,24 @@ def test_nobody_gets_anothers_voice(stage):
 
 def test_the_seed_decides_the_noise(stage):
     first, again, *others = (stage.alone(codes(0, 4), seed=seed)[0] for seed in (1, 1, 2, None, None))
-    assert first.equal(again) and len({sound.numpy().tobytes() for sound in (first, *others)}) == 4
+    assert first.equal(again) and len({audio.numpy().tobytes() for audio in (first, *others)}) == 4
 
 
 def test_a_batch_that_fails_late_is_retried_from_where_it_was(stage):
-    real = Filter.__call__
+    real = HiFTDecoder.__call__
 
     def one_at_a_time(self, mel, *rest):
         if len(mel) > 1:
             raise torch.OutOfMemoryError
         return real(self, mel, *rest)
 
-    with mock.patch.object(Filter, "__call__", one_at_a_time):
+    with mock.patch.object(HiFTDecoder, "__call__", one_at_a_time):
         for seed, name in enumerate("ab"):
             stage.open(name)
             stage.unit(name, codes(seed, 30), turn_end(0))
         stage.drain()
     for seed, name in enumerate("ab"):
-        assert_close(stage.sounds(name), stage.alone(codes(seed, 30)))
+        assert_close(stage.chunks(name), stage.alone(codes(seed, 30)))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +121,7 @@ def test_a_batch_that_fails_late_is_retried_from_where_it_was(stage):
         ([{"codes": [0] * 7}], "8 to 28 codes, not 7"),
         ([{"codes": [0] * 29}], "8 to 28 codes, not 29"),
         ([{"codes": [0] * 3, "last": True}], "4 to 28 codes, not 3"),
-        ([{"codes": [6561] * 8}], "6561 is no speech code"),
+        ([{"codes": [6561] * 8}], "6561 is not a speech code"),
         ([{"voice": "unknown"}], "without a recording of their voice"),
     ],
 )
@@ -117,93 +134,101 @@ def test_a_wrong_window_fails_its_request_alone(stage, changes, cause):
     stage.unit("right", codes(0, 1), turn_end(0))
     stage.drain()
     assert stage.finish("wrong").failed and cause in stage.finish("wrong").message
-    assert len(stage.sounds("right")) == 1
+    assert len(stage.chunks("right")) == 1
 
 
-def held_bytes(past):
-    tensors = (*past.entries, past.tails, past.encoder.codes, past.encoder.frames, past.encoder.tails)
+def held_bytes(cache):
+    tensors = (*cache.kv, cache.conv, cache.encoder.code_kv, cache.encoder.frame_kv, cache.encoder.conv)
     return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
 
 
 @pytest.mark.parametrize("seconds", [9.0, pytest.param(1.0, marks=pytest.mark.slow)])
 def test_a_long_turn_costs_the_same_for_each_chunk_and_keeps_what_was_planned(stage, seconds):
-    pasts, flops, flow, config = [], [], stage.model.flow, stage.spec.config.flow
+    caches, flops, flow, config = [], [], stage.model.flow, stage.spec.config.flow
 
-    def noting(rows):
-        pasts.append(rows[0][0])
-        if len(pasts) not in (5, 10):
-            return flow(rows)
+    def record(batch):
+        caches.append(batch[0][0])
+        if len(caches) not in (5, 10):
+            return flow(batch)
         with FlopCounterMode(display=False) as counter:
-            flowed = flow(rows)
-        flops.append((counter.get_total_flops(), pasts[-1].frames))
-        return flowed
+            results = flow(batch)
+        flops.append((counter.get_total_flops(), caches[-1].frames))
+        return results
 
-    with mock.patch.object(stage.model, "flow", mock.Mock(side_effect=noting, prime=flow.prime)):
+    with mock.patch.object(stage.model, "flow", mock.Mock(side_effect=record, prefill=flow.prefill)):
         stage.alone(codes(0, 7), codes(1, 225), voice=ReferenceAudio(hum(seconds)))
-    voice, *turn = map(held_bytes, pasts)
+    voice, *turn = map(held_bytes, caches)
     own = max(sum(size for place, size in held.items() if place not in voice) for held in turn)
     assert flops[0] == flops[1] and flops[0][1] == min(50 * seconds, 300) + 100
-    shares = sum(voice.values()) / code2wav_memory.voice_bytes(config), own / code2wav_memory.turn_bytes(config)
+    shares = sum(voice.values()) / voice_prompt_bytes(config), own / turn_bytes(config)
     # The plan also has room for a window that is partly trimmed away, and whole ones fit 6 s exactly.
     assert all((300 / 356 if seconds > 6 else 0) < share <= 1 for share in shares), shares
 
 
-def test_a_voice_is_primed_once_and_only_so_many_stay(folder, cpu):
-    stage, voices = Stage(folder, cpu, requests=2), [ReferenceAudio(hum(1, period)) for period in range(20, 24)]
-    with mock.patch.object(stage.model.flow, "prime", side_effect=stage.model.flow.prime) as prime:
+def test_a_voice_is_prefilled_once_and_only_so_many_stay(folder, cpu):
+    stage, voices = (
+        Code2WavDriver(folder, cpu, requests=2),
+        [ReferenceAudio(hum(1, period)) for period in range(20, 24)],
+    )
+    with mock.patch.object(stage.model.flow, "prefill", side_effect=stage.model.flow.prefill) as prefill:
         dummy_run(stage.runner, [stage.spec.warm_up_input()], SamplingParams(), 3)
-        assert prime.call_count == 1
+        assert prefill.call_count == 1
         stage.open("call")
         stage.unit("call", codes(0, 5))
         for voice in [*voices, ReferenceAudio(voices[-2].samples.copy()), FIRST]:
             stage.alone(codes(0, 1), voice=voice)
-            assert len(stage.model.primed) <= 3
-        assert prime.call_count == 5  # The open turn kept the default voice.
+            assert len(stage.model.voice_prompts._alive) <= 3
+        assert prefill.call_count == 5  # The open turn kept the default voice.
 
 
 def test_a_turn_waits_for_a_slot_so_that_the_plan_bounds_the_caches(folder, cpu):
-    stage = Stage(folder, cpu, requests=1)
+    stage = Code2WavDriver(folder, cpu, requests=1)
     for name in "ab":
         stage.open(name)
         stage.unit(name, codes(0, 5))
     stage.step(2)
-    assert (len(stage.sounds("a")), stage.sounds("b")) == (1, [])
+    assert (len(stage.chunks("a")), stage.chunks("b")) == (1, [])
     stage.runner.abort("a")
     stage.drain()
-    assert len(stage.sounds("b")) == 1
+    assert len(stage.chunks("b")) == 1
 
 
 @pytest.mark.parametrize(("quiet", "seconds", "first"), [(0, 1.03, 0), (1, 4, 0), (0, 9, 0), (2, 7, 49), (5, 3, 50)])
 def test_a_long_recording_is_cut_to_six_seconds_after_its_silence(stage, quiet, seconds, first):
     samples = np.concatenate([hum(quiet) / 1000, hum(seconds)])
     mel, count = torch.from_numpy(prompt_mel(samples, MEL)), -(-len(samples) // 960)
-    prompt = prompt_of(Voice(torch.arange(count), mel, torch.ones(192)), stage.spec.config.flow)
+    prompt = cut_prompt(VoiceFeatures(torch.arange(count), mel, torch.ones(192)), stage.spec.config.flow)
     assert prompt.tokens.tolist() == list(range(first, min(first + 150, count)))
     assert prompt.mel.equal(torch.cat([mel, mel[-1:]])[2 * first :][: 2 * len(prompt.tokens)])
 
 
 def test_codes_of_another_tokenizer_never_reach_the_device(stage):
     with pytest.raises(EngineError, match="does not belong to this flow"):
-        prompt_of(Voice(torch.tensor([6561]), torch.zeros(2, 80), torch.ones(192)), stage.spec.config.flow)
+        cut_prompt(VoiceFeatures(torch.tensor([6561]), torch.zeros(2, 80), torch.ones(192)), stage.spec.config.flow)
 
 
-def test_voices_are_found_by_name_and_hops_by_content(folder):
+def test_voices_are_found_by_name_and_stage_requests_by_content(folder):
     spec = spec_of(folder)
 
-    def hop(voice):
-        return spec.hop(2, voice, False, SamplingParams())
+    def request_for(voice):
+        return spec.stage_request(2, voice, False, SamplingParams())
 
-    assert spec.voices() == [FIRST, SECOND] and spec.find_voice(SECOND.upper()) == SECOND
-    assert hop("alloy") == hop("default") == hop(ReferenceAudio(spec.reference(FIRST).samples.copy())) != hop(SECOND)
-    assert len(spec.reference(FIRST).samples) == 1.2 * spec.reference_rate
+    assert spec.voices.names() == [FIRST, SECOND] and spec.voices.find(SECOND.upper()) == SECOND
+    assert (
+        request_for("alloy")
+        == request_for("default")
+        == request_for(ReferenceAudio(spec.voices.reference(FIRST).samples.copy()))
+        != request_for(SECOND)
+    )
+    assert len(spec.voices.reference(FIRST).samples) == 1.2 * spec.reference_rate
     for name in (SECOND, "a stored voice"):
-        spec.prefer(name)
-        assert spec.voices() == [SECOND, FIRST] and hop("alloy") == hop(SECOND)
+        spec.voices.set_default(name)
+        assert spec.voices.names() == [SECOND, FIRST] and request_for("alloy") == request_for(SECOND)
     with pytest.raises(InvalidRequestError, match=f"voice: no voice is named 'Ada'; use {SECOND} or {FIRST}"):
-        hop("Ada")
+        request_for("Ada")
 
 
-@pytest.mark.parametrize("name", [CONFIG_FILE, FLOW_FILE, HIFT_FILE, *NETWORKS, VOICE_FILES[FIRST]])
+@pytest.mark.parametrize("name", [CONFIG_FILE, FLOW_FILE, HIFT_FILE, *VOICE_ENCODER_FILES, VOICE_FILES[FIRST]])
 def test_a_damaged_or_missing_file_is_named(folder, tmp_path, cpu, name):
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / name).write_bytes((copy / name).read_bytes()[:200])
@@ -223,13 +248,15 @@ def test_only_needed_files_come_from_the_hub_and_no_weights_for_a_plan(folder, t
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda _, n, revision: str(commit / n) if n in fetched else None)
     spec = spec_of("makers/minicpm")
-    assert spec.weight_bytes(torch.float32) > 500 * MIB and spec.working_bytes(torch.float32, 4, 0) and spec.voices()
+    assert (
+        spec.weight_bytes(torch.float32) > 500 * MIB and spec.working_bytes(torch.float32, 4, 0) and spec.voices.names()
+    )
     assert fetched == {CONFIG_FILE}
     spec.download()
     assert fetched == {str(path.relative_to(commit)) for path in commit.rglob("*") if path.is_file()}
 
 
-def older(name):
+def legacy_name(name):
     name = name.replace("parametrizations.weight.original0", "weight_g")
     return name.replace("parametrizations.weight.original1", "weight_v")
 
@@ -249,17 +276,17 @@ def published(folder, tmp_path):
 
 @needs_real_layout
 @pytest.mark.parametrize(
-    ("prefix", "spelt"),
+    ("prefix", "rename"),
     [
         ("", str),
-        ("generator.", older),
-        pytest.param("", older, marks=pytest.mark.slow),
+        ("generator.", legacy_name),
+        pytest.param("", legacy_name, marks=pytest.mark.slow),
         pytest.param("generator.", str, marks=pytest.mark.slow),
     ],
 )
-def test_the_published_layout_loads_whole_and_takes_what_was_planned(published, prefix, spelt):
+def test_the_published_layout_loads_whole_and_takes_what_was_planned(published, prefix, rename):
     flow, hift = (json.loads((REAL / f"keys.{part}.derived.json").read_bytes()) for part in ("flow", "hift"))
-    hift = {prefix + spelt(name): shape for name, shape in hift.items()}
+    hift = {prefix + rename(name): shape for name, shape in hift.items()}
     write_hollow_state_dict(published / FLOW_FILE, flow)
     write_hollow_state_dict(published / HIFT_FILE, hift)
     spec, before = spec_of(published), meta_bytes()
@@ -268,7 +295,7 @@ def test_the_published_layout_loads_whole_and_takes_what_was_planned(published, 
     assert read == flow.keys() | hift.keys() and len(read) == 605 + 328
     held = meta_bytes() - before
     del model
-    assert held == pytest.approx(code2wav_memory.weight_bytes(spec.config), rel=0.002)
+    assert held == pytest.approx(device_weight_bytes(spec.config), rel=0.002)
 
 
 @needs_real_layout

@@ -11,11 +11,12 @@ import torch
 
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.minicpm_o.talker_spec import TalkerSpec
-from omnirt.models.minicpm_o.thinker_spec import ThinkerSpec
+from omnirt.models.minicpm_o.talker.spec import TalkerSpec
+from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.models.minicpm_o.tiny import stored_shapes
 from omnirt.parallel.group import Group
 from omnirt.pipelines.registry import Sources, open_pipeline
+from tests.support.minicpm_o_chats import trusted_tokens
 from tests.support.paths import DATA, SHARED
 from tests.support.server import WHISPER, Server, audio_part, word_errors
 from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
@@ -27,7 +28,7 @@ UNUSED = {"tts.model.embed_tokens.weight"} | {
 }
 
 
-def described(folder, tiny):
+def copy_without_weights(folder, tiny):
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
     return folder
 
@@ -35,7 +36,7 @@ def described(folder, tiny):
 def real_size(folder, tiny, shapes=SHAPES):
     if not CONFIG.exists():
         pytest.skip(f"the config is not at {CONFIG}")
-    shutil.copy(CONFIG, described(folder, tiny) / "config.json")
+    shutil.copy(CONFIG, copy_without_weights(folder, tiny) / "config.json")
     write_hollow_safetensors(folder / "model.safetensors", shapes)
     return Checkpoint(str(folder))
 
@@ -78,18 +79,18 @@ def test_missing_or_misshapen_weight_is_named(tmp_path, tiny_minicpm_o, name, sh
     ],
 )
 def test_another_release_or_a_wrong_config_is_refused_by_name(tmp_path, tiny_minicpm_o, change, cause):
-    path = described(tmp_path, tiny_minicpm_o) / "config.json"
+    path = copy_without_weights(tmp_path, tiny_minicpm_o) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ConfigError, match=cause):
         open_pipeline(Sources(str(tmp_path)))
 
 
 def test_code_that_comes_with_the_checkpoint_is_not_run_and_unknown_keys_do_no_harm(tmp_path, tiny_minicpm_o):
-    path = described(tmp_path, tiny_minicpm_o) / "config.json"
+    path = copy_without_weights(tmp_path, tiny_minicpm_o) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4.5, "slice_config": {}}), "utf-8-sig")
     for name in ("configuration_minicpmo.py", "tokenization_minicpmo_fast.py"):
         (tmp_path / name).write_text("raise SystemExit")
-    assert open_pipeline(Sources(str(tmp_path))).stages[0].tokens("<unk><|listen|>") == [128244, 151705]
+    assert trusted_tokens(open_pipeline(Sources(str(tmp_path))).stages[0], "<unk><|listen|>") == [128244, 151705]
 
 
 @pytest.mark.slow
@@ -101,10 +102,12 @@ def test_real_weights_speak_what_whisper_and_they_themselves_hear():
     with Server(folder, "--init-timeout", 3000, device="auto", ready_s=3000) as omni, Server(WHISPER) as whisper:
         speech = omni.say(text, "default")
         assert word_errors(text, whisper.hear(speech).text) <= 0.25
-        asked = [{"type": "text", "text": "Please repeat the following speech in the appropriate language."}]
+        question = [{"type": "text", "text": "Please repeat the following speech in the appropriate language."}]
         audio = {"voice": "default", "format": "wav"}
-        spoken = (
-            omni.chat([*asked, audio_part(speech)], modalities=["text", "audio"], audio=audio).choices[0].message.audio
+        reply = (
+            omni.chat([*question, audio_part(speech)], modalities=["text", "audio"], audio=audio)
+            .choices[0]
+            .message.audio
         )
-        assert word_errors(text, spoken.transcript) <= 0.25
-        assert word_errors(text, whisper.hear(base64.b64decode(spoken.data)).text) <= 0.25
+        assert word_errors(text, reply.transcript) <= 0.25
+        assert word_errors(text, whisper.hear(base64.b64decode(reply.data)).text) <= 0.25

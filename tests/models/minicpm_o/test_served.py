@@ -31,13 +31,13 @@ def ask(server, content, voice="alloy", codes=CODES, extra=(), **options):
     return server.chat(content, audio={"voice": voice, "format": "pcm16"}, extra_body=extra, **options)
 
 
-def sound(reply):
+def audio_of(reply):
     return np.frombuffer(base64.b64decode(reply.choices[0].message.audio.data), "<i2").astype(int)
 
 
 def assert_same(reply, expected):
     assert reply.choices[0].message.content == expected.choices[0].message.content
-    assert len(sound(reply)) == 960 * (3 + CODES) and np.abs(sound(reply) - sound(expected)).max() <= 8
+    assert len(audio_of(reply)) == 960 * (3 + CODES) and np.abs(audio_of(reply) - audio_of(expected)).max() <= 8
 
 
 @pytest.fixture(scope="module")
@@ -49,38 +49,38 @@ def test_each_kind_of_input_is_answered_aloud_and_the_same_among_others(minicpm,
     with ThreadPoolExecutor(len(CONTENTS)) as pool:
         for kind, reply in zip(CONTENTS, pool.map(lambda each: ask(minicpm, each), CONTENTS.values()), strict=True):
             assert_same(reply, alone[kind])
-    assert len({sound(reply).tobytes() for reply in alone.values()}) == len(CONTENTS)
-    rows = {kind: reply.usage.prompt_tokens - alone["text"].usage.prompt_tokens for kind, reply in alone.items()}
-    assert rows["audio"] == 2 + 25 + 1 and (rows["image"] - 3 - 1) % 66 == 0
+    assert len({audio_of(reply).tobytes() for reply in alone.values()}) == len(CONTENTS)
+    tokens = {kind: reply.usage.prompt_tokens - alone["text"].usage.prompt_tokens for kind, reply in alone.items()}
+    assert tokens["audio"] == 2 + 25 + 1 and (tokens["image"] - 3 - 1) % 66 == 0
 
 
-def test_stream_gives_the_whole_replys_sound_and_text_alone_needs_no_voice(minicpm, alone):
+def test_stream_gives_the_whole_replys_audio_and_text_alone_needs_no_voice(minicpm, alone):
     chunks = [chunk.choices[0] for chunk in ask(minicpm, CONTENTS["audio"], stream=True)]
-    pieces = [data for choice in chunks if (data := choice.delta.to_dict().get("audio", {}).get("data"))]
-    streamed = np.frombuffer(b"".join(map(base64.b64decode, pieces)), "<i2")
-    assert np.abs(streamed - sound(alone["audio"])).max() <= 8
+    chunks_b64 = [data for choice in chunks if (data := choice.delta.to_dict().get("audio", {}).get("data"))]
+    streamed = np.frombuffer(b"".join(map(base64.b64decode, chunks_b64)), "<i2")
+    assert np.abs(streamed - audio_of(alone["audio"])).max() <= 8
     assert [choice.finish_reason for choice in chunks if choice.finish_reason] == ["length"]
-    written = ask(minicpm, CONTENTS["audio"], modalities=["text"])
-    assert len(written.choices[0].message.content.split()) == 3 and len(written.metrics["stages"]) == 1
+    text_only = ask(minicpm, CONTENTS["audio"], modalities=["text"])
+    assert len(text_only.choices[0].message.content.split()) == 3 and len(text_only.metrics["stages"]) == 1
 
 
-def test_answer_with_nothing_to_say_has_no_sound(minicpm, alone):
+def test_answer_with_nothing_to_say_has_no_audio(minicpm, alone):
     first = alone["text"].choices[0].message.content.split()[0]
     reply = ask(minicpm, CONTENTS["text"], stop=[first])
-    assert (reply.choices[0].finish_reason, len(sound(reply))) == ("stop", 0)
+    assert (reply.choices[0].finish_reason, len(audio_of(reply))) == ("stop", 0)
 
 
-def test_text_is_read_in_an_own_a_brought_or_a_stored_voice_with_no_transcript(minicpm):
-    def said(text, voice, **more):
+def test_text_is_read_in_an_own_an_inline_or_a_stored_voice_with_no_transcript(minicpm):
+    def speak(text, voice, **more):
         options = {"model": "any", "response_format": "pcm", "extra_body": {"seed": 1, "max_new_tokens": 5, **more}}
         return minicpm.client.audio.speech.create(input=text, voice=voice, **options).content
 
-    default, brought = said("Hello", "alloy"), said("Hello", "alloy", ref_audio=REFERENCE)
-    assert default and len({default, brought, said("Hello", "system_ref_audio"), said("Goodbye", "alloy")}) == 4
+    default, inline = speak("Hello", "alloy"), speak("Hello", "alloy", ref_audio=REFERENCE)
+    assert default and len({default, inline, speak("Hello", "system_ref_audio"), speak("Goodbye", "alloy")}) == 4
     minicpm.http.post("/v1/audio/voices", data={"name": "Ada"}, files={"audio_sample": RECORDING}).raise_for_status()
     assert minicpm.http.get("/v1/audio/voices").json()["voices"] == ["HT_ref_audio", "system_ref_audio", "Ada"]
-    stored = said("Hello", "ada")
-    assert np.abs(np.frombuffer(stored, "<i2").astype(int) - np.frombuffer(brought, "<i2")).max() <= 8
+    stored = speak("Hello", "ada")
+    assert np.abs(np.frombuffer(stored, "<i2").astype(int) - np.frombuffer(inline, "<i2")).max() <= 8
     assert_same(ask(minicpm, "Hello", extra={"ref_audio": REFERENCE}), ask(minicpm, "Hello", "ada"))
     minicpm.http.delete("/v1/audio/voices/ada").raise_for_status()
 
@@ -106,7 +106,7 @@ def test_caller_who_leaves_frees_every_stage_and_harms_nobody(minicpm, alone):
 
 
 @pytest.mark.slow
-def test_split_thinker_and_a_talker_elsewhere_give_the_same(tiny_minicpm_o, alone):
+def test_tensor_parallel_thinker_and_a_talker_elsewhere_give_the_same(tiny_minicpm_o, alone):
     placed = '{"0": {"tensor_parallel_size": 2, "devices": "0,1"}, "1": {"devices": "1"}, "2": {"devices": "1"}}'
     with Server(tiny_minicpm_o, "--dtype", "float32", "--stage-overrides", placed) as spread:
         for kind, content in CONTENTS.items():

@@ -21,10 +21,10 @@ def test_new_turn_frees_the_talker_once_and_drops_its_output(on_device, in_fligh
     minicpm_o_duplex.assert_new_turn_replaces_the_talkers(*on_device, in_flight)
 
 
-def test_four_calls_equal_each_alone(on_device):
-    minicpm_o_duplex.assert_four_calls_equal_each_alone(*on_device, units=3)
+def test_four_sessions_equal_each_alone(on_device):
+    minicpm_o_duplex.assert_four_sessions_equal_each_alone(*on_device, units=3)
 
 
 @pytest.mark.parametrize("kind", ["sampled", "greedy"])
-def test_call_is_the_makers(on_device, kind):
-    minicpm_o_duplex.assert_call_is_the_makers(*on_device, kind, graphs=kind == "greedy")
+def test_session_matches_the_reference(on_device, kind):
+    minicpm_o_duplex.assert_session_matches_the_reference(*on_device, kind, graphs=kind == "greedy")

@@ -6,18 +6,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def mouth(platform, tiny_minicpm_o):
-    return minicpm_o_talker.Mouth(tiny_minicpm_o, platform)
+def talker(platform, tiny_minicpm_o):
+    return minicpm_o_talker.LoadedTalker(tiny_minicpm_o, platform)
 
 
-def test_greedy_batch_speaks_as_the_makers_do(mouth):
-    minicpm_o_talker.assert_batch_speaks_as_the_makers_do(mouth)
+def test_greedy_batch_matches_the_reference(talker):
+    minicpm_o_talker.assert_batch_matches_the_reference(talker)
 
 
 @pytest.mark.parametrize("moment", minicpm_o_talker.MOMENTS)
-def test_new_turn_frees_the_old_one_once_and_drops_its_output(mouth, moment):
-    minicpm_o_talker.assert_new_turn_replaces_the_old(mouth, moment)
+def test_new_turn_frees_the_old_one_once_and_drops_its_output(talker, moment):
+    minicpm_o_talker.assert_new_turn_replaces_the_old(talker, moment)
 
 
-def test_full_context_ends_a_call_unless_it_may_roll_over(mouth):
-    minicpm_o_talker.assert_rollover_is_a_policy(mouth)
+def test_full_context_ends_a_session_unless_it_may_roll_over(talker):
+    minicpm_o_talker.assert_rollover_is_a_policy(talker)

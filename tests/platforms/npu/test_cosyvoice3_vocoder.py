@@ -1,10 +1,10 @@
 import pytest
 
-from omnirt.models.cosyvoice3.tiny_vocoder import write_vocoder
+from omnirt.models.cosyvoice3.vocoder.tiny import write_vocoder
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.emulation import npu
 from tests.support import cosyvoice3_vocoder
-from tests.support.cosyvoice3_vocoder import Stage, piece
+from tests.support.cosyvoice3_vocoder import VocoderDriver, piece
 
 
 @pytest.fixture(scope="module")
@@ -14,16 +14,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    return Stage(folder, load_platform("cpu"))
+    return VocoderDriver(folder, load_platform("cpu"))
 
 
 @pytest.fixture(scope="module")
 def stage(folder, platform):
-    return Stage(folder, platform)
+    return VocoderDriver(folder, platform)
 
 
-def test_flow_and_hift_match_the_makers(tmp_path, platform):
-    cosyvoice3_vocoder.assert_matches_the_makers(tmp_path, platform)
+def test_flow_and_hift_match_the_reference(tmp_path, platform):
+    cosyvoice3_vocoder.assert_matches_the_reference(tmp_path, platform)
 
 
 def test_a_streamed_batch_matches_the_cpu(stage, reference):
@@ -32,11 +32,11 @@ def test_a_streamed_batch_matches_the_cpu(stage, reference):
 
 @pytest.mark.parametrize("dtype", cosyvoice3_vocoder.MEL_BOUNDS)
 def test_half_precision_stays_close(folder, platform, reference, dtype):
-    cosyvoice3_vocoder.assert_half_precision_stays_close(Stage(folder, platform, dtype), reference)
+    cosyvoice3_vocoder.assert_half_precision_stays_close(VocoderDriver(folder, platform, dtype), reference)
 
 
 @pytest.mark.skipif(not npu.installed(), reason="the emulator counts the waits")
-def test_a_step_waits_for_the_mel_and_for_the_sound_only(stage):
+def test_a_step_waits_for_the_mel_and_for_the_audio_only(stage):
     for seed in range(3):
         stage.say(str(seed), piece(seed, 5, 3 + seed))
     npu.waits.clear()

@@ -5,28 +5,28 @@ from tests.support import minicpm_o_talker
 
 
 @pytest.fixture(scope="module")
-def mouth(platform, tiny_minicpm_o):
-    return minicpm_o_talker.Mouth(tiny_minicpm_o, platform)
+def talker(platform, tiny_minicpm_o):
+    return minicpm_o_talker.LoadedTalker(tiny_minicpm_o, platform)
 
 
-def test_greedy_batch_speaks_as_the_makers_do(mouth):
-    minicpm_o_talker.assert_batch_speaks_as_the_makers_do(mouth)
+def test_greedy_batch_matches_the_reference(talker):
+    minicpm_o_talker.assert_batch_matches_the_reference(talker)
 
 
 @pytest.mark.parametrize("moment", minicpm_o_talker.MOMENTS)
-def test_new_turn_frees_the_old_one_once_and_drops_its_output(mouth, moment):
-    minicpm_o_talker.assert_new_turn_replaces_the_old(mouth, moment)
+def test_new_turn_frees_the_old_one_once_and_drops_its_output(talker, moment):
+    minicpm_o_talker.assert_new_turn_replaces_the_old(talker, moment)
 
 
-def test_full_context_ends_a_call_unless_it_may_roll_over(mouth):
-    minicpm_o_talker.assert_rollover_is_a_policy(mouth)
+def test_full_context_ends_a_session_unless_it_may_roll_over(talker):
+    minicpm_o_talker.assert_rollover_is_a_policy(talker)
 
 
 @pytest.mark.skipif(not npu.installed(), reason="only the emulator counts waits")
-def test_step_waits_only_for_its_results(mouth):
-    stage = mouth.stage()
+def test_step_waits_only_for_its_results(talker):
+    stage = talker.stage()
     for run in "ab":  # In the second, nothing is left to set up.
         npu.waits.clear()
         stage.open(run, max_tokens=3, min_tokens=3)
-        stage.hear_out(run, minicpm_o_talker.answer(0, 2))
+        stage.feed_and_drain(run, minicpm_o_talker.answer(0, 2))
     assert len(stage.codes("b")) == 3 and set(npu.waits) == {"event"}

@@ -1,8 +1,8 @@
-"""The makers' YAML files. Their tags name Python objects to construct; here only the values are read."""
+"""The sizes of HiFT and of the mel, and a reader for HyperPyYAML configs that constructs no Python object."""
 
 import math
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 import yaml
@@ -27,11 +27,16 @@ class StftConfig(Struct, frozen=True):
     hop_len: Size
 
 
-class PitchConfig(Struct, frozen=True):
+class F0Config(Struct, frozen=True):
     cond_channels: Size
 
 
-class HiftConfig(Struct, frozen=True):
+class HiFTConfig(Struct, frozen=True):
+    """HiFT as in CosyVoice2, whose convolutions look both ways. CosyVoice3 subclasses it for the causal kind."""
+
+    causal: ClassVar[bool] = False
+    f0_kernels: ClassVar[tuple[int, ...]] = (3,) * 5
+
     in_channels: Size
     base_channels: Size
     nb_harmonics: Count
@@ -48,7 +53,7 @@ class HiftConfig(Struct, frozen=True):
     source_resblock_dilation_sizes: tuple[Sizes, ...]
     lrelu_slope: Amount
     audio_limit: Amount
-    f0_predictor: PitchConfig
+    f0_predictor: F0Config
 
     def __post_init__(self) -> None:
         for name, other in (
@@ -61,12 +66,16 @@ class HiftConfig(Struct, frozen=True):
                 raise ValueError(f"{name} must be as long as {other}")
 
     @property
+    def conv_pre_kernel(self) -> int:
+        return 7
+
+    @property
     def frame_samples(self) -> int:
         return math.prod(self.upsample_rates) * self.istft_params.hop_len
 
 
 class MelConfig(Struct, frozen=True):
-    """Of a reference recording."""
+    """The mel spectrogram of a reference recording."""
 
     n_fft: Size
     num_mels: Size
@@ -78,6 +87,7 @@ class MelConfig(Struct, frozen=True):
 
 
 def read_yaml(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT:
+    """Read the entries that `kind` names. Tags such as `!new:` are ignored, and `!ref` is resolved."""
     where = f"{file} of {checkpoint.source}"
     try:
         document = yaml.load(checkpoint.file(file).read_bytes(), yaml.BaseLoader)
@@ -92,22 +102,22 @@ def read_yaml(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT
         raise ConfigError(f"{where}: {error}") from error
 
 
-def _resolve(value: Any, document: dict[str, Any], within: tuple[str, ...]) -> Any:
+def _resolve(value: Any, document: dict[str, Any], resolving: tuple[str, ...]) -> Any:
     """Replace each `<name>` with that entry of the document, and multiply products out."""
 
-    def entry(reference: re.Match[str]) -> Any:
+    def look_up(reference: re.Match[str]) -> Any:
         name = reference[1]
         if name not in document:
             raise ValueError(f"<{name}> is not defined")
-        if name in within:
+        if name in resolving:
             raise ValueError(f"<{name}> refers to itself")
-        return _resolve(document[name], document, (*within, name))
+        return _resolve(document[name], document, (*resolving, name))
 
     if isinstance(value, dict):
-        return {key: _resolve(part, document, within) for key, part in value.items()}
+        return {key: _resolve(part, document, resolving) for key, part in value.items()}
     if isinstance(value, list):
-        return [_resolve(part, document, within) for part in value]
+        return [_resolve(part, document, resolving) for part in value]
     if whole := _REFERENCE.fullmatch(value):
-        return entry(whole)
-    text = _REFERENCE.sub(lambda reference: str(entry(reference)), value)
+        return look_up(whole)
+    text = _REFERENCE.sub(lambda reference: str(look_up(reference)), value)
     return math.prod(map(int, text.split("*"))) if _PRODUCT.fullmatch(text) else text

@@ -8,19 +8,19 @@ from omnirt.models.common.token2wav.config import MelConfig
 
 Floats = NDArray[np.float32]
 
-HEARING_RATE = 16000
+ENCODER_RATE = 16000
 
 
 def whisper_mel(samples: Floats) -> Floats:
-    """What the speech tokenizer takes, [128, frames], from `HEARING_RATE`. It is not padded to 30 s."""
-    filters = mel_filter_bank(201, 128, 0, HEARING_RATE / 2, HEARING_RATE, "slaney", "slaney")
+    """The speech tokenizer's input, [128, frames], from samples at `ENCODER_RATE`. It is not padded to 30 s."""
+    filters = mel_filter_bank(201, 128, 0, ENCODER_RATE / 2, ENCODER_RATE, "slaney", "slaney")
     mel = spectrogram(samples, window_function(400), 400, 160, power=2, mel_filters=filters, log_mel="log10")[:, :-1]
     return np.ascontiguousarray((np.maximum(mel, mel.max() - 8) + 4) / 4, np.float32)
 
 
 def kaldi_fbank(samples: Floats) -> Floats:
-    """What the speaker encoder takes, [frames, 80], from `HEARING_RATE`."""
-    filters = mel_filter_bank(257, 80, 20, HEARING_RATE / 2, HEARING_RATE, None, "kaldi", True)
+    """The speaker encoder's input, [frames, 80], from samples at `ENCODER_RATE`."""
+    filters = mel_filter_bank(257, 80, 20, ENCODER_RATE / 2, ENCODER_RATE, None, "kaldi", True)
     fbank = spectrogram(
         samples,
         window_function(400, "povey", periodic=False),
@@ -39,7 +39,7 @@ def kaldi_fbank(samples: Floats) -> Floats:
 
 
 def prompt_mel(samples: Floats, config: MelConfig) -> Floats:
-    """What the flow continues, [frames, bins]."""
+    """The mel prompt that the flow continues, [frames, bins]."""
     size, hop, rate = config.n_fft, config.hop_size, config.sampling_rate
     top = config.fmax or rate / 2
     filters = mel_filter_bank(1 + size // 2, config.num_mels, config.fmin, top, rate, "slaney", "slaney")

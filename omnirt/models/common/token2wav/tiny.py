@@ -1,10 +1,33 @@
-"""A tiny speech tokenizer and speaker encoder, with the inputs and outputs of the published ones."""
+"""The parts of a tiny checkpoint that both families share: the voice encoder's ONNX models, and HiFT's config."""
 
 from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 from onnx import numpy_helper, parser
+from torch import Tensor
+
+from omnirt.models.common.token2wav.weights import GAIN
+
+# The entries under `hift:`. The tiny checkpoint's sizes go in the braces.
+HIFT_YAML = """\
+  in_channels: 80
+  base_channels: {hift_channels}
+  nb_harmonics: 8
+  nsf_alpha: 0.1
+  nsf_sigma: 0.003
+  nsf_voiced_threshold: 10
+  upsample_rates: [8, 5, 3]
+  upsample_kernel_sizes: [16, 11, 7]
+  istft_params: {{n_fft: 16, hop_len: 4}}
+  resblock_kernel_sizes: {kernels}
+  resblock_dilation_sizes: {block_dilations}
+  source_resblock_kernel_sizes: {source_kernels}
+  source_resblock_dilation_sizes: [{dilations}, {dilations}, {dilations}]
+  lrelu_slope: 0.1
+  audio_limit: 0.99
+"""
 
 # A token is 8 digits in base 3, for every 4 frames.
 _SPEECH_TOKENIZER = """
@@ -31,14 +54,25 @@ encoder (float[1, F, 80] input) => (float[1, 192] output)
 """
 
 
-def write_front_end(tokenizer: Path, encoder: Path, seed: int) -> None:
+def tune_hift(weights: dict[str, Tensor], f0_gain: float, output_gain: float) -> None:
+    """Scale random weights so that frames are both voiced and unvoiced, and the audio is neither silent nor clipped."""
+    classifier = weights["f0_predictor.classifier.weight"]
+    classifier.copy_(f0_gain * torch.nn.functional.normalize(classifier - classifier.mean()))
+    weights[f"conv_post.{GAIN}"] *= output_gain
+    for name, weight in weights.items():
+        if name.startswith("source_downs.") and name.endswith(".weight"):
+            weight *= 3
+
+
+def write_voice_encoder(tokenizer: Path, encoder: Path, seed: int) -> None:
+    """Write a speech tokenizer and a speaker encoder with the inputs and outputs of the published ones."""
     random = np.random.default_rng(seed)
-    _write_network(tokenizer, _SPEECH_TOKENIZER, kernel=random.normal(0, 0.2, (8, 128, 5)))
+    _write_onnx(tokenizer, _SPEECH_TOKENIZER, kernel=random.normal(0, 0.2, (8, 128, 5)))
     inner, outer = random.normal(0, 0.05, (80, 32)), random.normal(0, 1, (32, 192))
-    _write_network(encoder, _SPEAKER_ENCODER, inner=inner, outer=outer - outer.mean(0))
+    _write_onnx(encoder, _SPEAKER_ENCODER, inner=inner, outer=outer - outer.mean(0))
 
 
-def _write_network(path: Path, graph: str, **weights: np.ndarray) -> None:
+def _write_onnx(path: Path, graph: str, **weights: np.ndarray) -> None:
     model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]>{graph}')
     model.graph.initializer.extend(numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items())
     onnx.save(model, path)
