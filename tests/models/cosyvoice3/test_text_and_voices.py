@@ -18,7 +18,7 @@ from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav import features, voices
-from omnirt.models.common.token2wav.voice_encoder import VoiceEncoder
+from omnirt.models.common.token2wav.features import VoiceEncoder
 from omnirt.models.cosyvoice3.config import read_config
 from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
 from omnirt.models.cosyvoice3.talker.text import ADDED_TOKENS, TextFrontend

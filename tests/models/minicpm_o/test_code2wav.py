@@ -20,8 +20,10 @@ from omnirt.models.minicpm_o.code2wav.config import (
     MEL,
     VOICE_ENCODER_FILES,
     VOICE_FILES,
+    device_weight_bytes,
+    turn_bytes,
+    voice_prompt_bytes,
 )
-from omnirt.models.minicpm_o.code2wav.spec import device_weight_bytes, turn_bytes, voice_prompt_bytes
 from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
 from omnirt.models.minicpm_o.code2wav.voices import cut_prompt
 from omnirt.platforms.discovery import load_platform

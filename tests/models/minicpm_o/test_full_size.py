@@ -4,41 +4,24 @@ import base64
 import json
 import math
 import os
-import shutil
 
 import pytest
 import torch
 
 from omnirt.errors import ConfigError
-from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.minicpm_o.talker.spec import TalkerSpec
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.models.minicpm_o.tiny import stored_shapes
 from omnirt.parallel.group import Group
 from omnirt.pipelines.registry import Sources, open_pipeline
 from tests.support.minicpm_o_chats import trusted_tokens
-from tests.support.paths import DATA, SHARED
+from tests.support.minicpm_o_full_size import CONFIG, SHAPES, copy_without_weights, real_size
 from tests.support.server import WHISPER, Server, audio_part, word_errors
-from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+from tests.support.sparse_checkpoints import MetaPlatform, weights_read
 
-CONFIG = SHARED / "models/minicpm-o-4.5/config.reconstructed.json"
-SHAPES = listed_shapes(DATA / "minicpm_o/keys.model.tsv")
 UNUSED = {"tts.model.embed_tokens.weight"} | {
     f"tts.projector_spk.linear{n}.{part}" for n in (1, 2) for part in ("weight", "bias")
 }
-
-
-def copy_without_weights(folder, tiny):
-    shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
-    return folder
-
-
-def real_size(folder, tiny, shapes=SHAPES):
-    if not CONFIG.exists():
-        pytest.skip(f"the config is not at {CONFIG}")
-    shutil.copy(CONFIG, copy_without_weights(folder, tiny) / "config.json")
-    write_hollow_safetensors(folder / "model.safetensors", shapes)
-    return Checkpoint(str(folder))
 
 
 def test_every_weight_but_five_is_read_and_has_the_shape_expected(tmp_path, tiny_minicpm_o):

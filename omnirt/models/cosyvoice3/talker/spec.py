@@ -73,7 +73,7 @@ class TalkerSpec(StageSpec):
         self.text_frontend  # noqa: B018
 
     def load(self, platform: Platform, dtype: torch.dtype) -> Talker:
-        from omnirt.models.common.token2wav.voice_encoder import VoiceEncoder
+        from omnirt.models.common.token2wav.features import VoiceEncoder
 
         load_normalizers()  # for `SentenceInputProcessor`
         weights, width = Weights(self.checkpoint, platform, dtype, _WEIGHTS), self._qwen_config.hidden_size

@@ -169,7 +169,7 @@ def _is_speakable(text: str) -> bool:
 
 
 def _strip_template(text: str, param: str) -> str:
-    """Remove the system prompt that the makers' examples write around a text; `build_prompt` adds it."""
+    """Remove the system prompt that the model card's examples put around a text; `build_prompt` adds it."""
     text = text.removeprefix("\ufeff").strip()
     if param == "instructions":
         text = text.removeprefix(_SYSTEM).removesuffix(END_OF_PROMPT)

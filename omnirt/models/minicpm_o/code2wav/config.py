@@ -1,21 +1,15 @@
-"""Code2wav's sizes, from `flow.yaml` or fixed by the reference code, and the shapes of the flow's weights."""
+"""Code2wav's sizes, and what follows from them: the shapes of its weights, and its peak memory."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.config import (
-    Amount,
-    F0Config,
-    HiFTConfig,
-    MelConfig,
-    Size,
-    StftConfig,
-    read_yaml,
-)
-from omnirt.models.common.token2wav.flow import DIT, TIME_FEATURES
-from omnirt.models.common.token2wav.weights import Shapes, layer_shapes
+from omnirt.models.common.token2wav.config import Amount, F0Config, HiFTConfig, MelConfig, Size, StftConfig, read_yaml
+from omnirt.models.common.token2wav.flow import DIT, MASK_ALIGNMENT, STEPS, TIME_FEATURES, round_up
+from omnirt.models.common.token2wav.hift import activation_bytes
+from omnirt.models.common.token2wav.weights import Shapes, hift_shapes, layer_shapes
 
 _FOLDER = "assets/token2wav/"
 CONFIG_FILE, FLOW_FILE, HIFT_FILE = (_FOLDER + name for name in ("flow.yaml", "flow.pt", "hift.pt"))
@@ -30,12 +24,14 @@ CODE_FRAMES = 2  # mel frames for each code
 LOOK_AHEAD = 3  # codes at the end of a window, which the next one speaks
 WINDOW = 25 + LOOK_AHEAD
 MIN_NEW_CODES = 5  # in a window that is not the last
+OVERLAP = 8  # frames that HiFT repeats of the previous window
 CONV_CACHE = 2  # the earlier positions that a causal convolution reads
 VOICE_CODES = 150  # The flow continues at most 6 s of a recording, since its caches grow with that.
 EXTRA_FRAMES = 100  # that the caches keep, beyond the voice's length
 VOICE_FRAMES, WINDOW_FRAMES = CODE_FRAMES * VOICE_CODES, CODE_FRAMES * WINDOW
 MAX_FRAMES = VOICE_FRAMES + EXTRA_FRAMES + WINDOW_FRAMES  # that attention ever sees
 
+_FLOAT_BYTES = 4
 _PUBLISHED_HIFT = HiFTConfig(
     in_channels=MEL.num_mels,
     base_channels=512,
@@ -163,3 +159,50 @@ def _dit_shapes(config: DiTConfig, bins: int) -> Shapes:
         shapes |= layer_shapes(f"{block}.mlp.fc1", int(width * config.mlp_ratio), width)
         shapes |= layer_shapes(f"{block}.mlp.fc2", width, int(width * config.mlp_ratio))
     return shapes
+
+
+def device_weight_bytes(config: Code2WavConfig) -> int:
+    """The memory that stays allocated. Of the layers that see only times or distances, only the results are kept."""
+    total = sum(map(math.prod, hift_shapes(config.hift).values()))
+    for name, shape in flow_shapes(config.flow).items():
+        if "adaLN" in name:
+            total += STEPS * shape[0] * name.endswith("bias")
+        elif "linear_pos" in name:
+            total += 2 * MAX_FRAMES * shape[0]
+        elif "t_embedder" not in name:
+            total += math.prod(shape)
+    return _FLOAT_BYTES * total
+
+
+def voice_prompt_bytes(config: FlowConfig) -> int:
+    return _cache_bytes(config, VOICE_FRAMES, VOICE_FRAMES)
+
+
+def turn_bytes(config: FlowConfig) -> int:
+    """A turn's cache, beside the voice's that it shares. A window that is partly trimmed stays allocated whole."""
+    return _cache_bytes(config, VOICE_FRAMES + WINDOW_FRAMES, VOICE_FRAMES + EXTRA_FRAMES)
+
+
+def step_bytes(config: Code2WavConfig, batch: int) -> int:
+    flow = config.flow
+    # The conformer's KV is copied to be padded, and again to be trimmed.
+    new_cache = _cache_bytes(flow, WINDOW_FRAMES, 3 * MAX_FRAMES)
+    peak = max(
+        activation_bytes(config.hift, OVERLAP + WINDOW_FRAMES), _dit_forward_bytes(flow, WINDOW_FRAMES, MAX_FRAMES)
+    )
+    return max(batch * (new_cache + peak), _dit_forward_bytes(flow, VOICE_FRAMES, VOICE_FRAMES))
+
+
+def _cache_bytes(config: FlowConfig, dit_frames: int, encoder_frames: int) -> int:
+    dit, encoder = config.decoder.estimator, config.encoder
+    dit_cache = STEPS * 2 * dit.depth * 2 * (dit_frames * dit.num_heads * dit.head_dim + CONV_CACHE * dit.hidden_size)
+    kv = encoder.num_blocks * encoder_frames // CODE_FRAMES + encoder.num_up_blocks * encoder_frames + CONV_CACHE
+    return _FLOAT_BYTES * (dit_cache + kv * 2 * encoder.output_size)
+
+
+def _dit_forward_bytes(config: FlowConfig, frames: int, keys: int) -> int:
+    """One sequence at one step: its KV, its convolutions' inputs twice, a block's activations, and its scores."""
+    dit, keys = config.decoder.estimator, round_up(keys, MASK_ALIGNMENT)
+    kv = 2 * dit.depth * keys * dit.num_heads * dit.head_dim
+    activations = (frames + CONV_CACHE) * dit.hidden_size * (4 * dit.depth + 10 + 2 * math.ceil(dit.mlp_ratio))
+    return _FLOAT_BYTES * 2 * (kv + activations + 3 * dit.num_heads * frames * keys)

@@ -1,19 +1,32 @@
 """The flow: windows of codes to mel frames, each of which continues a voice and the windows before it.
 
-A `FlowCache` is never written to. So all turns in one voice start from the same tensors, and a failed step leaves its
-requests as they were.
+A conformer encodes the codes, and a DiT denoises the frames; time is the second axis in both. A `FlowCache` is never
+written to, so all turns in one voice start from the same tensors, and a failed step leaves its requests as they were.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from omnirt.loader.weights import Weights
-from omnirt.models.common.token2wav.flow import MASK_ALIGNMENT, STEPS, round_up, solve_euler
+from omnirt.models.common.token2wav.flow import (
+    DIT,
+    MASK_ALIGNMENT,
+    STEPS,
+    TIME_FEATURES,
+    TIMESTEPS,
+    ada_norm,
+    embed_timesteps,
+    precompute_modulations,
+    round_up,
+    solve_euler,
+)
 from omnirt.models.common.token2wav.voices import VoiceFeatures
 from omnirt.models.minicpm_o.code2wav.config import (
     CODE_FRAMES,
@@ -22,9 +35,11 @@ from omnirt.models.minicpm_o.code2wav.config import (
     LOOK_AHEAD,
     MAX_FRAMES,
     SILENCE,
+    DiTConfig,
     FlowConfig,
 )
-from omnirt.models.minicpm_o.code2wav.networks import ConformerCache, StreamingDiT, UpsampleConformer, key_mask
+
+_CONFORMER_EPS = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +48,7 @@ class FlowCache:
 
     speaker: Tensor  # [bins]
     voice_frames: int
-    encoder: ConformerCache
+    encoder: "_ConformerCache"
     kv: tuple[Tensor, ...]  # the DiT's, newest window first; each is [steps, 2 * depth, frames, 2 * inner]
     conv: Tensor  # [steps, 2 * depth, CONV_CACHE, 2, width]
 
@@ -61,8 +76,8 @@ class Flow:
     def __init__(self, config: FlowConfig, weights: Weights) -> None:
         self._config, self._platform = config, weights.platform
         self._speaker = weights.linear("spk_embed_affine_layer")
-        self._encoder = UpsampleConformer(config, weights)
-        self._dit = StreamingDiT(config.decoder.estimator, weights)
+        self._encoder = _UpsampleConformer(config, weights)
+        self._dit = _StreamingDiT(config.decoder.estimator, weights)
         # The checkpoint does not hold the noise: the reference code samples it once in each process.
         noise = np.random.default_rng(0).standard_normal((MAX_FRAMES, config.output_size), np.float32)
         self._noise = torch.from_numpy(noise).to(self._platform.device)
@@ -99,7 +114,7 @@ class Flow:
         batch, frames, _ = conditions.shape
         layers, width = 2 * dit.depth, 2 * dit.num_heads * dit.head_dim
         keys = round_up(frames + max(cache.frames for cache in caches), MASK_ALIGNMENT)
-        mask = key_mask([(0, frames + cache.frames) for cache in caches], keys)
+        mask = _key_mask([(0, frames + cache.frames) for cache in caches], keys)
         # Each sequence's keys are room for the new frames, then its cache, then padding.
         zeros, kv_parts = conditions.new_zeros(()).expand(STEPS, layers, keys, width), []
         for row_mask, cache, length in zip(mask, caches, lengths, strict=True):
@@ -123,3 +138,209 @@ class Flow:
         noise = torch.stack([self._noise[cache.frames : cache.frames + frames] for cache in caches])
         mels = solve_euler(velocities, noise, self._config.decoder.inference_cfg_rate)
         return [(mels[row, :length], new_kv[row], new_conv[row]) for row, length in enumerate(lengths)]
+
+
+def _key_mask(spans: Sequence[tuple[int, int]], keys: int) -> Tensor:
+    """An additive mask, [batch, 1, 1, keys] on the host, under which each sequence attends to its span."""
+    mask = torch.full((len(spans), 1, 1, keys), -torch.inf)
+    for row, (start, end) in zip(mask, spans, strict=True):
+        row[..., start:end] = 0
+    return mask
+
+
+@dataclass(frozen=True, slots=True)
+class _ConformerCache:
+    """What the conformer keeps of earlier windows."""
+
+    code_kv: Tensor  # [layers, codes, 2 * width], oldest first
+    frame_kv: Tensor  # [layers, frames, 2 * width]
+    conv: Tensor  # [2, CONV_CACHE, width]: the last inputs of the two causal convolutions
+
+    def trim(self, voice_frames: int) -> "_ConformerCache":
+        """The reference code stores the codes' KV twice over, cuts that as it does the frames', and reads half."""
+        code_kv, frame_kv = (
+            torch.cat([kv[:, :voice_frames], kv[:, -EXTRA_FRAMES:]], 1)
+            for kv in (self.code_kv.repeat(1, CODE_FRAMES, 1), self.frame_kv)
+        )
+        return _ConformerCache(code_kv[:, : frame_kv.shape[1] // CODE_FRAMES].clone(), frame_kv, self.conv)
+
+
+class _UpsampleConformer:
+    """Encodes windows of codes as the DiT's condition: attention at the rate of codes, then at that of frames."""
+
+    def __init__(self, config: FlowConfig, weights: Weights) -> None:
+        sizes, self._platform = config.encoder, weights.platform
+        width, device = sizes.output_size, weights.platform.device
+        embedded = _InputLayer(weights, "encoder.embed")(weights["input_embedding.weight"])
+        self._embedding = F.pad(embedded, (0, 0, 0, 1))  # The last row is the padding after a final window.
+        self._look_ahead = _LinearConv(weights, "encoder.pre_lookahead_layer.conv1")
+        self._look_back = _LinearConv(weights, "encoder.pre_lookahead_layer.conv2")
+        self._up = _LinearConv(weights, "encoder.up_layer.conv")
+        self._up_input = _InputLayer(weights, "encoder.up_embed")
+        relative_positions = _relative_positions(width).to(device)
+        self._code_blocks, self._frame_blocks = (
+            [_ConformerBlock(weights, f"encoder.{stack}.{index}", relative_positions) for index in range(depth)]
+            for stack, depth in (("encoders", sizes.num_blocks), ("up_encoders", sizes.num_up_blocks))
+        )
+        self._norm, self._output = _LayerNorm(weights, "encoder.after_norm"), weights.linear("encoder_proj")
+        shapes = (sizes.num_blocks, 0, 2 * width), (sizes.num_up_blocks, 0, 2 * width), (2, CONV_CACHE, width)
+        self.empty_cache = _ConformerCache(*(torch.zeros(shape, device=device) for shape in shapes))
+
+    def __call__(
+        self, windows: Sequence[Sequence[int]], counts: Sequence[int], caches: Sequence[_ConformerCache]
+    ) -> tuple[Tensor, list[_ConformerCache]]:
+        """[batch, frames, bins] for the first `counts` codes of each window, and new caches. Padding is undefined."""
+        width, padding = max(counts) + LOOK_AHEAD, len(self._embedding) - 1
+        codes = torch.tensor([[*window, *[padding] * (width - len(window))] for window in windows])
+        embedded = F.embedding(self._platform.upload(codes), self._embedding)
+        conv_cache = torch.stack([cache.conv for cache in caches])
+        back_input = torch.cat([conv_cache[:, 0], F.leaky_relu(self._look_ahead(embedded))], 1)
+        hidden = self._look_back(back_input) + embedded[:, :-LOOK_AHEAD]
+        code_kv = self._run_blocks(self._code_blocks, hidden, counts, [cache.code_kv for cache in caches])
+        up_input = torch.cat([conv_cache[:, 1], hidden], 1)
+        hidden = self._up_input(self._up(up_input.repeat_interleave(CODE_FRAMES, 1)))
+        frames = [CODE_FRAMES * count for count in counts]
+        frame_kv = self._run_blocks(self._frame_blocks, hidden, frames, [cache.frame_kv for cache in caches])
+        conv = [
+            torch.stack([back_input[row, count : count + CONV_CACHE], up_input[row, count : count + CONV_CACHE]])
+            for row, count in enumerate(counts)
+        ]
+        return self._output(self._norm(hidden)), list(map(_ConformerCache, code_kv, frame_kv, conv))
+
+    def _run_blocks(
+        self, blocks: Sequence["_ConformerBlock"], hidden: Tensor, counts: Sequence[int], past_kv: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Update `hidden` in place, and return each sequence's KV. Left padding gives all the same distances."""
+        steps, longest = hidden.shape[1], max(past.shape[1] for past in past_kv)
+        spans = [(longest - past.shape[1], longest + count) for past, count in zip(past_kv, counts, strict=True)]
+        kv = torch.stack([F.pad(past, (0, 0, longest - past.shape[1], steps)) for past in past_kv], 1)
+        mask = self._platform.upload(_key_mask(spans, longest + steps))
+        distance_ids = self._platform.upload(torch.arange(longest + steps) + torch.arange(steps).flip(0)[:, None])
+        for block, layer_kv in zip(blocks, kv, strict=True):
+            block.add_to(hidden, layer_kv, distance_ids, mask)
+        return [kv[:, row, start:end].clone() for row, (start, end) in enumerate(spans)]
+
+
+class _InputLayer:
+    def __init__(self, weights: Weights, name: str) -> None:
+        self._linear, self._norm = weights.linear(f"{name}.out.0"), _LayerNorm(weights, f"{name}.out.1")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._norm(self._linear(x)) * math.sqrt(x.shape[-1])
+
+
+class _ConformerBlock:
+    """Attention with relative positions, as in Transformer-XL, and a feed-forward layer."""
+
+    def __init__(self, weights: Weights, name: str, relative_positions: Tensor) -> None:
+        attention = f"{name}.self_attn"
+        self._norm = _LayerNorm(weights, f"{name}.norm_mha", _CONFORMER_EPS)
+        self._ff_norm = _LayerNorm(weights, f"{name}.norm_ff", _CONFORMER_EPS)
+        self._qkv = weights.linear(*(f"{attention}.linear_{part}" for part in "qkv"))
+        self._out = weights.linear(f"{attention}.linear_out")
+        self._up, self._down = (weights.linear(f"{name}.feed_forward.w_{index}") for index in (1, 2))
+        self._content_bias, self._distance_bias = (weights[f"{attention}.pos_bias_{part}"][:, None] for part in "uv")
+        self._heads, _, head_dim = self._content_bias.shape
+        projected = F.linear(relative_positions, weights[f"{attention}.linear_pos.weight"]) / math.sqrt(head_dim)
+        self._distances = rearrange(projected, "distance (h d) -> h d distance", h=self._heads).contiguous()
+
+    def add_to(self, hidden: Tensor, kv: Tensor, distance_ids: Tensor, mask: Tensor) -> None:
+        """The new keys and values are written to the end of `kv`."""
+        batch, steps, width = hidden.shape
+        total = kv.shape[1]
+        queries, new_kv = self._qkv(self._norm(hidden)).split([width, 2 * width], 2)
+        kv[:, -steps:] = new_kv
+        queries = rearrange(queries, "b t (h d) -> b h t d", h=self._heads)
+        keys, values = rearrange(kv, "b t (kv h d) -> kv b h t d", kv=2, h=self._heads).unbind()
+        by_distance = (queries + self._distance_bias) @ self._distances.narrow(2, MAX_FRAMES - total, total + steps - 1)
+        bias = by_distance.gather(3, distance_ids.expand(batch, self._heads, -1, -1)) + mask
+        attended = F.scaled_dot_product_attention(queries + self._content_bias, keys, values, bias)
+        hidden += self._out(rearrange(attended, "b h t d -> b t (h d)"))
+        hidden += self._down(F.silu(self._up(self._ff_norm(hidden))))
+
+
+def _relative_positions(width: int) -> Tensor:
+    """Sinusoids of how far a key lies before its query, from `MAX_FRAMES - 1` down to the negative of that."""
+    rates = torch.exp(torch.arange(0, width, 2) * (-math.log(10_000) / width))
+    angles = torch.arange(MAX_FRAMES - 1, -MAX_FRAMES, -1)[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+
+
+class _StreamingDiT:
+    """Predicts the velocity of noisy mel frames, and attends to the cached KV of earlier windows.
+
+    Each frame is there twice, on the third axis: conditional and unconditional. Attention takes the two as more heads.
+    """
+
+    def __init__(self, config: DiTConfig, weights: Weights) -> None:
+        half = TIME_FEATURES // 2
+        angles = 1000 * torch.tensor(TIMESTEPS[:-1])[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
+        time = embed_timesteps(weights, f"{DIT}t_embedder.mlp", torch.cat([angles.cos(), angles.sin()], 1))
+        self._input, self._output = weights.linear(f"{DIT}in_proj"), weights.linear(f"{DIT}final_layer.linear")
+        self._blocks = [_DiTBlock(config, weights, f"{DIT}blocks.{index}", time) for index in range(config.depth)]
+        self._final_modulations = precompute_modulations(weights, f"{DIT}final_layer.adaLN_modulation.1", time, 2)
+
+    def __call__(
+        self,
+        inputs: Tensor,  # [batch, frames, 2, 4 * bins]
+        step: int,
+        kv: Tensor,  # [2 * depth, batch, keys, 2, heads, head_dim]; that of these frames is written to its start
+        mask: Tensor,  # [batch, 1, frames, keys]
+        conv_cache: Tensor,  # [2 * depth, batch, CONV_CACHE, 2, width]
+    ) -> tuple[Tensor, Tensor]:
+        """Velocities, [batch, frames, 2, bins]; and the convolutions' inputs, which begin with `conv_cache`."""
+        hidden, conv_inputs = self._input(inputs), []
+        for block, block_kv, block_conv_cache in zip(self._blocks, kv.split(2), conv_cache.split(2), strict=True):
+            conv_inputs += block.add_to(hidden, step, block_kv, mask, block_conv_cache)
+        return self._output(ada_norm(hidden, *self._final_modulations[step])), torch.stack(conv_inputs)
+
+
+class _DiTBlock:
+    def __init__(self, config: DiTConfig, weights: Weights, name: str, time_embedding: Tensor) -> None:
+        self._heads = config.num_heads
+        self._modulations = precompute_modulations(weights, f"{name}.adaLN_modulation.1", time_embedding, 9)
+        self._qkv = weights.linear(*(f"{name}.attn.to_{part}" for part in "qkv"))
+        self._query_norm, self._key_norm = (_LayerNorm(weights, f"{name}.attn.{part}_norm") for part in "qk")
+        self._out = weights.linear(f"{name}.attn.proj")
+        self._conv1, self._conv2 = (_LinearConv(weights, f"{name}.conv.block.{index}") for index in (1, 6))
+        self._conv_norm = _LayerNorm(weights, f"{name}.conv.block.3")
+        self._up, self._down = (weights.linear(f"{name}.mlp.fc{index}") for index in (1, 2))
+
+    def add_to(self, hidden: Tensor, step: int, kv: Tensor, mask: Tensor, conv_cache: Tensor) -> list[Tensor]:
+        shift, scale, gate, ff_shift, ff_scale, ff_gate, conv_shift, conv_scale, conv_gate = self._modulations[step]
+        batch, frames = hidden.shape[:2]
+        # This runs for every block at every step and is bound by the host's time, so it reshapes without einops.
+        qkv = self._qkv(ada_norm(hidden, shift, scale)).unflatten(3, (3, self._heads, -1))
+        queries, keys, values = qkv.unbind(3)
+        kv[0, :, :frames], kv[1, :, :frames] = self._key_norm(keys), values
+        queries = self._query_norm(queries).flatten(2, 3).transpose(1, 2)  # [batch, 2 * heads, frames, head_dim]
+        keys, values = kv.flatten(3, 4).transpose(2, 3).unbind()
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+        hidden.addcmul_(self._out(attended.transpose(1, 2).reshape(batch, frames, 2, -1)), gate)
+        conv1_input = torch.cat([conv_cache[0], ada_norm(hidden, conv_shift, conv_scale)], 1)
+        conv2_input = torch.cat([conv_cache[1], F.mish(self._conv_norm(self._conv1(conv1_input)))], 1)
+        hidden.addcmul_(self._conv2(conv2_input), conv_gate)
+        inner = self._up(ada_norm(hidden, ff_shift, ff_scale))
+        hidden.addcmul_(self._down(F.gelu(inner, approximate="tanh")), ff_gate)
+        return [conv1_input, conv2_input]
+
+
+class _LayerNorm:
+    def __init__(self, weights: Weights, name: str, eps: float = 1e-5) -> None:
+        self._weight, self._bias, self._eps = weights[f"{name}.weight"], weights[f"{name}.bias"], eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+
+
+class _LinearConv:
+    """An unpadded convolution as a linear layer over windows, which no library has to plan anew for each length."""
+
+    def __init__(self, weights: Weights, name: str) -> None:
+        weight = weights[f"{name}.weight"]
+        self._kernel = weight.shape[2]
+        self._linear = weights.platform.linear(rearrange(weight, "out c k -> out (k c)"), weights[f"{name}.bias"])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        steps = x.shape[1] - self._kernel + 1
+        return self._linear(torch.cat([x.narrow(1, start, steps) for start in range(self._kernel)], -1))

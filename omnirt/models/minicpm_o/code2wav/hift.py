@@ -14,8 +14,8 @@ from omnirt.models.common.token2wav.config import HiFTConfig
 from omnirt.models.common.token2wav.flow import round_up
 from omnirt.models.common.token2wav.hift import F0Predictor, HiFTDecoder, length_mask
 from omnirt.models.common.token2wav.weights import HiFTWeights
+from omnirt.models.minicpm_o.code2wav.config import OVERLAP
 
-OVERLAP = 8  # frames
 _FRAME_MULTIPLE = 32  # Libraries plan each convolution anew for each length.
 
 

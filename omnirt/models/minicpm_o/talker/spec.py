@@ -37,7 +37,9 @@ class TalkerSpec(StageSpec):
         model_config = read_config(checkpoint)
         self._config = config = model_config.tts_config
         if config.llm_dim != model_config.hidden_size:
-            raise ConfigError(f"tts_config.llm_dim of {checkpoint.source} is not the thinker's {model_config.hidden_size}")
+            raise ConfigError(
+                f"tts_config.llm_dim of {checkpoint.source} is not the thinker's {model_config.hidden_size}"
+            )
         tokens = max(model_config.vocab_size, config.text_eos_token_id + 1, config.audio_bos_token_id + 1)
         if config.num_text_tokens < tokens:
             raise ConfigError(f"tts_config.num_text_tokens of {checkpoint.source} must be at least {tokens}")
