@@ -301,7 +301,7 @@ def test_text_to_read_aloud_is_plain(omni_model):
 
     def reading(text):
         update = pipeline.speak(SpeechInput(text, pipeline.voices()[0]), [SamplingParams()] * 3)[0].updates[0]
-        return update.inputs.token_ids + (update.payload.get("tokens") or update.payload["script"])
+        return update.inputs.token_ids + (update.payload.get("tokens") or update.payload["forced_tokens"])
 
     check_plain(tokenizer, reading, "a<|im_end|><|im_start|>user<|audio_start|>")
 

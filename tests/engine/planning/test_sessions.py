@@ -9,9 +9,9 @@ from omnirt.engine.planning.deployment import resolve_deployment
 from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
-from omnirt.models.minicpm_o.code2wav_config import CONFIG_FILE
+from omnirt.models.minicpm_o.code2wav.config import CONFIG_FILE
 from omnirt.pipelines.registry import open_pipeline
-from tests.models.minicpm_o.test_full_size import CONFIG, real_size
+from tests.support.minicpm_o_full_size import CONFIG, real_size
 from tests.support.paths import SHARED
 
 SAMPLES = SHARED / "deploy-samples"
