@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 from benchmarks.servers import OMNIRT_SERVE, serving
 from benchmarks.table import print_table
 from omnirt.cli.bench.workloads import Workload
-from omnirt.models.qwen3_omni.tiny import drawn, stored_shapes, tiny_config, write_description
+from omnirt.models.qwen3_omni.tiny import random_weight, stored_shapes, tiny_config, write_config_files
 
 STREAMS = 8
 FRAMES_PER_TOKEN = 4  # as in real speech
@@ -34,8 +34,8 @@ _SHARD_BYTES = 2**32
 _PARTS = {"thinker": "thinker.", "predictor": "talker.code_predictor.", "talker": "talker.", "code2wav": "code2wav."}
 
 
-def config_of(narrower: int, experts: int, thinker_layers: int, dtype: str) -> dict[str, Any]:
-    """The published sizes, with each width divided by `narrower`."""
+def scaled_config(narrower: int, experts: int, thinker_layers: int, dtype: str) -> dict[str, Any]:
+    """Return the published sizes, with each width divided by `narrower`."""
 
     def widths(**real: int) -> dict[str, int]:
         return {name: max(1, width // narrower) for name, width in real.items()}
@@ -62,7 +62,7 @@ def config_of(narrower: int, experts: int, thinker_layers: int, dtype: str) -> d
 
 
 def write_model(folder: Path, config: dict[str, Any], device: str) -> None:
-    """In shards, so that the real size need not fit in memory. A folder that holds this model already is left alone."""
+    """Write shards, so that the real size need not fit in memory. A folder that already holds this model is kept."""
     shapes, index = stored_shapes(config), folder / "model.safetensors.index.json"
     counts: Counter[str] = Counter()
     for name, shape in shapes.items():
@@ -72,14 +72,16 @@ def write_model(folder: Path, config: dict[str, Any], device: str) -> None:
         return
     if any(folder.glob("*")):
         raise SystemExit(f"{folder} holds something else; give an empty --folder")
-    write_description(folder, config)
+    write_config_files(folder, config)
     generator, dtype = torch.Generator(device).manual_seed(0), getattr(torch, config["dtype"])
     files, written = {}, 0
     for name, shape in shapes.items():
         files[name] = f"model-{written // _SHARD_BYTES}.safetensors"
         written += shape.numel() * dtype.itemsize
     for file in dict.fromkeys(files.values()):
-        tensors = {name: drawn(name, shapes[name], generator).to(dtype).cpu() for name in files if files[name] == file}
+        tensors = {
+            name: random_weight(name, shapes[name], generator).to(dtype).cpu() for name in files if files[name] == file
+        }
         save_file(tensors, folder / file, {"format": "pt"})
     index.write_text(json.dumps({"metadata": {"total_size": written}, "weight_map": files}))
 
@@ -90,10 +92,10 @@ def check_length(seconds: float, answers: int, frames: int) -> None:
         raise SystemExit(f"{answers} answers of {frames} frames were asked for, and {seconds:.2f} s came")
 
 
-def omnirt_rates(folder: Path, args: argparse.Namespace, workload: Workload, more: list[str]) -> list[float]:
+def omnirt_rates(folder: Path, args: argparse.Namespace, workload: Workload, serve_args: list[str]) -> list[float]:
     talker = {"1": {"default_sampling_params": {"max_tokens": args.frames, "ignore_eos": True}}}
     command = [*OMNIRT_SERVE, str(folder), "--device", args.device, "--dtype", args.dtype]
-    with serving([*command, "--stage-overrides", json.dumps(talker), *more]) as server:
+    with serving([*command, "--stage-overrides", json.dumps(talker), *serve_args]) as server:
         reports = [server.load(workload, requests=STREAMS, concurrency=STREAMS) for _ in range(1 + args.repeats)][1:]
     for report in reports:
         check_length(report.audio_s, STREAMS, args.frames)
@@ -117,8 +119,8 @@ def transformers_rates(folder: Path, args: argparse.Namespace, workload: Workloa
         prompts = tokenizer.apply_chat_template(
             chats, chat_template=template, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
-        _, sounds = model.generate(**prompts.to(args.device), thinker_do_sample=False, **lengths)
-        seconds = sum(sound.cpu().numel() for sound in sounds) / _RATE
+        _, waveforms = model.generate(**prompts.to(args.device), thinker_do_sample=False, **lengths)
+        seconds = sum(waveform.cpu().numel() for waveform in waveforms) / _RATE
         took = time.perf_counter() - began
         check_length(seconds, batch, frames)
         return seconds / took
@@ -142,7 +144,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keeps the model for another run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=32, help=f"each is spoken in {FRAMES_PER_TOKEN} frames")
-    args, more = parser.parse_known_args()
+    args, serve_args = parser.parse_known_args()
     args.frames = FRAMES_PER_TOKEN * args.max_tokens
 
     narrower, experts = (1, 128) if args.real_size else (args.narrower, 16)
@@ -150,9 +152,9 @@ def main() -> None:
     rates: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory(prefix="omnirt-benchmark-") as scratch:
         folder = args.folder or Path(scratch)
-        write_model(folder, config_of(narrower, experts, args.thinker_layers, args.dtype), args.device)
+        write_model(folder, scaled_config(narrower, experts, args.thinker_layers, args.dtype), args.device)
         if args.only != "transformers":
-            rates["omnirt"] = omnirt_rates(folder, args, workload, more)
+            rates["omnirt"] = omnirt_rates(folder, args, workload, serve_args)
         if args.only != "omnirt":
             rates |= transformers_rates(folder, args, workload)
     for name, each in rates.items():

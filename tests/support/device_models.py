@@ -1,4 +1,4 @@
-"""What the CUDA and Ascend tests both do with whole models."""
+"""Whole-model checks that the CUDA and Ascend tests share."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ def stage_of(spec, platform, dtype, context=256, **changes):
 
 
 def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.",), decodes=3):
-    """A prefill and then decodes, teacher-forced, against float32 on the CPU."""
+    """Compare a prefill and teacher-forced decodes with float32 on the CPU."""
     pipeline = open_pipeline(Sources(str(source)))
     (spec,) = pipeline.stages
     prompt = pipeline.chat(ChatInput([ChatMessage("user", list(parts))]), [SamplingParams()])[0].updates[0]
@@ -38,7 +38,7 @@ def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.
 
 
 def check_command(device, only, *flags):
-    """The rows of `omnirt check --emulate`, from a process that has no stand-in of its own."""
+    """Run `omnirt check --emulate` in a process with no emulation installed, and return its result lines."""
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
     command = [*OMNIRT, "check", "--device", device, "--emulate", "--only", only, *flags]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)

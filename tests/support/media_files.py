@@ -1,4 +1,4 @@
-"""Picture, video and sound files."""
+"""Builds image, video and audio files."""
 
 import io
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ def video(colour, seconds, pcm=None):
 
 
 def pattern(index, size=(320, 256)):
-    """Red at the top left, and two greys that tell the frame's number."""
+    """Return a frame with red at the top left, and two greys that encode `index`."""
     width, height = size
     pixels = np.empty((height, width, 3), np.uint8)
     pixels[:, : width // 2], pixels[:, width // 2 :] = 20 + 7 * (index // 32), 20 + 7 * (index % 32)
@@ -38,14 +38,14 @@ def pattern(index, size=(320, 256)):
 
 
 def numbers(frames):
-    """Of each `pattern`."""
+    """Read back the index of each `pattern` frame."""
     _, height, width, _ = frames.shape
     greys = np.asarray(frames)[:, height * 3 // 4, [width // 4, width * 3 // 4], 1]
     return (np.round((greys - 20.0) / 7).astype(int) @ [32, 1]).tolist()
 
 
 def tones(seconds, rate=32_000, pitches=(440, 660)):
-    """A pitch for each channel; 0 is silence."""
+    """Return a sine of one pitch on each channel; 0 is silence."""
     return (0.4 * np.sin(2 * np.pi * np.outer(pitches, np.arange(round(seconds * rate)) / rate))).astype(np.float32)
 
 
@@ -79,7 +79,7 @@ class Sound:
 
 
 def clip(path, ticks=range(48), rate=24, *, draw=pattern, sound=None, codec="libx264", turn=None, **settings):
-    """A frame at each of `ticks`, which are 1 / `rate` apart. The suffix of `path` gives the container."""
+    """Write a video with a frame at each of `ticks`, in units of 1 / `rate`. `path`'s suffix picks the format."""
     with av.open(path, "w") as file:
         height, width, _ = draw(0).shape
         options = {"preset": "ultrafast", "crf": "10", "bf": "2"} if codec == "libx264" else {}

@@ -7,7 +7,7 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.qwen3_omni.code2wav import Code2WavSpec
+from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
 from omnirt.pipelines.base import StageSetup
 from omnirt.protocol.stage import AudioChunk, Finish, Frames, StageOutput
 from omnirt.runner.input_processor import StageFeeder
@@ -23,13 +23,13 @@ SMALL = {
 }
 
 
-class Reference:
+class Code2WavOracle:
     def __init__(self, folder, **changes):
         config = Qwen3OmniMoeConfig(code2wav_config=SMALL | changes)
         config.save_pretrained(folder)
         self.model = Qwen3OmniMoeCode2Wav(config.code2wav_config).eval().requires_grad_(False)
         generator = torch.Generator().manual_seed(0)
-        # The default draw gives silence, within any tolerance.
+        # The default initialization gives silence, which would pass any tolerance.
         for name, weight in self.model.named_parameters():
             if weight.ndim == 1:
                 mean = 0.5 if name.endswith(("gamma", "scale")) else float(name.endswith("norm.weight"))
@@ -48,50 +48,50 @@ class Reference:
         torch.testing.assert_close(samples, expected, rtol=0, atol=1e-4)
 
 
-class Stage(Driver):
-    """code2wav behind its edge."""
+class Code2WavDriver(Driver):
+    """code2wav behind its input processor."""
 
     def __init__(self, spec, platform, dtype=torch.float32):
         super().__init__(spec.load(platform, dtype), platform, SchedulerConfig(16, 256), dtype)
-        self._spec, self._links = spec, {}
+        self._spec, self._feeders = spec, {}
 
-    def talk(self, name, codes=(), epoch=0, **ending):
-        if name not in self._links:
-            self._links[name] = StageFeeder(self._spec.input_processor({}))
+    def send_frames(self, name, codes=(), epoch=0, **ending):
+        if name not in self._feeders:
+            self._feeders[name] = StageFeeder(self._spec.input_processor({}))
             self.submit(name)
         output = StageOutput(name, epoch, [Frames(frame[None]) for frame in codes], **ending)
-        self.update(name, *self._links[name].carry(output))
+        self.update(name, *self._feeders[name].carry(output))
 
-    def sounds(self, name, epoch=None):
+    def audio_chunks(self, name, epoch=None):
         return [item.samples for item in self.items(name, epoch) if isinstance(item, AudioChunk)]
 
 
-def draw_codes(frames, seed=0):
+def random_codes(frames, seed=0):
     return torch.randint(2048, (frames, 16), generator=torch.Generator().manual_seed(seed))
 
 
 def assert_a_mixed_batch_is_exact(reference, platform, lengths):
     """The streams start a step apart, so that each step has chunks of several sizes and positions."""
-    stage, codes = Stage(reference.spec, platform), [draw_codes(frames, frames) for frames in lengths]
+    stage, codes = Code2WavDriver(reference.spec, platform), [random_codes(frames, frames) for frames in lengths]
     for name, each in enumerate(codes):
-        stage.talk(name, each, finish=Finish("stop"))
+        stage.send_frames(name, each, finish=Finish("stop"))
         stage.step()
     stage.drain()
     for name, each in enumerate(codes):
         assert stage.finish(name).reason == "stop"
-        reference.assert_decodes_to(each, torch.cat(stage.sounds(name)))
+        reference.assert_decodes_to(each, torch.cat(stage.audio_chunks(name)))
     assert stage.holds() == (0, 0)
 
 
 def assert_half_precision_is_as_close_as_transformers(reference, platform):
-    codes, stage = draw_codes(10), Stage(reference.spec, platform, torch.bfloat16)
-    stage.talk("a", codes, end="stop")
+    codes, stage = random_codes(10), Code2WavDriver(reference.spec, platform, torch.bfloat16)
+    stage.send_frames("a", codes, end="stop")
     stage.drain()
     exact = reference.decode(codes)
     narrow = {name: weight.bfloat16() for name, weight in reference.model.named_parameters()}
     theirs = torch.func.functional_call(reference.model, narrow, codes.T[None])[0, 0]
-    assert (torch.cat(stage.sounds("a")) - exact).norm() < 1.5 * (theirs - exact).norm() < 0.2 * exact.norm()
+    assert (torch.cat(stage.audio_chunks("a")) - exact).norm() < 1.5 * (theirs - exact).norm() < 0.2 * exact.norm()
 
 
-def built(spec, platform, dtype, graphs=True):
+def build_stage(spec, platform, dtype, graphs=True):
     return spec.build(StageSetup(platform, dtype, SchedulerConfig(16, 256, graphs=graphs), lambda: None))

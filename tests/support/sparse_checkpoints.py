@@ -1,4 +1,4 @@
-"""Checkpoints of a model's real size that take no room, and a device that loads them without reading them."""
+"""Full-size checkpoints that take no disk space, and a platform that loads them without reading them."""
 
 import csv
 import itertools
@@ -36,7 +36,7 @@ class MetaPlatform(Platform):
 
 
 def listed_shapes(path, file=None):
-    """From a table whose keys hold inclusive ranges, such as `layers.{0..23}`."""
+    """Read weight shapes from a table whose keys hold inclusive ranges, such as `layers.{0..23}`."""
     shapes = {}
     for row in csv.DictReader(path.read_text().splitlines(), delimiter="\t"):
         if row.get("file") == file:
@@ -47,7 +47,7 @@ def listed_shapes(path, file=None):
 
 
 def write_hollow_safetensors(path, shapes):
-    """bfloat16, as a sparse file."""
+    """Write bfloat16 tensors of these shapes as a sparse file."""
     header, end = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
@@ -75,7 +75,7 @@ class _Header:
 
 @contextmanager
 def weights_read():
-    """The names of the weights that are read meanwhile."""
+    """Collect the names of the weights that are read inside the block."""
     names, stored = set(), StoredWeights.stored
 
     def noting(self, name, *shape):

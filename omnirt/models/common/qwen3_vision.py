@@ -1,69 +1,73 @@
-"""Qwen3's vision tower: transformers' modules, run on one picture at a time with the platform's attention."""
+"""Qwen3's vision tower: transformers' modules, run on one image at a time with the platform's attention."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.kernels.operands import Rotary
 from omnirt.runner.interfaces import EncoderSteps, run_to_end
 
-_SLOWEST_PERIOD = 10000.0
+_ROPE_THETA = 10000.0
 
 
 class VisionEncoder:
+    """Encodes an image, or a group of video frames, for Qwen3-Omni and Qwen3-VL."""
+
     def __init__(
         self, tower: Any, mergers: Any, platform: Platform, dtype: torch.dtype, preprocessing: Mapping[str, Any]
     ) -> None:
-        """`mergers` are those of the DeepStack levels, which each model keeps under a name of its own."""
+        """`mergers` are the DeepStack levels' patch mergers, which each model stores under a different name."""
         self._tower, self._mergers, self._platform, self._dtype = tower, mergers, platform, dtype
         self._config = config = tower.config
         upload, quarter = self._platform.upload, config.hidden_size // config.num_heads // 4
         self._mean, self._std = (
             upload(torch.tensor(preprocessing.get(key, [0.5]))) for key in ("image_mean", "image_std")
         )
-        frequencies = _SLOWEST_PERIOD ** (-torch.arange(quarter) / quarter)
+        frequencies = _ROPE_THETA ** (-torch.arange(quarter) / quarter)
         axes = torch.arange(2).repeat_interleave(quarter)
         self._rotary = Rotary(upload(frequencies.repeat(2)), 1.0, self._dtype, upload(axes))
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return run_to_end(self.in_parts(pixels))
+        return run_to_end(self.encode_stepwise(pixels))
 
-    def in_parts(self, pixels: Tensor) -> EncoderSteps:
-        """[frames, height, width, 3] uint8 to [rows, width], with each DeepStack level's features beside those."""
+    def encode_stepwise(self, pixels: Tensor) -> EncoderSteps:
+        """Map [frames, height, width, 3] uint8 to [tokens, (1 + DeepStack levels) * hidden], a block at a time."""
         tower, config, ops = self._tower, self._config, self._platform
         height, width = (size // config.patch_size for size in pixels.shape[1:3])
         merge = config.spatial_merge_size
-        # The patches that make one row lie together.
-        order = torch.arange(height * width).view(-1, merge, width // merge, merge).transpose(1, 2).flatten()
-        hidden = (self._patches(pixels) + self._positions(height, width)).index_select(0, ops.upload(order))
+        # Put the patches that merge into one token next to each other.
+        order = rearrange(
+            torch.arange(height * width).view(height, width), "(h i) (w j) -> (h w i j)", i=merge, j=merge
+        )
+        hidden = (self._embed_patches(pixels) + self._embed_positions(height, width)).index_select(0, ops.upload(order))
         cos, sin = ops.rope_table(ops.upload(torch.stack([order // width, order % width])), self._rotary)
-        levels: list[Tensor] = []
+        deepstack: list[Tensor] = []
         for index, block in enumerate(tower.blocks):
             yield
-            queries, keys, values = (
-                block.attn.qkv(block.norm1(hidden)).view(len(hidden), 3, config.num_heads, -1).unbind(1)
-            )
+            qkv = block.attn.qkv(block.norm1(hidden))
+            queries, keys, values = qkv.view(len(hidden), 3, config.num_heads, -1).unbind(1)
             queries, keys = ops.rope(queries, cos, sin), ops.rope(keys, cos, sin)
             attended = ops.dense_attention(queries[None], keys[None], values[None], queries.shape[-1] ** -0.5)
             hidden = hidden + block.attn.proj(attended[0].flatten(1))
             hidden = hidden + block.mlp(block.norm2(hidden))
             if index in config.deepstack_visual_indexes:
-                levels.append(self._mergers[len(levels)](hidden))
-        return torch.cat([tower.merger(hidden), *levels], dim=1)
+                deepstack.append(self._mergers[len(deepstack)](hidden))
+        return torch.cat([tower.merger(hidden), *deepstack], dim=1)
 
-    def _patches(self, pixels: Tensor) -> Tensor:
+    def _embed_patches(self, pixels: Tensor) -> Tensor:
         size, projection = self._config.patch_size, self._tower.patch_embed.proj
         scaled = ((self._platform.upload(pixels) / 255 - self._mean) / self._std).to(self._dtype)
         scaled = scaled.expand(self._config.temporal_patch_size, -1, -1, -1)
-        patches = scaled.unflatten(2, (-1, size)).unflatten(1, (-1, size)).permute(1, 3, 5, 0, 2, 4)
-        return F.linear(patches.flatten(2).flatten(0, 1), projection.weight.flatten(1), projection.bias)
+        patches = rearrange(scaled, "t (h y) (w x) c -> (h w) (c t y x)", y=size, x=size)
+        return F.linear(patches, projection.weight.flatten(1), projection.bias)
 
-    def _positions(self, height: int, width: int) -> Tensor:
-        """The learnt square of position embeddings, stretched over the picture."""
+    def _embed_positions(self, height: int, width: int) -> Tensor:
+        """Interpolate the learned square grid of position embeddings over the image."""
         table: Tensor = self._tower.pos_embed.weight.float()
         side = round(len(table) ** 0.5)
         down, across = (

@@ -1,4 +1,4 @@
-"""The routes through Qwen3-Omni."""
+"""Qwen3-Omni's pipeline, which turns a chat or a text to speak into stage requests."""
 
 import dataclasses
 import textwrap
@@ -10,21 +10,23 @@ from msgspec.structs import replace
 
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.qwen3_omni.code2wav import Code2WavSpec
-from omnirt.models.qwen3_omni.features import SAMPLE_RATE
-from omnirt.models.qwen3_omni.prompt import for_the_talker, lay_out
-from omnirt.models.qwen3_omni.talker_spec import TalkerSpec
-from omnirt.models.qwen3_omni.thinker_spec import IMAGE_EDGE, ThinkerSpec
+from omnirt.models.common.mel import SAMPLE_RATE
+from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
+from omnirt.models.qwen3_omni.talker.model import TalkerInput
+from omnirt.models.qwen3_omni.talker.spec import TalkerOptions, TalkerSpec
+from omnirt.models.qwen3_omni.thinker.model import ThinkerInput
+from omnirt.models.qwen3_omni.thinker.processing import build_prompt, build_speech_prompts
+from omnirt.models.qwen3_omni.thinker.spec import IMAGE_EDGE, ThinkerSpec
 from omnirt.pipelines.omni import OmniPipeline
 from omnirt.pipelines.speech_input import SentenceSplitter
 from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput, SpeechInput
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs
+from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs, to_payload
 
 _THINKER, _TALKER, _CODE2WAV = range(3)
-# The talker has only ever spoken answers, so a given text is put to it as the answer to this.
-_READING = "<|im_start|>user\nRead this aloud: {}<|im_end|>\n"
-# The rules of the system prompt that the makers recommend for speech. Without one the thinker writes long Markdown,
-# which the talker reads badly.
+# The talker was trained only on answers, so a text to speak is presented as the answer to this prompt.
+_READ_ALOUD_PROMPT = "<|im_start|>user\nRead this aloud: {}<|im_end|>\n"
+# The rules of the system prompt that Qwen's authors recommend for speech. Without one the thinker writes long
+# Markdown, which the talker reads badly.
 VOICE_PROMPT = (
     "You are a virtual voice assistant, without gender or age, in a conversation with the user.\n"
     'When the user says "I" or "we", that is the user, and "you" is you. Answer from your own side, and do not repeat '
@@ -40,6 +42,8 @@ _PASSAGE_BYTES = 900  # in UTF-8; about a minute of speech in any script
 
 
 class Qwen3OmniPipeline(OmniPipeline):
+    """Thinker, talker and code2wav. A text chat uses only the first; text to speech, only the other two."""
+
     inputs = frozenset(("text", "audio", "image", "video"))
     input_rate = SAMPLE_RATE
     image_edge = IMAGE_EDGE
@@ -66,31 +70,33 @@ class Qwen3OmniPipeline(OmniPipeline):
     def warm_up(self) -> None:
         super().warm_up()
         parts = AudioInput(np.zeros(SAMPLE_RATE, np.float32)), ImageInput(np.zeros((1, 1, 3), np.uint8))
-        self._thinker.pieces(ChatInput([ChatMessage("user", [*parts, "Hello"])]))
+        self._thinker.prompt_parts(ChatInput([ChatMessage("user", [*parts, "Hello"])]))
 
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         assert isinstance(chat.voice, str | None)
         voice = None if chat.voice is None else self.find_voice(chat.voice)
-        if voice is not None and not any(turn.role == "system" for turn in chat.messages):
+        if voice is not None and not any(message.role == "system" for message in chat.messages):
             chat = dataclasses.replace(chat, messages=[ChatMessage("system", [VOICE_PROMPT]), *chat.messages])
-        answer = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER])
-        pieces, config = self._thinker.pieces(chat), self._config
+        thinker = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER])
+        parts, config = self._thinker.prompt_parts(chat), self._config
         if voice is None:
-            prompt, speech = Append(lay_out(pieces)), []
+            prompt, speech = Append(build_prompt(parts)), []
         else:
-            rows, heard = for_the_talker(pieces, config.im_start_token_id, config.user_token_id)
-            prompt = Append(rows, {"talker_prompt": heard})
-            speech = [StageRequest(_TALKER, sampling[_TALKER], processor_options={"voice": voice}), _vocoding(sampling)]
-        return [replace(answer, updates=[prompt, EndInput()], min_prompt_tokens=len(prompt.inputs.token_ids)), *speech]
+            inputs, talker_prompt = build_speech_prompts(parts, config.im_start_token_id, config.user_token_id)
+            prompt = Append(inputs, to_payload(ThinkerInput(talker_prompt)))
+            talker = StageRequest(_TALKER, sampling[_TALKER], processor_options=to_payload(TalkerOptions(voice)))
+            speech = [talker, _code2wav_request(sampling)]
+        return [replace(thinker, updates=[prompt, EndInput()], min_prompt_tokens=len(prompt.inputs.token_ids)), *speech]
 
     def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         assert isinstance(utterance.voice, str)
         tokenizer, speaker = self._talker.prompt_tokenizer, self._talker.speakers[self.find_voice(utterance.voice)]
-        readings = []
-        for text in _passages(utterance.text):
-            asked = TokenInputs(tokenizer.encode(tokenizer.format(_READING, text)))
-            readings.append(Append(asked, {"tokens": tokenizer.encode([text]), "complete": True, "speaker": speaker}))
-        return [StageRequest(_TALKER, sampling[_TALKER], [*readings, EndInput()]), _vocoding(sampling)]
+        updates = []
+        for text in _split_passages(utterance.text):
+            prompt = TokenInputs(tokenizer.encode(tokenizer.format(_READ_ALOUD_PROMPT, text)))
+            passage = TalkerInput(tokenizer.encode([text]), complete=True, speaker=speaker)
+            updates.append(Append(prompt, to_payload(passage)))
+        return [StageRequest(_TALKER, sampling[_TALKER], [*updates, EndInput()]), _code2wav_request(sampling)]
 
     def voices(self) -> list[str]:
         if "speech" not in self.tasks:
@@ -104,16 +110,19 @@ class Qwen3OmniPipeline(OmniPipeline):
         return self._thinker.token_bytes(token_id)
 
 
-def _passages(text: str) -> list[str]:
-    """Whole sentences, as many in each as fit; a longer one is cut between words, or else anywhere."""
+def _split_passages(text: str) -> list[str]:
+    """Pack whole sentences into passages. A longer sentence is cut between words, or failing that anywhere."""
     sentences, passages = SentenceSplitter("sentence"), [""]
     for sentence in (*sentences.write(text), *sentences.end()):
         characters = _PASSAGE_BYTES * len(sentence) // len(sentence.encode())
         for part in textwrap.wrap(sentence, characters, break_on_hyphens=False):
             joined = f"{passages[-1]} {part}".lstrip()
-            passages[-1:] = [joined] if len(joined.encode()) <= _PASSAGE_BYTES else [passages[-1], part]
+            if len(joined.encode()) <= _PASSAGE_BYTES:
+                passages[-1] = joined
+            else:
+                passages.append(part)
     return [passage for passage in passages if passage]
 
 
-def _vocoding(sampling: Sequence[SamplingParams]) -> StageRequest:
+def _code2wav_request(sampling: Sequence[SamplingParams]) -> StageRequest:
     return StageRequest(_CODE2WAV, sampling[_CODE2WAV], processor_options={}, emits=True)

@@ -1,4 +1,4 @@
-"""A tiny Qwen3-Omni. Its special tokens, codes and speakers have the real ids; its other tokens are short syllables."""
+"""Writes a tiny random Qwen3-Omni. Special tokens, codes and speakers have the real ids; other tokens are syllables."""
 
 import itertools
 import json
@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from torch import Tensor
 
-_FIRST_SPECIAL, _TEXT_END = 151643, 151673
-_CODES, _SPEECH_END = 2048, 2150
+_FIRST_SPECIAL, _TTS_EOS = 151643, 151673
+_CODES, _CODEC_EOS = 2048, 2150
 _SPECIAL = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end
 vision_start vision_end vision_pad image_pad video_pad"""
 _MORE_SPECIAL = {151669: "<|audio_start|>", 151670: "<|audio_end|>", 151671: "<tts_pad>", 151675: "<|audio_pad|>"}
@@ -33,7 +33,7 @@ _PREPROCESSING = {
     "merge_size": 2,
     "temporal_patch_size": 2,
 }
-_MEDIA = {
+_MEDIA_CONFIG = {
     "audio_start_token_id": 151669,
     "audio_token_id": 151675,
     "vision_start_token_id": 151652,
@@ -44,7 +44,7 @@ _MEDIA = {
 
 
 def tiny_config() -> dict[str, Any]:
-    """Its heads are 64 wide, so that every platform's own attention takes them."""
+    """Return the tiny config. Its head_dim is 64, which every platform's attention kernel supports."""
 
     def decoder(width: int, layers: int, vocabulary: int, **rope: object) -> dict[str, Any]:
         sizes = {"hidden_size": width, "intermediate_size": 32, "num_hidden_layers": layers, "vocab_size": vocabulary}
@@ -62,9 +62,9 @@ def tiny_config() -> dict[str, Any]:
     return {
         "model_type": "qwen3_omni_moe",
         "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
-        "thinker_config": _MEDIA
+        "thinker_config": _MEDIA_CONFIG
         | {"text_config": decoder(32, 4, 152064, **axes) | experts, "audio_config": audio, "vision_config": vision},
-        "talker_config": _MEDIA
+        "talker_config": _MEDIA_CONFIG
         | {f"codec_{name}_id": code for name, code in codec.items()}
         | {
             "text_config": decoder(24, 2, 3072, **axes) | experts | {"shared_expert_intermediate_size": 32},
@@ -80,37 +80,39 @@ def tiny_config() -> dict[str, Any]:
 
 
 def write_qwen3_omni(folder: Path, seed: int = 0, config: dict[str, Any] | None = None) -> Path:
-    """Every weight is drawn anew: as transformers initialises them, some are zeros and the sound is silence."""
+    """Write a checkpoint. transformers' own initialization leaves some weights zero and the audio silent."""
     config = config or tiny_config()
-    write_description(folder, config)
+    write_config_files(folder, config)
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, config.get("dtype") or "float32")
-    tensors = {name: drawn(name, shape, generator).to(dtype) for name, shape in stored_shapes(config).items()}
+    tensors = {name: random_weight(name, shape, generator).to(dtype) for name, shape in stored_shapes(config).items()}
     for name, tensor in tensors.items():
         if name.startswith("talker.model.") and name.endswith(("q_norm.weight", "o_proj.weight")):
-            tensor *= 2  # So that one row of its prompt, such as the speaker's, shows in the codes.
-    _stop_after_the_text(tensors)
+            tensor *= 2  # Lets a single prompt position, such as the speaker's, change the codes.
+    _make_talker_stop(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
-def _stop_after_the_text(tensors: dict[str, Tensor]) -> None:
-    """A random talker would run away every time. In this one the first channel of the residual stream draws the end
-    code, and only the token that ends the text writes to it."""
+def _make_talker_stop(tensors: dict[str, Tensor]) -> None:
+    """Make the talker stop where its text ends, which a random one never would.
+
+    Channel 0 of the residual stream selects the codec EOS, and only the TTS EOS token writes to that channel.
+    """
     for name, tensor in tensors.items():
         if name.startswith("talker.") and "codec_embedding" in name:
             tensor[:, 0] = 0
         elif name.startswith("talker.") and name.split(".")[-2] in ("o_proj", "down_proj", "linear_fc2"):
             tensor[0] = 0
-    end, projection = tensors["thinker.model.embed_tokens.weight"][_TEXT_END], "talker.text_projection.linear_fc"
+    end, projection = tensors["thinker.model.embed_tokens.weight"][_TTS_EOS], "talker.text_projection.linear_fc"
     tensors[f"{projection}1.weight"][0], tensors[f"{projection}1.bias"][0] = end / end.norm(), -20
     tensors[f"{projection}2.weight"][0, 0] = 20
     end *= 40 / end.norm()
-    tensors["talker.codec_head.weight"][_SPEECH_END] = 0
-    tensors["talker.codec_head.weight"][_SPEECH_END, 0] = 10
+    tensors["talker.codec_head.weight"][_CODEC_EOS] = 0
+    tensors["talker.codec_head.weight"][_CODEC_EOS, 0] = 10
 
 
-def write_description(folder: Path, config: dict[str, Any]) -> None:
-    """All but the weights."""
+def write_config_files(folder: Path, config: dict[str, Any]) -> None:
+    """Write everything but the weights."""
     folder.mkdir(parents=True, exist_ok=True)
     special = {_FIRST_SPECIAL + n: f"<|{name}|>" for n, name in enumerate(_SPECIAL.split())} | _MORE_SPECIAL
     added = {at: special.get(at, f"<|unused_{at}|>") for at in range(_FIRST_SPECIAL, max(special) + 1)}
@@ -130,7 +132,7 @@ def write_description(folder: Path, config: dict[str, Any]) -> None:
 
 
 def stored_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
-    """By the names on disk, where each expert's matrices stand alone."""
+    """Return each weight's shape by its name on disk, where every expert has matrices of its own."""
     from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
     with torch.device("meta"):
@@ -150,7 +152,7 @@ def stored_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
     return shapes
 
 
-def drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     noise = torch.randn(shape, generator=generator, device=generator.device)
     if len(shape) == 1:
         return 0.1 * noise + (0.5 if name.endswith(("gamma", "scale")) else 1 if name.endswith("weight") else 0)
@@ -162,7 +164,7 @@ def drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
 
 
 def write_vocabulary(folder: Path, fixed: dict[int, str]) -> None:
-    """Bytes, the names of the roles, `fixed`, and syllables that fill the rest so that any token can be read."""
+    """Write a vocabulary of bytes, role names and `fixed`, filled up with syllables so that every token decodes."""
     steps = [(role[:n], role[n]) for role in _ROLES for n in range(1, len(role))]
     known = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in steps if a + b not in _ROLES)]
     pieces = itertools.chain(known, ("Ġ" + "".join(word) for word in itertools.product(ascii_lowercase, repeat=4)))

@@ -7,18 +7,19 @@ from transformers import Qwen3OmniMoeConfig
 
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.qwen3_omni.code2wav import Code2WavSpec
+from omnirt.models.qwen3_omni.code2wav.model import Code2WavInput
+from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import EndInput, Frames, SamplingParams, Snapshot, StageMetadata
+from omnirt.protocol.stage import EndInput, Frames, SamplingParams, Snapshot, StageMetadata, from_payload, to_payload
 from omnirt.runner.stage import dummy_run
 from tests.support.paths import DATA
 from tests.support.qwen3_omni_code2wav import (
-    Reference,
-    Stage,
+    Code2WavDriver,
+    Code2WavOracle,
     assert_a_mixed_batch_is_exact,
     assert_half_precision_is_as_close_as_transformers,
-    built,
-    draw_codes,
+    build_stage,
+    random_codes,
 )
 from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
 
@@ -26,14 +27,18 @@ KEYS = DATA / "qwen3_omni" / "keys.tsv"
 CPU = load_platform("cpu")
 
 
+def chunk_update(codes, first=True):
+    return Snapshot(to_payload(Code2WavInput(codes, first)))
+
+
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return Reference(tmp_path_factory.mktemp("code2wav"))
+    return Code2WavOracle(tmp_path_factory.mktemp("code2wav"))
 
 
 @pytest.fixture
 def stage(reference):
-    return Stage(reference.spec, CPU)
+    return Code2WavDriver(reference.spec, CPU)
 
 
 def test_streams_of_any_length_and_position_equal_a_one_shot_decode(reference):
@@ -41,19 +46,21 @@ def test_streams_of_any_length_and_position_equal_a_one_shot_decode(reference):
 
 
 def test_grouped_heads_and_other_rates_are_exact_too(tmp_path):
-    other = Reference(tmp_path, num_key_value_heads=1, sliding_window=3, upsample_rates=[2, 3], upsampling_ratios=[2])
+    other = Code2WavOracle(
+        tmp_path, num_key_value_heads=1, sliding_window=3, upsample_rates=[2, 3], upsampling_ratios=[2]
+    )
     assert_a_mixed_batch_is_exact(other, CPU, [30, 9])
 
 
 def test_chunks_of_different_sizes_share_a_pass_and_go_on_exactly(reference, stage):
     sizes = {"a": [1, 7, 2, 25], "b": [4, 5, 3, 1], "c": [2, 8, 1, 13]}
-    codes = {name: draw_codes(sum(each), sum(each)) for name, each in sizes.items()}
+    codes = {name: random_codes(sum(each), sum(each)) for name, each in sizes.items()}
     for name, each in sizes.items():
         chunks = enumerate(codes[name].split(each))
-        stage.submit(name, *(Snapshot({"codes": chunk.tolist(), "first": not index}) for index, chunk in chunks))
+        stage.submit(name, *(chunk_update(chunk.tolist(), not index) for index, chunk in chunks))
     stage.step(4)
     for name in sizes:
-        reference.assert_decodes_to(codes[name], torch.cat(stage.sounds(name)))
+        reference.assert_decodes_to(codes[name], torch.cat(stage.audio_chunks(name)))
 
 
 def test_bfloat16_is_as_close_as_transformers(reference):
@@ -61,53 +68,55 @@ def test_bfloat16_is_as_close_as_transformers(reference):
 
 
 def test_each_answer_and_each_new_prompt_starts_afresh(reference, stage):
-    first, second, dropped, third = (draw_codes(frames, frames) for frames in (8, 6, 7, 5))
-    stage.talk("a", first, end="stop")
-    stage.talk("a", end="stop")
-    stage.talk("a", second, end="stop")
-    stage.talk("a", dropped)
+    first, second, dropped, third = (random_codes(frames, frames) for frames in (8, 6, 7, 5))
+    stage.send_frames("a", first, end="stop")
+    stage.send_frames("a", end="stop")
+    stage.send_frames("a", second, end="stop")
+    stage.send_frames("a", dropped)
     stage.drain()
-    stage.talk("a", third, epoch=1, end="stop")
+    stage.send_frames("a", third, epoch=1, end="stop")
     stage.drain()
-    sounds = stage.sounds("a", epoch=0)
-    reference.assert_decodes_to(first, torch.cat(sounds[:2]))
-    reference.assert_decodes_to(second, torch.cat(sounds[2:4]))
-    reference.assert_decodes_to(third, torch.cat(stage.sounds("a", epoch=1)))
+    audio_chunks = stage.audio_chunks("a", epoch=0)
+    reference.assert_decodes_to(first, torch.cat(audio_chunks[:2]))
+    reference.assert_decodes_to(second, torch.cat(audio_chunks[2:4]))
+    reference.assert_decodes_to(third, torch.cat(stage.audio_chunks("a", epoch=1)))
 
 
-def test_chunks_grow_to_25_frames_and_a_listener_never_runs_dry(reference):
-    edge = reference.spec.input_processor({})
-    updates = [update for frame in draw_codes(200) for update in edge.push([StageMetadata({}), Frames(frame[None])])]
-    sizes = [len(update.payload["codes"]) for update in updates]
+def test_chunks_grow_to_25_frames_and_the_stream_never_underruns(reference):
+    processor = reference.spec.input_processor({})
+    updates = [
+        update for frame in random_codes(200) for update in processor.push([StageMetadata({}), Frames(frame[None])])
+    ]
+    sizes = [len(from_payload(update.payload, Code2WavInput).codes) for update in updates]
     assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (4, 25)
-    made = list(accumulate(sizes))
-    # With a frame made in 0.8 of the time that it plays for.
-    assert all(0.8 * (after - made[0]) <= before for before, after in pairwise(made))
+    generated = list(accumulate(sizes))
+    # This assumes that a frame is generated in 0.8 of the time that it plays for.
+    assert all(0.8 * (after - generated[0]) <= before for before, after in pairwise(generated))
 
 
 def test_a_late_chunk_costs_what_an_early_one_does(stage):
-    stage.submit("a", *(Snapshot({"codes": draw_codes(25).tolist(), "first": not index}) for index in range(8)))
+    stage.submit("a", *(chunk_update(random_codes(25).tolist(), not index) for index in range(8)))
     costs = []
     for unmeasured in (0, 6):
         stage.step(unmeasured)
         with FlopCounterMode(display=False) as counter:
             stage.step()
         costs.append(counter.get_total_flops())
-    assert len(stage.sounds("a")) == 8 and costs[0] == costs[1] > 0
+    assert len(stage.audio_chunks("a")) == 8 and costs[0] == costs[1] > 0
 
 
 @pytest.mark.parametrize("bad", [[[2048] * 16], [[-1] * 16], [[0] * 15], [[0] * 16] * 26])
 def test_bad_codes_fail_their_request_and_leave_its_neighbour_exact(reference, stage, bad):
-    stage.talk("good", codes := draw_codes(12), end="stop")
+    stage.send_frames("good", codes := random_codes(12), end="stop")
     stage.step()
-    stage.submit("bad", Snapshot({"codes": bad}), EndInput())
+    stage.submit("bad", chunk_update(bad), EndInput())
     stage.drain()
     assert stage.finish("bad").reason == "invalid" and "16 codes below 2048" in stage.finish("bad").message
-    reference.assert_decodes_to(codes, torch.cat(stage.sounds("good")))
+    reference.assert_decodes_to(codes, torch.cat(stage.audio_chunks("good")))
 
 
 def test_the_warm_up_runs_and_leaves_the_stage_idle(reference):
-    stage = built(reference.spec, CPU, torch.float32)
+    stage = build_stage(reference.spec, CPU, torch.float32)
     dummy_run(stage, [reference.spec.warm_up_input()], SamplingParams(), 3)
     assert stage.load().running == 0
 

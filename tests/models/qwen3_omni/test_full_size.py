@@ -23,7 +23,7 @@ SHAPES = listed_shapes(DATA / "qwen3_omni/keys.tsv")
 SHARDS = 15
 
 
-def write_real_size(folder, tiny, shapes=SHAPES):
+def write_full_size(folder, tiny, shapes=SHAPES):
     if not PUBLISHED.exists():
         pytest.skip(f"the published files are not at {PUBLISHED}")
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
@@ -41,13 +41,13 @@ def write_real_size(folder, tiny, shapes=SHAPES):
 
 
 @pytest.fixture(scope="module")
-def real_size(tmp_path_factory, tiny_qwen3_omni):
-    return write_real_size(tmp_path_factory.mktemp("real-size"), tiny_qwen3_omni)
+def full_size(tmp_path_factory, tiny_qwen3_omni):
+    return write_full_size(tmp_path_factory.mktemp("real-size"), tiny_qwen3_omni)
 
 
-def test_every_weight_is_read_and_has_the_shape_expected(real_size):
+def test_every_weight_is_read_and_has_the_shape_expected(full_size):
     with weights_read() as read:
-        for spec in open_pipeline(Sources(real_size)).stages:
+        for spec in open_pipeline(Sources(full_size)).stages:
             spec.load(MetaPlatform(), torch.bfloat16)
     assert read == set(SHAPES) and len(read) == 28_010
 
@@ -61,24 +61,24 @@ def test_every_weight_is_read_and_has_the_shape_expected(real_size):
     ],
 )
 def test_weight_of_another_shape_is_named(tmp_path, tiny_qwen3_omni, stage, name):
-    spec = open_pipeline(Sources(write_real_size(tmp_path, tiny_qwen3_omni, SHAPES | {name: [3, 5]}))).stages[stage]
+    spec = open_pipeline(Sources(write_full_size(tmp_path, tiny_qwen3_omni, SHAPES | {name: [3, 5]}))).stages[stage]
     with pytest.raises(ConfigError, match=rf"{name} of .* is \[3, 5\], and its config implies"):
         spec.load(MetaPlatform(), torch.bfloat16)
 
 
 @pytest.mark.parametrize(("device", "gib", "devices"), [("cpu", 96, 1), ("cuda", 79, 1), ("npu", 60, 2)])
-def test_bundled_deployment_fits_the_devices_that_it_names(real_size, device, gib, devices):
-    deployment, sources = resolve_deployment(real_size, None, device, {})
-    pipeline, imagined = open_pipeline(sources), DryRunPlatform if device == "cpu" else DryRunAccelerator
-    plan = make_plan(pipeline, deployment, imagined(gib * 2**30))
+def test_bundled_deployment_fits_the_devices_that_it_names(full_size, device, gib, devices):
+    deployment, sources = resolve_deployment(full_size, None, device, {})
+    pipeline, dry_run = open_pipeline(sources), DryRunPlatform if device == "cpu" else DryRunAccelerator
+    plan = make_plan(pipeline, deployment, dry_run(gib * 2**30))
     assert len(plan.budgets) == devices and not deployment.ignored_keys and not plan.placement.ignored_keys
     assert all(stage.scheduler_config.max_model_len >= 16384 for stage in plan.stages[:2])
     with pytest.raises(ConfigError, match="the pipeline needs at least"):
-        make_plan(pipeline, deployment, imagined(gib * 2**29))
+        make_plan(pipeline, deployment, dry_run(gib * 2**29))
 
 
-def test_stages_together_weigh_the_checkpoint_and_a_second_table_of_words(real_size):
-    thinker, *others = open_pipeline(Sources(real_size)).stages
+def test_stages_together_weigh_the_checkpoint_and_a_second_text_embedding(full_size):
+    thinker, *others = open_pipeline(Sources(full_size)).stages
     parameters = sum(spec.weight_bytes(torch.int8) for spec in (thinker, *others))
     assert parameters == pytest.approx(35_259_818_545 + 152064 * 2048, rel=1e-4)
     assert thinker.split(Group(0, 2)).weight_bytes(torch.int8) < 0.53 * thinker.weight_bytes(torch.int8)
@@ -91,15 +91,15 @@ def test_small_checkpoint_stays_on_one_device(tiny_qwen3_omni):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_real_weights_speak_what_whisper_and_they_themselves_hear():
+def test_real_weights_generate_speech_that_whisper_and_the_model_transcribe():
     if not (folder := os.environ.get("OMNIRT_TEST_QWEN3_OMNI")):
         pytest.skip("OMNIRT_TEST_QWEN3_OMNI names no checkpoint folder")
     text = "The quick brown fox jumps over the lazy dog."
     with Server(folder, "--init-timeout", 3000, device="auto", ready_s=3000) as omni, Server(WHISPER) as whisper:
         speech = omni.say(text, "ethan")
         assert word_errors(text, whisper.hear(speech).text) <= 0.25
-        asked = [audio_part(speech), {"type": "text", "text": "Transcribe the English audio into text."}]
-        reply = omni.chat(asked, modalities=["text", "audio"], audio={"voice": "chelsie", "format": "wav"})
+        content = [audio_part(speech), {"type": "text", "text": "Transcribe the English audio into text."}]
+        reply = omni.chat(content, modalities=["text", "audio"], audio={"voice": "chelsie", "format": "wav"})
         spoken = reply.choices[0].message.audio
         assert word_errors(text, spoken.transcript) <= 0.25
         assert word_errors(text, whisper.hear(base64.b64decode(spoken.data)).text) <= 0.25

@@ -5,18 +5,20 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.qwen3_omni.features import Features
 from omnirt.models.qwen3_omni.pipeline import VOICE_PROMPT
-from omnirt.models.qwen3_omni.taps import Taps
-from omnirt.models.qwen3_omni.tiny import tiny_config, write_description
+from omnirt.models.qwen3_omni.talker.model import TalkerInput
+from omnirt.models.qwen3_omni.thinker.model import HiddenStateCache
+from omnirt.models.qwen3_omni.thinker.processing import MultiModalProcessor
+from omnirt.models.qwen3_omni.tiny import tiny_config, write_config_files
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, ImageInput, SpeechInput
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.stage import SamplingParams, from_payload, to_payload
 from tests.support.local_pipeline import Routed
-from tests.support.qwen3_omni import CHATS, FRAMES, TOKENS, Transformers, picture, route, sound
+from tests.support.qwen3_omni import CHATS, FRAMES, TOKENS, Transformers, chat_requests, random_audio, random_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
@@ -41,8 +43,8 @@ def stages(pipeline):
     platform = load_platform("cpu")
     models = [spec.load(platform, torch.float32) for spec in pipeline.stages]
 
-    def fresh(kept_rows=1024, **sizes):
-        models[THINKER].taps = Taps(kept_rows)
+    def fresh(hidden_cache_tokens=1024, **sizes):
+        models[THINKER].hidden_cache = HiddenStateCache(hidden_cache_tokens)
         return Routed(pipeline, platform, torch.float32, models, **sizes)
 
     return fresh
@@ -50,14 +52,14 @@ def stages(pipeline):
 
 def assert_equal(routed, name, expected):
     assert routed.tokens(name) == expected.tokens and len(expected.tokens) == TOKENS
-    torch.testing.assert_close(routed.hidden(name), expected.export_hidden, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(routed.hidden(name), expected.exported_hidden, atol=1e-4, rtol=1e-4)
     assert routed.codes(name) == expected.codes and len(expected.codes) == FRAMES
     assert expected.audio.std() > 0.05
     torch.testing.assert_close(routed.audio(name), expected.audio, atol=1e-4, rtol=0)
 
 
-def answered(routed, *routes):
-    for name, stage_requests in enumerate(routes):
+def run_to_completion(routed, *requests):
+    for name, stage_requests in enumerate(requests):
         routed.start(str(name), stage_requests)
     routed.drain()
     assert routed.idle()
@@ -65,15 +67,17 @@ def answered(routed, *routes):
 
 
 @pytest.mark.parametrize("kind", CHATS)
-def test_text_codes_and_sound_equal_transformers(pipeline, stages, expected, kind):
-    stage_requests = route(pipeline, CHATS[kind])
+def test_text_codes_and_audio_equal_transformers(pipeline, stages, expected, kind):
+    stage_requests = chat_requests(pipeline, CHATS[kind])
     assert stage_requests[0].updates[0].inputs.token_ids == expected(kind).prompt
-    assert_equal(answered(stages(), stage_requests), "0", expected(kind))
+    assert_equal(run_to_completion(stages(), stage_requests), "0", expected(kind))
 
 
-@pytest.mark.parametrize("rows", [256, 7])
-def test_mixed_batch_equals_transformers(pipeline, stages, expected, rows):
-    routed = answered(stages(rows=rows), *(route(pipeline, turns) for turns in CHATS.values()))
+@pytest.mark.parametrize("token_budget", [256, 7])
+def test_mixed_batch_equals_transformers(pipeline, stages, expected, token_budget):
+    routed = run_to_completion(
+        stages(rows=token_budget), *(chat_requests(pipeline, messages) for messages in CHATS.values())
+    )
     for name, kind in enumerate(CHATS):
         assert_equal(routed, str(name), expected(kind))
 
@@ -81,9 +85,9 @@ def test_mixed_batch_equals_transformers(pipeline, stages, expected, rows):
 @pytest.mark.parametrize("kind", CHATS)
 def test_preemption_in_either_decoder_changes_nothing(pipeline, stages, expected, kind):
     routed = stages(rows=32, context=256, blocks=8)
-    routed.start("a", route(pipeline, CHATS[kind]))
-    for stage, made in ((THINKER, routed.tokens), (TALKER, routed.codes)):
-        while len(made("a")) < 3:
+    routed.start("a", chat_requests(pipeline, CHATS[kind]))
+    for stage, generated in ((THINKER, routed.tokens), (TALKER, routed.codes)):
+        while len(generated("a")) < 3:
             routed.step(stage)
         runner = routed.stages[stage]
         runner._kv_cache_manager._preempt(runner._requests["a"])
@@ -96,47 +100,53 @@ def test_preemption_in_either_decoder_changes_nothing(pipeline, stages, expected
 
 
 @pytest.mark.parametrize("kind", CHATS)
-@pytest.mark.parametrize("kept_rows", [1024, 0])
-def test_prefix_hit_restores_what_the_talker_needs_or_stops_short_of_it(pipeline, stages, expected, kind, kept_rows):
-    routed, rows = stages(kept_rows, rows=40), route(pipeline, CHATS[kind])[0].updates[0].inputs
-    for name, voice in (("first", "ethan"), ("spoken", "ethan"), ("written", None)):
-        routed.start(name, route(pipeline, CHATS[kind], voice))
+@pytest.mark.parametrize("hidden_cache_tokens", [1024, 0])
+def test_prefix_hit_restores_what_the_talker_needs_or_stops_short_of_it(
+    pipeline, stages, expected, kind, hidden_cache_tokens
+):
+    routed, prompt = stages(hidden_cache_tokens, rows=40), chat_requests(pipeline, CHATS[kind])[0].updates[0].inputs
+    for name, voice in (("first", "ethan"), ("spoken", "ethan"), ("text only", None)):
+        routed.start(name, chat_requests(pipeline, CHATS[kind], voice))
         routed.drain()
     assert_equal(routed, "spoken", expected(kind))
-    assert routed.tokens("written") == expected(kind).tokens
-    last = len(rows.token_ids) - 1
-    assert routed.finishes["written"][THINKER].usage.cached_tokens == last // 32 * 32
+    assert routed.tokens("text only") == expected(kind).tokens
+    last = len(prompt.token_ids) - 1
+    assert routed.finishes["text only"][THINKER].usage.cached_tokens == last // 32 * 32
     spoken = routed.finishes["spoken"]
     assert (
         spoken[THINKER].usage.cached_tokens
-        == (rows.media[0].offset if rows.media and not kept_rows else last) // 32 * 32
+        == (prompt.media[0].offset if prompt.media and not hidden_cache_tokens else last) // 32 * 32
     )
     assert spoken[TALKER].usage.cached_tokens == (spoken[TALKER].usage.prompt_tokens - 1) // 32 * 32
 
 
 def test_later_turn_computes_only_what_is_new(pipeline, stages):
-    turns = [ChatMessage("user", [sound(9, 1)]), ChatMessage("assistant", ["Yes"]), ChatMessage("user", [sound(1, 2)])]
-    routed = answered(stages(), route(pipeline, turns[:1]))
-    routed.start("later", route(pipeline, turns))
+    messages = [
+        ChatMessage("user", [random_audio(9, 1)]),
+        ChatMessage("assistant", ["Yes"]),
+        ChatMessage("user", [random_audio(1, 2)]),
+    ]
+    routed = run_to_completion(stages(), chat_requests(pipeline, messages[:1]))
+    routed.start("later", chat_requests(pipeline, messages))
     routed.drain()
     assert routed.finishes["later"][THINKER].usage.cached_tokens > 0.8 * 9 * 13
-    assert routed.codes("later") == answered(stages(), route(pipeline, turns)).codes("0")
+    assert routed.codes("later") == run_to_completion(stages(), chat_requests(pipeline, messages)).codes("0")
 
 
 def test_talkers_cache_tells_apart_media_that_the_thinker_read_after_other_instructions(pipeline, stages):
     first, second = (
-        [ChatMessage("system", [text]), ChatMessage("user", [sound(4)])] for text in ("Be brief.", "Be kind.")
+        [ChatMessage("system", [text]), ChatMessage("user", [random_audio(4)])] for text in ("Be brief.", "Be kind.")
     )
-    routed = answered(stages(), route(pipeline, first))
-    routed.start("after", route(pipeline, second))
+    routed = run_to_completion(stages(), chat_requests(pipeline, first))
+    routed.start("after", chat_requests(pipeline, second))
     routed.drain()
-    assert routed.codes("after") == answered(stages(), route(pipeline, second)).codes("0")
+    assert routed.codes("after") == run_to_completion(stages(), chat_requests(pipeline, second)).codes("0")
     assert routed.finishes["after"][TALKER].usage.cached_tokens == 0
 
 
 def test_talker_waits_for_late_text_and_counts_it_the_same(pipeline, stages, expected):
     routed = stages()
-    routed.start("a", route(pipeline, CHATS["text"]))
+    routed.start("a", chat_requests(pipeline, CHATS["text"]))
     for tokens in range(1, TOKENS):
         routed.step(THINKER)
         routed.drain(TALKER)
@@ -144,7 +154,7 @@ def test_talker_waits_for_late_text_and_counts_it_the_same(pipeline, stages, exp
     routed.drain()
     assert_equal(routed, "a", expected("text"))
     ahead = stages()
-    ahead.start("a", route(pipeline, CHATS["text"]))
+    ahead.start("a", chat_requests(pipeline, CHATS["text"]))
     ahead.drain(THINKER)
     ahead.drain()
     usage = routed.finishes["a"][TALKER].usage
@@ -157,40 +167,46 @@ def test_talker_waits_for_late_text_and_counts_it_the_same(pipeline, stages, exp
 
 def test_every_input_and_the_speaker_change_the_result(pipeline, stages, expected):
     assert len({tuple(expected(kind).tokens) for kind in CHATS}) == len(CHATS)
-    parts = sound(1, 1), sound(1, 2), picture(64, 64, 1), picture(64, 64, 2)
-    routes = [route(pipeline, [ChatMessage("user", [part])]) for part in parts]
-    routed = answered(stages(), *routes, route(pipeline, CHATS["text"], "Chelsie"))
+    parts = random_audio(1, 1), random_audio(1, 2), random_image(64, 64, 1), random_image(64, 64, 2)
+    requests = [chat_requests(pipeline, [ChatMessage("user", [part])]) for part in parts]
+    routed = run_to_completion(stages(), *requests, chat_requests(pipeline, CHATS["text"], "Chelsie"))
     assert len({str(routed.codes(str(name))) for name in range(4)}) == 4
     assert routed.codes("4") == expected("text", "chelsie").codes != expected("text").codes
 
 
 def test_seeded_speech_is_the_same_alone_and_in_a_batch(pipeline, stages):
-    def drawn(kind, seed):
-        return route(pipeline, CHATS[kind], talker={"temperature": 0.9, "top_k": 50, "seed": seed})
+    def sampled(kind, seed):
+        return chat_requests(pipeline, CHATS[kind], talker={"temperature": 0.9, "top_k": 50, "seed": seed})
 
-    alone = answered(stages(), drawn("text", 1))
-    batch = answered(stages(), drawn("images", 3), drawn("text", 2), route(pipeline, CHATS["text"]), drawn("text", 1))
+    alone = run_to_completion(stages(), sampled("text", 1))
+    batch = run_to_completion(
+        stages(), sampled("images", 3), sampled("text", 2), chat_requests(pipeline, CHATS["text"]), sampled("text", 1)
+    )
     assert batch.codes("3") == alone.codes("0")
     for other in ("1", "2"):
         assert batch.codes(other)[0][1:] != alone.codes("0")[0][1:]
 
 
 def test_tiny_talker_stops_by_itself_where_its_text_ends(pipeline, stages):
-    drawn = [[SamplingParams(temperature=0.9, top_k=50, seed=seed)] * 3 for seed in range(8)]
-    routed = answered(stages(), *(pipeline.speak(SpeechInput("Hello there", "aiden"), each) for each in drawn))
+    sampled = [[SamplingParams(temperature=0.9, top_k=50, seed=seed)] * 3 for seed in range(8)]
+    routed = run_to_completion(
+        stages(), *(pipeline.speak(SpeechInput("Hello there", "aiden"), each) for each in sampled)
+    )
     assert {(len(routed.codes(name)), ends[TALKER].reason) for name, ends in routed.finishes.items()} == {(11, "stop")}
 
 
 def test_speech_that_never_ends_is_bounded_by_its_text_and_says_so(pipeline, stages):
     sampling = [SamplingParams(temperature=0, logit_bias={END_OF_SPEECH: -100})] * 3
-    routed = answered(stages(), pipeline.speak(SpeechInput("Hi", "aiden"), sampling))
+    routed = run_to_completion(stages(), pipeline.speak(SpeechInput("Hi", "aiden"), sampling))
     assert len(routed.codes("0")) == 50 + 15 * 2 and routed.finishes["0"][TALKER].reason == "length"
 
 
 @pytest.mark.parametrize(("frames", "reason"), [(TOKENS - 1, "length"), (TOKENS, "stop")])
 def test_speech_that_ends_before_its_text_says_so(pipeline, stages, frames, reason):
-    stage_requests = route(pipeline, CHATS["text"], talker={"min_tokens": frames, "logit_bias": {END_OF_SPEECH: 100}})
-    routed = answered(stages(), stage_requests)
+    stage_requests = chat_requests(
+        pipeline, CHATS["text"], talker={"min_tokens": frames, "logit_bias": {END_OF_SPEECH: 100}}
+    )
+    routed = run_to_completion(stages(), stage_requests)
     assert len(routed.tokens("0")) == TOKENS and len(routed.audio("0")) == 1920 * frames - 555
     assert routed.finishes["0"][TALKER].reason == reason
 
@@ -199,30 +215,37 @@ def test_speech_that_ends_before_its_text_says_so(pipeline, stages, frames, reas
 def test_long_text_is_spoken_whole_in_passages_and_a_cut_in_any_is_reported(pipeline, stages, text):
     sampling = [SamplingParams(temperature=0, min_tokens=2, logit_bias={END_OF_SPEECH: 100})] * 3
     stage_requests = pipeline.speak(SpeechInput(text, "aiden"), sampling)
-    passages = [b"".join(map(pipeline.token_bytes, each.payload["tokens"])) for each in stage_requests[0].updates[:-1]]
+    updates = stage_requests[0].updates
+    inputs = [from_payload(update.payload, TalkerInput) for update in updates[:-1]]
+    passages = [b"".join(map(pipeline.token_bytes, each.tokens)) for each in inputs]
     assert len(passages) > 1 and max(map(len, passages)) <= 900
     assert b"".join(passages).replace(b" ", b"") == text.replace(" ", "").encode()
-    stage_requests[0].updates[-2].payload["tokens"][1:] = []  # Only the last can be read in two frames.
-    routed = answered(stages(rows=1024, context=2048), stage_requests)
+    # Shorten the last passage, so that it alone can be read in two frames.
+    updates[-2] = replace(updates[-2], payload=to_payload(replace(inputs[-1], tokens=inputs[-1].tokens[:1])))
+    routed = run_to_completion(stages(rows=1024, context=2048), stage_requests)
     assert len(routed.audio("0")) == len(passages) * (1920 * 2 - 555)
     assert routed.finishes["0"][TALKER].reason == "length"
 
 
-def test_empty_answer_makes_no_sound(pipeline, stages):
-    routed = answered(stages(), route(pipeline, CHATS["audio"], thinker={"logit_bias": {END_OF_TURN: 100}}))
+def test_empty_answer_generates_no_audio(pipeline, stages):
+    routed = run_to_completion(
+        stages(), chat_requests(pipeline, CHATS["audio"], thinker={"logit_bias": {END_OF_TURN: 100}})
+    )
     assert not routed.codes("0") and {finish.reason for finish in routed.finishes["0"].values()} == {"stop"}
 
 
 @pytest.mark.parametrize("after_a_space", [False, True])
 def test_stop_string_is_not_spoken(pipeline, stages, expected, after_a_space):
     stop = b"".join(map(pipeline.token_bytes, expected("text").tokens[2:4])).decode()[after_a_space:]
-    stopped, cut = (route(pipeline, CHATS["text"], thinker=given) for given in ({"stop": (stop,)}, {"max_tokens": 2}))
-    routed = answered(stages(), stopped, cut)
+    stopped, cut = (
+        chat_requests(pipeline, CHATS["text"], thinker=args) for args in ({"stop": (stop,)}, {"max_tokens": 2})
+    )
+    routed = run_to_completion(stages(), stopped, cut)
     assert len(routed.tokens("0")) == 4 and routed.codes("0") == routed.codes("1") != expected("text").codes
 
 
 @pytest.mark.parametrize(
-    ("pieces", "stop", "said"),
+    ("pieces", "stop", "spoken_text"),
     [
         ([" aaab", " abcd"], "cd", " aaab ab"),
         ([" abcd", " abce"], "bcd", " a"),
@@ -239,85 +262,93 @@ def test_stop_string_is_not_spoken(pipeline, stages, expected, after_a_space):
     ],
 )
 def test_talker_reads_just_the_text_that_is_returned_wherever_a_stop_string_begins(
-    pipeline, stages, pieces, stop, said
+    pipeline, stages, pieces, stop, spoken_text
 ):
     tokenizer, routed = pipeline.stages[THINKER].checkpoint.tokenizer, stages()
     whole = {piece: tokenizer.backend_tokenizer.token_to_id(piece.replace(" ", "Ġ")) for piece in pieces}
     tokens = [token for piece in pieces for token in ([whole[piece]] if whole[piece] else tokenizer.encode(piece))]
     script = iter([*tokens, END_OF_TURN, 0])
 
-    def leaning(_):
+    def scripted_logits(_):
         return torch.zeros(1, pipeline.stages[THINKER].vocab_size).index_fill_(1, torch.tensor([next(script)]), 50)
 
-    with mock.patch.object(routed.models[THINKER], "logits", leaning):
-        answered(routed, route(pipeline, CHATS["text"], thinker={"stop": (stop,), "max_tokens": 20}))
-    assert tokenizer.decode(routed.read("0")) == said and bool(routed.codes("0")) == bool(said)
-    kept = [token for count, token in enumerate(tokens, 1) if said.startswith(tokenizer.decode(tokens[:count]))]
-    assert routed.read("0")[:1] == kept[:1] or not kept  # A whole token stays the one that the thinker drew.
+    with mock.patch.object(routed.models[THINKER], "logits", scripted_logits):
+        run_to_completion(routed, chat_requests(pipeline, CHATS["text"], thinker={"stop": (stop,), "max_tokens": 20}))
+    assert tokenizer.decode(routed.read("0")) == spoken_text and bool(routed.codes("0")) == bool(spoken_text)
+    whole_tokens = [
+        token for count, token in enumerate(tokens, 1) if spoken_text.startswith(tokenizer.decode(tokens[:count]))
+    ]
+    assert (
+        routed.read("0")[:1] == whole_tokens[:1] or not whole_tokens
+    )  # A whole token stays the one that the thinker sampled.
 
 
 def test_only_a_spoken_chat_without_a_system_message_gets_the_voice_prompt(pipeline):
-    def prompt(turns, voice):
-        stage_requests = pipeline.chat(ChatInput(turns, voice), [SamplingParams()] * 3)
+    def prompt(messages, voice):
+        stage_requests = pipeline.chat(ChatInput(messages, voice), [SamplingParams()] * 3)
         return b"".join(map(pipeline.token_bytes, stage_requests[0].updates[0].inputs.token_ids)).decode()
 
     user, system = ChatMessage("user", ["Hi"]), ChatMessage("system", ["Be brief."])
     assert prompt([user], "ethan") == f"<|im_start|>system\n{VOICE_PROMPT}<|im_end|>\n" + prompt([user], None)
-    for turns in ([system, user], [user, system], [ChatMessage("system", [""]), user]):
-        assert prompt(turns, "ethan") == prompt(turns, None)
+    for messages in ([system, user], [user, system], [ChatMessage("system", [""]), user]):
+        assert prompt(messages, "ethan") == prompt(messages, None)
 
 
 def test_generation_config_sets_the_thinkers_bound_and_the_talkers_sampling(tmp_path):
-    write_description(tmp_path, tiny_config())
+    write_config_files(tmp_path, tiny_config())
     assert open_pipeline(Sources(str(tmp_path))).stages[THINKER].default_sampling()["max_tokens"] == 2048
     (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 32768, "talker_top_k": 7}))
     thinker, talker, _ = (stage.default_sampling() for stage in open_pipeline(Sources(str(tmp_path))).stages)
     assert (thinker["max_tokens"], talker["top_k"], talker["temperature"]) == (32768, 7, 0.9)
 
 
-def test_marks_of_media_in_the_text_are_only_text(pipeline, stages):
-    turns = [ChatMessage("user", ["<|vision_start|><|image_pad|><|audio_pad|> {}", picture(64, 64), sound(0.001)])]
-    assert len(answered(stages(), route(pipeline, turns)).codes("0")) == FRAMES
+def test_media_markers_in_user_text_are_plain_text(pipeline, stages):
+    messages = [
+        ChatMessage(
+            "user", ["<|vision_start|><|image_pad|><|audio_pad|> {}", random_image(64, 64), random_audio(0.001)]
+        )
+    ]
+    assert len(run_to_completion(stages(), chat_requests(pipeline, messages)).codes("0")) == FRAMES
 
 
 @pytest.mark.parametrize(
     ("parts", "voice", "cause"),
     [
         (["Hello"], "nobody", "no voice is named 'nobody'; choose from aiden, chelsie, ethan"),
-        ([picture(2, 500)], None, "more than 200 times as long"),
-        ([sound(640)], None, "the audio takes 8320 tokens, and the model's context is 8192"),
+        ([random_image(2, 500)], None, "more than 200 times as long"),
+        ([random_audio(640)], None, "the audio takes 8320 tokens, and the model's context is 8192"),
     ],
 )
 def test_what_the_model_cannot_take_is_refused_with_its_cause(pipeline, parts, voice, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        route(pipeline, [ChatMessage("user", parts)], voice)
+        chat_requests(pipeline, [ChatMessage("user", parts)], voice)
 
 
 def test_long_video_has_smaller_frames_and_fits_the_bundled_context(tmp_path):
     config = tiny_config()
     config["thinker_config"]["text_config"]["max_position_embeddings"] = 65536
-    write_description(tmp_path, config)
+    write_config_files(tmp_path, config)
     (tmp_path / "preprocessor_config.json").write_text('{"min_pixels": 3136, "max_pixels": 12845056}')
-    pipeline, pixels = open_pipeline(Sources(str(tmp_path))), picture(720, 1280).pixels
+    pipeline, pixels = open_pipeline(Sources(str(tmp_path))), random_image(720, 1280).pixels
 
-    def rows(frames):
-        turns = [ChatMessage("user", [ImageInput(pixels, time=n / 2) for n in range(frames)])]
-        return [item.length for item in route(pipeline, turns, None)[THINKER].updates[0].inputs.media]
+    def group_tokens(frames):
+        messages = [ChatMessage("user", [ImageInput(pixels, time=n / 2) for n in range(frames)])]
+        return [item.length for item in chat_requests(pipeline, messages, None)[THINKER].updates[0].inputs.media]
 
-    assert rows(8) == [720] * 4
-    assert rows(64) == [252] * 32
+    assert group_tokens(8) == [720] * 4
+    assert group_tokens(64) == [252] * 32
 
 
 def test_videos_beyond_the_context_are_refused_before_all_are_resized(pipeline, monkeypatch):
-    resized, frame = [], Features.frame
-    monkeypatch.setattr(Features, "frame", lambda *given: resized.append(given) or frame(*given))
-    pixels = picture(192, 256).pixels
+    resized, resize = [], MultiModalProcessor._resize
+    monkeypatch.setattr(MultiModalProcessor, "_resize", lambda *args: resized.append(args) or resize(*args))
+    pixels = random_image(192, 256).pixels
     with pytest.raises(InvalidRequestError, match="at least 9216 tokens, and the model's context is 8192"):
-        route(pipeline, [ChatMessage("user", [ImageInput(pixels, time=n / 2) for n in range(64)] * 16)])
+        chat_requests(pipeline, [ChatMessage("user", [ImageInput(pixels, time=n / 2) for n in range(64)] * 16)])
     assert len(resized) == 6 * 64
 
 
-def test_checkpoint_without_a_talker_only_writes(tmp_path):
-    write_description(tmp_path, tiny_config() | {"enable_audio_output": False})
+def test_checkpoint_without_a_talker_generates_only_text(tmp_path):
+    write_config_files(tmp_path, tiny_config() | {"enable_audio_output": False})
     pipeline = open_pipeline(Sources(str(tmp_path)))
     assert (len(pipeline.stages), list(pipeline.tasks), pipeline.voices()) == (1, ["chat"], [])

@@ -8,19 +8,20 @@ import pytest
 import torch
 
 from omnirt.models.qwen3_omni.pipeline import VOICE_PROMPT
+from omnirt.models.qwen3_omni.thinker.model import ThinkerInput
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, Function, ToolCall, Tools
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.stage import SamplingParams, from_payload
 from omnirt.text.tool_prompt import declared
 from tests.support.local_pipeline import Routed
 from tests.support.paths import SHARED
-from tests.support.qwen3_omni import picture, sound, video
+from tests.support.qwen3_omni import random_audio, random_image, video
 
 PUBLISHED = SHARED / "models/published/qwen3-omni"
 CPU = load_platform("cpu")
 BOOK = Function("book", "Books a table.", {"type": "object", "properties": {"day": {"type": "string"}}})
-CALL = {"id": "a", "type": "function", "function": {"name": "book", "arguments": {"day": "Friday"}}}
+TOOL_CALL = {"id": "a", "type": "function", "function": {"name": "book", "arguments": {"day": "Friday"}}}
 
 
 @pytest.fixture(scope="module")
@@ -42,20 +43,20 @@ def text(content):
     return {"type": "text", "text": content}
 
 
-def makers_prompt(tokenizer, messages, **arguments):
+def published_prompt(tokenizer, messages, **arguments):
     template = json.loads((PUBLISHED / "chat_template.json").read_text())["chat_template"]
     return tokenizer.apply_chat_template(messages, chat_template=template, add_generation_prompt=True, **arguments)
 
 
-def unpadded(rows):
-    """With one token for each run of media, as the template writes it."""
-    inside = {at for media in rows.media for at in range(media.offset, media.offset + media.length)}
-    return [token for at, token in enumerate(rows.token_ids) if not {at - 1, at} <= inside]
+def unpadded(prompt):
+    """Collapse each run of placeholders to the one token that the template writes."""
+    inside = {at for media in prompt.media for at in range(media.offset, media.offset + media.length)}
+    return [token for at, token in enumerate(prompt.token_ids) if not {at - 1, at} <= inside]
 
 
 @pytest.mark.parametrize("voice", [None, "ethan"])
 @pytest.mark.parametrize(
-    ("turns", "messages", "functions"),
+    ("chat", "messages", "functions"),
     [
         ([ChatMessage("user", ["Hi"])], [("user", [text("Hi")])], []),
         (
@@ -66,7 +67,7 @@ def unpadded(rows):
         ([ChatMessage("system", [""]), ChatMessage("user", ["Hi"])], [("system", ""), ("user", "Hi")], []),
         (
             [
-                ChatMessage("user", [picture(64, 64), sound(1), "What?"]),
+                ChatMessage("user", [random_image(64, 64), random_audio(1), "What?"]),
                 ChatMessage("assistant", ["Red."]),
                 ChatMessage("user", video(3)),
             ],
@@ -79,26 +80,24 @@ def unpadded(rows):
         ),
         (
             [
-                ChatMessage("user", [sound(1)]),
+                ChatMessage("user", [random_audio(1)]),
                 ChatMessage("assistant", [], [ToolCall("a", "book", '{"day": "Friday"}')]),
                 ChatMessage("tool", ["A17"], tool_call_id="a"),
             ],
-            [("user", [{"type": "audio"}]), ("assistant", "", [CALL]), ("tool", "A17")],
+            [("user", [{"type": "audio"}]), ("assistant", "", [TOOL_CALL]), ("tool", "A17")],
             [BOOK],
         ),
     ],
     ids=["text", "system", "empty system", "media", "tools"],
 )
-def test_prompt_is_what_the_template_makes_of_the_makers_messages(
-    pipeline, tokenizer, turns, messages, functions, voice
-):
+def test_prompt_equals_the_published_templates(pipeline, tokenizer, chat, messages, functions, voice):
     messages = [dict(zip(("role", "content", "tool_calls"), message, strict=False)) for message in messages]
     if voice and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": [text(VOICE_PROMPT)]})
     stage_requests = pipeline.chat(
-        ChatInput(turns, voice, tools=Tools(functions) if functions else None), [SamplingParams()] * 3
+        ChatInput(chat, voice, tools=Tools(functions) if functions else None), [SamplingParams()] * 3
     )
-    expected = makers_prompt(tokenizer, messages, tools=list(map(declared, functions)) or None)["input_ids"]
+    expected = published_prompt(tokenizer, messages, tools=list(map(declared, functions)) or None)["input_ids"]
     assert unpadded(stage_requests[0].updates[0].inputs) == expected
 
 
@@ -110,13 +109,13 @@ def test_tokenizer_gives_the_ids_that_the_config_names(tokenizer):
     assert [named[f"{name}_token_id"] for name in tokens] == tokenizer.convert_tokens_to_ids(list(tokens.values()))
 
 
-def test_sampling_defaults_are_the_makers_and_bounded(pipeline):
+def test_sampling_defaults_are_the_published_ones_and_bounded(pipeline):
     thinker, talker, _ = (stage.default_sampling() for stage in pipeline.stages)
     assert thinker == {"temperature": 0, "max_tokens": 2048}
     assert talker == {"temperature": 0.9, "top_k": 50, "top_p": 1, "repetition_penalty": 1.05}
 
 
-def test_talker_reads_the_users_turns_and_speaks_only_the_words_before_a_call(pipeline, tokenizer):
+def test_talker_reads_the_users_turns_and_speaks_only_the_text_before_a_tool_call(pipeline, tokenizer):
     answer = 'One moment.\n<tool_call>\n{"name": "book", "arguments": {}}\n</tool_call><|im_end|>'
     script, vocabulary = iter([*tokenizer.encode(answer), 0]), pipeline.stages[0].vocab_size
     routed = Routed(pipeline, CPU, torch.float32, rows=2048, context=2048, slots=1)
@@ -125,12 +124,12 @@ def test_talker_reads_the_users_turns_and_speaks_only_the_words_before_a_call(pi
         [SamplingParams(temperature=0)] * 3,
     )
 
-    def leaning(_):
+    def scripted_logits(_):
         return torch.zeros(1, vocabulary).index_fill_(1, torch.tensor([next(script)]), 50)
 
-    with mock.patch.object(routed.models[0], "logits", leaning):
+    with mock.patch.object(routed.models[0], "logits", scripted_logits):
         routed.start("it", stage_requests)
         routed.drain()
     assert tokenizer.decode(routed.tokens("it")) == answer and tokenizer.decode(routed.read("it")) == "One moment."
-    heard = stage_requests[0].updates[0].payload["talker_prompt"].token_ids
-    assert tokenizer.decode(heard) == "<|im_start|>user\nBook it.<|im_end|>\n"
+    talker_prompt = from_payload(stage_requests[0].updates[0].payload, ThinkerInput).talker_prompt.token_ids
+    assert tokenizer.decode(talker_prompt) == "<|im_start|>user\nBook it.<|im_end|>\n"

@@ -10,4 +10,4 @@ def test_pipeline_equals_the_cpus(tiny_qwen3_omni, platform):
 
 
 def test_graphs_change_nothing(tiny_qwen3_omni, platform):
-    assert_graphs_change_nothing(tiny_qwen3_omni, platform, ["small picture"])
+    assert_graphs_change_nothing(tiny_qwen3_omni, platform, ["small image"])

@@ -2,17 +2,17 @@ import pytest
 
 from omnirt.testing.emulation import npu
 from tests.support.qwen3_omni_code2wav import (
-    Reference,
-    Stage,
+    Code2WavDriver,
+    Code2WavOracle,
     assert_a_mixed_batch_is_exact,
     assert_half_precision_is_as_close_as_transformers,
-    draw_codes,
+    random_codes,
 )
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return Reference(tmp_path_factory.mktemp("code2wav"), sliding_window=6)
+    return Code2WavOracle(tmp_path_factory.mktemp("code2wav"), sliding_window=6)
 
 
 def test_a_mixed_batch_equals_a_one_shot_decode(reference, platform):
@@ -26,9 +26,9 @@ def test_bfloat16_is_as_close_as_transformers(reference, platform):
 
 @pytest.mark.skipif(not npu.installed(), reason="only the emulator counts waits")
 def test_a_step_waits_for_the_device_once(reference, platform):
-    stage = Stage(reference.spec, platform)
-    stage.talk("a", draw_codes(8))
+    stage = Code2WavDriver(reference.spec, platform)
+    stage.send_frames("a", random_codes(8))
     stage.step()
     npu.waits.clear()
     stage.step()
-    assert npu.waits.total() == 1 and len(stage.sounds("a")) == 2
+    assert npu.waits.total() == 1 and len(stage.audio_chunks("a")) == 2

@@ -1,0 +1,88 @@
+"""code2wav's stage spec, and the input processor that groups the talker's frames into chunks."""
+
+from collections.abc import Sequence
+
+import torch
+
+from omnirt.device.platform import Platform
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.qwen3_omni.code2wav.model import CHUNK_FRAMES, MAX_DEVICE_FRAMES, Code2Wav, Code2WavInput
+from omnirt.models.qwen3_omni.code2wav.network import Code2WavConfig
+from omnirt.pipelines.base import StageSetup, StageSpec
+from omnirt.protocol.stage import Frames, OutputItem, Payload, ReplacePrompt, Snapshot, Update, to_payload
+from omnirt.runner.input_processor import StageInputProcessor
+from omnirt.runner.stage import Stage
+
+_PEAK_ACTIVATIONS = 7  # of the largest size, alive at once in a forward pass
+# A chunk may exceed the first by this share of the frames before it. The stream then never underruns, so long as a
+# second of audio is generated within 1 / (1 + share) seconds.
+_CHUNK_GROWTH = 0.25
+
+
+class Code2WavSpec(StageSpec):
+    """code2wav as a stage."""
+
+    name = "code2wav"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._config = Code2WavConfig.from_transformers(checkpoint.config.code2wav_config)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self._config.num_parameters() * dtype.itemsize
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        largest = max(signal.rate * signal.channels for signal in self._config.decoder_signals())
+        # A graph holds each stream's cache twice, as input and as output; a step holds three more copies.
+        graph_streams = len(CHUNK_FRAMES) * (2 * Code2Wav.batch_size - 1)
+        caches = (requests + 2 * graph_streams + 3 * Code2Wav.batch_size) * self._config.cache_size()
+        return (caches + _PEAK_ACTIVATIONS * MAX_DEVICE_FRAMES * largest) * dtype.itemsize
+
+    def build(self, setup: StageSetup) -> Stage:
+        model = self.load(setup.platform, setup.dtype, setup.scheduler_config.graphs)
+        if setup.platform.asynchronous:
+            model.warm_up_shapes()
+        return setup.runner(model)
+
+    def load(self, platform: Platform, dtype: torch.dtype, graphs: bool = True) -> Code2Wav:
+        return Code2Wav(Weights(self.checkpoint, platform, dtype), self._config, graphs)
+
+    def warm_up_input(self) -> Update:
+        return Snapshot(to_payload(Code2WavInput([[0] * self._config.num_codebooks] * CHUNK_FRAMES[0])))
+
+    def input_processor(self, options: Payload) -> StageInputProcessor:
+        return Code2WavInputProcessor()
+
+
+class Code2WavInputProcessor(StageInputProcessor):
+    """Sends a short first chunk, for low latency, and then longer ones, for throughput."""
+
+    def __init__(self) -> None:
+        self._pending: list[list[int]] = []
+        self._frames_sent = 0
+
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
+        self._pending += [frame for item in items if isinstance(item, Frames) for frame in item.data.tolist()]
+        updates = []
+        while len(self._pending) >= (frames := self._next_chunk_frames()):
+            updates.append(self._take_chunk(frames))
+        return updates
+
+    def end(self) -> list[Update]:
+        updates = [self._take_chunk(len(self._pending))] if self._pending else []
+        self._frames_sent = 0
+        return updates
+
+    def reset(self) -> list[Update]:
+        self._pending, self._frames_sent = [], 0
+        return [ReplacePrompt()]
+
+    def _next_chunk_frames(self) -> int:
+        return max(frames for frames in CHUNK_FRAMES if frames <= CHUNK_FRAMES[0] + _CHUNK_GROWTH * self._frames_sent)
+
+    def _take_chunk(self, frames: int) -> Update:
+        chunk = Code2WavInput(self._pending[:frames], first=not self._frames_sent)
+        self._pending = self._pending[frames:]
+        self._frames_sent += frames
+        return Snapshot(to_payload(chunk))

@@ -1,0 +1,104 @@
+"""The talker's stage spec: its memory needs, its speakers and how to load it."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import KvShape, Platform
+from omnirt.errors import InvalidRequestError
+from omnirt.layers.decoder import check_supported, context_length, kv_shape
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.qwen3_omni.talker.code_predictor import MAX_BATCH
+from omnirt.models.qwen3_omni.talker.input_processor import TalkerInputProcessor
+from omnirt.models.qwen3_omni.talker.model import Talker, TalkerInput
+from omnirt.pipelines.base import STOCK_VOICES, StageSpec
+from omnirt.protocol.stage import Append, Payload, TokenInputs, Update, from_payload, to_payload
+from omnirt.text.prompt_tokenizer import PromptTokenizer
+
+_DEFAULT_VOICE = "ethan"
+_DEFAULT_SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}
+_LARGEST_BLOCK = 128  # of any platform's KV cache
+_PREFIX_TOKENS = 9  # the assistant header and the codec prefix
+
+
+class TalkerOptions(Struct):
+    """The talker's `processor_options`."""
+
+    voice: str
+
+
+class TalkerSpec(StageSpec):
+    """The talker as a stage."""
+
+    name = "talker"
+    kv_shape: KvShape
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._omni_config: Any = checkpoint.config
+        self._talker_config = self._omni_config.talker_config
+        self._text_config = text = self._talker_config.text_config
+        check_supported(text, checkpoint.source)
+        self.kv_shape, self.vocab_size = kv_shape(text), text.vocab_size
+        self.max_context = context_length(text, checkpoint.source)
+        self._generation = checkpoint.json("generation_config.json", required=False)
+        self.speakers: dict[str, int] = {
+            name.lower(): code for name, code in sorted(self._talker_config.speaker_id.items())
+        }
+        self.default_voice = _DEFAULT_VOICE if _DEFAULT_VOICE in self.speakers else next(iter(self.speakers))
+
+    def find_voice(self, name: str) -> str:
+        if name.lower() in self.speakers:
+            return name.lower()
+        if name.lower() in STOCK_VOICES:
+            return self.default_voice
+        raise InvalidRequestError(f"no voice is named {name[:100]!r}; choose from {', '.join(self.speakers)}", "voice")
+
+    def default_sampling(self) -> dict[str, Any]:
+        """Ignore `talker_max_new_tokens`: the text bounds the speech, and that limit would cut a long one short."""
+        configured = {name: self._generation.get(f"talker_{name}") for name in _DEFAULT_SAMPLING}
+        return _DEFAULT_SAMPLING | {name: value for name, value in configured.items() if value is not None}
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        counts = self.checkpoint.parameter_counts(("talker.", "thinker.model.embed_tokens."))
+        return counts.total() * dtype.itemsize
+
+    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+        text = self._text_config
+        experts: int = text.num_experts_per_tok * (text.hidden_size + 3 * text.moe_intermediate_size)
+        per_token: int = (
+            (8 + self._talker_config.num_code_groups) * text.hidden_size + 2 * text.intermediate_size + experts
+        )
+        predictor = (
+            kv_shape(self._talker_config.code_predictor_config).bytes_per_token(dtype) * MAX_BATCH * _LARGEST_BLOCK
+        )
+        return 4 * (rows * per_token + 3 * requests * self.vocab_size) + predictor
+
+    def load(self, platform: Platform, dtype: torch.dtype) -> Talker:
+        header = self.prompt_tokenizer.encode(self.prompt_tokenizer.parse("<|im_start|>assistant\n"))
+        return Talker(self._omni_config, Weights(self.checkpoint, platform, dtype), header)
+
+    def warm_up_input(self) -> Append:
+        return self._dummy_input([0] * 8, 16)
+
+    def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
+        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+        tokens = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        return [self._dummy_input([0], tokens - _PREFIX_TOKENS)] * requests
+
+    def input_processor(self, options: Payload) -> TalkerInputProcessor:
+        decode = self.checkpoint.tokenizer.backend_tokenizer.decode
+        speaker = self.speakers[from_payload(options, TalkerOptions).voice]
+        return TalkerInputProcessor(speaker, decode, lambda text: self.prompt_tokenizer.encode([text]))
+
+    @cached_property
+    def prompt_tokenizer(self) -> PromptTokenizer:
+        return PromptTokenizer(self.checkpoint.tokenizer.backend_tokenizer)
+
+    def _dummy_input(self, tokens: list[int], user_tokens: int) -> Append:
+        text = TalkerInput(tokens, speaker=self.speakers[self.default_voice])
+        return Append(TokenInputs([0] * user_tokens), to_payload(text))

@@ -1,0 +1,1 @@
+"""Stage 0, the multimodal chat model. Start at spec.py, which builds its prompt and loads model.py."""
