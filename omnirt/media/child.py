@@ -1,4 +1,4 @@
-"""The program that a decoder child runs: one job at a time, over the socket that is its standard input."""
+"""The decoder child process. It runs one command at a time, from the socket that is its standard input."""
 
 import contextlib
 import os
@@ -15,81 +15,82 @@ import pillow_heif
 from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.audio import decode_audio, least_seconds
-from omnirt.media.clip import decode_footage
-from omnirt.media.image import decode_image, decode_still
+from omnirt.media.audio import decode_audio, decode_stereo, min_duration
+from omnirt.media.clip import decode_clip
+from omnirt.media.image import decode_image, decode_resized_image
 from omnirt.media.probe import probe
 from omnirt.media.protocol import (
-    LENGTHS,
+    MESSAGE_LENGTHS,
     AudioJob,
-    Decoded,
-    FileJob,
+    DecodeFailure,
+    DecodeImage,
+    DecoderCommand,
+    DecodeResult,
+    DecoderReply,
+    FileCommand,
     FootageJob,
-    ImageJob,
-    Job,
-    LengthJob,
-    Piece,
+    MeasureAudio,
+    PartialResult,
     ProbeJob,
-    Refused,
-    Reply,
     StereoJob,
     StillJob,
     pack_header,
 )
-from omnirt.media.stereo import decode_stereo
 from omnirt.media.video import decode_video
 
-_JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
+_COMMANDS: msgspec.msgpack.Decoder[DecoderCommand] = msgspec.msgpack.Decoder(DecoderCommand)
 
 
-def _run(channel: socket.socket, job: Job, data: bytes) -> tuple[Reply, list[NDArray[np.generic]]]:
+def _run(
+    channel: socket.socket, command: DecoderCommand, data: bytes
+) -> tuple[DecoderReply, list[NDArray[np.generic]]]:
     try:
-        if isinstance(job, FileJob):
+        if isinstance(command, FileCommand):
             try:
-                data = Path(os.fsdecode(job.path)).read_bytes()
+                data = Path(os.fsdecode(command.path)).read_bytes()
             except OSError as error:
-                return Refused(error.strerror or str(error), "io_error"), []
-        if isinstance(job, ProbeJob):
-            return probe(data, job), []
-        if isinstance(job, StillJob):
-            pixels = decode_still(data, job)
-            return Decoded(pixels.shape), [pixels]
-        if isinstance(job, FootageJob):
-            for frame in decode_footage(data, job):
-                _send(channel, Piece(), [frame])
-            return Decoded((0,)), []
-        if isinstance(job, StereoJob):
-            samples = decode_stereo(data, job)
-            return Decoded(samples.shape), [samples] if samples.size else []
-        if isinstance(job, AudioJob):
-            samples = decode_audio(_recording(job, data), job)
-            return Decoded(samples.shape), [samples]
-        if isinstance(job, LengthJob):
-            return Decoded((0,), duration=least_seconds(_recording(job, data), job.max_seconds)), []
-        if isinstance(job, ImageJob):
-            pixels = decode_image(data, job)
-            return Decoded(pixels.shape), [pixels]
-        video = decode_video(data, job)
-        return Decoded((len(video.frames), *video.frames[0].shape), video.times, video.duration), [*video.frames]
+                return DecodeFailure(error.strerror or str(error), "io_error"), []
+        if isinstance(command, ProbeJob):
+            return probe(data, command), []
+        if isinstance(command, StillJob):
+            pixels = decode_resized_image(data, command)
+            return DecodeResult(pixels.shape), [pixels]
+        if isinstance(command, FootageJob):
+            for frame in decode_clip(data, command):
+                _send(channel, PartialResult(), [frame])
+            return DecodeResult((0,)), []
+        if isinstance(command, StereoJob):
+            samples = decode_stereo(data, command)
+            return DecodeResult(samples.shape), [samples] if samples.size else []
+        if isinstance(command, AudioJob):
+            samples = decode_audio(_audio_source(command, data), command)
+            return DecodeResult(samples.shape), [samples]
+        if isinstance(command, MeasureAudio):
+            return DecodeResult((0,), duration=min_duration(_audio_source(command, data), command.max_seconds)), []
+        if isinstance(command, DecodeImage):
+            pixels = decode_image(data, command)
+            return DecodeResult(pixels.shape), [pixels]
+        video = decode_video(data, command)
+        return DecodeResult((len(video.frames), *video.frames[0].shape), video.times, video.duration), [*video.frames]
     except InvalidRequestError as error:
-        return Refused(error.cause, error.code), []
+        return DecodeFailure(error.cause, error.code), []
     except Exception as error:  # The libraries raise nearly every type of error on a damaged file.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         size = f" ({len(data)} bytes)" if data else ""
-        return Refused(f"the file{size} could not be decoded: {cause}", "invalid_media"), []
+        return DecodeFailure(f"the file{size} could not be decoded: {cause}", "invalid_media"), []
 
 
-def _recording(job: AudioJob | LengthJob, data: bytes) -> bytes | Path:
-    return Path(os.fsdecode(job.path)) if job.path else data
+def _audio_source(command: AudioJob | MeasureAudio, data: bytes) -> bytes | Path:
+    return Path(os.fsdecode(command.path)) if command.path else data
 
 
-def _send(channel: socket.socket, reply: Reply | Piece, arrays: list[NDArray[np.generic]]) -> None:
+def _send(channel: socket.socket, reply: DecoderReply | PartialResult, arrays: list[NDArray[np.generic]]) -> None:
     channel.sendall(pack_header(reply, sum(array.nbytes for array in arrays)))
     for array in arrays:
         channel.sendall(np.ascontiguousarray(array).data)
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     # PR_SET_PDEATHSIG would fire when the thread that started this process ends, and exists only on Linux.
     while os.getppid() == parent:
         time.sleep(0.5)
@@ -97,16 +98,16 @@ def _exit_with(parent: int) -> None:
 
 
 def main() -> None:
-    threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(int(sys.argv[1]),), daemon=True).start()
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # Short of memory, lose a decoder and not a model.
-    warnings.simplefilter("ignore")  # Remarks on a caller's file do not belong in the server's log.
+        Path("/proc/self/oom_score_adj").write_text("1000")  # The OOM killer should pick this, not a model.
+    warnings.simplefilter("ignore")  # Warnings about a client's file do not belong in the server's log.
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     with contextlib.suppress(ConnectionError), socket.socket(fileno=0) as channel, channel.makefile("rb") as reader:
         channel.sendall(b"\0")
-        while lengths := reader.read(LENGTHS.size):
-            header_size, body_size = LENGTHS.unpack(lengths)
-            _send(channel, *_run(channel, _JOBS.decode(reader.read(header_size)), reader.read(body_size)))
+        while lengths := reader.read(MESSAGE_LENGTHS.size):
+            header_size, body_size = MESSAGE_LENGTHS.unpack(lengths)
+            _send(channel, *_run(channel, _COMMANDS.decode(reader.read(header_size)), reader.read(body_size)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A stretch of video at a fixed rate and size. Which frames are kept, and their pixels, are as in diffusers."""
+"""Decodes a video clip at a fixed frame rate and size, choosing the same frames and pixels as diffusers."""
 
 import os
 import threading
@@ -15,49 +15,58 @@ from PIL import Image
 from omnirt.errors import InvalidRequestError
 from omnirt.media.image import SIDEWAYS
 from omnirt.media.protocol import FootageJob
-from omnirt.media.video import ROUNDING_S, FrameConverter, Timeline, frames_at, is_hdr, pixel_aspect, scan, turn_of
+from omnirt.media.video import (
+    ROUNDING_S,
+    FrameConverter,
+    Timeline,
+    display_transpose,
+    frames_at,
+    is_hdr,
+    pixel_aspect,
+    scan_video,
+)
 
 Pixels = NDArray[np.uint8]
 
 _THREADS = min(8, os.cpu_count() or 1)
-_PIXELS_IN_HAND = 2**26  # of the frames that are being scaled or wait for it
+_MAX_PENDING_PIXELS = 2**26  # in frames that are being scaled or are queued for it
 
 
-def shown_times(timeline: Timeline) -> list[float]:
-    return sorted(packet.time for packet in timeline.packets if packet.is_shown)
+def display_times(timeline: Timeline) -> list[float]:
+    return sorted(packet.time for packet in timeline.packets if packet.is_displayed)
 
 
-def kept_times(timeline: Timeline, start_s: float, fps: float) -> list[float]:
-    """For each frame at `fps`, the time of the stored one. Each of those is held up to the nearest slot of the next."""
-    times = shown_times(timeline)
-    edges = np.append(np.subtract(times, timeline.start), timeline.duration)
-    slots = edges * fps + 1e-4  # A frame that is halfway goes to the later slot, however its time was rounded.
+def sample_times(timeline: Timeline, start_s: float, fps: float) -> list[float]:
+    """Return the source time of each output frame. A source frame repeats until the slot nearest to the next one."""
+    times = display_times(timeline)
+    boundaries = np.append(np.subtract(times, timeline.start), timeline.duration)
+    slots = boundaries * fps + 1e-4  # A frame that is halfway goes to the later slot, however its time was rounded.
     for rate in reversed(timeline.stated_rates):
-        counts = np.arange(len(edges))
-        if np.abs(counts / rate - edges).max() <= ROUNDING_S:  # A steady rate, so the container's rounding is undone.
+        counts = np.arange(len(boundaries))
+        if np.abs(counts / rate - boundaries).max() <= ROUNDING_S:  # constant rate: undo the container's rounding
             slots = counts * (fps / rate)
-    held = np.diff(np.floor(slots - start_s * fps + 0.5).clip(0).astype(int))
-    return list(np.repeat(times, held.clip(0)))
+    repeats = np.diff(np.floor(slots - start_s * fps + 0.5).clip(0).astype(int))
+    return list(np.repeat(times, repeats.clip(0)))
 
 
-def decode_footage(data: bytes, job: FootageJob) -> Iterator[Pixels]:
-    """Scaling costs several times what decoding does, so it is shared between threads."""
-    timeline = scan(data, job.max_seconds, job.max_pixels)
-    times = kept_times(timeline, job.start_s, job.fps)[: job.frames]
+def decode_clip(data: bytes, command: FootageJob) -> Iterator[Pixels]:
+    """Yield each frame. Scaling costs several times as much as decoding, so it runs on a thread pool."""
+    timeline = scan_video(data, command.max_seconds, command.max_pixels)
+    times = sample_times(timeline, command.start_s, command.fps)[: command.frames]
     pending: deque[tuple[Future[Pixels], int]] = deque()
     scaler = None
     with (
-        frames_at(data, timeline.packets, times, job.max_pixels) as (track, frames),
+        frames_at(data, timeline.packets, times, command.max_pixels) as (track, frames),
         ThreadPoolExecutor(_THREADS) as threads,
     ):
         for frame, repeats in groupby(frames):
-            if max(frame.width, frame.height) > job.max_side:
-                cause = f"a video frame is {frame.width}x{frame.height} and the limit of a side is {job.max_side}"
+            if max(frame.width, frame.height) > command.max_side:
+                cause = f"a video frame is {frame.width}x{frame.height} and the limit of a side is {command.max_side}"
                 raise InvalidRequestError(cause, code="limit_exceeded")
             # A frame whose side data was read is freed only by the garbage collector.
-            scaler = scaler or _Scaler(job, turn_of(frame))
+            scaler = scaler or _Scaler(command, display_transpose(frame))
             pending.append((threads.submit(scaler.scale, frame, pixel_aspect(track)), len(list(repeats))))
-            while len(pending) > min(2 * _THREADS, _PIXELS_IN_HAND // (frame.width * frame.height)):
+            while len(pending) > min(2 * _THREADS, _MAX_PENDING_PIXELS // (frame.width * frame.height)):
                 scaled, count = pending.popleft()
                 yield from repeat(scaled.result(), count)
         for scaled, count in pending:
@@ -66,30 +75,30 @@ def decode_footage(data: bytes, job: FootageJob) -> Iterator[Pixels]:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.developer = FrameConverter("BILINEAR", threads=1)
+        self.converter = FrameConverter("BILINEAR", threads=1)
 
 
 class _Scaler:
-    def __init__(self, job: FootageJob, turn: Image.Transpose | None) -> None:
-        self._job, self._turn = job, turn
-        self._own = _PerThread()
-        # Its tables take seconds to make, so the threads share one.
-        self._hdr_developer, self._hdr_lock = FrameConverter("LANCZOS"), threading.Lock()
+    def __init__(self, command: FootageJob, transpose: Image.Transpose | None) -> None:
+        self._command, self._transpose = command, transpose
+        self._local = _PerThread()
+        # An HDR converter's tables take seconds to build, so the threads share one.
+        self._hdr_converter, self._hdr_lock = FrameConverter("LANCZOS"), threading.Lock()
 
     def scale(self, frame: av.VideoFrame, aspect: float) -> Pixels:
-        sideways, (width, height) = self._turn in SIDEWAYS, self._job.size
+        sideways, (width, height) = self._transpose in SIDEWAYS, self._command.size
         ratio = frame.width * aspect / frame.height
-        wider = (1 / ratio if sideways else ratio) / self._job.ratio
+        wider = (1 / ratio if sideways else ratio) / self._command.ratio
         inner = max(1, round(width * min(1, wider))), max(1, round(height / max(1, wider)))
-        if is_hdr(frame):  # Mapping its tones costs too much at full size.
+        if is_hdr(frame):  # Tone mapping costs too much at full size.
             with self._hdr_lock:
-                picture = self._hdr_developer.picture(frame, inner[::-1] if sideways else inner, self._turn)
-        elif self._turn is None and (frame.width, frame.height) == inner == self._job.size:
-            return self._own.developer.pixels(frame, inner)
+                image = self._hdr_converter.to_image(frame, inner[::-1] if sideways else inner, self._transpose)
+        elif self._transpose is None and (frame.width, frame.height) == inner == self._command.size:
+            return self._local.converter.to_pixels(frame, inner)
         else:
-            picture = self._own.developer.picture(frame, (frame.width, frame.height), self._turn)
-            picture = picture.resize(inner, Image.Resampling.LANCZOS)
-        if inner != self._job.size:  # The video changed its shape on the way. What is cropped from outside is black.
+            image = self._local.converter.to_image(frame, (frame.width, frame.height), self._transpose)
+            image = image.resize(inner, Image.Resampling.LANCZOS)
+        if inner != self._command.size:  # The aspect ratio changed partway. Cropping outward pads with black.
             left, top = (inner[0] - width) // 2, (inner[1] - height) // 2
-            picture = picture.crop((left, top, left + width, top + height))
-        return np.asarray(picture)
+            image = image.crop((left, top, left + width, top + height))
+        return np.asarray(image)

@@ -16,7 +16,7 @@ from omnirt.errors import InvalidRequestError
 
 # Self-contained formats only: FFmpeg also knows playlists and scripts, which would have it open files and URLs.
 _DEMUXERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,ogg,wv,mov,matroska,avi,asf,flv,mpeg,mpegts,gif"
-_LOOK_AHEAD = 1000  # packets past a limit that are read in the hope of naming the whole length
+_LOOK_AHEAD = 1000  # packets read past a limit, so that the error can usually give the whole duration
 
 
 class Track:
@@ -34,6 +34,7 @@ class Track:
         self._file = file
 
     def packets(self) -> Iterator[Any]:
+        """Yield the non-empty packets."""
         try:
             yield from (packet for packet in self._container.demux(self.stream) if packet.size)
         except av.FFmpegError:
@@ -61,12 +62,15 @@ def _streams(container: InputContainer, kind: str) -> list[Any]:
     return [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
 
 
-def length_within(kind: str, lengths: Iterator[float], limit: float, slack: float) -> float:
-    """The last of `lengths`, the track's seconds after each packet. Headers omit the length, or misstate it."""
+def bounded_duration(kind: str, lengths: Iterator[float], limit: float, slack: float) -> float:
+    """Return the last of `lengths`, the seconds after each packet, or reject a track that exceeds `limit`.
+
+    The packets are measured because headers omit or misstate the duration.
+    """
     seconds, allowed = 0.0, limit + slack
     for seconds in lengths:
         if seconds > allowed:
-            *_, seconds = seconds, *islice(lengths, _LOOK_AHEAD)
+            seconds = [seconds, *islice(lengths, _LOOK_AHEAD)][-1]
             lasts = f"{seconds:g} s and the limit is" if next(lengths, None) is None else "longer than the limit of"
             raise InvalidRequestError(f"the {kind} lasts {lasts} {limit:g} s", code="limit_exceeded")
     return seconds
@@ -74,14 +78,14 @@ def length_within(kind: str, lengths: Iterator[float], limit: float, slack: floa
 
 @contextmanager
 def open_track(data: bytes | Path, kind: Literal["audio", "video"], **options: str) -> Iterator[Track]:
-    """`options` go to the demuxer, and to the decoders that it tries while it identifies the streams."""
+    """Open the main track. `options` go to the demuxer, and to the decoders that it tries while probing."""
     # Opened by its descriptor, the file has no name, which FFmpeg would take as a hint of its format.
     file = io.BytesIO(data) if isinstance(data, bytes) else os.fdopen(os.open(data, os.O_RDONLY), "rb")
     with file, _open(file, kind, options) as container:
         yield Track(container, file, kind)
 
 
-def kinds_of_track(data: bytes, expected: str) -> list[str]:
+def track_kinds(data: bytes, expected: str) -> list[str]:
     with _open(io.BytesIO(data), expected, {"codec_whitelist": "none"}) as container:
         return [kind for kind in ("video", "audio") if _streams(container, kind)]
 

@@ -1,4 +1,4 @@
-"""Mono samples to the bytes of a response, streamed or whole."""
+"""Encodes mono samples as the audio of a response, streamed or whole."""
 
 import io
 import math
@@ -45,6 +45,7 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 def check_sample_rate(format: AudioFormat, rate: int) -> None:
+    """Reject a sample rate that the format cannot carry."""
     rates = av.Codec(_CODECS[format].encoder, "w").audio_rates if format in _CODECS else None
     if rate not in (rates or _LOSSLESS_RATES):
         choices = ", ".join(map(str, sorted(rates))) if rates else f"{_LOSSLESS_RATES[0]} to {_LOSSLESS_RATES[-1]}"
@@ -57,22 +58,22 @@ def resample(samples: Samples, input_rate: int, output_rate: int) -> Samples:
 
 
 class AudioEncoder:
-    """One streamed response: join what `push` and `finish` return. Use it from one thread at a time."""
+    """Encodes one streamed response: join what `push` and `finish` return. Use it from one thread at a time."""
 
     def __init__(self, format: AudioFormat, *, input_rate: int, output_rate: int, speed: float = 1.0) -> None:
         check_sample_rate(format, output_rate)
-        self._retimer = _Retimer(input_rate, output_rate, speed)
+        self._resampler = _SpeedResampler(input_rate, output_rate, speed)
         self._pipe = _Pipe()
         self._compressor = _Compressor(_CODECS[format], output_rate, self._pipe) if format in _CODECS else None
         if format == "wav":
             self._pipe.write(wav_header(output_rate, _UNKNOWN_SIZE))
 
     def push(self, samples: Samples) -> bytes:
-        self._write(self._retimer.push(samples))
+        self._write(self._resampler.push(samples))
         return self._pipe.take()
 
     def finish(self) -> bytes:
-        self._write(self._retimer.finish())
+        self._write(self._resampler.finish())
         if self._compressor:
             self._compressor.close()
         return self._pipe.take()
@@ -87,10 +88,10 @@ class AudioEncoder:
 def encode_audio(
     samples: Samples, format: AudioFormat, *, input_rate: int, output_rate: int, speed: float = 1.0
 ) -> bytes:
-    """A whole file, whose header gives its true size and duration."""
+    """Encode a whole file, whose header gives its true size and duration."""
     check_sample_rate(format, output_rate)
-    retimer = _Retimer(input_rate, output_rate, speed)
-    samples = np.concatenate([retimer.push(samples), retimer.finish()])
+    resampler = _SpeedResampler(input_rate, output_rate, speed)
+    samples = np.concatenate([resampler.push(samples), resampler.finish()])
     if format not in _CODECS:
         pcm = _to_int16(samples).tobytes()
         return wav_header(output_rate, len(pcm)) + pcm if format == "wav" else pcm
@@ -101,15 +102,15 @@ def encode_audio(
     return file.getvalue()
 
 
-class _Retimer:
-    """Changes speed and rate as samples arrive. FFmpeg resamples here since soxr holds back tens of milliseconds."""
+class _SpeedResampler:
+    """Changes speed and rate as samples arrive. It uses FFmpeg, since soxr holds back tens of milliseconds."""
 
     def __init__(self, input_rate: int, output_rate: int, speed: float) -> None:
         if not 0.25 <= speed <= 4:
             raise InvalidRequestError(f"a speed of {speed:g} is outside 0.25 to 4", code="limit_exceeded")
         self._rate = input_rate
         self._ratio = output_rate / input_rate / speed
-        self._taken = self._given = 0
+        self._samples_in = self._samples_out = 0
         self._graph: av.filter.Graph | None = None
         # One atempo goes no slower than 0.5, and above 2 it skips samples instead of blending them.
         tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [math.sqrt(speed)] * 2
@@ -125,18 +126,18 @@ class _Retimer:
 
     def push(self, samples: Samples) -> Samples:
         output = self._filter(np.nan_to_num(np.asarray(samples, np.float32)).clip(-1, 1))
-        self._taken += len(samples)
-        self._given += len(output)
+        self._samples_in += len(samples)
+        self._samples_out += len(output)
         return output
 
     def finish(self) -> Samples:
-        """The rest, to the exact length. Silence drives it out, for a flushed filter drops a short tail."""
-        owed = max(0, round(self._taken * self._ratio) - self._given)
+        """Return the rest, to the exact length. Silence pushes it out, since flushing the filter drops a short tail."""
+        remaining = max(0, round(self._samples_in * self._ratio) - self._samples_out)
         tail = np.empty(0, np.float32)
-        while len(tail) < owed:
+        while len(tail) < remaining:
             tail = np.concatenate([tail, self._filter(np.zeros(self._rate // 10, np.float32))])
-        self._given += owed
-        return tail[:owed]
+        self._samples_out += remaining
+        return tail[:remaining]
 
     def _filter(self, samples: Samples) -> Samples:
         if self._graph is None or not samples.size:
@@ -151,7 +152,7 @@ class _Retimer:
 
 
 class _Pipe:
-    """A file that cannot seek, so that a muxer writes for a listener and never returns to its header."""
+    """A file that cannot seek, so that a muxer writes a stream and never goes back to patch its header."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -191,12 +192,12 @@ class _Compressor:
             self.write(np.zeros(self._rate // 20, np.float32))
         packets = self._stream.encode(None)
         if self._stream.codec.name == "libmp3lame":
-            _gather_padding(packets)
+            _merge_mp3_padding(packets)
         self._container.mux(packets)
         self._container.close()
 
 
-def _gather_padding(packets: "Sequence[av.Packet[av.AudioStream]]") -> None:
+def _merge_mp3_padding(packets: "Sequence[av.Packet[av.AudioStream]]") -> None:
     """The padding at the end may span two packets, and the MP3 muxer records only the last one's share."""
     marked = [packet for packet in packets if packet.has_sidedata("skip_samples")]
     if len(marked) > 1:

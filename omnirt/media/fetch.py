@@ -1,4 +1,4 @@
-"""The bytes behind a media URL or a base64 field, within a size limit and the operator's policy."""
+"""Fetches the bytes behind a media URL or a base64 field, within a size limit and the operator's policy."""
 
 import asyncio
 import base64
@@ -23,20 +23,22 @@ _MAX_REDIRECTS = 5
 _HEADERS = {"User-Agent": "omnirt", "Accept": "*/*", "Accept-Encoding": "identity"}
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
-# `is_global` passes both: protocol assignments (in older Pythons), and the address of Azure's host agent.
+# `is_global` accepts both of these: protocol assignments (in older Pythons), and Azure's host agent.
 _INTERNAL = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
 # Browsers leave commas in the type: data:video/webm;codecs=vp8,opus;base64,...
 _BASE64_HEADER = re.compile(r"data:.{0,256}?; ?base64,", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = " \t\r\n\f\v"
-# The base64 decoder holds the GIL, so even a thread must work in pieces to let the event loop run.
-_PIECE = 1 << 18
+# The base64 decoder holds the GIL, so even a thread must work in chunks to let the event loop run.
+_CHUNK_SIZE = 1 << 18
 
 _ssl_context = functools.cache(httpx.create_ssl_context)
 
 
 @dataclass(frozen=True)
 class UrlPolicy:
+    """Which URLs may be read besides public ones: private addresses, and files under `local_root`."""
+
     allow_private: bool = False
     local_root: Path | None = None
 
@@ -51,7 +53,7 @@ async def fetch(
 
 @contextmanager
 def naming_limit(key: str) -> Iterator[None]:
-    """Name the key under `limits` that `max_bytes` came from, if it is exceeded."""
+    """Add the config key that set the limit to a `too_large` error raised inside the block."""
     try:
         yield
     except InvalidRequestError as error:
@@ -64,7 +66,7 @@ async def _fetch(url: str, policy: UrlPolicy, max_bytes: int, timeout_s: float) 
     url = url.lstrip()
     scheme = url[:6].lower()
     if scheme.startswith("data:"):
-        if len(url) <= _PIECE:
+        if len(url) <= _CHUNK_SIZE:
             return _read_data_url(url, max_bytes)
         return await asyncio.to_thread(_read_data_url, url, max_bytes)
     try:
@@ -83,12 +85,14 @@ async def _fetch(url: str, policy: UrlPolicy, max_bytes: int, timeout_s: float) 
 def decode_base64(text: str, *, max_bytes: int) -> bytes:
     """Decode either alphabet, with or without padding, whitespace or a `data:` prefix."""
     text = text.lstrip()
-    end = max(0, len(text) - _PIECE) + len(text[-_PIECE:].rstrip(_WHITESPACE + "="))  # Spares a copy of the whole.
+    end = max(0, len(text) - _CHUNK_SIZE) + len(
+        text[-_CHUNK_SIZE:].rstrip(_WHITESPACE + "=")
+    )  # avoids copying all of it
     start = header.end() if (header := _BASE64_HEADER.match(text)) else 0
     pieces, rest, size = [], b"", 0
     try:
-        for offset in range(start, end, _PIECE):
-            piece = text[offset : min(offset + _PIECE, end)].encode("ascii")
+        for offset in range(start, end, _CHUNK_SIZE):
+            piece = text[offset : min(offset + _CHUNK_SIZE, end)].encode("ascii")
             digits = rest + piece.translate(_FROM_URL_SAFE, _WHITESPACE.encode())
             if b"=" in digits:
                 raise ValueError("it has padding before its end")
@@ -114,22 +118,24 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 def _read_data_url(url: str, max_bytes: int) -> bytes:
     if _BASE64_HEADER.match(url):
-        return decode_base64(b"".join(_unescaped(url)).decode("latin-1") if "%" in url else url, max_bytes=max_bytes)
+        return decode_base64(
+            b"".join(_unquote_chunks(url)).decode("latin-1") if "%" in url else url, max_bytes=max_bytes
+        )
     _, comma, body = url.partition(",")
     if not comma:
         raise InvalidRequestError("a data: URL needs a comma before its data", code="invalid_media")
     data = bytearray()
-    for piece in _unescaped(body):
+    for piece in _unquote_chunks(body):
         data += piece
         if len(data) > max_bytes:
             raise _too_large(max_bytes)
     return bytes(data)
 
 
-def _unescaped(text: str) -> Iterator[bytes]:
+def _unquote_chunks(text: str) -> Iterator[bytes]:
     start = 0
     while start < len(text):
-        end = start + _PIECE
+        end = start + _CHUNK_SIZE
         if (escape := text.find("%", end - 2, end)) >= 0:
             end = escape
         yield unquote_to_bytes(text[start:end].encode(errors="replace"))
@@ -148,7 +154,7 @@ def _read_file(url: str, root: Path | None, max_bytes: int) -> bytes:
         raise _not_allowed("a file: URL must name a regular file")
     if status.st_size > max_bytes:
         raise _too_large(max_bytes, status.st_size)
-    # The flags hold if a link or a pipe has taken the file's place since the check.
+    # These flags guard against a link or a pipe that has replaced the file since the check.
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         return file.read(status.st_size)
 
@@ -178,7 +184,7 @@ async def _checked_addresses(url: httpx.URL, policy: UrlPolicy) -> list[str]:
 async def _get(
     transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str], timeout_s: float
 ) -> httpx.Response:
-    """Connect by address, so that a second look-up cannot give another. TLS still verifies the name."""
+    """Connect to a checked address, so that a second DNS lookup cannot give another. TLS still verifies the name."""
     headers = _HEADERS | {"Host": url.netloc.decode()}
     if url.userinfo:
         headers["Authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
@@ -196,8 +202,8 @@ async def _get(
 async def _read_body(response: httpx.Response, max_bytes: int) -> bytes:
     if response.status_code != httpx.codes.OK:
         raise _failed(f"the server answered with status {response.status_code}")
-    if (stated := int(response.headers.get("Content-Length", 0))) > max_bytes:
-        raise _too_large(max_bytes, stated)
+    if (content_length := int(response.headers.get("Content-Length", 0))) > max_bytes:
+        raise _too_large(max_bytes, content_length)
     pieces, size = [], 0
     async for piece in response.aiter_raw():  # httpx would inflate each piece without a bound.
         pieces.append(piece)

@@ -1,46 +1,46 @@
-"""What a file holds, from its packets and its first picture. A header's word on the length counts for nothing."""
+"""Finds a file's kind, size and duration from its packets and first frame. The header's duration is not trusted."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from omnirt.media.audio import open_sound
-from omnirt.media.clip import kept_times, shown_times
-from omnirt.media.container import Track, kinds_of_track, length_within
-from omnirt.media.image import SIDEWAYS, is_image, shown_size
+from omnirt.media.audio import open_audio
+from omnirt.media.clip import display_times, sample_times
+from omnirt.media.container import Track, bounded_duration, track_kinds
+from omnirt.media.image import SIDEWAYS, display_size, is_image
 from omnirt.media.protocol import Probed, ProbeJob
-from omnirt.media.video import frames_at, pixel_aspect, scan, turn_of
+from omnirt.media.video import display_transpose, frames_at, pixel_aspect, scan_video
 
 
-def probe(data: bytes, job: ProbeJob) -> Probed:
-    if job.kind == "image" or (job.kind is None and is_image(data)):
-        return Probed("image", *shown_size(data, job.max_pixels))
-    kinds = kinds_of_track(data, job.kind or "an image, video or audio")
-    if job.kind == "video" or (job.kind is None and "video" in kinds):
-        return _video(data, job, "audio" in kinds)
-    with open_sound(data) as track:
-        seconds = length_within("audio", _lengths(track), job.max_seconds, 0)
-    return Probed("audio", seconds=seconds - job.start_s, has_sound=True)
+def probe(data: bytes, command: ProbeJob) -> Probed:
+    if command.kind == "image" or (command.kind is None and is_image(data)):
+        return Probed("image", *display_size(data, command.max_pixels))
+    kinds = track_kinds(data, command.kind or "an image, video or audio")
+    if command.kind == "video" or (command.kind is None and "video" in kinds):
+        return _probe_video(data, command, "audio" in kinds)
+    with open_audio(data) as track:
+        seconds = bounded_duration("audio", _audio_durations(track), command.max_seconds, 0)
+    return Probed("audio", seconds=seconds - command.start_s, has_sound=True)
 
 
-def _video(data: bytes, job: ProbeJob, has_sound: bool) -> Probed:
-    timeline = scan(data, job.max_seconds, job.max_pixels)
-    with frames_at(data, timeline.packets, [timeline.start], job.max_pixels) as (track, frames):
+def _probe_video(data: bytes, command: ProbeJob, has_audio: bool) -> Probed:
+    timeline = scan_video(data, command.max_seconds, command.max_pixels)
+    with frames_at(data, timeline.packets, [timeline.start], command.max_pixels) as (track, frames):
         first = next(frames)
         width, height = first.width * pixel_aspect(track), float(first.height)
-        if turn_of(first) in SIDEWAYS:
+        if display_transpose(first) in SIDEWAYS:
             width, height = height, width
-    times = shown_times(timeline)
+    times = display_times(timeline)
     gaps = np.diff(np.unique(times))
     mean_fps = len(times) / max(timeline.duration, 1e-6)
     peak_fps = 1 / float(gaps.min()) if gaps.size else mean_fps
-    seconds = timeline.duration - job.start_s
-    count = len(kept_times(timeline, job.start_s, job.fps)) if seconds > 0 else 0
-    return Probed("video", width, height, seconds, count, mean_fps, peak_fps, timeline.start, has_sound)
+    seconds = timeline.duration - command.start_s
+    count = len(sample_times(timeline, command.start_s, command.fps)) if seconds > 0 else 0
+    return Probed("video", width, height, seconds, count, mean_fps, peak_fps, timeline.start, has_audio)
 
 
-def _lengths(track: Track) -> Iterator[float]:
-    """The seconds after each packet. Matroska rounds a packet's duration down or omits it; the next time tells it."""
+def _audio_durations(track: Track) -> Iterator[float]:
+    """Yield the seconds after each packet. Matroska rounds down or omits durations, so timestamps correct them."""
     stream, ticks, end, stated = track.stream, 0, None, 0
     for packet in track.packets():
         if packet.is_discard:

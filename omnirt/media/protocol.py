@@ -1,7 +1,7 @@
-"""What `MediaDecoder` and its children say to each other.
+"""The messages between `MediaDecoder` and its child processes.
 
-A message is the two lengths, a MessagePack header, and a body: the file one way, the bytes of an array the other.
-A `FileJob` names its file instead, and `Piece`s of a large array may come before the reply.
+A message is two lengths, a MessagePack header and a body. A command's body is the file, and a reply's is the bytes of
+an array. A `FileCommand` names its file instead, and a large array may come as `PartialResult`s before the reply.
 """
 
 import struct
@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-LENGTHS = struct.Struct("<IQ")
+MESSAGE_LENGTHS = struct.Struct("<IQ")
 
 Kind = Literal["image", "video", "audio"]
 Size = tuple[int, int]  # width, height
@@ -18,20 +18,20 @@ Size = tuple[int, int]  # width, height
 class AudioJob(msgspec.Struct, tag=True):
     sample_rate: int
     max_seconds: float
-    path: bytes | None = None  # of a file that is read piece by piece, in place of the body
+    path: bytes | None = None  # a file to read incrementally, in place of the body
 
 
-class LengthJob(msgspec.Struct, tag=True):
+class MeasureAudio(msgspec.Struct, tag=True):
     max_seconds: float
     path: bytes | None = None
 
 
-class ImageJob(msgspec.Struct, tag=True):
+class DecodeImage(msgspec.Struct, tag=True):
     max_pixels: int
     longest_edge: int
 
 
-class VideoJob(msgspec.Struct, tag=True):
+class DecodeVideo(msgspec.Struct, tag=True):
     max_seconds: float
     max_pixels: int
     fps: float
@@ -40,74 +40,76 @@ class VideoJob(msgspec.Struct, tag=True):
 
 
 class Probed(msgspec.Struct, frozen=True, tag=True):
-    """What a file holds. The size is that at which it is shown, and the lengths are those from `start_s` on."""
+    """What a file holds. The size is the display size, and `seconds` and `frames` count from `start_s`."""
 
     kind: Kind
     width: float = 0
     height: float = 0
     seconds: float = 0.0
-    frames: int = 0  # at the rate that was asked for
+    frames: int = 0  # at the command's `fps`
     mean_fps: float = 0.0
     peak_fps: float = 0.0
-    origin_s: float = 0.0  # the first picture's time on the file's clock
+    origin_s: float = 0.0  # the first frame's time on the file's clock
     has_sound: bool = False
 
 
-class FileJob(msgspec.Struct, tag=True):
+class FileCommand(msgspec.Struct, tag=True):
     path: bytes
 
 
-class ProbeJob(FileJob):
-    kind: Kind | None  # None leaves that to the content
+class ProbeJob(FileCommand):
+    kind: Kind | None  # None detects it from the content
     start_s: float
     fps: float
     max_seconds: float  # of the whole file
     max_pixels: int
 
 
-class StillJob(FileJob):
+class StillJob(FileCommand):
     size: Size
-    crop: bool  # to the shape of `size`; otherwise it is stretched
+    crop: bool  # crop to the aspect ratio of `size`, instead of stretching
     max_pixels: int
 
 
-class FootageJob(FileJob):
+class FootageJob(FileCommand):
     start_s: float
     fps: float
     frames: int
     size: Size
-    ratio: float  # the width over the height that fills `size`
+    ratio: float  # the display aspect ratio of a frame that fills `size`
     max_seconds: float
     max_pixels: int
     max_side: int
 
 
-class StereoJob(FileJob):
+class StereoJob(FileCommand):
     start_s: float
     samples: int  # at most
     sample_rate: int
-    origin_s: float | None = None  # given, the sound keeps step with pictures that begin then
+    origin_s: float | None = None  # if set, the audio is synchronized with video that starts at this time
 
 
-class Piece(msgspec.Struct, tag=True):
+class PartialResult(msgspec.Struct, tag=True):
+    """The body is the next part of the result."""
+
     pass
 
 
-class Decoded(msgspec.Struct, tag=True):
+class DecodeResult(msgspec.Struct, tag=True):
     shape: tuple[int, ...]
     times: list[float] = []
     duration: float = 0.0
 
 
-class Refused(msgspec.Struct, tag=True):
+class DecodeFailure(msgspec.Struct, tag=True):
     message: str
     code: str
 
 
-Job = AudioJob | LengthJob | ImageJob | VideoJob | ProbeJob | StillJob | FootageJob | StereoJob
-Reply = Decoded | Probed | Refused
+DecoderCommand = AudioJob | MeasureAudio | DecodeImage | DecodeVideo | ProbeJob | StillJob | FootageJob | StereoJob
+DecoderReply = DecodeResult | Probed | DecodeFailure
 
 
-def pack_header(header: Job | Reply | Piece, body_size: int) -> bytes:
+def pack_header(header: DecoderCommand | DecoderReply | PartialResult, body_size: int) -> bytes:
     packed = msgspec.msgpack.encode(header)
-    return LENGTHS.pack(len(packed), body_size) + packed
+    return MESSAGE_LENGTHS.pack(len(packed), body_size) + packed

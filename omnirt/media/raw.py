@@ -1,4 +1,4 @@
-"""Headerless mono audio, as a live connection carries it in pieces of any size."""
+"""Headerless mono audio (PCM and G.711), as a realtime connection carries it in chunks of any size."""
 
 from functools import cache
 from typing import Literal
@@ -16,7 +16,7 @@ SAMPLE_BYTES: dict[RawCodec, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "pcm_mulaw"
 
 
 class RawDecoder:
-    """The result does not depend on where the bytes were cut."""
+    """Decodes and resamples a stream. The result does not depend on where the chunks were cut."""
 
     def __init__(self, codec: RawCodec, input_rate: int, output_rate: int) -> None:
         self.codec, self.input_rate = codec, input_rate
@@ -30,12 +30,14 @@ class RawDecoder:
         if self.codec == "pcm_f32le":
             samples = np.nan_to_num(np.frombuffer(data, "<f4")).clip(-1, 1)
         else:
-            levels = np.frombuffer(data, "<i2") if self.codec == "pcm_s16le" else _expansion(self.codec)[list(data)]
+            levels = (
+                np.frombuffer(data, "<i2") if self.codec == "pcm_s16le" else _g711_decode_table(self.codec)[list(data)]
+            )
             samples = levels.astype(np.float32) / 32768
         return np.asarray(self._resampler.resample_chunk(samples)) if self._resampler else samples
 
     def flush(self) -> Samples:
-        """What the resampler was holding back. Half a sample stays, for its other half may follow."""
+        """Return what the resampler holds back. An incomplete sample stays, since its remaining bytes may follow."""
         nothing = np.zeros(0, np.float32)
         if self._resampler is None:
             return nothing
@@ -45,11 +47,11 @@ class RawDecoder:
 
 
 def compand(pcm: bytes, codec: RawCodec) -> bytes:
-    """From 16-bit samples to G.711."""
-    return bytes(_compression(codec)[np.frombuffer(pcm, "<u2")])
+    """Encode 16-bit samples as G.711."""
+    return bytes(_g711_encode_table(codec)[np.frombuffer(pcm, "<u2")])
 
 
-def _context(codec: RawCodec, mode: Literal["r", "w"]) -> av.AudioCodecContext:
+def _g711_codec(codec: RawCodec, mode: Literal["r", "w"]) -> av.AudioCodecContext:
     context = av.CodecContext.create(codec, mode)
     assert isinstance(context, av.AudioCodecContext)
     context.sample_rate, context.layout, context.format = G711_RATE, "mono", "s16"
@@ -57,14 +59,14 @@ def _context(codec: RawCodec, mode: Literal["r", "w"]) -> av.AudioCodecContext:
 
 
 @cache
-def _expansion(codec: RawCodec) -> NDArray[np.int16]:
-    (frame,) = _context(codec, "r").decode(av.Packet(bytes(range(256))))
+def _g711_decode_table(codec: RawCodec) -> NDArray[np.int16]:
+    (frame,) = _g711_codec(codec, "r").decode(av.Packet(bytes(range(256))))
     levels: NDArray[np.int16] = frame.to_ndarray()[0].astype(np.int16)
     return levels
 
 
 @cache
-def _compression(codec: RawCodec) -> NDArray[np.uint8]:
+def _g711_encode_table(codec: RawCodec) -> NDArray[np.uint8]:
     frame = av.AudioFrame.from_ndarray(np.arange(2**16).astype(np.int16)[None], format="s16", layout="mono")
     frame.sample_rate = G711_RATE
-    return np.frombuffer(b"".join(map(bytes, _context(codec, "w").encode(frame))), np.uint8)
+    return np.frombuffer(b"".join(map(bytes, _g711_codec(codec, "w").encode(frame))), np.uint8)

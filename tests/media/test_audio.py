@@ -24,13 +24,13 @@ class Unseekable:
         self.write = file.write
 
 
-def save(muxer, codec, channels=None, *, rate=RATE, layout="mono", live=False, picture=None, **options):
+def save(muxer, codec, channels=None, *, rate=RATE, layout="mono", live=False, video_codec=None, **options):
     channels = np.stack([sweep(rate)] * av.AudioLayout(layout).nb_channels if channels is None else channels)
     file = io.BytesIO()
     with av.open(Unseekable(file) if live else file, "w", muxer, container_options=options) as container:
-        video = container.add_stream(picture, 5, width=32, height=32) if picture else None
+        video = container.add_stream(video_codec, 5, width=32, height=32) if video_codec else None
         audio = container.add_stream(codec, rate, {"strict": "experimental"}, layout=layout)
-        if picture == "png":
+        if video_codec == "png":
             video.pix_fmt, video.disposition = "rgb24", av.stream.Disposition.attached_pic
         if video:
             container.mux(video.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 32)))) + video.encode())
@@ -82,7 +82,7 @@ EXACT = {
     "alac": (1e-4, lambda: save("ipod", "alac")),
 }
 LOSSY = {
-    "mp3 with cover": lambda: save("mp3", "libmp3lame", rate=44_100, layout="stereo", picture="png"),
+    "mp3 with cover": lambda: save("mp3", "libmp3lame", rate=44_100, layout="stereo", video_codec="png"),
     "mp3 with trailing tag": lambda: save("mp3", "libmp3lame", live=True) + b"TAG" + b"x" * 125,
     "m4a moov last": lambda: save("ipod", "aac"),
     "fragmented mp4": lambda: save("mp4", "aac", live=True, movflags="empty_moov", frag_duration="200000"),
@@ -91,7 +91,7 @@ LOSSY = {
     "ogg opus": lambda: save("ogg", "libopus", rate=48_000),
     "ogg vorbis": lambda: save("ogg", "vorbis", rate=44_100, layout="stereo"),
     "live webm": lambda: save("webm", "libopus", rate=48_000, live=True),
-    "video": lambda: save("mp4", "aac", picture="libx264"),
+    "video": lambda: save("mp4", "aac", video_codec="libx264"),
 }
 
 
@@ -104,7 +104,7 @@ async def test_lossless_variant_gives_the_clean_samples(decoder, name):
 
 
 @pytest.mark.parametrize("name", LOSSY)
-async def test_lossy_variant_gives_the_clean_sound(decoder, name):
+async def test_lossy_variant_gives_the_clean_audio(decoder, name):
     samples = await decode(decoder, LOSSY[name]())
     assert RATE <= len(samples) < 1.15 * RATE
     delay = np.correlate(samples, sweep()).argmax()
@@ -139,7 +139,7 @@ async def test_a_quiet_speaker_on_the_other_channel_is_kept(decoder):
     np.testing.assert_allclose(await decode(decoder, data), loud + quiet, atol=1e-6)
 
 
-async def test_joined_files_of_different_formats_are_heard_in_full(decoder):
+async def test_joined_files_of_different_formats_are_decoded_in_full(decoder):
     parts = [save("adts", "aac"), save("adts", "aac", rate=44_100, layout="stereo")]
     first, second = [await decode(decoder, part) for part in parts]
     np.testing.assert_allclose(await decode(decoder, b"".join(parts)), np.r_[first, second], atol=0.02)
@@ -206,13 +206,13 @@ async def test_codec_padding_does_not_break_the_limit(decoder):
 )
 async def test_a_playlist_is_refused_and_opens_nothing(decoder, tmp_path, playlist):
     (tmp_path / "a.aac").write_bytes(save("adts", "aac"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        for target in (tmp_path / "a.aac", f"http://127.0.0.1:{listener.getsockname()[1]}/a.aac"):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for target in (tmp_path / "a.aac", f"http://127.0.0.1:{server.getsockname()[1]}/a.aac"):
             code, message = await refusal(decoder, playlist.format(target).encode())
             assert code == "invalid_media" and "playlists" in message
-        listener.setblocking(False)
+        server.setblocking(False)
         with pytest.raises(BlockingIOError):
-            listener.accept()
+            server.accept()
 
 
 async def test_a_format_that_ffmpeg_reads_but_is_not_listed_is_refused(decoder):

@@ -37,11 +37,11 @@ def play(data, format):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_every_sample_arrives_without_clicks(format, streamed):
     samples = tone(22_050)
-    heard = play(stream(samples, format) if streamed else encode_audio(samples, format, **RATES), format)
+    decoded = play(stream(samples, format) if streamed else encode_audio(samples, format, **RATES), format)
     padded = format == "aac" or (format == "mp3" and streamed)  # These have no place to record the codec's delay.
-    assert 0 <= len(heard) - 24_000 <= (2048 if padded else 0)
-    delay = np.correlate(heard, tone(24_000)).argmax()
-    error = heard[delay : delay + 24_000] - tone(24_000)
+    assert 0 <= len(decoded) - 24_000 <= (2048 if padded else 0)
+    delay = np.correlate(decoded, tone(24_000)).argmax()
+    error = decoded[delay : delay + 24_000] - tone(24_000)
     assert np.abs(error[1000:-1000]).max() < (0.06 if format in ("mp3", "opus", "aac") else 2e-4)
 
 
@@ -76,7 +76,7 @@ def test_a_whole_file_holds_exactly_its_samples_wherever_its_last_frame_ends(for
 
 
 @pytest.mark.parametrize("format", CONTENT_TYPES)
-def test_sound_comes_out_as_it_goes_in(format):
+def test_streaming_holds_back_little_audio(format):
     early = AudioEncoder(format, **RATES).push(tone(22_050, 0.5))
     held_back = 0.5 - len(play(early, format)) / 24_000
     assert held_back < (0.003 if format in ("pcm", "wav") else 0.12)
@@ -87,8 +87,8 @@ def test_sound_comes_out_as_it_goes_in(format):
 def test_next_to_no_samples_still_make_a_file(format, count):
     samples = np.zeros(count, np.float32)
     for data in (stream(samples, format), encode_audio(samples, format, **RATES)):
-        heard = play(data, format)
-        assert len(heard) < 4000 and np.abs(heard).max(initial=0) < 1e-3
+        decoded = play(data, format)
+        assert len(decoded) < 4000 and np.abs(decoded).max(initial=0) < 1e-3
 
 
 def test_loud_and_non_finite_samples_clip():
@@ -99,13 +99,13 @@ def test_loud_and_non_finite_samples_clip():
 
 @pytest.mark.parametrize("speed", [0.25, 0.5, 1.3, 2, 4])
 def test_speed_changes_the_length_and_keeps_the_pitch(speed):
-    heard = play(stream(tone(22_050), "pcm", speed=speed), "pcm")
-    assert len(heard) == round(24_000 / speed)
-    assert np.abs(np.fft.rfft(heard, 96_000)).argmax() / 4 == pytest.approx(440, abs=3)
+    decoded = play(stream(tone(22_050), "pcm", speed=speed), "pcm")
+    assert len(decoded) == round(24_000 / speed)
+    assert np.abs(np.fft.rfft(decoded, 96_000)).argmax() / 4 == pytest.approx(440, abs=3)
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 1.5, 4])
-def test_speed_keeps_the_last_sound(speed):
+def test_speed_keeps_the_end_of_the_audio(speed):
     ending = np.r_[np.zeros(20_000, np.float32), tone(22_050, 0.05)]
     abrupt, roomy = (play(stream(np.pad(ending, (0, n)), "pcm", speed=speed), "pcm") for n in (0, 9000))
     assert (abrupt**2).sum() == pytest.approx((roomy**2).sum(), rel=0.01)

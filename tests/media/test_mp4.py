@@ -15,10 +15,10 @@ RATE = 32_000
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255), (128, 128, 128), (200, 120, 40)]
 
 
-def write(path, frames, sound=None, fps=24, piece=17):
-    with closing(Mp4Writer(path, frames.shape[2], frames.shape[1], fps, 0 if sound is None else RATE)) as writer:
-        if sound is not None:
-            writer.set_sound(sound)
+def write(path, frames, samples=None, fps=24, piece=17):
+    with closing(Mp4Writer(path, frames.shape[2], frames.shape[1], fps, 0 if samples is None else RATE)) as writer:
+        if samples is not None:
+            writer.set_sound(samples)
         for at in range(0, len(frames), piece):
             writer.write(frames[at : at + piece])
         writer.finish()
@@ -47,11 +47,11 @@ def test_colours_are_tagged_and_come_back(tmp_path, size):
 
 
 @pytest.mark.parametrize(("fps", "surplus"), [(24, 700), (24, -3000), (30000 / 1001, 0)])
-def test_sound_has_the_pictures_length_and_a_click_falls_on_its_flash(tmp_path, fps, surplus):
+def test_audio_has_the_videos_length_and_a_click_falls_on_its_flash(tmp_path, fps, surplus):
     frames, length = np.zeros((107, 32, 48, 3), np.uint8), round(107 / fps * RATE)
-    sound, click = np.zeros((2, length + surplus), np.float32), round(90 / fps * RATE)
-    frames[90], sound[0, click], sound[1, click + 100] = 255, 0.9, 0.9
-    path = write(tmp_path / "a.mp4", frames, sound, fps)
+    samples, click = np.zeros((2, length + surplus), np.float32), round(90 / fps * RATE)
+    frames[90], samples[0, click], samples[1, click + 100] = 255, 0.9, 0.9
+    path = write(tmp_path / "a.mp4", frames, samples, fps)
     with av.open(path) as container:
         video, audio = container.streams
         assert (video.codec.name, audio.codec.name, audio.layout.name, audio.rate) == ("h264", "aac", "stereo", RATE)
@@ -59,8 +59,8 @@ def test_sound_has_the_pictures_length_and_a_click_falls_on_its_flash(tmp_path, 
         for stream in (video, audio):
             assert float(stream.duration * stream.time_base) == pytest.approx(107 / fps, abs=0.001)
     flash = max(decoded(path, video=0), key=lambda frame: frame.to_ndarray(format="gray").mean())
-    heard = np.concatenate([frame.to_ndarray() for frame in decoded(path, audio=0)], 1)
-    assert flash.time == pytest.approx(90 / fps) and list(heard.argmax(1)) == [click, click + 100]
+    track = np.concatenate([frame.to_ndarray() for frame in decoded(path, audio=0)], 1)
+    assert flash.time == pytest.approx(90 / fps) and list(track.argmax(1)) == [click, click + 100]
 
 
 def test_silent_video_has_one_track_and_its_index_first_however_its_frames_came(tmp_path):
@@ -80,7 +80,7 @@ def test_disk_that_fills_at_any_point_is_an_os_error(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_sound_that_is_not_finite_is_an_error_and_not_silence(tmp_path):
+def test_audio_that_is_not_finite_is_an_error_and_not_silence(tmp_path):
     with pytest.raises(EngineError, match="not finite"):
         write(tmp_path / "a.mp4", noise(2), np.full((2, 100), np.nan, np.float32))
 

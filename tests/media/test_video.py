@@ -13,25 +13,25 @@ from omnirt.media.encode import encode_audio
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-def picture(index):
+def numbered_frame(index):
     """Red at the top left, and a grey that tells the frame's number."""
     pixels = np.full((48, 64, 3), 20 + 5 * index, np.uint8)
     pixels[:16, :32] = (200, 40, 40)
     return pixels
 
 
-def save(muxer="mp4", codec="libx264", *, ticks=range(40), store=None, live=False, turn=None, mux=None, **settings):
+def save(muxer="mp4", codec="libx264", *, ticks=range(40), store=None, live=False, rotation=None, mux=None, **settings):
     """A tick is a tenth of a second."""
     file = io.BytesIO()
     with av.open(SimpleNamespace(write=file.write) if live else file, "w", muxer, container_options=mux) as container:
-        pictures = [np.ascontiguousarray((store or np.asarray)(picture(index))) for index in range(len(ticks))]
-        height, width, _ = pictures[0].shape
+        images = [np.ascontiguousarray((store or np.asarray)(numbered_frame(index))) for index in range(len(ticks))]
+        height, width, _ = images[0].shape
         stream = container.add_stream(codec, 10, width=width, height=height)
         for name, value in ({"gop_size": 7, "bit_rate": 400_000} | settings).items():
             setattr(stream.codec_context, name, value)
-        if turn:
-            stream.set_display_rotation(*turn)
-        for tick, pixels in zip(ticks, pictures, strict=True):
+        if rotation:
+            stream.set_display_rotation(*rotation)
+        for tick, pixels in zip(ticks, images, strict=True):
             frame = av.VideoFrame.from_ndarray(pixels).reformat(
                 format=stream.pix_fmt, dst_colorspace="ITU709" if "colorspace" in settings else None
             )
@@ -43,7 +43,7 @@ def save(muxer="mp4", codec="libx264", *, ticks=range(40), store=None, live=Fals
 
 def gif():
     file = io.BytesIO()
-    first, *rest = (Image.fromarray(picture(index)) for index in range(40))
+    first, *rest = (Image.fromarray(numbered_frame(index)) for index in range(40))
     first.save(file, "GIF", save_all=True, append_images=rest, duration=100, loop=0)
     return file.getvalue()
 
@@ -57,7 +57,7 @@ def assert_shows(video, indices):
     assert [round((frame[36:, 8:].mean() - 20) / 5) for frame in video.frames] == list(indices)
     for frame, index in zip(video.frames, indices, strict=True):
         assert frame.dtype == np.uint8
-        assert np.abs(frame.astype(int) - picture(index)).mean() < 4
+        assert np.abs(frame.astype(int) - numbered_frame(index)).mean() < 4
         assert np.abs(frame[4:12, 4:24].mean((0, 1)) - (200, 40, 40)).max() < 6
 
 
@@ -71,9 +71,9 @@ VARIANTS = {
     "live webm": lambda: save("webm", "libvpx", live=True),
     "fragmented mp4": lambda: save(live=True, mux={"movflags": "frag_keyframe+empty_moov"}),
     "late start": lambda: save("mpegts", ticks=range(900, 940)),
-    "portrait": lambda: save(store=np.rot90, turn=(-90,)),
-    "upside down": lambda: save(store=lambda pixels: pixels[::-1, ::-1], turn=(180,)),
-    "mirrored": lambda: save(store=np.fliplr, turn=(0, True)),
+    "portrait": lambda: save(store=np.rot90, rotation=(-90,)),
+    "upside down": lambda: save(store=lambda pixels: pixels[::-1, ::-1], rotation=(180,)),
+    "mirrored": lambda: save(store=np.fliplr, rotation=(0, True)),
     "wide pixels": lambda: save(store=lambda pixels: pixels[:, ::2], sample_aspect_ratio=Fraction(2)),
     "gif": gif,
 }
@@ -154,6 +154,6 @@ async def test_a_refusal_names_its_cause(decoder, make, limits, code, cause):
     assert caught.value.code == code
 
 
-async def test_a_silent_film_has_no_audio(decoder):
+async def test_a_silent_video_has_no_audio(decoder):
     with pytest.raises(InvalidRequestError, match="no audio track"):
         await decoder.audio(save(), sample_rate=16_000, max_seconds=10)
