@@ -20,44 +20,48 @@ from omnirt.kernels import reference
 from omnirt.platforms.discovery import load_platform
 
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 4096, 12288, 32, 8, 128
-EXPERTS, EXPERT_HIDDEN, EXPERT_INNER, CHOSEN = 128, 2048, 768, 8
-STEPS = {  # sequences, and the new rows and context of each
+EXPERTS, EXPERT_HIDDEN, EXPERT_INNER, TOP_K = 128, 2048, 768, 8
+STEPS = {  # sequences, and the new tokens and context of each
     "1 decode at 8k": (1, 1, 8192),
     "32 decodes at 1k": (32, 1, 1024),
     "prefill of 512 at 2k": (1, 512, 2048),
 }
-Call = Callable[[], object]
+OpCall = Callable[[], object]
 
 
-def cases(platform: Platform, dtype: torch.dtype) -> Iterator[tuple[str, Call, Call]]:
-    """A name, the platform's call, and the reference's."""
+def cases(platform: Platform, dtype: torch.dtype) -> Iterator[tuple[str, OpCall, OpCall]]:
+    """Yield each case's name, the platform's call and the reference's call."""
 
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=platform.device).mul_(0.05)
 
-    def both(op: str, *arguments: object) -> tuple[Call, Call]:
+    def both(op: str, *arguments: object) -> tuple[OpCall, OpCall]:
         return partial(getattr(platform, op), *arguments), partial(getattr(reference, op), *arguments)
 
     weights = random(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), random(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
-    experts = Experts(random(EXPERTS, EXPERT_HIDDEN), *weights, CHOSEN, normalize=True)
+    experts = Experts(random(EXPERTS, EXPERT_HIDDEN), *weights, TOP_K, normalize=True)
     moe, projection = platform.moe(experts), random(HIDDEN, HIDDEN)
     linear = platform.linear(projection)
     rotary = Rotary(platform.upload(1e-6 ** (torch.arange(HEAD_DIM // 2) * 2 / HEAD_DIM)), 1.0, dtype)
     for step, (sequences, new, context) in STEPS.items():
-        rows, blocks = sequences * new, context // platform.block_size
-        hidden, queries, keys = random(rows, HIDDEN), random(rows, HEADS, HEAD_DIM), random(rows, KV_HEADS, HEAD_DIM)
+        tokens, blocks = sequences * new, context // platform.block_size
+        hidden, queries, keys = (
+            random(tokens, HIDDEN),
+            random(tokens, HEADS, HEAD_DIM),
+            random(tokens, KV_HEADS, HEAD_DIM),
+        )
         tables = torch.randperm(sequences * blocks).view(sequences, -1).tolist()
         layout = BatchLayout.of([(table, context - new, context) for table in tables], platform.block_size)
-        batch, positions = layout.to_device(platform.upload), platform.upload(torch.arange(rows))
+        batch, positions = layout.to_device(platform.upload), platform.upload(torch.arange(tokens))
         (cache,) = platform.allocate_kv(KvShape(1, KV_HEADS, HEAD_DIM), sequences * blocks, dtype)
         for part in (cache.keys, cache.values):
             part.normal_()
-        narrow = random(rows, EXPERT_HIDDEN)
+        narrow = random(tokens, EXPERT_HIDDEN)
         ropes = (partial(side.rope, queries, *side.rope_table(positions, rotary)) for side in (platform, reference))
         yield f"linear, {step}", partial(linear, hidden), partial(reference.linear, hidden, projection)
         yield f"add + RMSNorm, {step}", *both("add_rms_norm", hidden, hidden, random(HIDDEN), 1e-6)
         yield f"RoPE, {step}", next(ropes), next(ropes)
-        yield f"SwiGLU, {step}", *both("swiglu", random(rows, 2 * INNER))
+        yield f"SwiGLU, {step}", *both("swiglu", random(tokens, 2 * INNER))
         yield f"KV write, {step}", *both("write_kv", keys, keys, cache, batch)
         yield f"paged attention, {step}", *both("paged_attention", queries, cache, batch, HEAD_DIM**-0.5)
         yield f"MoE, {step}", partial(moe, narrow), partial(reference.moe, narrow, experts)
@@ -66,7 +70,7 @@ def cases(platform: Platform, dtype: torch.dtype) -> Iterator[tuple[str, Call, C
         yield f"{op.replace('_', ' ')}, 2k", *both(op, sequence, sequence, sequence, HEAD_DIM**-0.5)
 
 
-def microseconds(call: Call, platform: Platform, seconds: float) -> float:
+def microseconds(call: OpCall, platform: Platform, seconds: float) -> float:
     marker = platform.upload(torch.zeros(1))
 
     def timed(count: int) -> float:

@@ -1,1 +1,1 @@
-"""Tensor operations: `reference` defines each one, and the folders beside it do them faster on some device."""
+"""Tensor ops. Start at reference.py, which defines each one; cpu/, triton/ and ascend/ run them faster."""

@@ -1,4 +1,4 @@
-"""The structures that kernels take."""
+"""The structures that kernels take: the KV cache, the batch layout and layer weights."""
 
 import struct
 from array import array
@@ -14,7 +14,7 @@ _ALIGNMENT = 4  # int32 words. Triton compiles a kernel again for each pointer t
 
 
 def packed(typecode: str, numbers: list[int]) -> "array[int]":
-    """`struct` reads a list faster than `array` or NumPy does, and many times faster than torch."""
+    """Pack a list into an array. `struct` does it faster than `array` or NumPy, and many times faster than torch."""
     return array(typecode, struct.pack(f"{len(numbers)}{typecode}", *numbers))
 
 
@@ -28,7 +28,7 @@ class KvLayer:
 
 @dataclass(frozen=True, slots=True)
 class BatchLayout:
-    """Where the rows of one step lie in the cache. Sequences are packed end to end, prefills and decodes alike."""
+    """Where one step's tokens go in the KV cache. Sequences are packed end to end, prefills and decodes alike."""
 
     query_starts: list[int]
     context_lengths: list[int]
@@ -37,7 +37,7 @@ class BatchLayout:
 
     @classmethod
     def of(cls, sequences: Iterable[tuple[Sequence[int], int, int]], block_size: int) -> "BatchLayout":
-        """From each sequence's blocks, and the start and end of its new rows."""
+        """Build it from each sequence's block table and the start and end of its new tokens."""
         listed = list(sequences)
         tables = [blocks for blocks, _, _ in listed]
         return cls.of_columns(tables, [start for _, start, _ in listed], [end for _, _, end in listed], block_size)
@@ -63,21 +63,21 @@ class BatchLayout:
         return max(self.context_lengths)
 
     def to_device(self, upload: Callable[[Tensor], Tensor]) -> "PagedBatch":
-        """As tensors, sent in one copy."""
+        """Upload it as tensors, in one copy."""
         count, width = len(self.block_tables), max(map(len, self.block_tables))
         head: list[int] = []
         sizes: list[int] = []
         for part in (self.query_starts, self.context_lengths, self.slots):
-            spare = -len(part) % _ALIGNMENT
-            head += part + [0] * spare
-            sizes += len(part), spare
+            padding = -len(part) % _ALIGNMENT
+            head += part + [0] * padding
+            sizes += len(part), padding
         words = packed("i", head)
         for table in self.block_tables:
             words.extend(table)
             if len(table) < width:
                 words.frombytes(bytes(words.itemsize * (width - len(table))))
-        sent = upload(torch.frombuffer(words, dtype=torch.int32))
-        query_starts, _, context_lengths, _, slots, _, tables = sent.split_with_sizes([*sizes, count * width])
+        uploaded = upload(torch.frombuffer(words, dtype=torch.int32))
+        query_starts, _, context_lengths, _, slots, _, tables = uploaded.split_with_sizes([*sizes, count * width])
         return PagedBatch(query_starts, context_lengths, tables.view(count, width), slots, self)
 
 
@@ -90,14 +90,16 @@ class PagedBatch:
     """
 
     query_starts: Tensor  # [sequences + 1] int32
-    context_lengths: Tensor  # [sequences] int32, this step's rows included
-    block_tables: Tensor  # [sequences, most blocks] int32, padded with zeros
-    slots: Tensor  # [rows] int32: block * block_size + offset
+    context_lengths: Tensor  # [sequences] int32, this step's tokens included
+    block_tables: Tensor  # [sequences, max blocks] int32, padded with zeros
+    slots: Tensor  # [tokens] int32: block * block_size + offset
     host: BatchLayout
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
+    """The parameters of a rotary position embedding."""
+
     frequencies: Tensor  # [head_dim / 2] float32
     scale: float
     dtype: torch.dtype  # of the heads that will be rotated
@@ -106,6 +108,8 @@ class Rotary:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
+    """The weights and routing settings of a mixture of experts."""
+
     router: Tensor  # [experts, hidden]
     gate_up: Tensor  # [experts, 2 * inner, hidden], gate rows first
     down: Tensor  # [experts, hidden, inner]
@@ -115,13 +119,15 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
+    """The weights of a gated MLP."""
+
     gate_up: Tensor  # [2 * inner, hidden], gate rows first
     down: Tensor  # [hidden, inner]
 
 
 @dataclass(frozen=True, slots=True)
 class SharedExpert:
-    """Every row goes through it, beside the experts that the row chooses."""
+    """An expert that every token goes through, besides those that it is routed to."""
 
     mlp: Mlp
     gate: Tensor  # [1, hidden]; the sigmoid of its output scales the expert's
@@ -144,4 +150,4 @@ class DecoderLayer:
     mlp_norm: Tensor
     mlp: Mlp | Experts
     shared: SharedExpert | None = None
-    int8: bool = False  # Its matrices are to be kept as `int8_linear` keeps them. Experts may be, and no router.
+    int8: bool = False  # Quantize the matrices as for `int8_linear`: optional for experts, never for the router.

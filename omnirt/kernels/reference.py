@@ -6,17 +6,17 @@ from torch import Tensor
 
 from omnirt.kernels.operands import Experts, KvLayer, PagedBatch, Rotary
 
-_MOST_SCORES = 2**24  # at a time. A video's would take terabytes at once.
+_MAX_SCORES = 2**24  # Attention scores at a time; all of a video's would take terabytes.
 _QUANTIZED_ROWS = 1024  # at a time, since they pass through float32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply in the weight's dtype and answer in the input's."""
+    """Multiply in the weight's dtype and return the input's."""
     return F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest int8 levels, and the float32 scale of each output."""
+    """Return the nearest int8 levels, and the float32 scale of each output."""
     scales = weight.abs().amax(1).float() / 127
     divisors = scales.where(scales > 0, 1)[:, None]
     parts = zip(weight.split(_QUANTIZED_ROWS), divisors.split(_QUANTIZED_ROWS), strict=True)
@@ -33,16 +33,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum normalised, and the sum."""
+    """Return the normalized sum, and the sum."""
     total = x + residual
     return rms_norm(total, weight, eps), total
 
 
 def rope_table(
-    positions: Tensor,  # [rows], or [axes, rows] for M-RoPE; int64 or float32
+    positions: Tensor,  # [tokens], or [axes, tokens] for M-RoPE; int64 or float32
     rotary: Rotary,
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and sines that `rope` takes."""
+    """Return the cosines and sines that `rope` takes."""
     if positions.ndim == 1:
         angles = positions[:, None] * rotary.frequencies
     else:
@@ -53,8 +53,8 @@ def rope_table(
 
 
 def rope(
-    x: Tensor,  # [rows, heads, head_dim]
-    cos: Tensor,  # [rows, head_dim / 2] float32
+    x: Tensor,  # [tokens, heads, head_dim]
+    cos: Tensor,  # [tokens, head_dim / 2] float32
     sin: Tensor,
 ) -> Tensor:
     """Rotate the first half of each head against the second."""
@@ -69,19 +69,19 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def moe(x: Tensor, experts: Experts) -> Tensor:
-    shares, chosen = linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
+    routing_weights, chosen = linear(x, experts.router).float().softmax(-1).topk(experts.top_k)
     if experts.normalize:
-        shares = shares / shares.sum(-1, keepdim=True)
+        routing_weights = routing_weights / routing_weights.sum(-1, keepdim=True)
     result = torch.zeros_like(x)
     for expert in chosen.unique().tolist():
-        rows, ranks = torch.where(chosen == expert)
-        output = linear(swiglu(linear(x[rows], experts.gate_up[expert])), experts.down[expert])
-        result.index_add_(0, rows, output * shares[rows, ranks, None].to(x.dtype))
+        tokens, ranks = torch.where(chosen == expert)
+        output = linear(swiglu(linear(x[tokens], experts.gate_up[expert])), experts.down[expert])
+        result.index_add_(0, tokens, output * routing_weights[tokens, ranks, None].to(x.dtype))
     return result
 
 
 def write_kv(
-    keys: Tensor,  # [rows, kv_heads, head_dim]
+    keys: Tensor,  # [tokens, kv_heads, head_dim]
     values: Tensor,
     cache: KvLayer,
     batch: PagedBatch,
@@ -92,12 +92,12 @@ def write_kv(
 
 
 def paged_attention(
-    queries: Tensor,  # [rows, heads, head_dim]
+    queries: Tensor,  # [tokens, heads, head_dim]
     cache: KvLayer,
     batch: PagedBatch,
     scale: float,
 ) -> Tensor:
-    """Causal attention of each sequence's new rows over its cache, which already holds those rows."""
+    """Causal attention of each sequence's new tokens over its cache, which already holds those tokens."""
     block_size = cache.keys.shape[1]
     starts = batch.host.query_starts
     outputs = []
@@ -113,36 +113,36 @@ def paged_attention(
 
 
 def dense_attention(
-    queries: Tensor,  # [batch, rows, heads, head_dim]
+    queries: Tensor,  # [batch, tokens, heads, head_dim]
     keys: Tensor,  # [batch, context, kv_heads, head_dim]
     values: Tensor,
     scale: float,
 ) -> Tensor:
-    """Attention of every row over the whole context."""
+    """Attention of every query over the whole context."""
     return _attend(queries, keys, values, scale, None)
 
 
 def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Also each row's log-sum-exp, [batch, rows, heads] float32, by which parts of a context are merged.
+    """Also return each query's log-sum-exp, [batch, tokens, heads] float32, for merging parts of a context.
 
     An empty context gives zeros and minus infinity.
     """
     group = queries.shape[2] // keys.shape[2]
     keys, values = (part.float().repeat_interleave(group, 2) for part in (keys, values))
     outputs, sums = [], []
-    for rows in queries.split(max(_MOST_SCORES // max(keys.shape[:3].numel(), 1), 1), 1):
-        scores = torch.einsum("bqhd,bkhd->bqhk", rows.float(), keys) * scale
+    for chunk in queries.split(max(_MAX_SCORES // max(keys.shape[:3].numel(), 1), 1), 1):
+        scores = torch.einsum("bqhd,bkhd->bqhk", chunk.float(), keys) * scale
         outputs.append(torch.einsum("bqhk,bkhd->bqhd", scores.softmax(3), values).to(queries.dtype))
         sums.append(scores.logsumexp(3))
     return torch.cat(outputs, 1), torch.cat(sums, 1)
 
 
 def least_kept(
-    weights: Tensor,  # [rows, vocabulary] float32, none negative
-    top_k: Tensor,  # [rows, 1] int64, from 1 to the vocabulary's size
-    top_p: Tensor,  # [rows, 1] float32
+    weights: Tensor,  # [batch, vocabulary] float32, none negative
+    top_k: Tensor,  # [batch, 1] int64, from 1 to the vocabulary's size
+    top_p: Tensor,  # [batch, 1] float32
 ) -> Tensor:
-    """The smallest weight of each row that top-k and then top-p keep, [rows, 1]."""
+    """Return the smallest weight of each row that top-k and then top-p keep, [batch, 1]."""
     ordered = weights.sort(descending=True).values
     running = ordered.cumsum(1)
     short = (running < top_p * running.gather(1, top_k - 1)).sum(1, keepdim=True)
@@ -150,7 +150,7 @@ def least_kept(
 
 
 def argmax(logits: Tensor) -> Tensor:
-    """The first largest entry of each row."""
+    """Return the index of the first largest entry of each row."""
     return logits.argmax(-1)
 
 

@@ -44,7 +44,7 @@ def set_threads():
 
 
 class Pages:
-    """Scattered blocks for sequences of the given final lengths. Block 0, which pads the tables, is nobody's."""
+    """Scattered blocks for sequences of the given final lengths. Block 0, which pads the tables, is unused."""
 
     def __init__(self, lengths):
         counts = [-(-length // BLOCK) for length in lengths]
@@ -55,7 +55,7 @@ class Pages:
         return KvLayer(*(torch.full((self.blocks, BLOCK, kv_heads, head_dim), torch.nan, dtype=dtype) for _ in "kv"))
 
     def batch(self, spans):
-        """`spans` maps a sequence to the start and end of its new rows."""
+        """`spans` maps a sequence to the start and end of its new tokens."""
         layout = BatchLayout.of([(self.tables[sequence], *span) for sequence, span in spans.items()], BLOCK)
         return layout.to_device(torch.clone)
 

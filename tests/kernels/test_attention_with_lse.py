@@ -8,7 +8,7 @@ from omnirt.kernels.cpu import flash
 
 @pytest.mark.parametrize("kernels", [flash, reference], ids=["flash", "reference"])
 def test_long_context_never_has_all_its_scores_at_once(kernels, monkeypatch):
-    monkeypatch.setattr(reference, "_MOST_SCORES", 2**18)
+    monkeypatch.setattr(reference, "_MAX_SCORES", 2**18)
     queries, keys, values = torch.randn(3, 1, 1500, 8, 2, generator=torch.Generator().manual_seed(0)).mT
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         output, lse = kernels.dense_attention_with_lse(queries, keys, values, 0.3)

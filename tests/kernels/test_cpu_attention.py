@@ -11,9 +11,9 @@ from omnirt.kernels.operands import KvLayer
 SCALE = 0.2
 
 
-def random_qkv(rows, heads, kv_heads, head_dim):
+def random_qkv(tokens, heads, kv_heads, head_dim):
     """Strided views of one tensor, as a qkv projection leaves them."""
-    return torch.randn(rows, heads + 2 * kv_heads, head_dim).bfloat16().split([heads, kv_heads, kv_heads], dim=1)
+    return torch.randn(tokens, heads + 2 * kv_heads, head_dim).bfloat16().split([heads, kv_heads, kv_heads], dim=1)
 
 
 def native_step(library, qkv, cache, batch):
@@ -52,7 +52,7 @@ def test_a_long_context_with_sharp_scores_matches_the_reference(library, make_pa
     assert_step_matches(library, (queries, keys, values), cache, wide_cache, pages.batch({0: (4090, 4103)}))
 
 
-def test_a_row_is_the_same_alone_in_a_batch_and_in_any_chunking(library, make_pages):
+def test_a_token_is_the_same_alone_in_a_batch_and_in_any_chunking(library, make_pages):
     pages = make_pages([70, 40])
     qkv = random_qkv(110, 6, 2, 32)
     together = native_step(library, qkv, pages.poisoned_cache(2, 32), pages.batch({0: (0, 70), 1: (0, 40)}))
@@ -80,7 +80,7 @@ def test_heads_that_are_not_side_by_side_are_gathered(library, make_pages):
 
 
 @pytest.mark.parametrize(
-    ("sequences", "rows", "context", "heads", "kv_heads", "head_dim"),
+    ("sequences", "tokens", "context", "heads", "kv_heads", "head_dim"),
     [
         (1, 1, 1, 1, 1, 16),
         (1, 1, 501, 8, 8, 64),
@@ -91,8 +91,8 @@ def test_heads_that_are_not_side_by_side_are_gathered(library, make_pages):
     ],
 )
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)], ids=str)
-def test_dense_attention_matches_the_reference(library, sequences, rows, context, heads, kv_heads, head_dim, order):
-    shapes = [(sequences, rows, heads, head_dim), *[(sequences, context, kv_heads, head_dim)] * 2]
+def test_dense_attention_matches_the_reference(library, sequences, tokens, context, heads, kv_heads, head_dim, order):
+    shapes = [(sequences, tokens, heads, head_dim), *[(sequences, context, kv_heads, head_dim)] * 2]
     parts = [torch.randn(shape).bfloat16().permute(order).contiguous().permute(order) for shape in shapes]
     expected = reference.dense_attention(*(part.float() for part in parts), SCALE)
     assert_close(dense_attention(library, *parts, SCALE).float(), expected, atol=0.01, rtol=0.01)

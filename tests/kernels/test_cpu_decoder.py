@@ -43,9 +43,9 @@ def sparse_layer(hidden=64, inner=40, experts=5, top_k=2, normalize=True, shared
     return replace(layer, shared=SharedExpert(random_layer(hidden, shared).mlp, router[:1])) if shared else layer
 
 
-def random_step(rows, hidden=64, head_dim=16):
-    angles = torch.rand(rows, head_dim // 2) * 6
-    return torch.randn(rows, hidden).bfloat16(), angles.cos(), angles.sin()
+def random_step(tokens, hidden=64, head_dim=16):
+    angles = torch.rand(tokens, head_dim // 2) * 6
+    return torch.randn(tokens, hidden).bfloat16(), angles.cos(), angles.sin()
 
 
 def run_in_float32(layers, x, cos, sin, caches, batch):
@@ -102,17 +102,19 @@ def test_mixed_steps_match_the_reference(library, make_pages, hidden, inner, hea
     ("hidden", "inner", "experts", "top_k", "normalize", "shared"),
     [(64, 40, 5, 2, True, 0), (45, 17, 37, 6, False, 70), (72, 48, 2, 2, True, 9), (64, 16, 1, 1, False, 0)],
 )
-@pytest.mark.parametrize("rows", [1, 13, 400])
-def test_experts_match_the_reference(library, make_pages, rows, hidden, inner, experts, top_k, normalize, shared):
+@pytest.mark.parametrize("tokens", [1, 13, 400])
+def test_experts_match_the_reference(library, make_pages, tokens, hidden, inner, experts, top_k, normalize, shared):
     layer = sparse_layer(hidden, inner, experts, top_k, normalize, shared)
-    # Without attention or a gain, the rows that the experts get are known exactly, and so are their choices.
+    # Without attention or a gain, the tokens that the experts get are known exactly, and so are their choices.
     layer = replace(layer, output=layer.output * 0, mlp_norm=torch.ones(hidden).bfloat16(), eps=0.0)
-    pages, (x, cos, sin) = make_pages([rows]), random_step(rows, hidden)
+    pages, (x, cos, sin) = make_pages([tokens]), random_step(tokens, hidden)
     x = x.sign().float()
-    actual = fuse_layers(library, [layer])(x, cos, sin, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, rows)})) - x
+    actual = (
+        fuse_layers(library, [layer])(x, cos, sin, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, tokens)})) - x
+    )
     wide = {name: getattr(layer.mlp, name).float() for name in ("router", "gate_up", "down")}
     ordered = (x @ wide["router"].T).sort(descending=True).values
-    untied = ordered[:, top_k - 1] > ordered[:, top_k] if experts > top_k else torch.ones(rows, dtype=torch.bool)
+    untied = ordered[:, top_k - 1] > ordered[:, top_k] if experts > top_k else torch.ones(tokens, dtype=torch.bool)
     expected = reference.moe(x, replace(layer.mlp, **wide))
     if shared:
         output = reference.swiglu(x @ layer.shared.mlp.gate_up.float().T) @ layer.shared.mlp.down.float().T
@@ -122,8 +124,8 @@ def test_experts_match_the_reference(library, make_pages, rows, hidden, inner, e
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("rows", [1, 29])
-def test_int8_layers_equal_those_whose_weights_lie_on_the_levels(library, make_pages, sparse, rows):
+@pytest.mark.parametrize("tokens", [1, 29])
+def test_int8_layers_equal_those_whose_weights_lie_on_the_levels(library, make_pages, sparse, tokens):
     def on_levels(weight, nudge=0.0):
         levels = (weight.float() * 256).round().clamp(-60, 60) + nudge
         levels[..., 0] = 127
@@ -132,14 +134,14 @@ def test_int8_layers_equal_those_whose_weights_lie_on_the_levels(library, make_p
     def run(int8, nudge):
         mlp = replace(layer.mlp, **{name: on_levels(getattr(layer.mlp, name), nudge) for name in ("gate_up", "down")})
         own = replace(layer, qkv=on_levels(layer.qkv, nudge), output=on_levels(layer.output, nudge), mlp=mlp, int8=int8)
-        return fuse_layers(library, [own])(*step, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, rows)}))
+        return fuse_layers(library, [own])(*step, [pages.poisoned_cache(2, 16)], pages.batch({0: (0, tokens)}))
 
     layer = sparse_layer(45, 37) if sparse else random_layer(45, 37, biased=True)
-    pages, step = make_pages([rows]), random_step(rows, 45)
+    pages, step = make_pages([tokens]), random_step(tokens, 45)
     assert torch.equal(run(True, 0.25), run(False, 0)) and not torch.equal(run(False, 0.25), run(False, 0))
 
 
-def test_a_row_that_is_no_number_spoils_no_other_through_the_experts(library, make_pages):
+def test_a_nan_token_affects_no_other_through_the_experts(library, make_pages):
     stack, pages, (x, cos, sin) = fuse_layers(library, [sparse_layer(shared=8)]), make_pages([1, 1]), random_step(2)
     batch = pages.batch({0: (0, 1), 1: (0, 1)})
     clean = stack(x, cos, sin, [pages.poisoned_cache(2, 16)], batch)
@@ -150,7 +152,9 @@ def test_a_row_that_is_no_number_spoils_no_other_through_the_experts(library, ma
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_row_does_not_depend_on_its_batch_its_chunk_or_the_threads(library, make_pages, set_threads, threads, sparse):
+def test_a_token_does_not_depend_on_its_batch_its_chunk_or_the_threads(
+    library, make_pages, set_threads, threads, sparse
+):
     layers = [sparse_layer(shared=24) if sparse else random_layer(normed=True) for _ in range(3)]
     stack, pages = fuse_layers(library, layers), make_pages([41, 20])
     step = random_step(61)

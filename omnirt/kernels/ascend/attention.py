@@ -1,4 +1,4 @@
-"""The KV write, and attention by `npu_fused_infer_attention_score` wherever that applies."""
+"""The KV write, and attention by `npu_fused_infer_attention_score`, with a fallback to SDPA outside its limits."""
 
 from itertools import pairwise
 
@@ -14,18 +14,21 @@ BLOCK = 128
 MOST_SEQUENCES = 4096
 
 _PAGED_HEAD_DIMS = (64, 128, 192)
-_MASK_EDGE = 2048  # whatever the lengths
-_CAUSAL_FROM_THE_END = 3
+_MASK_SIZE = 2048  # the op takes this size whatever the lengths
+_RIGHT_DOWN_CAUSAL = 3
 _masks: dict[torch.device, Tensor] = {}
 
 
 def fused_paging(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
-    """Whether paged attention is the vendor's op, within `most_blocks` and `MOST_SEQUENCES`. No other is capturable."""
-    return head_dim in _PAGED_HEAD_DIMS and _fused(dtype, heads, kv_heads, head_dim)
+    """Whether the vendor's op supports these heads for paged attention. Only that op can be captured in a graph.
+
+    `most_blocks` and `MOST_SEQUENCES` limit it further.
+    """
+    return head_dim in _PAGED_HEAD_DIMS and _can_fuse(dtype, heads, kv_heads, head_dim)
 
 
 def most_blocks(kv_heads: int, head_dim: int) -> int:
-    """The largest cache that the vendor's op can address."""
+    """Return the number of blocks in the largest cache that the vendor's op can address."""
     return (2**31 - 1) // (BLOCK * kv_heads * head_dim)
 
 
@@ -43,7 +46,7 @@ def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: f
         and blocks <= most_blocks(kv_heads, head_dim)
         and len(batch.host.context_lengths) <= MOST_SEQUENCES
     ):
-        return _plain_paged(queries, cache, batch, scale)
+        return _paged_sdpa(queries, cache, batch, scale)
     output: Tensor = torch_npu.npu_fused_infer_attention_score(
         queries.contiguous(),
         cache.keys.flatten(2),
@@ -56,7 +59,7 @@ def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: f
         num_key_value_heads=kv_heads,
         scale=scale,
         input_layout="TND",
-        sparse_mode=_CAUSAL_FROM_THE_END,
+        sparse_mode=_RIGHT_DOWN_CAUSAL,
         block_size=BLOCK,
     )[0]
     return output
@@ -65,21 +68,21 @@ def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: f
 def dense_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     if not queries.numel() or not keys.numel():
         return torch.zeros_like(queries)
-    if _fused(queries.dtype, queries.shape[2], *keys.shape[2:]):
+    if _can_fuse(queries.dtype, queries.shape[2], *keys.shape[2:]):
         return _fused_dense(queries, keys, values, scale, with_lse=False)[0]
-    return _plain(queries, keys, values, scale, None)
+    return _sdpa(queries, keys, values, scale, None)
 
 
 def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     if not queries.numel() or not keys.numel():
         return torch.zeros_like(queries), queries.new_full(queries.shape[:3], -torch.inf, dtype=torch.float32)
-    if not _fused(queries.dtype, queries.shape[2], *keys.shape[2:]):
+    if not _can_fuse(queries.dtype, queries.shape[2], *keys.shape[2:]):
         return reference.dense_attention_with_lse(queries, keys, values, scale)
     output, lse = _fused_dense(queries, keys, values, scale, with_lse=True)
-    return output, lse.squeeze(3).transpose(1, 2)  # It comes as [batch, heads, rows, 1] in either layout.
+    return output, lse.squeeze(3).transpose(1, 2)  # It comes as [batch, heads, tokens, 1] in either layout.
 
 
-def _fused(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+def _can_fuse(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
     return (
         dtype in (torch.float16, torch.bfloat16)
         and heads <= min(256, 64 * kv_heads)
@@ -104,15 +107,15 @@ def _fused_dense(queries: Tensor, keys: Tensor, values: Tensor, scale: float, wi
 
 
 def _causal_mask(device: torch.device) -> Tensor:
-    """Ones hide."""
+    """Return the shared mask, in which a one hides a key."""
     if (mask := _masks.get(device)) is None:
-        mask = torch.ones(_MASK_EDGE, _MASK_EDGE, dtype=torch.int8, device=device).triu(1)
+        mask = torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.int8, device=device).triu(1)
         if not torch_npu.npu.is_current_stream_capturing():  # A capture computes nothing.
             _masks[device] = mask
     return mask
 
 
-def _plain_paged(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
+def _paged_sdpa(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
     if torch_npu.npu.is_current_stream_capturing():
         raise RuntimeError("paged attention in plain torch would keep the lengths of the capture; run it eagerly")
     spans = zip(pairwise(batch.host.query_starts), batch.host.context_lengths, strict=True)
@@ -123,13 +126,13 @@ def _plain_paged(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: floa
             part.index_select(0, blocks).flatten(0, 1)[None, :length] for part in (cache.keys, cache.values)
         )
         mask = None
-        if (rows := end - start) > 1:
-            mask = torch.ones(1, 1, rows, length, dtype=torch.bool, device=queries.device).tril(length - rows)
-        outputs.append(_plain(queries[None, start:end], keys, values, scale, mask)[0])
+        if (tokens := end - start) > 1:
+            mask = torch.ones(1, 1, tokens, length, dtype=torch.bool, device=queries.device).tril(length - tokens)
+        outputs.append(_sdpa(queries[None, start:end], keys, values, scale, mask)[0])
     return torch.cat(outputs)
 
 
-def _plain(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None) -> Tensor:
     if (group := queries.shape[2] // keys.shape[2]) > 1:  # The device has no `enable_gqa`.
         keys, values = (part.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for part in (keys, values))
     output = F.scaled_dot_product_attention(

@@ -11,15 +11,15 @@ from omnirt.kernels import reference
 from omnirt.kernels.ascend.activation import swiglu
 from omnirt.kernels.operands import Experts
 
-_WIDTH_BELOW = 65536
-_MOST_CHOSEN = 512
+_WIDTH_LIMIT = 65536
+_MAX_TOP_K = 512
 
 
 def moe(experts: Experts) -> Callable[[Tensor], Tensor]:
     count, *widths = experts.gate_up.shape
-    if count > 1 and max(widths) < _WIDTH_BELOW and experts.top_k <= _MOST_CHOSEN:
+    if count > 1 and max(widths) < _WIDTH_LIMIT and experts.top_k <= _MAX_TOP_K:
         return _GroupedExperts(experts)
-    return partial(_every_expert, experts=experts)
+    return partial(_dense_moe, experts=experts)
 
 
 class _GroupedExperts:
@@ -29,39 +29,39 @@ class _GroupedExperts:
         self._down = experts.down.mT.contiguous()  # [experts, inner, hidden]
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, chosen = _route(x, self._router, self._top_k, self._normalize)
-        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+        topk_weights, topk_ids = _route(x, self._router, self._top_k, self._normalize)
+        tokens, sorted_indices, counts, _ = torch_npu.npu_moe_init_routing_v2(
             x.to(self._down.dtype).contiguous(),
-            chosen,
-            active_num=chosen.numel(),
+            topk_ids,
+            active_num=topk_ids.numel(),
             expert_num=len(self._router),
             expert_tokens_num_type=1,  # a count for each expert
             expert_tokens_num_flag=True,
             active_expert_range=[0, len(self._router)],
             quant_mode=-1,
         )
-        rows = _grouped_matmul(swiglu(_grouped_matmul(rows, self._gate_up, counts)), self._down, counts)
-        mixed: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, shares.to(rows.dtype))
+        tokens = _grouped_matmul(swiglu(_grouped_matmul(tokens, self._gate_up, counts)), self._down, counts)
+        mixed: Tensor = torch_npu.npu_moe_token_unpermute(tokens, sorted_indices, topk_weights.to(tokens.dtype))
         return mixed.to(x.dtype)
 
 
 def _route(x: Tensor, router: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    shares, chosen, _ = torch_npu.npu_moe_gating_top_k_softmax(reference.linear(x, router).float(), None, top_k)
-    return (shares / shares.sum(-1, keepdim=True) if normalize else shares), chosen
+    topk_weights, topk_ids, _ = torch_npu.npu_moe_gating_top_k_softmax(reference.linear(x, router).float(), None, top_k)
+    return (topk_weights / topk_weights.sum(-1, keepdim=True) if normalize else topk_weights), topk_ids
 
 
-def _grouped_matmul(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def _grouped_matmul(tokens: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
-        [rows], [weights], split_item=2, group_type=0, group_list_type=1, group_list=counts
+        [tokens], [weights], split_item=2, group_type=0, group_list_type=1, group_list=counts
     )
     return products[0]
 
 
-def _every_expert(x: Tensor, experts: Experts) -> Tensor:
-    """Each expert takes every row, since picking its own would wait for the device."""
-    shares, chosen = _route(x, experts.router, experts.top_k, experts.normalize)
+def _dense_moe(x: Tensor, experts: Experts) -> Tensor:
+    """Run every expert on every token, since selecting its tokens would make the host wait for the device."""
+    topk_weights, topk_ids = _route(x, experts.router, experts.top_k, experts.normalize)
     result = torch.zeros_like(x)
     for expert, (gate_up, down) in enumerate(zip(experts.gate_up, experts.down, strict=True)):
-        share = (shares * (chosen == expert)).sum(1, keepdim=True).to(x.dtype)
-        result += reference.linear(swiglu(reference.linear(x, gate_up)), down) * share
+        weight = (topk_weights * (topk_ids == expert)).sum(1, keepdim=True).to(x.dtype)
+        result += reference.linear(swiglu(reference.linear(x, gate_up)), down) * weight
     return result

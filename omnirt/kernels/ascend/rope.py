@@ -7,14 +7,17 @@ from torch import Tensor
 from omnirt.kernels import reference
 from omnirt.kernels.operands import Rotary
 
-_HEAD_DIM_BELOW = 896
+_ROPE_HEAD_DIM_LIMIT = 896
 
 
 def rope_table(positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
-    """[1, rows, 1, head_dim] in the heads' dtype where the vendor's op applies, and else the reference's table."""
+    """Return [1, tokens, 1, head_dim] in the heads' dtype where the vendor's op applies, else the reference's table.
+
+    The table is computed once a step, so M-RoPE needs no op of its own.
+    """
     cos, sin = reference.rope_table(positions, rotary)
-    # The op is documented for tables within [-1, 1], which YaRN's scale leaves.
-    if rotary.scale > 1 or 2 * len(rotary.frequencies) >= _HEAD_DIM_BELOW:
+    # The op is documented for tables within [-1, 1], which YaRN's scale exceeds.
+    if rotary.scale > 1 or 2 * len(rotary.frequencies) >= _ROPE_HEAD_DIM_LIMIT:
         return cos, sin
     cos, sin = (torch.cat([half, half], dim=1).to(rotary.dtype)[None, :, None] for half in (cos, sin))
     return cos, sin

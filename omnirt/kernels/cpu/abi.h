@@ -1,4 +1,4 @@
-// What crosses between Python and C. abi.py mirrors this file: change both, and raise ABI_VERSION in both.
+// The interface between Python and C. abi.py mirrors this file: change both, and raise ABI_VERSION in both.
 #pragma once
 
 #include <stdint.h>
@@ -12,7 +12,7 @@ enum {
     PANEL = 16,        // Outputs whose weights lie side by side.
     STRIP = 2 * PANEL, // Outputs that one tile computes.
     WIDEST_CHUNK = 32, // A weight's inputs are padded to a multiple of this.
-    HIGHS = 16,        // High bytes that a compact strip has codes for.
+    HIGHS = 16,        // Distinct high bytes that a compact strip can encode.
     BLOCK = STRIP,     // Tokens in a KV block, so that one head's keys are one strip.
 };
 
@@ -29,7 +29,7 @@ typedef struct {
 // compact.h has it. With scales, as [panels][inputs][PANEL] of int8, or as levels.h has it.
 typedef struct {
     void *panels;
-    Strip *strips;       // One more than there are, whose start is the size.
+    Strip *strips;       // With one extra at the end, whose start is the total size.
     const float *bias;   // Padded to whole strips, or null.
     const float *scales; // [panels][PANEL], or null.
     int64_t outputs, inputs;
@@ -42,12 +42,13 @@ typedef struct {
     int64_t blocks, kv_heads, head_dim;
 } Cache;
 
+// `PagedBatch`. `rows` is the number of tokens in the step.
 typedef struct {
     const int32_t *query_starts, *context_lengths, *block_tables, *slots;
     int64_t rows, sequences, table_width;
 } Batch;
 
-// [sequences][rows][heads][head_dim], with any strides but the last.
+// [sequences][tokens][heads][head_dim], with any strides but the last.
 typedef struct {
     const bf16 *data;
     int64_t sequences, rows, heads, head_dim;

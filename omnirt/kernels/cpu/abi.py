@@ -1,4 +1,4 @@
-"""What crosses between Python and C. This mirrors abi.h and the entry points of kernels.h."""
+"""The C interface, for ctypes. This mirrors abi.h and the entry points of kernels.h."""
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
@@ -10,7 +10,7 @@ PANEL = 16
 STRIP = 32
 WIDEST_CHUNK = 32
 BLOCK = 32
-STRIP_WORDS = 3  # of 64 bits in a `Strip`, whose first is its start
+STRIP_WORDS = 3  # 64-bit words in a `Strip`; the first is its start
 
 
 class Matrix(Structure):
@@ -96,8 +96,8 @@ ARGUMENTS = {
 
 FAILURES: dict[int, tuple[type[Exception], str]] = {
     1: (MemoryError, "no memory is left for a kernel's scratch space"),
-    2: (ValueError, "query_starts must rise from 0 to the number of rows"),
-    3: (ValueError, "a context length is shorter than its new rows or longer than its block table"),
+    2: (ValueError, "query_starts must rise from 0 to the number of tokens"),
+    3: (ValueError, "a context length is shorter than its new tokens or longer than its block table"),
     4: (IndexError, "a block table names a block outside the cache"),
     5: (IndexError, "a slot lies outside the cache"),
     6: (ConfigError, "Linux does not let this process use AMX, which takes version 5.16 or later"),

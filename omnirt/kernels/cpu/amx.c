@@ -1,4 +1,4 @@
-// The kernels for AMX. Its multipliers are so fast that a product waits for its weights, so those are kept compact.
+// The kernels for AMX. A matmul there is bound by memory bandwidth, so the weights are stored compressed.
 
 #define CHUNK 32      // Inputs of a row that lie side by side: one row of a register.
 #define TILE_ROWS 32  // With both panels: 4 registers of sums, 2 of weights and 2 of activations.

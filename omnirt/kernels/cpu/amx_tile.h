@@ -38,7 +38,7 @@ static void end_tiles(void) {
     configured_height = 0;
 }
 
-// `tall`, that there are lower rows, is a constant wherever these are inlined.
+// `tall` says that the tile has lower rows. It is a constant wherever these are inlined.
 INLINE void open_sums(const Tile *tile, const bool tall) {
     const int64_t stride = tile->sums_stride * sizeof(float);
     const float *lower = tile->sums + REGISTER_ROWS * tile->sums_stride;
@@ -58,7 +58,7 @@ INLINE void open_sums(const Tile *tile, const bool tall) {
 }
 
 INLINE void multiply_chunk(const activation *x, const bf16 *first, const bf16 *second, const bool tall) {
-    if (tall) _tile_stream_loadd(4, x, ROW_BYTES); // Many rows would push the weights out of the first cache.
+    if (tall) _tile_stream_loadd(4, x, ROW_BYTES); // Many rows would push the weights out of the L1 cache.
     else _tile_loadd(4, x, ROW_BYTES);
     _tile_loadd(6, first, ROW_BYTES);
     _tile_dpbf16ps(0, 4, 6);
@@ -95,7 +95,7 @@ INLINE void multiply_chunks(const Tile *tile, int64_t chunk_stride, const bool t
         multiply_chunk(x, weights, weights + stride, tall);
         prefetch_span(ahead, step);
     }
-    if (tile->inputs % CHUNK) { // What lies past half a chunk of weights may be anything.
+    if (tile->inputs % CHUNK) { // The memory past half a chunk of weights may hold anything.
         _Alignas(CACHE_LINE) bf16 rest[2][CHUNK * PANEL] = {0};
         for (int side = 0; side < 2; side++) memcpy(rest[side], weights + side * stride, sizeof rest[0] / 2);
         __asm__ volatile("" : : "r"(rest) : "memory");

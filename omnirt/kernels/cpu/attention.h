@@ -5,20 +5,20 @@
 #include "softmax.h"
 #include "tile.h"
 
-// What stays the same from layer to layer.
+// A step's attention plan, which all its layers share.
 typedef struct {
     const Batch *batch;
     int64_t heads, sharing; // `sharing` query heads read each KV head.
     int64_t head_dim;
-    int64_t longest; // The longest context, in whole blocks' tokens.
-    int64_t scores_stride; // An odd number of cache lines, so that a tile's rows do not compete for places.
+    int64_t longest; // The longest context in tokens, rounded up to whole blocks.
+    int64_t scores_stride; // An odd number of cache lines, so that a tile's rows do not share cache sets.
     float scale;
     int64_t *first_tasks; // [sequences + 1]
     char *scratch;
     int64_t scratch_bytes; // For each thread.
 } Attention;
 
-// Where the result goes: `rows` if it has data, else `activations`. Either is [rows][heads * head_dim].
+// Where the result goes: `rows` if it has data, else `activations`. Either is [tokens][heads * head_dim].
 typedef struct {
     Rows rows;
     Activations activations;
@@ -126,7 +126,7 @@ static void score_keys(const Attention *plan, const Cache *cache, const Queries 
     }
 }
 
-// Turns one query's scores into probabilities that are yet to be divided by their sum, which it returns.
+// Turns one query's scores into unnormalized probabilities, and returns their sum.
 static float weigh_scores(const Attention *plan, const Queries *queries, int q, Scratch scratch) {
     const int64_t tokens = queries->blocks * BLOCK, height = queries->count, visible = queries->visible[q];
     const float *scores = scratch.scores + q * plan->scores_stride;
@@ -167,7 +167,7 @@ static void sum_values(const Cache *cache, const Queries *queries, Scratch scrat
     }
 }
 
-// A phase. `x` holds the queries as [rows][heads * head_dim].
+// A phase (see team.h). `x` holds the queries as [tokens][heads * head_dim].
 static void attend(Member *me, const Attention *plan, const Cache *cache, Rows x, Attended out) {
     const int64_t dim = plan->head_dim, width = plan->heads * dim, tasks = plan->first_tasks[plan->batch->sequences];
     const Scratch scratch = find_scratch(plan, me->thread);

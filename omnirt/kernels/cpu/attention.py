@@ -1,4 +1,4 @@
-"""The KV write and attention. A cache keeps the reference's shape, but inside a block the order is that of cache.h."""
+"""The KV write and attention. A cache has the reference's shape, but the order inside a block is that of cache.h."""
 
 from ctypes import addressof
 
@@ -29,52 +29,58 @@ def cache_struct(cache: KvLayer, blocks: int, kv_heads: int, head_dim: int) -> a
 class CheckedBatch:
     """A batch of the right dtypes and shapes, which owns what `struct` points to. C checks the values."""
 
-    def __init__(self, batch: PagedBatch, rows: int) -> None:
+    def __init__(self, batch: PagedBatch, tokens: int) -> None:
         sequences, table_width = batch.block_tables.shape
         require("query_starts", batch.query_starts, torch.int32, sequences + 1)
         require("context_lengths", batch.context_lengths, torch.int32, sequences)
         require("block_tables", batch.block_tables, torch.int32, sequences, table_width)
-        require("slots", batch.slots, torch.int32, rows)
+        require("slots", batch.slots, torch.int32, tokens)
         parts = (batch.query_starts, batch.context_lengths, batch.block_tables, batch.slots)
         self._parts = [part.contiguous() for part in parts]
-        self.struct = abi.Batch(*[part.data_ptr() for part in self._parts], rows, sequences, table_width)
+        self.struct = abi.Batch(*[part.data_ptr() for part in self._parts], tokens, sequences, table_width)
 
 
 def write_kv(library: Library, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
-    rows, kv_heads, head_dim = keys.shape
+    tokens, kv_heads, head_dim = keys.shape
     target = cache_struct(cache, cache.keys.shape[0], kv_heads, head_dim)
-    keys = _whole_rows("keys", keys, rows, kv_heads, head_dim)
-    values = _whole_rows("values", values, rows, kv_heads, head_dim)
-    places = CheckedBatch(batch, rows)
+    keys = _with_contiguous_tokens("keys", keys, tokens, kv_heads, head_dim)
+    values = _with_contiguous_tokens("values", values, tokens, kv_heads, head_dim)
+    checked_batch = CheckedBatch(batch, tokens)
     sources = (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0))
-    library.call("write_kv", addressof(target), addressof(places.struct), *sources)
+    library.call("write_kv", addressof(target), addressof(checked_batch.struct), *sources)
 
 
 def paged_attention(library: Library, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
-    rows, heads, head_dim = queries.shape
+    tokens, heads, head_dim = queries.shape
     blocks, _, kv_heads, _ = cache.keys.shape
     _check_heads(heads, kv_heads, head_dim)
     source = cache_struct(cache, blocks, kv_heads, head_dim)
-    queries = _whole_rows("queries", queries, rows, heads, head_dim)
-    places = CheckedBatch(batch, rows)
-    out = queries.new_empty(rows, heads, head_dim)
+    queries = _with_contiguous_tokens("queries", queries, tokens, heads, head_dim)
+    checked_batch = CheckedBatch(batch, tokens)
+    out = queries.new_empty(tokens, heads, head_dim)
     if out.numel():
-        operands = (addressof(source), addressof(places.struct), queries.data_ptr(), queries.stride(0), out.data_ptr())
+        operands = (
+            addressof(source),
+            addressof(checked_batch.struct),
+            queries.data_ptr(),
+            queries.stride(0),
+            out.data_ptr(),
+        )
         library.call("paged_attention", *operands, heads, scale)
     return out
 
 
 def has_few_queries(queries: Tensor, keys: Tensor) -> bool:
     """Whether `dense_attention` here beats torch's, as it does for a decoder's cross-attention."""
-    _, rows, heads, head_dim = queries.shape
-    return fits_panels(queries.dtype, head_dim) and rows * heads <= _FEW_QUERIES * keys.shape[2]
+    _, tokens, heads, head_dim = queries.shape
+    return fits_panels(queries.dtype, head_dim) and tokens * heads <= _FEW_QUERIES * keys.shape[2]
 
 
 def dense_attention(library: Library, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """Each query on its own, over keys and values where they lie."""
-    sequences, rows, heads, head_dim = queries.shape
+    """Attend each query on its own, reading keys and values in place without packing them."""
+    sequences, tokens, heads, head_dim = queries.shape
     _, context, kv_heads, _ = keys.shape
-    require("queries", queries, torch.bfloat16, sequences, rows, heads, head_dim)
+    require("queries", queries, torch.bfloat16, sequences, tokens, heads, head_dim)
     require("keys", keys, torch.bfloat16, sequences, context, kv_heads, head_dim)
     require("values", values, torch.bfloat16, sequences, context, kv_heads, head_dim)
     _check_heads(heads, kv_heads, head_dim)
@@ -94,7 +100,7 @@ def _check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
         raise ValueError(f"head_dim must be a multiple of {abi.PANEL}, not {head_dim}")
 
 
-def _whole_rows(name: str, x: Tensor, rows: int, heads: int, head_dim: int) -> Tensor:
-    """`x` with each row contiguous. A slice of a qkv output already is, and is not copied."""
-    require(name, x, torch.bfloat16, rows, heads, head_dim)
+def _with_contiguous_tokens(name: str, x: Tensor, tokens: int, heads: int, head_dim: int) -> Tensor:
+    """Make each token's heads contiguous. A slice of a qkv output already is, and is not copied."""
+    require(name, x, torch.bfloat16, tokens, heads, head_dim)
     return x if x.stride()[1:] == (head_dim, 1) else x.contiguous()

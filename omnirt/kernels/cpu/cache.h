@@ -30,7 +30,7 @@ static Status check_sequences(const Batch *batch, int64_t blocks) {
     return OK;
 }
 
-// Stores every head of one row of `keys` and `values`, each [rows][kv_heads * head_dim].
+// Stores every head of one token of `keys` and `values`, each [tokens][kv_heads * head_dim].
 static void write_token(const Cache *cache, int64_t slot, Rows keys, Rows values, int64_t row) {
     const int64_t dim = cache->head_dim, width = cache->kv_heads * dim, token = slot % BLOCK;
     for (int64_t head = 0; head < cache->kv_heads; head++) {
@@ -48,7 +48,7 @@ static void write_token(const Cache *cache, int64_t slot, Rows keys, Rows values
     }
 }
 
-// Copies one head's values with zeros after the first `tokens`. What lies there may be NaN, which a zero
+// Copies one head's values with zeros after the first `tokens`. The memory there may be NaN, which a zero
 // probability would not cancel.
 static void copy_written_values(bf16 *to, const bf16 *from, int64_t head_dim, int64_t tokens) {
     for (int64_t at = 0; at < BLOCK * head_dim; at += 2 * PANEL) {

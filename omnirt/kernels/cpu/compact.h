@@ -1,7 +1,7 @@
-// bfloat16 weights in 12 bits each, with nothing lost.
+// bfloat16 weights in 12 bits each, losslessly.
 //
 // A weight's high byte holds its sign and most of its exponent, and within a strip it nearly always has one of 16
-// values. So four bits name it. The few weights whose high byte is another are listed before the strip, as strays.
+// values. So four bits encode it. The few outliers, called strays, are listed before the strip.
 #pragma once
 
 #include "tile.h"
@@ -15,11 +15,11 @@ typedef struct {
     bytes codes, lows[2];
 } Run;
 
-typedef uint32_t Stray; // Its place in the strip's pieces << 8 | its high byte.
+typedef uint32_t Stray; // Its index in the strip's pieces << 8 | its high byte.
 
 static const Stray LAST_STRAY = UINT32_MAX;
 
-// Chooses the commonest, and returns how many weights have another. It spoils `counts`.
+// Chooses the most frequent high bytes, and returns the number of strays. It overwrites `counts`.
 static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
     int64_t strays = 0;
     for (int code = 0; code < HIGHS; code++) {
@@ -35,18 +35,18 @@ static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
 
 INLINE bytes narrow(shorts first, shorts second) { return (bytes)_mm512_packus_epi16((__m512i)first, (__m512i)second); }
 
-// Makes 64 weights of their bytes, in the order that `narrow` takes them.
+// Rebuilds 64 weights from their bytes, in the order that `narrow` takes them.
 INLINE void interleave(bytes lows, bytes highs, bf16 *to) {
     store_floats((float *)to, (floats)_mm512_unpacklo_epi8((__m512i)lows, (__m512i)highs));
     store_floats((float *)(to + RUN / 4), (floats)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs));
 }
 
-// Only the low six bits of a place count.
+// Only the low six bits of an index count.
 INLINE bytes look_up(bytes table, bytes places) {
     return (bytes)_mm512_permutexvar_epi8((__m512i)places, (__m512i)table);
 }
 
-// The inverse of `compact_run`, but for strays. `highs` is repeated to fill a vector.
+// The inverse of `compact_run`, except for strays. `highs` is repeated to fill a vector.
 INLINE void expand_run(const Run *run, bytes highs, bf16 *to) {
     const bytes codes = run->codes;
     interleave(run->lows[0], look_up(highs, codes), to);
@@ -69,7 +69,7 @@ INLINE bytes repeat_highs(const uint8_t highs[HIGHS]) {
     return (bytes)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)highs));
 }
 
-// Returns the end of the strays, to which it adds those of this piece.
+// Compacts one piece and appends its strays. Returns the new end of the list.
 static Stray *compact_piece(const bf16 *from, int64_t chunk, const uint8_t highs[HIGHS], Run *to, Stray *strays) {
     for (int first = 0; first < PIECE; first += RUN, to++) {
         bf16 back[RUN];
@@ -82,7 +82,7 @@ static Stray *compact_piece(const bf16 *from, int64_t chunk, const uint8_t highs
     return strays;
 }
 
-// Returns the first stray of a later piece.
+// Patches the strays of this piece into it, and returns the first stray of a later piece.
 INLINE const Stray *restore_strays(const Stray *stray, int64_t chunk, bf16 *piece) {
     for (; *stray >> 8 < (chunk + 1) * PIECE; stray++) ((uint8_t *)piece)[(*stray >> 8) % PIECE * 2 + 1] = *stray;
     return stray;

@@ -9,7 +9,7 @@
 
 enum {
     SLAB = 64, // Pieces that are expanded at once for several groups of rows.
-    // In bytes. With one group, a line is fetched from memory and later into the first cache, so far ahead of its use.
+    // In bytes. With one group, a line is fetched from memory and later into the L1 cache, this far ahead of its use.
     FAR_LEAD = 6144,
     NEAR_LEAD = 2048,
     COMPACT_BYTES = PIECE / RUN * sizeof(Run),
@@ -67,7 +67,7 @@ static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) 
     *strays = LAST_STRAY;
 }
 
-// A place in a strip.
+// A read cursor in a strip.
 typedef struct {
     enum { INT8, COMPACT, PLAIN } kind;
     const char *next;
@@ -91,7 +91,7 @@ INLINE void stream(const char *line, int64_t far, int64_t near) {
     __builtin_prefetch((const void *)((uintptr_t)line + near));
 }
 
-// `streams` has it prefetch what follows, in step with its reading.
+// With `streams` it also prefetches what follows, at the pace of its reading.
 INLINE void expand_piece(Reader *from, bf16 *to, const bool streams) {
     if (from->kind == COMPACT) {
 #pragma GCC unroll 8

@@ -1,4 +1,4 @@
-// One decoder layer, as a series of phases.
+// One decoder layer, as a series of phases (see team.h).
 #pragma once
 
 #include "attention.h"
@@ -7,7 +7,7 @@
 // What the layers of one step share.
 typedef struct {
     Rows residual;          // float32
-    const float *cos, *sin; // [rows][head_dim / 2]
+    const float *cos, *sin; // [tokens][head_dim / 2]
     Rows qkv;               // float32
     Activations normed, attended, inner;
     Attention attention;

@@ -1,4 +1,4 @@
-"""A run of decoder layers as one native call."""
+"""Runs a stack of decoder layers in one native call."""
 
 from collections.abc import Iterator, Sequence
 from ctypes import addressof
@@ -18,9 +18,9 @@ from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, Mlp, PagedBa
 
 
 @dataclass(frozen=True, slots=True)
-class _Shape:
+class _LayerShape:
     hidden: int
-    inners: tuple[int, ...]  # of each MLP
+    intermediate_sizes: tuple[int, ...]  # of each MLP
     experts: int
     top_k: int
     heads: int
@@ -29,13 +29,17 @@ class _Shape:
     int8: bool
 
     def matrices(self) -> list[tuple[str, int, int, bool, bool]]:
-        """The name, outputs and inputs of each, in the order of `_weights`, and whether it is gated and in int8."""
+        """List each matrix as (name, outputs, inputs, gated, int8), in the order of `_weights`."""
         hidden = self.hidden
         matrices = [
             ("qkv", (self.heads + 2 * self.kv_heads) * self.head_dim, hidden, False),
             ("output", hidden, self.heads * self.head_dim, False),
-            *([("router", len(self.inners), hidden, False)] if self.experts else []),
-            *(each for n in self.inners for each in (("gate_up", n, hidden, True), ("down", hidden, n, False))),
+            *([("router", len(self.intermediate_sizes), hidden, False)] if self.experts else []),
+            *(
+                each
+                for n in self.intermediate_sizes
+                for each in (("gate_up", n, hidden, True), ("down", hidden, n, False))
+            ),
         ]
         return [(*matrix, self.int8 and matrix[0] != "router") for matrix in matrices]
 
@@ -53,7 +57,7 @@ def _weights(layer: DecoderLayer) -> list[Tensor]:
     return [layer.qkv, layer.output, *routers, *(each for mlp in _mlps(layer) for each in (mlp.gate_up, mlp.down))]
 
 
-def _fusable_shape(layer: DecoderLayer) -> _Shape | None:
+def _fusable_shape(layer: DecoderLayer) -> _LayerShape | None:
     if not fits_panels(layer.qkv.dtype, layer.head_dim) or layer.heads % layer.kv_heads:
         return None
     norms = (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)
@@ -62,19 +66,23 @@ def _fusable_shape(layer: DecoderLayer) -> _Shape | None:
     experts, top_k = (len(layer.mlp.down), layer.mlp.top_k) if isinstance(layer.mlp, Experts) else (0, 0)
     if (experts and not 0 < top_k <= experts) or (layer.shared and not experts):
         return None
-    inners = tuple(mlp.down.shape[1] for mlp in _mlps(layer))
-    return _Shape(len(layer.output), inners, experts, top_k, layer.heads, layer.kv_heads, layer.head_dim, layer.int8)
+    intermediate_sizes = tuple(mlp.down.shape[1] for mlp in _mlps(layer))
+    return _LayerShape(
+        len(layer.output), intermediate_sizes, experts, top_k, layer.heads, layer.kv_heads, layer.head_dim, layer.int8
+    )
 
 
 def fuse_layers(library: Library, layers: Sequence[DecoderLayer]) -> "FusedLayers | None":
-    """None unless the layers are in bfloat16 and of one shape, with a head_dim that the cache can hold."""
+    """Pack the layers. Return None unless they are bfloat16, of one shape, with a head_dim that the cache supports."""
     shapes = {_fusable_shape(layer) for layer in layers}
     shape = shapes.pop() if len(shapes) == 1 else None
     return None if shape is None else FusedLayers(library, layers, shape)
 
 
 class FusedLayers:
-    def __init__(self, library: Library, layers: Sequence[DecoderLayer], shape: _Shape) -> None:
+    """Packed decoder layers. It owns all the memory that the C structs point to."""
+
+    def __init__(self, library: Library, layers: Sequence[DecoderLayer], shape: _LayerShape) -> None:
         self._library = library
         self._shape = shape
         self._last_cache: tuple[list[KvLayer], object] = [], None
@@ -84,24 +92,24 @@ class FusedLayers:
         self._layers = (abi.Layer * len(layers))(*map(self._struct, layers, matrices))
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
-        """The residual stream after the last layer, in float32."""
-        shape, rows, count = self._shape, hidden.shape[0], len(self._layers)
-        require("hidden", hidden, hidden.dtype, rows, shape.hidden)
-        cos = checked("cos", cos, torch.float32, rows, shape.head_dim // 2)
-        sin = checked("sin", sin, torch.float32, rows, shape.head_dim // 2)
-        caches, places = self._caches(cache), CheckedBatch(batch, rows)
+        """Return the residual stream after the last layer, in float32."""
+        shape, tokens, count = self._shape, hidden.shape[0], len(self._layers)
+        require("hidden", hidden, hidden.dtype, tokens, shape.hidden)
+        cos = checked("cos", cos, torch.float32, tokens, shape.head_dim // 2)
+        sin = checked("sin", sin, torch.float32, tokens, shape.head_dim // 2)
+        caches, checked_batch = self._caches(cache), CheckedBatch(batch, tokens)
         residual = hidden.detach().to(torch.float32, copy=True).contiguous()
-        if rows:
+        if tokens:
             tensors = (residual.data_ptr(), cos.data_ptr(), sin.data_ptr())
-            self._library.call("layers", self._layers, caches, count, addressof(places.struct), *tensors)
+            self._library.call("layers", self._layers, caches, count, addressof(checked_batch.struct), *tensors)
         return residual
 
     def _caches(self, cache: Sequence[KvLayer]) -> object:
-        """Checked once, since a stage brings the same for every step."""
+        """Check the caches and reuse the result, since a stage passes the same ones at every step."""
         if len(cache) != (count := len(self._layers)):
             raise ValueError(f"{count} layers need as many caches, not {len(cache)}")
-        known, structs = self._last_cache
-        if not (known and all(map(is_, cache, known))):
+        last_layers, structs = self._last_cache
+        if not (last_layers and all(map(is_, cache, last_layers))):
             blocks, shape = cache[0].keys.shape[0], self._shape
             structs = (abi.Cache * count)(
                 *[cache_struct(each, blocks, shape.kv_heads, shape.head_dim) for each in cache]
@@ -116,8 +124,8 @@ class FusedLayers:
 
     def _struct(self, layer: DecoderLayer, matrices: list[PackedMatrix]) -> abi.Layer:
         shape, structs = self._shape, [matrix.struct for matrix in matrices]
-        first = -2 * len(shape.inners)
-        mlps = (abi.Mlp * len(shape.inners))(*map(abi.Mlp, structs[first::2], structs[first + 1 :: 2]))
+        first = -2 * len(shape.intermediate_sizes)
+        mlps = (abi.Mlp * len(shape.intermediate_sizes))(*map(abi.Mlp, structs[first::2], structs[first + 1 :: 2]))
         self._owned.append(mlps)
         packed = abi.Layer(*structs[:first], mlps=addressof(mlps), heads=layer.heads, eps=layer.eps)
         if isinstance(layer.mlp, Experts):
@@ -132,6 +140,6 @@ class FusedLayers:
         if weight is None:
             return None
         # A copy, since a view would keep its whole checkpoint mapped.
-        kept = checked(name, weight, torch.bfloat16, width).detach().clone()
-        self._owned.append(kept)
-        return kept.data_ptr()
+        copy = checked(name, weight, torch.bfloat16, width).detach().clone()
+        self._owned.append(copy)
+        return copy.data_ptr()

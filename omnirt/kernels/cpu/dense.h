@@ -1,4 +1,4 @@
-// Dense attention of one query over keys and values where they lie. With very few queries, packing would cost more
+// Dense attention of one query over unpacked keys and values. With very few queries, packing would cost more
 // than tiles save.
 #pragma once
 
@@ -10,7 +10,7 @@ INLINE const bf16 *find_head(const Heads *x, int64_t sequence, int64_t row, int6
     return x->data + sequence * x->sequence_stride + row * x->row_stride + head * x->head_stride;
 }
 
-// In floats, for one thread.
+// The size of one thread's scratch space, in floats.
 INLINE int64_t dense_scratch(const Heads *keys) { return keys->head_dim + ceil_div(keys->rows, PANEL) * PANEL; }
 
 INLINE void add_values(float *sums, const bf16 *values, int64_t stride, int64_t dim, const float *shares, int run) {
@@ -22,7 +22,7 @@ INLINE void add_values(float *sums, const bf16 *values, int64_t stride, int64_t 
     }
 }
 
-// `index` counts through [sequences][rows][heads], as `out` does.
+// `index` counts through [sequences][tokens][heads], as `out` does.
 static void attend_dense(const Heads *queries, const Heads *keys, const Heads *values, float scale, int64_t index,
                          float *scratch, bf16 *out) {
     const int64_t dim = keys->head_dim, tokens = keys->rows;
@@ -37,7 +37,7 @@ static void attend_dense(const Heads *queries, const Heads *keys, const Heads *v
         floats sum = {0};
         for (int64_t d = 0; d < dim; d += LANES) sum += load_floats(wide + d) * load_bf16(key + d);
         scores[token] = sum_lanes(sum);
-        // The values arrive meanwhile, since memory gives two streams more bandwidth than one.
+        // Prefetch the values now, since memory gives two streams more bandwidth than one.
         for (int64_t d = 0; d < dim; d += 32) __builtin_prefetch(value + token * values->row_stride + d, 0, 2);
     }
 

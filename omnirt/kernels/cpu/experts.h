@@ -1,18 +1,20 @@
-// A mixture of experts, as a series of phases. Each expert's weights are read once for all the rows that chose it.
+// A mixture of experts, as a series of phases. Each expert's weights are read once for all its tokens.
+//
+// A "pick" is one of a token's top-k choices. A "crew" is a batch of tokens routed to one expert. A "seat" is a pick's
+// row once the picks are sorted by expert, and a "share" is its routing weight.
 #pragma once
 
 #include "matrix.h"
 
 enum { CREW_ROWS = BAND_GROUPS * TILE_ROWS };
 
-// Rows that go through one expert together.
+// Tokens that go through one expert together.
 typedef struct {
     const Mlp *mlp;
     int64_t first; // Its first row's seat.
     Activations input, inner;
 } Crew;
 
-// A row has a pick for each expert that it goes through, and each pick has a seat in a crew.
 typedef struct {
     int32_t expert, crew, seat;
     float share;
@@ -20,8 +22,8 @@ typedef struct {
 
 typedef struct {
     int64_t picks_a_row, widest;
-    float *logits;  // [rows][router's outputs]
-    Pick *picks;    // [rows][picks_a_row]
+    float *logits;  // [tokens][router's outputs]
+    Pick *picks;    // [tokens][picks_a_row]
     int64_t *tally; // Two for each expert.
     Crew *crews;
     // One for each layer, since a thread that fell behind must still find the counts of the phases that it missed.
@@ -50,7 +52,7 @@ static void release_routing(Routing *plan) {
     for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) free(parts[part]);
 }
 
-// Logits that are not numbers give shares that are not, and still name experts that exist.
+// NaN logits give NaN shares, but still valid expert indices.
 static void pick_experts(const Layer *layer, float *logits, Pick *picks) {
     float top = 0, total = 0;
     for (int64_t rank = 0; rank < layer->top_k; rank++) {
@@ -77,7 +79,7 @@ static Activations take_activations(activation **pool, int64_t rows, int64_t wid
     return x;
 }
 
-// Seats every pick, and returns the count of crews.
+// Sorts the picks by expert into crews, and returns the number of crews.
 static int64_t form_crews(const Routing *plan, const Layer *layer, int64_t seats) {
     const int64_t mlps = layer->router.outputs;
     int64_t *counts = memset(plan->tally, 0, mlps * sizeof *counts), *first_crews = counts + mlps, crews = 0, seat = 0;

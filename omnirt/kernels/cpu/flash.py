@@ -7,6 +7,7 @@ from omnirt.kernels import reference
 
 
 def dense_attention_with_lse(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Call the flash kernel behind torch's SDPA, which returns the log-sum-exp and holds only a tile of scores."""
     if not queries.numel() or not keys.numel():  # The kernel would divide by zero.
         return reference.dense_attention_with_lse(queries, keys, values, scale)
     if (group := queries.shape[2] // keys.shape[2]) > 1:

@@ -1,7 +1,7 @@
-// int8 weights under codes that expand to bfloat16 by two lookups, which takes half the time of converting them.
+// An encoding of int8 weights that expands to bfloat16 by two lookups, which takes half the time of converting them.
 //
 // A code stands for twice its level. Its top bit is the sign, the next is the first bit of the fraction, and the other
-// six name the rest. That gives 63 names to the levels from 2 to 127. The last name is for 0 and 1: there the second
+// six index a table. The levels from 2 to 127 take 63 of those indices. The last index is for 0 and 1: there the second
 // bit is the exponent's first, which turns 0.0 into 2.0.
 #pragma once
 
@@ -10,7 +10,7 @@
 enum { SIGN = 0x80, SECOND = 0x40 };
 
 typedef struct {
-    bytes highs, lows;  // By name.
+    bytes highs, lows;  // By table index.
     uint8_t codes[256]; // By level, as a byte.
 } Levels;
 

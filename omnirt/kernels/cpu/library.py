@@ -13,6 +13,8 @@ from omnirt.kernels.cpu import abi
 
 @dataclass(frozen=True, slots=True)
 class InstructionSet:
+    """One build of the kernels, and the processor flags that it needs."""
+
     name: str
     title: str
     flags: frozenset[str]  # As /proc/cpuinfo spells them.
@@ -31,7 +33,7 @@ INSTRUCTION_SETS = (AMX, AVX512, AVX2)
 
 
 def processor_flags() -> frozenset[str]:
-    """Empty on anything but x86 Linux."""
+    """Read the flags from /proc/cpuinfo. The set is empty on anything but x86 Linux."""
     try:
         with Path("/proc/cpuinfo").open() as lines:
             return frozenset(next((line for line in lines if line.startswith("flags")), "").split()[2:])
@@ -62,7 +64,7 @@ class Library:
 
 
 def load_library(instruction_set: InstructionSet) -> Library:
-    """Raises ConfigError with the reason if these kernels cannot run."""
+    """Load these kernels, or raise `ConfigError` with the reason that they cannot run."""
     title = instruction_set.title
     if not instruction_set.runs_here():
         raise ConfigError(f"the {title} kernels need Linux on an x86-64 processor that has those instructions")

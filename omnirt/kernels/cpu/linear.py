@@ -1,4 +1,4 @@
-"""Weights packed for the native product, and the linear layer made of one."""
+"""Weights packed for the native matmul, and the linear layer that uses them."""
 
 from collections.abc import Sequence
 from ctypes import addressof
@@ -14,7 +14,7 @@ from omnirt.kernels.cpu.tensors import checked, map_dense, require
 
 
 class PackedMatrix:
-    """Owns the memory that `struct` points to. It is ready after `pack`, and then keeps no hold on the weight."""
+    """A packed weight, which owns the memory that `struct` points to. `pack` fills it and releases the original."""
 
     def __init__(
         self,
@@ -55,14 +55,14 @@ class PackedMatrix:
 
     @staticmethod
     def pack(matrices: Sequence["PackedMatrix"]) -> None:
-        """Into one mapping, so that a step that uses them in this order reads it from end to end."""
+        """Fill the matrices into one mapping, so that a step that uses them in order reads memory sequentially."""
         sizes = [matrix.size for matrix in matrices]
         for matrix, panels in zip(matrices, map_dense(sum(sizes), torch.int8).split(sizes), strict=True):
             matrix._fill(panels)
 
 
 def _in_panels(rows: Tensor, halves: int) -> Tensor:
-    """[panels, PANEL, width] in whole strips, to which two halves give a panel each."""
+    """Reshape to [panels, PANEL, width], padded to whole strips. With two halves, a strip has a panel of each."""
     rows = rows.unflatten(0, (halves, -1))
     rows = F.pad(rows, (0, 0, 0, -rows.shape[1] % (abi.STRIP // halves)))
     return torch.unflatten(rows, 1, (-1, abi.PANEL)).transpose(0, 1).flatten(0, 1)

@@ -10,13 +10,13 @@ typedef struct {
     Activations gated;
 } Product;
 
-// Before anything else. False if the system refuses what the tiles need.
+// Called once, first. Returns false if the system refuses what the tiles need.
 static bool start_strips(void);
 
 // Returns the bytes that the strip will take.
 static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t strip);
 
-// Writes it over zeros, once all are measured. With scales the levels are there already, and it may recode them.
+// Writes the strip into zeroed memory, after all are measured. int8 levels are already in place, and may be recoded.
 static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip);
 
 // One strip times the groups of rows from `first` to `end`, which are at most BAND_GROUPS.
@@ -28,7 +28,7 @@ INLINE int64_t panel_size(const Matrix *matrix) {
     return ceil_div(matrix->inputs, WIDEST_CHUNK) * WIDEST_CHUNK * PANEL;
 }
 
-// Lays out some inputs of a panel over zeros, from `weight` of [outputs, inputs]; if gated, [2 * outputs, inputs].
+// Lays out some inputs of a zeroed panel, from `weight` of [outputs, inputs]; if gated, [2 * outputs, inputs].
 INLINE void fill_panel(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t panel, int64_t start,
                        int64_t count) {
     int64_t first = (matrix->gated ? panel / 2 : panel) * PANEL;

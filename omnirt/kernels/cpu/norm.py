@@ -1,4 +1,4 @@
-"""RMSNorm as an op of its own."""
+"""Small CPU ops that run outside the fused decoder layers."""
 
 import torch
 from torch import Tensor

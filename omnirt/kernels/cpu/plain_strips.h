@@ -1,4 +1,4 @@
-// Weights that vector tiles read where they lie.
+// Uncompressed weights, which vector tiles read in place.
 #pragma once
 
 #include "matrix.h"

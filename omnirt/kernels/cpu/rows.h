@@ -1,4 +1,4 @@
-// Rows of numbers, as torch holds them and as tiles read them, with the ops that go row by row.
+// Matrices in torch's layout (`Rows`) and in the tiles' (`Activations`), and the ops that go row by row.
 #pragma once
 
 #include <stdlib.h>

@@ -7,11 +7,12 @@ _SHORTLIST = 128  # Nearly every nucleus lies within this many tokens.
 
 
 def least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Apply top-k and top-p without sorting the vocabulary. It branches on the data, which is free on the host."""
     rows = zip(weights, top_k.flatten().tolist(), top_p.flatten().tolist(), strict=True)
-    return torch.stack([_of_row(*row) for row in rows])[:, None]
+    return torch.stack([_least_kept_in_row(*row) for row in rows])[:, None]
 
 
-def _of_row(weights: Tensor, top_k: int, top_p: float) -> Tensor:
+def _least_kept_in_row(weights: Tensor, top_k: int, top_p: float) -> Tensor:
     limited = top_k < len(weights)
     if not limited and top_p >= 1:
         return weights.min()

@@ -1,4 +1,4 @@
-// The parts of a softmax. Its callers put the shares each into the layout that it needs.
+// The parts of a softmax. Each caller stores the probabilities ("shares") in the layout that it needs.
 #pragma once
 
 #include "vectors.h"
@@ -16,7 +16,7 @@ static float top_score(const float *scores, int64_t visible) {
     return max_lanes(larger(tops[0], tops[1]));
 }
 
-// Yet to be divided by their sum. Those from `visible` on are zero. `scale` is not negative.
+// Unnormalized probabilities. Those from `visible` on are zero. `scale` is not negative.
 INLINE floats shares_of(const float *scores, int64_t visible, float scale, float top) {
     const floats shares = exp_negative((load_floats(scores) - top) * scale);
     return visible >= LANES ? shares : choose(first_lanes(visible), shares, splat(0));

@@ -28,7 +28,7 @@ typedef struct {
     Counter claimed[MOST_THREADS]; // For each share: phase << 32 | tasks taken in that phase.
 } Team;
 
-// One thread's place in the series.
+// One thread's progress through the phases.
 typedef struct {
     Team *team;
     int thread;

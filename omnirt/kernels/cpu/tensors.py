@@ -1,4 +1,4 @@
-"""Tensors whose addresses go to C: checking those that come in, and mapping the long-lived ones."""
+"""Checks tensors whose addresses go to C, and maps memory for the long-lived ones."""
 
 import mmap
 from contextlib import suppress
@@ -10,26 +10,27 @@ _HUGE_PAGE = 2 << 20
 
 
 def checked(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    """The tensor, contiguous. Keep the result alive for as long as C holds its address."""
+    """Check the tensor and return it contiguous. Keep the result alive for as long as C holds its address."""
     require(name, tensor, dtype, *shape)
     return tensor.contiguous()
 
 
 def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
+    """Raise `ValueError` unless the tensor is on the CPU with this dtype and shape."""
     if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu:
         found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         raise ValueError(f"{name} must be {dtype} {list(shape)} on cpu, not {found}")
 
 
 def map_sparse(count: int, dtype: torch.dtype) -> Tensor:
-    """Zeros that take no resident memory until they are written, and then a small page at a time."""
+    """Map zeros that take no resident memory until they are written, and then one small page at a time."""
     pages = _map(count * dtype.itemsize)
     _advise(pages, "MADV_NOHUGEPAGE", 0, len(pages))
     return torch.frombuffer(pages, dtype=dtype)[:count]
 
 
 def map_dense(count: int, dtype: torch.dtype) -> Tensor:
-    """Zeros that will all be written, on huge pages where the system allows: those fill and stream faster."""
+    """Map zeros that will all be written, on huge pages where the system allows: those fill and stream faster."""
     size = count * dtype.itemsize
     if size < _HUGE_PAGE:
         return torch.zeros(count, dtype=dtype)

@@ -20,17 +20,17 @@ typedef struct {
     int64_t ahead_step;
 } Tile;
 
-// Not into the first cache, which has room for fewer lines under way, and so reads memory more slowly.
+// Prefetches past the L1 cache, which allows fewer loads in flight and so reads memory more slowly.
 INLINE void prefetch(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 1); }
 
-// What int8 weights leave to do. `sums` is [rows][STRIP].
+// Applies the scales of int8 weights. `sums` is [rows][STRIP].
 INLINE void scale_sums(float *sums, int rows, const float *scales, float factor) {
     for (; rows--; sums += STRIP)
         for (int lane = 0; lane < STRIP; lane += LANES)
             store_floats(sums + lane, factor * load_floats(sums + lane) * load_floats(scales + lane));
 }
 
-// Only the first `rows` sums mean anything.
+// Only the first `rows` rows of the sums are valid.
 static void multiply_tile(const Tile *tile, int rows);
 
 // Each thread calls this after its last tile of a region.

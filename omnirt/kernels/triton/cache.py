@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.kernels.triton import tiles
+from omnirt.kernels.triton.primitives import NUM_WARPS, cdiv, last_dim_contiguous, next_power_of_2, rows_per_tile
 
 
 def write_kv(keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
-    rows, heads, head_dim = keys.shape
-    keys, values = tiles.dense_rows(keys), tiles.dense_rows(values)
-    tile_heads = tiles.rows_per_tile(head_dim)
-    _write_kv[(tiles.count(rows * heads, tile_heads),)](
+    tokens, heads, head_dim = keys.shape
+    keys, values = last_dim_contiguous(keys), last_dim_contiguous(values)
+    tile_heads = rows_per_tile(head_dim)
+    _write_kv[(cdiv(tokens * heads, tile_heads),)](
         keys,
         values,
         cache.keys,
@@ -21,12 +21,12 @@ def write_kv(keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) ->
         keys.stride()[:2],
         values.stride()[:2],
         slot_strides(cache),
-        rows,
+        tokens,
         HEADS=heads,
         HEAD_DIM=head_dim,
         TILE_HEADS=tile_heads,
-        COLUMNS=tiles.padded(head_dim),
-        num_warps=tiles.WARPS,
+        COLUMNS=next_power_of_2(head_dim),
+        num_warps=NUM_WARPS,
     )
 
 
@@ -41,7 +41,7 @@ def slot_strides(cache: KvLayer) -> tuple[int, int]:
     return slot, head
 
 
-@triton.jit(do_not_specialize=["slots", "rows"])
+@triton.jit(do_not_specialize=["slots", "tokens"])
 def _write_kv(
     keys: tl.tensor,
     values: tl.tensor,
@@ -51,19 +51,19 @@ def _write_kv(
     key_strides: tl.tuple,
     value_strides: tl.tuple,
     cache_strides: tl.tuple,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    row, head = at // HEADS, at % HEADS
+    token, head = at // HEADS, at % HEADS
     column = tl.arange(0, COLUMNS)[None, :]
-    in_rows = row < rows
-    inside = in_rows & (column < HEAD_DIM)
-    target = tl.load(slots + row, in_rows).to(tl.int64) * cache_strides[0] + head * cache_strides[1] + column
-    key = tl.load(keys + row * key_strides[0] + head * key_strides[1] + column, inside)
-    value = tl.load(values + row * value_strides[0] + head * value_strides[1] + column, inside)
+    in_tokens = token < tokens
+    inside = in_tokens & (column < HEAD_DIM)
+    target = tl.load(slots + token, in_tokens).to(tl.int64) * cache_strides[0] + head * cache_strides[1] + column
+    key = tl.load(keys + token * key_strides[0] + head * key_strides[1] + column, inside)
+    value = tl.load(values + token * value_strides[0] + head * value_strides[1] + column, inside)
     tl.store(cached_keys + target, key, inside)
     tl.store(cached_values + target, value, inside)

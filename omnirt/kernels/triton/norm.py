@@ -5,8 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnirt.kernels.triton import tiles
-from omnirt.kernels.triton.primitives import narrow
+from omnirt.kernels.triton.primitives import (
+    NUM_WARPS,
+    cdiv,
+    downcast,
+    last_dim_contiguous,
+    next_power_of_2,
+    rows_per_tile,
+)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -21,10 +27,10 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def _normalize(x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
     output = x.new_empty(x.shape, dtype=torch.promote_types((x if total is None else total).dtype, weight.dtype))
-    # Two strides, because the heads that are cut from a fused projection do not lie evenly apart.
-    heads = tiles.dense_rows(x.flatten(0, -3) if x.ndim > 2 else x.reshape(-1, 1, width))
-    rows, tile_rows = x.numel() // width, tiles.rows_per_tile(width)
-    _rms_norm[(tiles.count(rows, tile_rows),)](
+    # Two strides, because the heads that are cut from a fused projection are not evenly spaced.
+    heads = last_dim_contiguous(x.flatten(0, -3) if x.ndim > 2 else x.reshape(-1, 1, width))
+    rows, tile_rows = x.numel() // width, rows_per_tile(width)
+    _rms_norm[(cdiv(rows, tile_rows),)](
         heads,
         residual,
         weight.contiguous(),
@@ -36,8 +42,8 @@ def _normalize(x: Tensor, residual: Tensor | None, total: Tensor | None, weight:
         eps,
         WIDTH=width,
         ROWS=tile_rows,
-        COLUMNS=tiles.padded(width),
-        num_warps=tiles.WARPS,
+        COLUMNS=next_power_of_2(width),
+        num_warps=NUM_WARPS,
     )
     return output
 
@@ -64,11 +70,11 @@ def _rms_norm(
     at = row * WIDTH + column
     value = tl.load(x + row // heads * strides[0] + row % heads * strides[1] + column, inside, 0.0)
     if residual is not None:
-        value = narrow(
+        value = downcast(
             value.to(tl.float32) + tl.load(residual + at, inside, 0.0).to(tl.float32), total.dtype.element_ty
         )
         tl.store(total + at, value, inside)
     wide = value.to(tl.float32)
-    unit = narrow(wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + eps), value.dtype)
+    unit = downcast(wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + eps), value.dtype)
     scaled = unit.to(tl.float32) * tl.load(weight + column, in_width).to(tl.float32)
-    tl.store(output + at, narrow(scaled, output.dtype.element_ty), inside)
+    tl.store(output + at, downcast(scaled, output.dtype.element_ty), inside)

@@ -5,20 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from omnirt.kernels.operands import Rotary
-from omnirt.kernels.triton import tiles
-from omnirt.kernels.triton.primitives import narrow
+from omnirt.kernels.triton.primitives import (
+    NUM_WARPS,
+    cdiv,
+    downcast,
+    last_dim_contiguous,
+    next_power_of_2,
+    rows_per_tile,
+)
 
-_ANGLES = 512  # of a tile. An exact sine is a long routine, and each thread has a copy for each of its angles.
+_ANGLES = 512  # in a tile. An exact sine is a long routine, and each thread has a copy for each of its angles.
 
 
 def rope_table(positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
-    rows, half = positions.shape[-1], len(rotary.frequencies)
+    tokens, half = positions.shape[-1], len(rotary.frequencies)
     axes = None
     if positions.ndim > 1:
         assert rotary.axes is not None
         axes = rotary.axes.contiguous()
-    cos, sin = rotary.frequencies.new_empty(rows, half), rotary.frequencies.new_empty(rows, half)
-    _rope_table[(tiles.count(rows * half, _ANGLES),)](
+    cos, sin = rotary.frequencies.new_empty(tokens, half), rotary.frequencies.new_empty(tokens, half)
+    _rope_table[(cdiv(tokens * half, _ANGLES),)](
         positions,
         rotary.frequencies.contiguous(),
         axes,
@@ -26,36 +32,36 @@ def rope_table(positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
         sin,
         positions.stride(0),
         positions.stride(-1),
-        rows,
+        tokens,
         float(rotary.scale),
         HALF=half,
         ANGLES=_ANGLES,
-        num_warps=tiles.WARPS,
+        num_warps=NUM_WARPS,
     )
     return cos, sin
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    rows, heads, head_dim = x.shape
-    x, output = tiles.dense_rows(x), x.new_empty(x.shape)
-    tile_heads = tiles.rows_per_tile(head_dim)
-    _rope[(tiles.count(rows * heads, tile_heads),)](
+    tokens, heads, head_dim = x.shape
+    x, output = last_dim_contiguous(x), x.new_empty(x.shape)
+    tile_heads = rows_per_tile(head_dim)
+    _rope[(cdiv(tokens * heads, tile_heads),)](
         x,
         cos.contiguous(),
         sin.contiguous(),
         output,
         x.stride()[:2],
-        rows,
+        tokens,
         HEADS=heads,
         HALF=head_dim // 2,
         TILE_HEADS=tile_heads,
-        COLUMNS=tiles.padded(head_dim // 2),
-        num_warps=tiles.WARPS,
+        COLUMNS=next_power_of_2(head_dim // 2),
+        num_warps=NUM_WARPS,
     )
     return output
 
 
-@triton.jit(do_not_specialize=["positions", "axis_stride", "row_stride", "rows"])
+@triton.jit(do_not_specialize=["positions", "axis_stride", "token_stride", "tokens"])
 def _rope_table(
     positions: tl.tensor,
     frequencies: tl.tensor,
@@ -63,16 +69,16 @@ def _rope_table(
     cos: tl.tensor,
     sin: tl.tensor,
     axis_stride: tl.tensor,
-    row_stride: tl.tensor,
-    rows: tl.tensor,
+    token_stride: tl.tensor,
+    tokens: tl.tensor,
     scale: tl.tensor,
     HALF: tl.constexpr,
     ANGLES: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * ANGLES + tl.arange(0, ANGLES)
-    row, column = at // HALF, at % HALF
-    inside = row < rows
-    source = positions + row * row_stride
+    token, column = at // HALF, at % HALF
+    inside = token < tokens
+    source = positions + token * token_stride
     if axes is not None:
         source += tl.load(axes + column) * axis_stride
     angle = tl.load(source, inside, 0).to(tl.float32) * tl.load(frequencies + column)
@@ -80,27 +86,27 @@ def _rope_table(
     tl.store(sin + at, tl.sin(angle) * scale, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["tokens"])
 def _rope(
     x: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     output: tl.tensor,
     strides: tl.tuple,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     head = tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    row = head // HEADS
+    token = head // HEADS
     column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < HALF)
-    source = x + row * strides[0] + head % HEADS * strides[1] + column
+    inside = (token < tokens) & (column < HALF)
+    source = x + token * strides[0] + head % HEADS * strides[1] + column
     first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    angle = row * HALF + column
+    angle = token * HALF + column
     cosine, sine = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
     target = output + head * (2 * HALF) + column
-    tl.store(target, narrow(first * cosine - second * sine, output.dtype.element_ty), inside)
-    tl.store(target + HALF, narrow(second * cosine + first * sine, output.dtype.element_ty), inside)
+    tl.store(target, downcast(first * cosine - second * sine, output.dtype.element_ty), inside)
+    tl.store(target + HALF, downcast(second * cosine + first * sine, output.dtype.element_ty), inside)

@@ -1,4 +1,4 @@
-"""On the GPU where there is one, else on its stand-in. Triton's interpreter needs a pytest process of its own."""
+"""These tests run on a GPU if there is one, else in emulation. Triton's interpreter needs its own pytest process."""
 
 import os
 from contextlib import nullcontext

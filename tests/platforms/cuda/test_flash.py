@@ -1,4 +1,4 @@
-"""The choice of vLLM's FlashAttention, and the call, against a stand-in with its documented limits."""
+"""The choice of vLLM's FlashAttention, and the call, against a mock with its documented limits."""
 
 import sys
 from types import SimpleNamespace

@@ -30,8 +30,8 @@ def _as_a_worker_runs():
 
 
 @contextmanager
-def only(**calls):
-    """These vendor ops run within, and the host does not wait."""
+def expect_vendor_calls(**calls):
+    """Assert that exactly these vendor ops run inside the block, and that the host does not wait."""
     npu.calls.clear()
     npu.waits.clear()
     yield
@@ -65,7 +65,7 @@ def caches(kv_heads, head_dim, dtype, block=attention.BLOCK):
 def test_norms(dtype, shape, fused):
     (x, x_npu), (residual, residual_npu) = strided(*shape, dtype=dtype), strided(*shape, dtype=dtype)
     weight, weight_npu = strided(shape[-1], dtype=dtype)
-    with only(npu_rms_norm=fused, npu_add_rms_norm=fused):
+    with expect_vendor_calls(npu_rms_norm=fused, npu_add_rms_norm=fused):
         alone = norm.rms_norm(x_npu, weight_npu, 0.1)
         added = norm.add_rms_norm(x_npu, residual_npu, weight_npu, 0.1)
     assert_close(alone, reference.rms_norm(x, weight, 0.1))
@@ -75,7 +75,7 @@ def test_norms(dtype, shape, fused):
 
 def test_norms_of_mixed_dtypes_fall_back():
     (x, x_npu), (weight, weight_npu) = strided(3, 32, dtype=torch.float32), strided(32, dtype=torch.bfloat16)
-    with only():
+    with expect_vendor_calls():
         alone = norm.rms_norm(x_npu, weight_npu, 1e-5)
         added, _ = norm.add_rms_norm(x_npu.bfloat16(), x_npu, weight_npu, 1e-5)
     assert_close(alone, reference.rms_norm(x, weight, 1e-5))
@@ -84,7 +84,7 @@ def test_norms_of_mixed_dtypes_fall_back():
 
 def test_swiglu(dtype):
     x, x_npu = strided(7, 90, dtype=dtype)
-    with only(npu_swiglu=1):
+    with expect_vendor_calls(npu_swiglu=1):
         actual = activation.swiglu(x_npu)
     assert_close(actual, reference.swiglu(x))
 
@@ -97,19 +97,21 @@ def test_rope(dtype, axes, head_dim, scale, fused):
     rotary_npu = replace(rotary, frequencies=upload(rotary.frequencies), axes=upload(rotary.axes))
     positions = torch.randint(5000, (axes, 9) if axes else (9,))
     (x, x_npu), positions_npu = strided(9, 3, head_dim, dtype=dtype), upload(positions)
-    with only(npu_rotary_mul=fused):
+    with expect_vendor_calls(npu_rotary_mul=fused):
         actual = rope.rope(x_npu, *rope.rope_table(positions_npu, rotary_npu))
     assert_close(actual, reference.rope(x, *reference.rope_table(positions, rotary)))
 
 
 @pytest.mark.parametrize("wide_input", [False, True])
-@pytest.mark.parametrize(("count", "top_k", "normalize", "rows"), [(8, 2, True, 13), (5, 3, False, 1), (1, 1, True, 4)])
-def test_moe(dtype, count, top_k, normalize, rows, wide_input):
+@pytest.mark.parametrize(
+    ("count", "top_k", "normalize", "tokens"), [(8, 2, True, 13), (5, 3, False, 1), (1, 1, True, 4)]
+)
+def test_moe(dtype, count, top_k, normalize, tokens, wide_input):
     weights = [(torch.randn(count, *shape) / 6).to(dtype) for shape in ((32,), (48, 32), (32, 24))]
-    x, x_npu = strided(rows, 32, dtype=torch.float32 if wide_input else dtype)
+    x, x_npu = strided(tokens, 32, dtype=torch.float32 if wide_input else dtype)
     mixture = moe.moe(Experts(*map(upload, weights), top_k, normalize))
     grouped = {"npu_moe_init_routing_v2": 1, "npu_grouped_matmul": 2, "npu_moe_token_unpermute": 1}
-    with only(npu_moe_gating_top_k_softmax=1, npu_swiglu=1, **(grouped if count > 1 else {})):
+    with expect_vendor_calls(npu_moe_gating_top_k_softmax=1, npu_swiglu=1, **(grouped if count > 1 else {})):
         actual = mixture(x_npu)
     assert_close(actual, reference.moe(x, Experts(*weights, top_k, normalize)), dtype)
 
@@ -128,7 +130,7 @@ def test_paged_attention_reads_what_was_written(dtype, heads, kv_heads, head_dim
     )
     fused = fits and dtype != torch.float32
     assert attention.fused_paging(dtype, heads, kv_heads, head_dim) == fused
-    with only(npu_scatter_pa_kv_cache=1, **{FIA: fused}):
+    with expect_vendor_calls(npu_scatter_pa_kv_cache=1, **{FIA: fused}):
         attention.write_kv(*qkv_npu[1:], cache_npu, batch_npu)
         actual = attention.paged_attention(qkv_npu[0], cache_npu, batch_npu, 0.2)
     reference.write_kv(*qkv[1:], cache, batch)
@@ -140,7 +142,7 @@ def test_paged_attention_over_other_blocks_falls_back_and_refuses_capture():
     layout = BatchLayout.of([([4, 2], 10, 20)], 16)
     batch_npu, (cache, cache_npu) = layout.to_device(upload), caches(2, 64, torch.float16, block=16)
     queries, queries_npu = strided(10, 2, 64, dtype=torch.float16)
-    with only():
+    with expect_vendor_calls():
         actual = attention.paged_attention(queries_npu, cache_npu, batch_npu, 0.2)
     assert_close(actual, reference.paged_attention(queries, cache, layout.to_device(torch.clone), 0.2))
     with pytest.raises(RuntimeError, match="run it eagerly"), torch.npu.graph(torch.npu.NPUGraph()):
@@ -149,15 +151,15 @@ def test_paged_attention_over_other_blocks_falls_back_and_refuses_capture():
 
 @pytest.mark.parametrize("by_head", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "context", "head_dim", "fits"),
+    ("tokens", "context", "head_dim", "fits"),
     [(7, 19, 64, True), (1, 33, 80, True), (7, 19, 72, False), (2, 3, 528, False), (3, 0, 64, False)],
 )
-def test_dense_attention(dtype, rows, context, head_dim, fits, by_head):
-    pairs = [strided(2, *shape, head_dim, dtype=dtype) for shape in ((rows, 6), (context, 2), (context, 2))]
+def test_dense_attention(dtype, tokens, context, head_dim, fits, by_head):
+    pairs = [strided(2, *shape, head_dim, dtype=dtype) for shape in ((tokens, 6), (context, 2), (context, 2))]
     host, device = zip(*pairs, strict=True)
     if by_head:
         device = [part.transpose(1, 2).contiguous().transpose(1, 2) for part in device]
-    with only(**{FIA: 2 * (fits and dtype != torch.float32)}):
+    with expect_vendor_calls(**{FIA: 2 * (fits and dtype != torch.float32)}):
         alone = attention.dense_attention(*device, 0.1)
         output, lse = attention.dense_attention_with_lse(*device, 0.1)
     expected, expected_lse = reference.dense_attention_with_lse(*host, 0.1)
@@ -175,10 +177,10 @@ def test_a_captured_layer_follows_its_inputs_and_lengths(monkeypatch):
 
     def layer(x, batch):
         heads = norm.rms_norm(x, gamma, 1e-5).unflatten(1, (2, 64))
-        turned = rope.rope(heads, *rope.rope_table(batch.context_lengths.long() - 1, rotary))
-        attention.write_kv(turned, heads, cache, batch)
+        rotated = rope.rope(heads, *rope.rope_table(batch.context_lengths.long() - 1, rotary))
+        attention.write_kv(rotated, heads, cache, batch)
         return mixture(
-            norm.add_rms_norm(attention.paged_attention(turned, cache, batch, 0.1).flatten(1), x, gamma, 0.1)[0]
+            norm.add_rms_norm(attention.paged_attention(rotated, cache, batch, 0.1).flatten(1), x, gamma, 0.1)[0]
         )
 
     def decode(*lengths):

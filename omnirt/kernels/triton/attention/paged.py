@@ -1,8 +1,8 @@
 """Causal attention over the paged cache, for any mix of prefills and decodes.
 
-A step of only a few decodes has too few tiles to fill a GPU, so it cuts long contexts into parts and merges them.
-Where the cuts fall follows from the tensors. `batch.host` only spares the launch those parts that no context reaches,
-which leaves every bit of the result as it is.
+A step of only a few decodes has too few tiles to fill a GPU, so long contexts are split and the results merged
+(flash-decoding). The device tensors alone decide where the splits fall. `batch.host` only avoids launching splits that
+no context reaches, which does not change a bit of the result.
 """
 
 import torch
@@ -11,32 +11,38 @@ import triton.language as tl
 from torch import Tensor
 
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.kernels.triton import tiles
-from omnirt.kernels.triton.attention.softmax import FEW_LINES, LOG2_E, absorb, begin, tiling
+from omnirt.kernels.triton.attention.softmax import LOG2_E, MIN_BLOCK_M, softmax_init, softmax_step, tiling
 from omnirt.kernels.triton.cache import slot_strides
-from omnirt.kernels.triton.primitives import device_function, narrow
+from omnirt.kernels.triton.primitives import (
+    NUM_WARPS,
+    TILE_ELEMENTS,
+    cdiv,
+    device_function,
+    downcast,
+    last_dim_contiguous,
+)
 
-_PART_UNIT = 256  # keys. A part is a multiple of this, and this of every tile of keys.
-_MOST_PARTS = 32
+_SPLIT_UNIT = 256  # keys. A split is a multiple of this, which is a multiple of every BLOCK_N.
+_MAX_SPLITS = 32
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
 
 
 def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
-    rows, heads, head_dim = queries.shape
+    tokens, heads, head_dim = queries.shape
     _, block_size, kv_heads, _ = cache.keys.shape
     sequences, group = len(batch.context_lengths), heads // kv_heads
-    decode = rows == sequences and group <= FEW_LINES and batch.host.longest_query == 1
-    sizes = tiling(queries, few_lines=decode)
-    row_tiles = sequences if decode else sequences + rows * group // sizes["LINES"]
-    most_parts = min(_MOST_PARTS, tiles.count(_ENOUGH_PROGRAMS, sequences * kv_heads)) if decode else 1
-    parts = min(most_parts, tiles.count(batch.host.longest_context, _PART_UNIT)) if most_parts > 1 else 1
+    decode = tokens == sequences and group <= MIN_BLOCK_M and batch.host.longest_query == 1
+    sizes = tiling(queries, few_rows=decode)
+    query_tiles = sequences if decode else sequences + tokens * group // sizes["BLOCK_M"]
+    max_splits = min(_MAX_SPLITS, cdiv(_ENOUGH_PROGRAMS, sequences * kv_heads)) if decode else 1
+    splits = min(max_splits, cdiv(batch.host.longest_context, _SPLIT_UNIT)) if max_splits > 1 else 1
 
-    queries, output = tiles.dense_rows(queries), queries.new_empty(queries.shape)
+    queries, output = last_dim_contiguous(queries), queries.new_empty(queries.shape)
     partial = lse = None
-    if parts > 1:
-        partial = queries.new_empty(rows, heads, parts, head_dim, dtype=torch.float32)
-        lse = queries.new_empty(rows, heads, parts, dtype=torch.float32)
-    _paged_attention[(row_tiles, kv_heads, parts)](
+    if splits > 1:
+        partial = queries.new_empty(tokens, heads, splits, head_dim, dtype=torch.float32)
+        lse = queries.new_empty(tokens, heads, splits, dtype=torch.float32)
+    _paged_attention[(query_tiles, kv_heads, splits)](
         queries,
         cache.keys,
         cache.values,
@@ -49,66 +55,66 @@ def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: f
         slot_strides(cache),
         batch.block_tables.stride(0),
         sequences,
-        most_parts,
+        max_splits,
         scale * LOG2_E,
         HEADS=heads,
         GROUP=group,
         BLOCK_SIZE=block_size,
         DECODE=decode,
-        PART_UNIT=_PART_UNIT,
+        SPLIT_UNIT=_SPLIT_UNIT,
         **sizes,
     )
-    if parts > 1:
-        tile_heads = max(1, 2 * tiles.ELEMENTS // (_MOST_PARTS * sizes["COLUMNS"]))
-        _merge_parts[(sequences, tiles.count(heads, tile_heads))](
+    if splits > 1:
+        tile_heads = max(1, 2 * TILE_ELEMENTS // (_MAX_SPLITS * sizes["BLOCK_D"]))
+        _merge_splits[(sequences, cdiv(heads, tile_heads))](
             partial,
             lse,
             output,
             batch.query_starts,
             batch.context_lengths,
-            parts,
-            most_parts,
+            splits,
+            max_splits,
             HEADS=heads,
             HEAD_DIM=head_dim,
-            PART_UNIT=_PART_UNIT,
+            SPLIT_UNIT=_SPLIT_UNIT,
             TILE_HEADS=tile_heads,
-            PARTS=_MOST_PARTS,
-            COLUMNS=sizes["COLUMNS"],
-            num_warps=tiles.WARPS,
+            SPLITS=_MAX_SPLITS,
+            BLOCK_D=sizes["BLOCK_D"],
+            num_warps=NUM_WARPS,
         )
     return output
 
 
 @device_function
-def _part_length(length: tl.tensor, most_parts: tl.tensor, PART_UNIT: tl.constexpr) -> tl.tensor:
-    return ((length - 1) // (most_parts * PART_UNIT) + 1) * PART_UNIT
+def _split_length(length: tl.tensor, max_splits: tl.tensor, SPLIT_UNIT: tl.constexpr) -> tl.tensor:
+    return ((length - 1) // (max_splits * SPLIT_UNIT) + 1) * SPLIT_UNIT
 
 
 @device_function
-def _find_tile(query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, LINES: tl.constexpr) -> tl.tuple:
-    """This program's sequence, and the first of that sequence's lines that it takes.
+def _find_tile(query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """Return this program's sequence, and the first of that sequence's rows that it takes.
 
-    Sequence `s` owns the tiles from `s + query_starts[s] * GROUP // LINES` on, of which at most one is spare. They are
-    dealt from the end, because a prompt's last rows read the most keys and should not be left for last.
+    Sequence `s` owns the tiles from `s + query_starts[s] * GROUP // BLOCK_M` on, of which at most one is spare. Tiles
+    are assigned in reverse, because a prompt's last tokens read the most keys and should start first.
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     low, high = tl.full((), 0, tl.int32), sequences
     while high - low > 1:
         middle = (low + high) // 2
-        reached = middle + tl.load(query_starts + middle) * GROUP // LINES <= tile
+        reached = middle + tl.load(query_starts + middle) * GROUP // BLOCK_M <= tile
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low, (tile - low - tl.load(query_starts + low) * GROUP // LINES) * LINES
+    return low, (tile - low - tl.load(query_starts + low) * GROUP // BLOCK_M) * BLOCK_M
 
 
 @triton.jit(
-    do_not_specialize=["query_starts", "context_lengths", "block_tables", "table_stride", "sequences", "most_parts"]
+    do_not_specialize=["query_starts", "context_lengths", "block_tables", "table_stride", "sequences", "max_splits"]
 )
 def _paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    output: tl.tensor,  # [rows, heads, parts, head_dim]
-    lse: tl.tensor,  # [rows, heads, parts] in base 2, or None when contexts stay whole
+    output: tl.tensor,  # [tokens, heads, splits, head_dim]
+    lse: tl.tensor,  # [tokens, heads, splits] in base 2, or None when contexts stay whole
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
@@ -116,96 +122,96 @@ def _paged_attention(
     cache_strides: tl.tuple,
     table_stride: tl.tensor,
     sequences: tl.tensor,
-    most_parts: tl.tensor,
+    max_splits: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DECODE: tl.constexpr,
-    PART_UNIT: tl.constexpr,
+    SPLIT_UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LINES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     if DECODE:
-        sequence, first_line = tl.program_id(0), 0
+        sequence, first_row = tl.program_id(0), 0
     else:
-        sequence, first_line = _find_tile(query_starts, sequences, GROUP, LINES)
+        sequence, first_row = _find_tile(query_starts, sequences, GROUP, BLOCK_M)
     length = tl.load(context_lengths + sequence)
     start, end = 0, length
     if lse is not None:
-        # Under a graph most parts of a short context are idle, and this test costs less than the next.
-        if tl.program_id(2) > length // PART_UNIT:
+        # Under a graph most splits of a short context are idle, and this test costs less than the next.
+        if tl.program_id(2) > length // SPLIT_UNIT:
             return
-        part_length = _part_length(length, most_parts, PART_UNIT)
-        start = tl.program_id(2) * part_length
-        end = tl.minimum(length, start + part_length)
-    first_row = tl.load(query_starts + sequence).to(tl.int64)
-    new_rows = tl.load(query_starts + sequence + 1) - first_row
-    if first_line // GROUP >= new_rows:
+        split_length = _split_length(length, max_splits, SPLIT_UNIT)
+        start = tl.program_id(2) * split_length
+        end = tl.minimum(length, start + split_length)
+    first_token = tl.load(query_starts + sequence).to(tl.int64)
+    query_length = tl.load(query_starts + sequence + 1) - first_token
+    if first_row // GROUP >= query_length:
         return
 
     kv_head = tl.program_id(1).to(tl.int64)
-    line = tl.arange(0, LINES).to(tl.int64)[:, None] + first_line
-    own_row = line // GROUP
-    row, head = first_row + own_row, kv_head * GROUP + line % GROUP
-    column = tl.arange(0, COLUMNS)[None, :]
-    in_rows, in_head = own_row < new_rows, column < HEAD_DIM
+    row = tl.arange(0, BLOCK_M).to(tl.int64)[:, None] + first_row
+    query_index = row // GROUP
+    token, head = first_token + query_index, kv_head * GROUP + row % GROUP
+    column = tl.arange(0, BLOCK_D)[None, :]
+    in_rows, in_head = query_index < query_length, column < HEAD_DIM
     inside = in_rows & in_head
-    query = tl.load(queries + row * query_strides[0] + head * query_strides[1] + column, inside, 0.0)
+    query = tl.load(queries + token * query_strides[0] + head * query_strides[1] + column, inside, 0.0)
     if not DECODE:
-        own_position = (length - new_rows + own_row).to(tl.int32)
-        end = tl.minimum(length, length - new_rows + (first_line + LINES - 1) // GROUP + 1).to(tl.int32)
+        own_position = (length - query_length + query_index).to(tl.int32)
+        end = tl.minimum(length, length - query_length + (first_row + BLOCK_M - 1) // GROUP + 1).to(tl.int32)
     table = block_tables + sequence.to(tl.int64) * table_stride
     in_slot = kv_head * cache_strides[1] + column
 
-    peak, mass, total = begin(LINES, COLUMNS)
-    for first in range(start, end, KEYS):
-        position = first + tl.arange(0, KEYS)
+    running_max, running_sum, acc = softmax_init(BLOCK_M, BLOCK_D)
+    for first in range(start, end, BLOCK_N):
+        position = first + tl.arange(0, BLOCK_N)
         present = position < end
         slot = tl.load(table + position // BLOCK_SIZE, present, 0).to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
         at, loaded = slot[:, None] * cache_strides[0] + in_slot, present[:, None] & in_head
         key, value = tl.load(keys + at, loaded, 0.0), tl.load(values + at, loaded, 0.0)
         visible = present[None, :] if DECODE else position[None, :] <= own_position
-        peak, mass, total = absorb(query, key, value, visible, scale, peak, mass, total)
+        running_max, running_sum, acc = softmax_step(query, key, value, visible, scale, running_max, running_sum, acc)
 
-    target = row * HEADS + head
+    target = token * HEADS + head
     if lse is not None:
         target = target * tl.num_programs(2) + tl.program_id(2)
-        tl.store(lse + target, peak + tl.log2(mass), in_rows)
-    tl.store(output + target * HEAD_DIM + column, narrow(total / mass, output.dtype.element_ty), inside)
+        tl.store(lse + target, running_max + tl.log2(running_sum), in_rows)
+    tl.store(output + target * HEAD_DIM + column, downcast(acc / running_sum, output.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["query_starts", "context_lengths", "parts", "most_parts"])
-def _merge_parts(
+@triton.jit(do_not_specialize=["query_starts", "context_lengths", "splits", "max_splits"])
+def _merge_splits(
     partial: tl.tensor,
     lse: tl.tensor,
     output: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
-    parts: tl.tensor,
-    most_parts: tl.tensor,
+    splits: tl.tensor,
+    max_splits: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PART_UNIT: tl.constexpr,
+    SPLIT_UNIT: tl.constexpr,
     TILE_HEADS: tl.constexpr,
-    PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
-    row = tl.load(query_starts + sequence).to(tl.int64)
-    if row == tl.load(query_starts + sequence + 1):
+    token = tl.load(query_starts + sequence).to(tl.int64)
+    if token == tl.load(query_starts + sequence + 1):
         return
     length = tl.load(context_lengths + sequence)
     head = tl.program_id(1).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
-    part, column = tl.arange(0, PARTS)[None, :, None], tl.arange(0, COLUMNS)[None, None, :]
+    split, column = tl.arange(0, SPLITS)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
     in_heads, in_head = head < HEADS, column < HEAD_DIM
-    written = in_heads & (part * _part_length(length, most_parts, PART_UNIT) < length)
-    target = row * HEADS + head
-    source = target * parts + part
+    written = in_heads & (split * _split_length(length, max_splits, SPLIT_UNIT) < length)
+    target = token * HEADS + head
+    source = target * splits + split
     logs = tl.load(lse + source, written, -1e30)  # finite, so that an empty context merges to zeros
     weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
     weighted = weights * tl.load(partial + source * HEAD_DIM + column, written & in_head, 0.0)
     merged = tl.sum(weighted, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-    tl.store(output + target * HEAD_DIM + column, narrow(merged, output.dtype.element_ty), in_heads & in_head)
+    tl.store(output + target * HEAD_DIM + column, downcast(merged, output.dtype.element_ty), in_heads & in_head)

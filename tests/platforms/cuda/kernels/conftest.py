@@ -29,7 +29,7 @@ def assert_close():
 
 
 class Pages:
-    """A cache of NaN, with scattered blocks for contexts of the given lengths. Block 0 pads tables and is nobody's."""
+    """A cache of NaN, with scattered blocks for contexts of the given lengths. Block 0 pads tables and is unused."""
 
     def __init__(self, lengths, kv_heads, head_dim, dtype, block_size=16):
         counts = [-(-length // block_size) for length in lengths]
@@ -38,9 +38,9 @@ class Pages:
         shape = (sum(counts) + 1, block_size, kv_heads, head_dim)
         self.cache = KvLayer(*(torch.full(shape, torch.nan, dtype=dtype) for _ in "kv"))
 
-    def batch(self, new_rows):
-        """The step that adds the last `new_rows` of each context."""
-        spans = zip(self.tables, new_rows, self.lengths, strict=True)
+    def batch(self, new_tokens):
+        """The step that adds the last `new_tokens` of each context."""
+        spans = zip(self.tables, new_tokens, self.lengths, strict=True)
         layout = BatchLayout.of([(table, end - new, end) for table, new, end in spans], self.block_size)
         return layout.to_device(lambda words: words.to(self.cache.keys.device))
 
@@ -57,14 +57,14 @@ def make_pages():
 
 
 @pytest.fixture
-def make_vast(device):
+def make_huge(device):
     """Makes a float16 tensor of over 2**31 entries. On a CPU only the pages that a test touches take memory."""
 
     def make(*shape):
         if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 8 << 30:
             pytest.skip("needs 8 GiB free on the GPU")
-        vast = torch.empty(shape, dtype=torch.float16)
-        assert vast[:-1].numel() >= 2**31
-        return vast
+        huge = torch.empty(shape, dtype=torch.float16)
+        assert huge[:-1].numel() >= 2**31
+        return huge
 
     return make

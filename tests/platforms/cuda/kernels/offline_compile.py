@@ -1,6 +1,6 @@
 """Runs the ops on meta tensors of real models' sizes, compiles what they launch, and prints a JSON report.
 
-Triton's own launch path specialises the arguments; only the driver is a stand-in. A meta tensor has no values, so an
+Triton's own launch path specialises the arguments; only the driver is a mock. A meta tensor has no values, so an
 op that read one on the host would fail here. Run it without TRITON_INTERPRET.
 """
 
@@ -25,7 +25,7 @@ from omnirt.kernels.triton.moe import moe
 from omnirt.kernels.triton.norm import add_rms_norm, rms_norm
 from omnirt.kernels.triton.rope import rope, rope_table
 
-# Each sequence's new rows and context.
+# Each sequence's new tokens and context.
 FIRST_STEPS = [[(512, 512), (1, 900)], [(1, 32768)], [(1, 100)] * 2]
 LATER_STEPS = [
     [(2, 2)],
@@ -61,29 +61,29 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def mixture(rows, dtype):
-    """Of Qwen3-30B-A3B."""
+def mixture(tokens, dtype):
+    """Run Qwen3-30B-A3B's mixture of experts."""
     weights = (empty(128, *shape, dtype=dtype) for shape in [(2048,), (1536, 2048), (2048, 768)])
-    moe(empty(rows, 2048, dtype=dtype), Experts(*weights, top_k=8, normalize=True))
+    moe(empty(tokens, 2048, dtype=dtype), Experts(*weights, top_k=8, normalize=True))
 
 
 def serve(step):
     """Qwen3-30B-A3B's layer in bfloat16, with M-RoPE and a dense MLP beside it, and Whisper large's in float16."""
     batch = batch_of(step)
-    rows = len(batch.slots)
-    hidden, cache = empty(rows, 2048), KvLayer(*empty(2, 65536, 16, 4, 128))
+    tokens = len(batch.slots)
+    hidden, cache = empty(tokens, 2048), KvLayer(*empty(2, 65536, 16, 4, 128))
     rotary = Rotary(empty(64, dtype=torch.float32), 1.0, torch.bfloat16, empty(64, dtype=torch.int64))
-    rope_table(empty(3, rows, dtype=torch.int64), rotary)
-    cos, sin = rope_table(empty(rows, dtype=torch.int64), rotary)
+    rope_table(empty(3, tokens, dtype=torch.int64), rotary)
+    cos, sin = rope_table(empty(tokens, dtype=torch.int64), rotary)
     add_rms_norm(hidden, hidden, empty(2048), 1e-6)
-    queries, keys, values = empty(rows, 40, 128).split([32, 4, 4], dim=1)
+    queries, keys, values = empty(tokens, 40, 128).split([32, 4, 4], dim=1)
     queries = rope(rms_norm(queries, empty(128), 1e-6), cos, sin)
     write_kv(keys, values, cache, batch)
     paged_attention(queries, cache, batch, 0.1)
-    swiglu(empty(rows, 2 * 6144))
-    mixture(rows, torch.bfloat16)
-    heard = empty(2, 1, 20, min(batch.host.longest_context, 1500), 64, dtype=torch.float16).transpose(2, 3)
-    dense_attention(empty(1, rows, 20, 64, dtype=torch.float16), *heard, 0.1)
+    swiglu(empty(tokens, 2 * 6144))
+    mixture(tokens, torch.bfloat16)
+    context = empty(2, 1, 20, min(batch.host.longest_context, 1500), 64, dtype=torch.float16).transpose(2, 3)
+    dense_attention(empty(1, tokens, 20, 64, dtype=torch.float16), *context, 0.1)
 
 
 def largest_tiles():

@@ -7,7 +7,7 @@ from omnirt.kernels.triton.cache import write_kv
 
 
 @pytest.mark.parametrize(("kv_heads", "head_dim", "block_size"), [(1, 24, 16), (3, 80, 5), (8, 128, 16)])
-def test_only_the_rows_slots_are_written(kv_heads, head_dim, block_size, dtype, make_pages):
+def test_only_the_tokens_slots_are_written(kv_heads, head_dim, block_size, dtype, make_pages):
     pages = make_pages([17, 40, 16], kv_heads, head_dim, dtype, block_size)
     batch = pages.batch([17, 9, 1])
     keys = torch.randn(27, kv_heads, head_dim, dtype=dtype)

@@ -6,7 +6,7 @@ from omnirt.kernels.triton.attention import dense_attention, dense_attention_wit
 
 
 @pytest.mark.parametrize(
-    ("rows", "context", "kv_heads", "group", "head_dim"),
+    ("tokens", "context", "kv_heads", "group", "head_dim"),
     [
         (1, 1, 2, 1, 64),
         (65, 64, 1, 1, 24),
@@ -16,8 +16,8 @@ from omnirt.kernels.triton.attention import dense_attention, dense_attention_wit
         (5, 0, 2, 3, 24),
     ],
 )
-def test_output_and_lse_match_the_reference(rows, context, kv_heads, group, head_dim, dtype, assert_close):
-    queries = torch.randn(2, rows, kv_heads * group, head_dim, dtype=dtype)
+def test_output_and_lse_match_the_reference(tokens, context, kv_heads, group, head_dim, dtype, assert_close):
+    queries = torch.randn(2, tokens, kv_heads * group, head_dim, dtype=dtype)
     surrounded = torch.full((2, 2, context + 1, kv_heads, head_dim + 8), torch.nan, dtype=dtype)
     keys, values = surrounded[:, :, :context, :, :head_dim].normal_()
     output, lse = dense_attention_with_lse(queries, keys, values, head_dim**-0.5)

@@ -14,16 +14,16 @@ HEADS = pytest.mark.parametrize(
 )
 
 
-def fused_queries(rows, heads, head_dim, dtype):
-    return torch.randn(rows, heads + 2, head_dim, dtype=dtype)[:, :heads]
+def fused_queries(tokens, heads, head_dim, dtype):
+    return torch.randn(tokens, heads + 2, head_dim, dtype=dtype)[:, :heads]
 
 
 @pytest.fixture
 def check(make_pages, assert_close):
-    def run(new_rows, lengths, kv_heads, group, head_dim, dtype=torch.float32, block_size=16):
+    def run(new_tokens, lengths, kv_heads, group, head_dim, dtype=torch.float32, block_size=16):
         pages = make_pages(lengths, kv_heads, head_dim, dtype, block_size).fill()
-        queries = fused_queries(sum(new_rows), kv_heads * group, head_dim, dtype)
-        arguments = (queries, pages.cache, pages.batch(new_rows), head_dim**-0.5)
+        queries = fused_queries(sum(new_tokens), kv_heads * group, head_dim, dtype)
+        arguments = (queries, pages.cache, pages.batch(new_tokens), head_dim**-0.5)
         assert_close(paged_attention(*arguments), reference.paged_attention(*arguments))
 
     return run
@@ -39,9 +39,9 @@ def test_decodes_end_at_the_edges_of_blocks_and_tiles(kv_heads, group, head_dim,
     check([1] * 6, [1, 16, 17, 63, 64, 65], kv_heads, group, head_dim, dtype, block_size)
 
 
-@pytest.mark.parametrize("rows", [63, 64, 65, 129])
-def test_prefill_ends_at_the_edge_of_a_tile(rows, dtype, check):
-    check([rows], [rows], 1, 1, 64, dtype)
+@pytest.mark.parametrize("tokens", [63, 64, 65, 129])
+def test_prefill_ends_at_the_edge_of_a_tile(tokens, dtype, check):
+    check([tokens], [tokens], 1, 1, 64, dtype)
 
 
 @pytest.mark.parametrize(("group", "head_dim"), [(3, 80), (8, 24)])
@@ -49,14 +49,14 @@ def test_long_decodes_are_split_and_merged(group, head_dim, dtype, check):
     check([1] * 4, [256, 530, 3, 257], 1, group, head_dim, dtype)
 
 
-def test_parts_grow_once_a_context_has_the_most_of_them(check):
+def test_splits_grow_once_a_context_has_the_maximum_number(check):
     check([1], [32 * 256 + 1], 1, 2, 16)
 
 
-@pytest.mark.parametrize("new_rows", [[1, 1], [5, 1]], ids=["decode", "mixed"])
+@pytest.mark.parametrize("new_tokens", [[1, 1], [5, 1]], ids=["decode", "mixed"])
 @pytest.mark.parametrize(("group", "head_dim"), [(2, 256), (2, 8), (20, 24)])
-def test_extreme_heads_and_groups(new_rows, group, head_dim, dtype, check):
-    check(new_rows, [37, 18], 1, group, head_dim, dtype)
+def test_extreme_heads_and_groups(new_tokens, group, head_dim, dtype, check):
+    check(new_tokens, [37, 18], 1, group, head_dim, dtype)
 
 
 def test_heads_beyond_a_tile_are_refused(check):
@@ -65,7 +65,7 @@ def test_heads_beyond_a_tile_are_refused(check):
 
 
 @pytest.mark.parametrize(
-    ("captured_rows", "new_rows", "lengths"),
+    ("captured_tokens", "new_tokens", "lengths"),
     [
         ([1, 1, 1], [1, 1, 1], [5, 70, 1]),
         ([1, 1, 1], [1, 1, 1], [300, 2, 256]),
@@ -73,10 +73,10 @@ def test_heads_beyond_a_tile_are_refused(check):
     ],
     ids=["short", "split", "other queries"],
 )
-def test_host_bounds_of_a_graph_change_no_bit(captured_rows, new_rows, lengths, dtype, make_pages, assert_close):
+def test_host_bounds_of_a_graph_change_no_bit(captured_tokens, new_tokens, lengths, dtype, make_pages, assert_close):
     pages = make_pages(lengths, 1, 24, dtype).fill()
-    queries, exact = fused_queries(sum(new_rows), 3, 24, dtype), pages.batch(new_rows)
-    longest = BatchLayout.of([([0] * 64, 1024 - rows, 1024) for rows in captured_rows], 16)
+    queries, exact = fused_queries(sum(new_tokens), 3, 24, dtype), pages.batch(new_tokens)
+    longest = BatchLayout.of([([0] * 64, 1024 - tokens, 1024) for tokens in captured_tokens], 16)
     tables = F.pad(exact.block_tables, (0, 64 - exact.block_tables.shape[1]))
     replayed = paged_attention(queries, pages.cache, replace(exact, block_tables=tables, host=longest), 0.2)
     assert_close(replayed, reference.paged_attention(queries, pages.cache, exact, 0.2))
@@ -84,19 +84,19 @@ def test_host_bounds_of_a_graph_change_no_bit(captured_rows, new_rows, lengths, 
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("new_rows", "longest"), [(1, 40), (1, 300), (3, 40)], ids=["decode", "split", "prefill"])
-def test_padding_sequences_leave_the_others_alone(new_rows, longest, make_pages):
+@pytest.mark.parametrize(("new_tokens", "longest"), [(1, 40), (1, 300), (3, 40)], ids=["decode", "split", "prefill"])
+def test_padding_sequences_leave_the_others_alone(new_tokens, longest, make_pages):
     pages = make_pages([20, 3, longest, 3], 1, 24, torch.float32).fill()
-    queries, batch = fused_queries(4 * new_rows, 2, 24, torch.float32), pages.batch([new_rows] * 4)
+    queries, batch = fused_queries(4 * new_tokens, 2, 24, torch.float32), pages.batch([new_tokens] * 4)
     clean = paged_attention(queries, pages.cache, batch, 0.2).unflatten(0, (4, -1))
-    queries[new_rows : 2 * new_rows], queries[3 * new_rows :] = torch.nan, torch.inf
+    queries[new_tokens : 2 * new_tokens], queries[3 * new_tokens :] = torch.nan, torch.inf
     batch.block_tables[1::2] = 0
     batch.context_lengths[3] = 0
     assert torch.equal(paged_attention(queries, pages.cache, batch, 0.2).unflatten(0, (4, -1))[::2], clean[::2])
 
 
 @pytest.mark.parametrize("longest", [40, 300], ids=["whole", "split"])
-def test_sequence_without_rows_writes_none(longest, make_pages, assert_close):
+def test_sequence_without_tokens_writes_none(longest, make_pages, assert_close):
     pages = make_pages([longest, 20, 9], 1, 24, torch.float32).fill()
     queries, captured = fused_queries(3, 2, 24, torch.float32), pages.batch([1, 1, 1])
     batch = pages.batch([1, 0, 1])
@@ -104,8 +104,8 @@ def test_sequence_without_rows_writes_none(longest, make_pages, assert_close):
     assert_close(replayed[:2], reference.paged_attention(queries[:2], pages.cache, batch, 0.2))
 
 
-def test_blocks_past_two_billion_entries_are_written_and_read(make_vast, device, assert_close):
-    both = make_vast(2**20 + 1, 16, 2, 1, 64)
+def test_blocks_past_two_billion_entries_are_written_and_read(make_huge, device, assert_close):
+    both = make_huge(2**20 + 1, 16, 2, 1, 64)
     cache = KvLayer(both[:, :, 0], both[:, :, 1])
     batch = BatchLayout.of([([2**20, 1], 0, 20)], 16).to_device(lambda words: words.to(device))
     queries, keys, values = torch.randn(3, 20, 1, 64, dtype=torch.float16)

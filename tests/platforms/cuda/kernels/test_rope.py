@@ -10,20 +10,20 @@ def frequencies(head_dim):
     return 1e6 ** -(torch.arange(0, head_dim, 2) / head_dim)
 
 
-@pytest.mark.parametrize(("rows", "head_dim"), [(1, 64), (43, 24), (17, 80), (8, 128)])
+@pytest.mark.parametrize(("tokens", "head_dim"), [(1, 64), (43, 24), (17, 80), (8, 128)])
 @pytest.mark.parametrize("multimodal", [False, True], ids=["rope", "mrope"])
-def test_table_matches_the_reference(rows, head_dim, multimodal, assert_close):
+def test_table_matches_the_reference(tokens, head_dim, multimodal, assert_close):
     rotary = Rotary(frequencies(head_dim), 1.25, torch.float32, torch.randint(3, (head_dim // 2,)))
-    positions = torch.randint(2**17, (3, 2 * rows + 1))[:, 1::2]
+    positions = torch.randint(2**17, (3, 2 * tokens + 1))[:, 1::2]
     positions = positions if multimodal else positions[0]
     for actual, expected in zip(rope_table(positions, rotary), reference.rope_table(positions, rotary), strict=True):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("rows", "heads", "head_dim"), [(1, 1, 64), (43, 3, 24), (11, 3, 80), (4, 8, 128)])
-def test_rotation_matches_the_reference(rows, heads, head_dim, dtype, assert_close):
-    x = torch.randn(rows, heads + 2, head_dim, dtype=dtype)[:, 1:-1]
-    cos, sin = reference.rope_table(torch.randint(4096, (rows,)), Rotary(frequencies(head_dim), 1.0, dtype))
+@pytest.mark.parametrize(("tokens", "heads", "head_dim"), [(1, 1, 64), (43, 3, 24), (11, 3, 80), (4, 8, 128)])
+def test_rotation_matches_the_reference(tokens, heads, head_dim, dtype, assert_close):
+    x = torch.randn(tokens, heads + 2, head_dim, dtype=dtype)[:, 1:-1]
+    cos, sin = reference.rope_table(torch.randint(4096, (tokens,)), Rotary(frequencies(head_dim), 1.0, dtype))
     assert_close(rope(x, cos, sin), reference.rope(x, cos, sin))
 
 
