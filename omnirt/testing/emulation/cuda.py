@@ -1,4 +1,4 @@
-"""A stand-in for a GPU: host tensors, Triton's interpreter, and graphs that are recorded and replayed.
+"""An emulated GPU: host tensors, Triton's interpreter, and graphs that are recorded and replayed.
 
 It runs `CudaPlatform` and `CudaRunner` as they are. It cannot show speed, races, memory use, NCCL or FlashAttention.
 """
@@ -16,7 +16,7 @@ import torch
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
-from omnirt.testing.emulation.registration import card_count
+from omnirt.testing.emulation.registration import emulated_device_count
 from omnirt.testing.emulation.tape import Tape
 
 
@@ -40,7 +40,7 @@ class _Graph:
 
 
 class _Cuda:
-    """What `CudaPlatform` uses of `torch.cuda`. Work is done as it is queued, so nothing is ever waited for."""
+    """The part of `torch.cuda` that `CudaPlatform` uses. Work runs as it is queued, so nothing ever waits."""
 
     Event, CUDAGraph, Stream, stream = _Event, _Graph, object, nullcontext
 
@@ -52,7 +52,7 @@ class _Cuda:
 
     def device_count(self) -> int:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return card_count() if visible is None else len([name for name in visible.split(",") if name])
+        return emulated_device_count() if visible is None else len([name for name in visible.split(",") if name])
 
     def get_device_name(self) -> str:
         return "emulated by Triton's interpreter"
@@ -87,13 +87,14 @@ class _Cuda:
 
 
 def open_emulated() -> Platform:
+    """The entry point that replaces the `cuda` platform's."""
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise ConfigError("Triton was imported before its interpreter was chosen; set TRITON_INTERPRET=1")
     os.environ["TRITON_INTERPRET"] = "1"
     try:
         from omnirt.platforms.cuda.platform import CudaPlatform
     except ImportError as error:
-        raise ConfigError(f"the CUDA stand-in needs Triton ({first_line(error)}); pip install triton") from error
+        raise ConfigError(f"the CUDA emulation needs Triton ({first_line(error)}); pip install triton") from error
 
     class EmulatedCuda(CudaPlatform):
         collective_backend = "gloo"

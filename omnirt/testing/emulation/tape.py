@@ -1,4 +1,4 @@
-"""Records ops and runs them again, as a device's graph does."""
+"""Records torch ops and replays them, as a device's graph does."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +25,13 @@ class CaptureError(RuntimeError):
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class OpTraits:
     """What an op's schema and tags say about it."""
 
     schema: torch.FunctionSchema
     composite: Callable[..., Any] | None  # its definition by other ops, unless the device has a kernel for it
     view: bool
-    written: tuple[tuple[int, str], ...]  # the place and name of each argument that it changes
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
     indexing: bool
     reads_value: bool
     reads_shape: bool
@@ -45,7 +45,7 @@ class Traits:
         return None if count == 0 else targets[0] if count == 1 else tuple(targets)
 
     def host_read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-        """Why the host must see the data: for an "item", for the result's "shape", or not at all."""
+        """Return why the host must read the data: for an "item", or for the result's "shape". None if it need not."""
         if self.indexing:
             return "shape" if any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])) else None
         if self.reads_shape and kwargs.get("output_size") is None:
@@ -54,7 +54,7 @@ class Traits:
 
 
 @cache
-def traits(op: Op, device_type: str) -> Traits:
+def op_traits(op: Op, device_type: str) -> OpTraits:
     key, schema = torch.DispatchKey.CompositeImplicitAutograd, op._schema
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     composite = (
@@ -62,7 +62,7 @@ def traits(op: Op, device_type: str) -> Traits:
         and has_kernel(key)
         and not has_kernel(torch._C._dispatch_key_for_device(device_type))
     )
-    return Traits(
+    return OpTraits(
         schema,
         partial(op._op_dk, key) if composite else None,
         op.is_view or op is _aten._unsafe_view.default,
@@ -82,7 +82,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def poison(tensor: Tensor) -> Tensor:
-    """Fill with what spoils a sum and is out of range as an index."""
+    """Fill with NaN, or with an integer that is out of range as an index, so that any use shows."""
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.fill_(torch.nan)
     return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max)
@@ -94,7 +94,7 @@ def active_tape() -> "Tape | None":
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class RecordedOp:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -102,18 +102,18 @@ class Step:
 
 
 class Tape:
-    """Records the ops on one type of device. Whatever else runs meanwhile, runs once.
+    """Records the ops on one type of device. Other ops inside the block run once and are not replayed.
 
-    A capture computes nothing: tensors from before it keep their contents, and those that it made end up poisoned.
+    A capture computes nothing: earlier tensors keep their contents, and those that it allocates end up poisoned.
     """
 
     def __init__(self, device_type: str = "cpu") -> None:
-        self.steps: list[Step] = []
+        self.steps: list[RecordedOp] = []
         self._device_type = device_type
         self._recorder = _Recorder(self._dispatch)
         self._modes = ExitStack()
-        self._made: list[Tensor] = []
-        self._own: dict[int, Tensor] = {}  # by id: what the capture made, and the views of that
+        self._allocated: list[Tensor] = []
+        self._own: dict[int, Tensor] = {}  # by id: the tensors that the capture allocated, and their views
 
     def __enter__(self) -> Self:
         if active_tape() is not None:
@@ -127,7 +127,7 @@ class Tape:
         self._modes.close()
         _thread.tape = None
         with torch.inference_mode():
-            for tensor in self._made:
+            for tensor in self._allocated:
                 poison(tensor)
         self._own.clear()
 
@@ -138,7 +138,7 @@ class Tape:
             function()
         finally:
             _thread.tape = self
-        self.steps.append(Step(function, (), {}, []))
+        self.steps.append(RecordedOp(function, (), {}, []))
 
     @torch.inference_mode()
     def replay(self) -> None:
@@ -150,34 +150,36 @@ class Tape:
     def _dispatch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if active_tape() is not self or not self._on_device(args, kwargs):
             return op(*args, **kwargs)
-        about = traits(op, self._device_type)
-        if about.composite:  # Inference mode hands these over whole, and `reshape` may be a view or a copy.
+        traits = op_traits(op, self._device_type)
+        if traits.composite:  # Inference mode does not decompose these, and `reshape` may be a view or a copy.
             with self._recorder:
-                return about.composite(*args, **kwargs)
-        if about.host_read(args, kwargs):
+                return traits.composite(*args, **kwargs)
+        if traits.host_read(args, kwargs):
             raise CaptureError(f"{op} makes the host read a tensor, which a capture cannot do")
-        if about.view or torch.Tag.inplace_view in op.tags:
+        if traits.view or torch.Tag.inplace_view in op.tags:
             result = op(*args, **kwargs)
             if id(args[0]) in self._own:
                 self._own.update((id(view), view) for view in tensors_in(result))
             return result
-        return self._record(op, about, args, kwargs)
+        return self._record(op, traits, args, kwargs)
 
-    def _record(self, op: Op, about: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        targets = about.targets(args, kwargs)
+    def _record(self, op: Op, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        targets = traits.targets(args, kwargs)
         if all(id(target) in self._own for target in targets):
             result = op(*args, **kwargs)
         else:
             non_blocking = op is _aten.copy_.default and any(args[2:])
             if not non_blocking and len({tensor.device for tensor in tensors_in(args) if tensor.ndim}) > 1:
                 raise CaptureError(f"{op} waits for a copy between devices, which a capture cannot do")
-            result = about.returned(targets)
-        made = [] if targets else list(tensors_in(result))
-        self._own.update((id(tensor), tensor) for tensor in made)
-        outputs = _frozen(made)
-        self._made += outputs
+            result = traits.returned(targets)
+        allocated = [] if targets else list(tensors_in(result))
+        self._own.update((id(tensor), tensor) for tensor in allocated)
+        outputs = _alias(allocated)
+        self._allocated += outputs
         if op.overloadpacket not in _UNINITIALISED:
-            self.steps.append(Step(op, _frozen(args), {name: _frozen(one) for name, one in kwargs.items()}, outputs))
+            self.steps.append(
+                RecordedOp(op, _alias(args), {name: _alias(one) for name, one in kwargs.items()}, outputs)
+            )
         return result
 
     def _on_device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -186,10 +188,10 @@ class Tape:
         return self._device_type in ([device.type for device in devices] or ["cpu"])
 
 
-def _frozen(value: Any) -> Any:
-    """The same memory, under a shape that a later `squeeze_` cannot change."""
+def _alias(value: Any) -> Any:
+    """Return a view of the same memory, whose shape a later `squeeze_` cannot change."""
     if isinstance(value, list | tuple):
-        return [_frozen(part) for part in value]
+        return [_alias(part) for part in value]
     return _aten.alias.default(value) if isinstance(value, Tensor) else value
 
 

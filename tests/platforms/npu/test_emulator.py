@@ -269,7 +269,7 @@ def test_empty_memory_is_poisoned():
 def test_memory_counts_a_storage_once_and_while_it_lives(monkeypatch):
     torch.npu.reset_peak_memory_stats(1)
     before = torch.npu.memory_allocated(1)
-    monkeypatch.setattr(npu.card, "memory", before + 10_000)
+    monkeypatch.setattr(npu.device_spec, "memory", before + 10_000)
     view = (torch.zeros(1000, device="npu:1") + 1)[:1]
     assert torch.npu.mem_get_info(1) == (6000, before + 10_000)
     with pytest.raises(torch.OutOfMemoryError):

@@ -7,13 +7,12 @@ import torch
 
 from omnirt.testing.emulation.npu.graphs import NPUGraph as NPUGraph
 from omnirt.testing.emulation.npu.graphs import graph as graph
-from omnirt.testing.emulation.npu.hardware import Device, card, index_of, memories
+from omnirt.testing.emulation.npu.hardware import HALVES, Device, device_spec, index_of, memories
+from omnirt.testing.emulation.npu.hardware import Event as Event
 from omnirt.testing.emulation.npu.hardware import current_device as current_device
 from omnirt.testing.emulation.npu.hardware import device_count as device_count
 from omnirt.testing.emulation.npu.hardware import set_device as set_device
-from omnirt.testing.emulation.npu.limits import HALVES
-from omnirt.testing.emulation.npu.stream import Event as Event
-from omnirt.testing.emulation.npu.stream import stream as _stream
+from omnirt.testing.emulation.npu.hardware import stream as _stream
 from omnirt.testing.emulation.tape import active_tape
 
 conv = SimpleNamespace(allow_hf32=True)
@@ -26,11 +25,11 @@ def is_available() -> bool:
 
 def get_device_name(device: Device = None) -> str:
     index_of(device)
-    return card.name
+    return device_spec.name
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    return card.memory - memory_allocated(device), card.memory
+    return device_spec.memory - memory_allocated(device), device_spec.memory
 
 
 def memory_allocated(device: Device = None) -> int:

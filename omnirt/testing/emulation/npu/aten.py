@@ -1,24 +1,28 @@
-"""Those of torch's own ops that the device refuses, or computes otherwise than the CPU. They take host tensors.
+"""Registers `npu` as a torch device, and overrides the ATen ops that it refuses or computes differently.
 
-Products are summed in float64 and rounded once, so that a row's result does not depend on its batch.
+Overrides take host tensors. Matmuls sum in float64 and round once, so a row's result does not depend on its batch.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from omnirt.testing.emulation.npu.limits import FLOATS, LimitError, require, require_dtype
+from omnirt.testing.emulation.npu import hccl, tensor
+from omnirt.testing.emulation.npu.hardware import FLOATS, LimitError, require, require_dtype
 from omnirt.testing.emulation.tape import Op, poison
 
 _aten = torch.ops.aten
 _SLICE = 2**16  # elements of a weight to widen at a time, so that they stay in the cache
 
 
-def _wide(op: Op, *args: Any, **kwargs: Any) -> Tensor:
+def _in_float64(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     require_dtype(FLOATS, *(one for one in args if isinstance(one, Tensor)))
     result: Tensor = op(*(one.double() if isinstance(one, Tensor) else one for one in args), **kwargs)
     return result.to(args[0].dtype)
@@ -64,12 +68,12 @@ def _overloads(*packets: Any) -> list[Op]:
     return [getattr(packet, name) for packet in packets for name in packet.overloads() if "out" not in name]
 
 
-KERNELS: dict[Op, Callable[..., Any]] = {
+_KERNELS: dict[Op, Callable[..., Any]] = {
     _aten.linear.default: _linear,
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.upsample_linear1d.default: _interpolate,
     **{
-        packet.default: partial(_wide, packet.default)
+        packet.default: partial(_in_float64, packet.default)
         # The CPU rounds an activation differently in the tail of a vector loop.
         for packet in (_aten.matmul, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.gelu, _aten.silu)
     },
@@ -87,3 +91,35 @@ KERNELS: dict[Op, Callable[..., Any]] = {
         for op in _overloads(_aten.kaiser_window, _aten._grouped_mm)
     },
 }
+
+
+_library = torch.library.Library("aten", "IMPL")  # Its kernels last as long as it does.
+_pinned: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def register_device(module: ModuleType, vendor_kernels: frozenset[str]) -> None:
+    _setup_privateuseone_for_python_backend("npu", module)
+    tensor.kernels.update(_KERNELS)
+    tensor.vendor_kernels.update(vendor_kernels)
+    # A factory op has no tensor argument to dispatch on, and a composite op is decomposed unless it has a kernel.
+    arange = torch.ops.aten.arange
+    for op in (*_KERNELS, arange.default, arange.start, arange.start_step):
+        _library.impl(op, partial(_run, op), "PrivateUse1")
+    _library.impl("_copy_from", _copy_from, "PrivateUse1")  # `torch.tensor` copies with subclasses switched off.
+    hccl.register()
+    _library.impl("_pin_memory", _pin, "CPU")
+    _library.impl("is_pinned", lambda host, device=None: host.untyped_storage() in _pinned, "CPU")
+
+
+def _run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    return tensor.run(op, args, kwargs)
+
+
+def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    return tensor.copy(target, source, non_blocking)
+
+
+def _pin(host: Tensor, device: object = None) -> Tensor:
+    pinned = host.clone()
+    _pinned.add(pinned.untyped_storage())
+    return pinned

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.testing.emulation.npu.limits import FLOATS, HALVES, require, require_contiguous, require_dtype
+from omnirt.testing.emulation.npu.hardware import FLOATS, HALVES, require, require_contiguous, require_dtype
 from omnirt.testing.emulation.tape import active_tape, poison
 
-_MASK_EDGE = 2048
+_MASK_SIZE = 2048
 _BLOCK = 128
 
 
@@ -27,7 +27,7 @@ def npu_scatter_pa_kv_cache(
         require(all(0 <= slot < cache.shape[0] * cache.shape[1] for slot in slots), "the slots lie within the cache")
         flat = cache.flatten(0, 1)
         flat[slot_mapping] = rows
-        if len(set(slots)) < len(slots):  # What a slot holds that is named twice is undefined.
+        if len(set(slots)) < len(slots):  # A slot that is written twice has undefined contents.
             unique, counts = slot_mapping.unique(return_counts=True)
             flat[unique[counts > 1]] = torch.nan
 
@@ -88,8 +88,8 @@ def npu_fused_infer_attention_score(
         parts = list(zip(queries, outputs, lse.transpose(1, 2), strict=True))
     if active_tape() is None:  # A capture's contexts are the longest, and its results are thrown away.
         for (rows, result, sums), (keys, values) in zip(parts, contexts, strict=True):
-            seen = None if atten_mask is None else _seen(atten_mask, len(rows), len(keys))
-            _attend(rows, keys, values, seen, scale, result, sums if softmax_lse_flag else None)
+            visible = None if atten_mask is None else _visible_keys(atten_mask, len(rows), len(keys))
+            _attend(rows, keys, values, visible, scale, result, sums if softmax_lse_flag else None)
     return output, lse if softmax_lse_flag else torch.empty(0)
 
 
@@ -97,7 +97,7 @@ def _check_mask(mask: Tensor | None, mode: int) -> None:
     require((mode, mask is None) in ((0, True), (3, False)), "sparse_mode is 0 without a mask, or 3 with one")
     if mask is not None:
         require_dtype((torch.bool, torch.int8, torch.uint8), mask)
-        require(mask.shape == (_MASK_EDGE, _MASK_EDGE), "the mask is 2048 x 2048 whatever the lengths")
+        require(mask.shape == (_MASK_SIZE, _MASK_SIZE), "the mask is 2048 x 2048 whatever the lengths")
 
 
 def _spans(ends: list[int] | None, total: int) -> list[slice]:
@@ -122,29 +122,29 @@ def _read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int) -> Tenso
     return pages.view(-1, heads, cache.shape[2] // heads)[:length]
 
 
-def _seen(mask: Tensor, rows: int, length: int) -> Tensor:
+def _visible_keys(mask: Tensor, rows: int, length: int) -> Tensor:
     """Each row reads the mask around its diagonal, with the last row on the last key. Ones hide."""
     require(rows <= length, "a causal context is at least as long as its query")
     positions = torch.arange(length - rows, length)[:, None]
-    lines = positions % (_MASK_EDGE // 2) + _MASK_EDGE // 4
-    return mask[lines, (lines - positions + torch.arange(length)).clamp_(0, _MASK_EDGE - 1)] == 0
+    lines = positions % (_MASK_SIZE // 2) + _MASK_SIZE // 4
+    return mask[lines, (lines - positions + torch.arange(length)).clamp_(0, _MASK_SIZE - 1)] == 0
 
 
 def _attend(
-    query: Tensor,  # [rows, heads, D]
+    query: Tensor,  # [tokens, heads, D]
     key: Tensor,  # [length, KV heads, D]
     value: Tensor,
-    seen: Tensor | None,  # [rows, length]
+    visible: Tensor | None,  # [tokens, length]
     scale: float,
     output: Tensor,
-    lse: Tensor | None,  # [rows, heads, 1]; for an empty context it is undocumented
+    lse: Tensor | None,  # [tokens, heads, 1]; for an empty context it is undocumented
 ) -> None:
     query, key, value = (part.double().transpose(0, 1)[None] for part in (query, key, value))
     output.copy_(
-        F.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+        F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
     )
     if lse is not None and key.numel():
         scores = query[0] @ key[0].repeat_interleave(query.shape[1] // key.shape[1], 0).mT * scale
-        if seen is not None:
-            scores.masked_fill_(~seen, -torch.inf)
+        if visible is not None:
+            scores.masked_fill_(~visible, -torch.inf)
         lse.copy_(scores.logsumexp(2, keepdim=True).transpose(0, 1))

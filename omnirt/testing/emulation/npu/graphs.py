@@ -12,16 +12,15 @@ from typing import Any
 
 import torch
 
-from omnirt.testing.emulation.npu.limits import require
-from omnirt.testing.emulation.npu.stream import stream
-from omnirt.testing.emulation.tape import Step, Tape
+from omnirt.testing.emulation.npu.hardware import require, stream
+from omnirt.testing.emulation.tape import RecordedOp, Tape
 
 
 class NPUGraph:
     def __init__(self) -> None:
         self.auto_dispatch_capture = False
         self._tape: Tape | None = None
-        self._updatable: list[Step] = []
+        self._updatable: list[RecordedOp] = []
         self._updated = self._running = False
 
     def pool(self) -> tuple[int, int]:

@@ -1,48 +1,72 @@
-"""The emulated cards: which are visible, and what their memory holds."""
+"""The emulated hardware: its limits, its visible devices, their memory and the stream."""
 
 import os
 import re
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
 import torch
+from torch import Tensor
 
-from omnirt.testing.emulation.npu.limits import require
-from omnirt.testing.emulation.registration import card_count
+from omnirt.testing.emulation.registration import emulated_device_count
+from omnirt.testing.emulation.tape import CaptureError, active_tape
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
+
+class LimitError(RuntimeError):
+    """Something that a real NPU refuses, gets wrong or hangs on, according to the vendor's docs or user reports."""
+
+
+def require(condition: object, rule: str) -> None:
+    if not condition:
+        raise LimitError(rule)
+
+
+def require_dtype(allowed: tuple[torch.dtype, ...], *tensors: Tensor) -> None:
+    found = {tensor.dtype for tensor in tensors}
+    if len(found) > 1 or tensors[0].dtype not in allowed:
+        raise LimitError(f"the operands must share one dtype of {allowed}, and have {found}")
+
+
+def require_contiguous(*tensors: Tensor | None) -> None:
+    require(all(tensor is None or tensor.is_contiguous() for tensor in tensors), "the operands must be contiguous")
 
 
 @dataclass(slots=True)
-class Card:
-    """What each card is."""
+class DeviceSpec:
+    """The properties of every emulated device."""
 
     name: str = "Ascend910B4 (emulated)"
     memory: int = 4 * 2**30
 
 
-card = Card()
+device_spec = DeviceSpec()
 
 
-class Memory:
-    """Counts one card's live storages."""
+class MemoryTracker:
+    """Counts one device's live storages."""
 
     def __init__(self) -> None:
         self.used = self.peak = 0
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._lock = threading.RLock()  # A storage may be collected while it is held.
 
-    def require_room(self, size: int) -> None:
-        if size > (free := card.memory - self.used):
+    def require_free(self, size: int) -> None:
+        if size > (free := device_spec.memory - self.used):
             raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {size} bytes with {free} free")
 
     def add(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
         with self._lock:
             if key not in self._live:
-                self.require_room(size)
+                self.require_free(size)
                 self._live[key] = weakref.ref(storage, partial(self._remove, key, size))
                 self.used += size
                 self.peak = max(self.peak, self.used)
@@ -53,18 +77,18 @@ class Memory:
             self.used -= size
 
 
-memories: defaultdict[int, Memory] = defaultdict(Memory)
+memories: defaultdict[int, MemoryTracker] = defaultdict(MemoryTracker)
 _thread = threading.local()
 
 Device = torch.device | str | int | None
 
 
 def device_count() -> int:
-    """The list of visible cards ends at its first stray character or unknown card, and is void unless it ascends."""
+    """Count the visible devices. The list ends at a stray character or unknown id, and must ascend."""
     if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
-        return card_count()
+        return emulated_device_count()
     listed = map(int, takewhile(bool, re.split(r"[^0-9,]", visible)[0].split(",")))
-    ids = list(takewhile(lambda number: number < card_count(), listed))
+    ids = list(takewhile(lambda number: number < emulated_device_count(), listed))
     return len(ids) if ids == sorted(set(ids)) else 0
 
 
@@ -81,3 +105,49 @@ def index_of(device: Device) -> int:
     index = current_device() if index is None else index
     require(0 <= index < device_count(), f"there is no npu:{index}; see ASCEND_RT_VISIBLE_DEVICES")
     return index
+
+
+waits: Counter[str] = Counter()
+"""The host's waits for the device, by kind: item, tolist, shape, upload, download, event and synchronize."""
+
+
+class Stream:
+    """Emulates asynchrony: ops run at once, but their results reach the host only when it waits."""
+
+    def __init__(self) -> None:
+        self.issued = 0
+        self.stalled_by: object = None  # a graph that waits for its update
+        self._pending: deque[tuple[int, Callable[[], object]]] = deque()
+        self._lock = threading.RLock()
+
+    def when_done(self, action: Callable[[], object]) -> None:
+        """Hold `action` back until the host has waited for the work so far."""
+        with self._lock:
+            self.issued += 1
+            self._pending.append((self.issued, action))
+
+    def require_running(self) -> None:
+        require(self.stalled_by is None, "the device hangs: a graph was replayed and waits for its `update`")
+
+    def wait(self, kind: str, until: int | None = None) -> None:
+        if active_tape() is not None:
+            raise CaptureError(f"the host cannot wait for the device ({kind}) during a capture")
+        self.require_running()
+        with self._lock:
+            waits[kind] += 1
+            while self._pending and (until is None or self._pending[0][0] <= until):
+                self._pending.popleft()[1]()
+
+
+stream = Stream()
+
+
+class Event:
+    def __init__(self) -> None:
+        self._position = 0
+
+    def record(self) -> None:
+        self._position = stream.issued
+
+    def synchronize(self) -> None:
+        stream.wait("event", self._position)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Backend, ProcessGroup, ProcessGroupGloo
 
-from omnirt.testing.emulation.npu.limits import FLOATS, require, require_contiguous, require_dtype
+from omnirt.testing.emulation.npu.hardware import FLOATS, require, require_contiguous, require_dtype
 from omnirt.testing.emulation.tape import Op, tensors_in
 
 _SUMMED = (*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -20,12 +20,12 @@ _DTYPES = {
 
 
 def register() -> None:
-    """For the device alone, so that a tensor on the host is refused."""
+    """Register the backend for the NPU only, so that a host tensor is refused."""
     Backend.register_backend("hccl", ProcessGroupGloo, devices=["npu"])
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """In place, on the tensors' data."""
+    """Run a collective in place on the host data."""
     name, tensors = op.overloadpacket.__name__, list(tensors_in(args))
     require(name in _DTYPES, f"the collective {name} is not emulated")
     require_dtype(_DTYPES[name], *tensors)

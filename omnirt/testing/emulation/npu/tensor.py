@@ -1,4 +1,4 @@
-"""A tensor that claims to be on the NPU and keeps its data on the host, and the running of an op on such tensors."""
+"""Runs ops on tensors that report the NPU as their device and keep their data on the host."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from omnirt.testing.emulation.npu import hccl
-from omnirt.testing.emulation.npu.hardware import index_of, memories
-from omnirt.testing.emulation.npu.limits import LimitError, require
-from omnirt.testing.emulation.npu.stream import stream
-from omnirt.testing.emulation.tape import CaptureError, Op, Traits, active_tape, poison, tensors_in, traits
+from omnirt.testing.emulation.npu.hardware import LimitError, index_of, memories, require, stream
+from omnirt.testing.emulation.tape import CaptureError, Op, OpTraits, active_tape, op_traits, poison, tensors_in
 
 kernels: dict[Op, Callable[..., Any]] = {}
-"""What runs in place of the CPU's kernel, on host tensors."""
+"""Overrides of the CPU's kernels. They take host tensors."""
 
 vendor_kernels: set[str] = set()
 """The names of torch's ops that the real device has."""
@@ -26,6 +24,8 @@ _REFUSED_DTYPES = frozenset((torch.float64, torch.complex32, torch.complex64, to
 
 
 class NpuTensor(Tensor):
+    """A wrapper around the host tensor `host`."""
+
     host: Tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -64,13 +64,14 @@ class NpuTensor(Tensor):
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op on the host data, enforcing the rules of the device and counting the waits that it implies."""
     if op.namespace == "c10d":
         require(all(isinstance(each, NpuTensor) for each in tensors_in(args)), "a collective's tensors are on the NPU")
         return hccl.run(op, _unwrap(args, []), kwargs)
-    about, kernel = _plan(op)
-    if about.composite:  # Inference mode hands these over whole.
-        return about.composite(*args, **kwargs)
-    if about.view:
+    traits, kernel = _resolve(op)
+    if traits.composite:  # Inference mode does not decompose these itself.
+        return traits.composite(*args, **kwargs)
+    if traits.view:
         return _view(op, args, kwargs)
     stream.require_running()
     if op is _aten.copy_.default:
@@ -82,20 +83,21 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     host_args = _unwrap(args, devices)
     host_kwargs = {name: _unwrap(value, devices) for name, value in kwargs.items()} if kwargs else kwargs
     if len(set(devices)) > 1:
-        _check_devices(op, about, args, devices)
+        _check_devices(op, traits, args, devices)
     device = next((device for device in devices if device != _HOST), _HOST)
-    if (named := kwargs.get("device")) is not None:
-        device = _place(op, named, args, kwargs)
-        host_kwargs["device"] = _HOST if named.type == "npu" else named
-    if kind := about.host_read(host_args, host_kwargs):
+    if (requested := kwargs.get("device")) is not None:
+        device = _target_device(op, requested, args, kwargs)
+        host_kwargs["device"] = _HOST if requested.type == "npu" else requested
+    if kind := traits.host_read(host_args, host_kwargs):
         stream.wait(kind)
     result = kernel(*host_args, **host_kwargs)
-    if about.written:
-        return _written(about, args, kwargs)
+    if traits.written:
+        return _return_written(traits, args, kwargs)
     return _wrap(result, device) if device.type == "npu" else result
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Copy between host and device. A non-blocking download stays poisoned until the host waits."""
     if isinstance(target, NpuTensor):
         if not isinstance(source, NpuTensor) and not non_blocking:
             stream.wait("upload")
@@ -113,13 +115,13 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 @cache
-def _plan(op: Op) -> tuple[Traits, Callable[..., Any]]:
-    about = traits(op, "npu")
+def _resolve(op: Op) -> tuple[OpTraits, Callable[..., Any]]:
+    traits = op_traits(op, "npu")
     name = op.overloadpacket.__name__
-    runs = op in kernels or about.composite or about.view or {name, name.removesuffix("_")} & vendor_kernels
+    runs = op in kernels or traits.composite or traits.view or {name, name.removesuffix("_")} & vendor_kernels
     if not runs and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeExplicitAutograd):
         raise LimitError(f"{op} has no kernel and would fall back to the CPU")
-    return about, kernels.get(op) or op
+    return traits, kernels.get(op) or op
 
 
 def _view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -157,31 +159,31 @@ def _wrap(value: Any, device: torch.device) -> Any:
     return value
 
 
-def _check_devices(op: Op, about: Traits, args: Sequence[Any], devices: list[torch.device]) -> None:
-    """Only indices may come from the host, by a copy that waits."""
+def _check_devices(op: Op, traits: OpTraits, args: Sequence[Any], devices: list[torch.device]) -> None:
+    """Allow only indices to come from the host, at the cost of a blocking copy."""
     others = {tensor.device for tensor in tensors_in([args[0], *args[2:]]) if tensor.ndim}
     if not (
-        about.indexing and isinstance(args[0], NpuTensor) and len(others) == 1 and set(devices) == {*others, _HOST}
+        traits.indexing and isinstance(args[0], NpuTensor) and len(others) == 1 and set(devices) == {*others, _HOST}
     ):
         raise LimitError(f"{op} expects all tensors on the same device, and got {sorted(set(map(str, devices)))}")
     stream.wait("upload")
 
 
-def _place(op: Op, named: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
-    if named.type != "npu":
-        return named
-    index = index_of(named)
-    if op is _aten.empty.memory_format:  # Before the host is asked for as much.
-        memories[index].require_room(math.prod(args[0]) * (kwargs.get("dtype") or torch.float32).itemsize)
+def _target_device(op: Op, requested: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    if requested.type != "npu":
+        return requested
+    index = index_of(requested)
+    if op is _aten.empty.memory_format:  # Fail before the host allocates that much.
+        memories[index].require_free(math.prod(args[0]) * (kwargs.get("dtype") or torch.float32).itemsize)
     return torch.device("npu", index)
 
 
-def _written(about: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    targets = about.targets(args, kwargs)
+def _return_written(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    targets = traits.targets(args, kwargs)
     for target in targets:
         require(isinstance(target, NpuTensor), "an op expects all tensors on the same device, its result included")
         assert isinstance(target, NpuTensor)
         if target.shape != target.host.shape or target.stride() != target.host.stride():  # `out=`, `squeeze_`
             with torch.inference_mode(target.is_inference()):
                 target.data = _wrap(target.host, target.device)
-    return about.returned(targets)
+    return traits.returned(targets)

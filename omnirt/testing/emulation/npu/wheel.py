@@ -16,23 +16,23 @@ from omnirt.errors import ConfigError
 
 VERSION = "2.13.0"
 _VARIABLE = "OMNIRT_TORCH_NPU_WHEEL"
-_CURE = f"set {_VARIABLE} to the file that `pip download --no-deps torch-npu=={VERSION}` saves"
+_HINT = f"set {_VARIABLE} to the file that `pip download --no-deps torch-npu=={VERSION}` saves"
 # Only text is read, so one build serves every host.
 _BUILD = ("--only-binary=:all:", "--platform=manylinux_2_28_x86_64", "--python-version=3.11")
 
 
 @dataclass(frozen=True, slots=True)
-class Catalogue:
+class WheelContents:
     version: str
     schemas: dict[str, str]  # of the vendor's own ops, by name
     aten_kernels: frozenset[str]  # the names of torch's ops that the vendor implements
 
 
-def catalogue() -> Catalogue:
+def read_contents() -> WheelContents:
     text = read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml")
     listing = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     supported = (entry if isinstance(entry, str) else entry["func"] for entry in listing["supported"])
-    return Catalogue(
+    return WheelContents(
         re.findall(r"__version__ = .([\w.+]+)", read("torch_npu/version.py"))[0],
         {entry["func"].partition("(")[0]: entry["func"] for entry in listing["custom"]},
         frozenset(re.split(r"[.(]", schema)[0] for schema in supported),
@@ -47,7 +47,7 @@ def read(member: str) -> str:
         with ZipFile(source) as archive:
             return archive.read(member).decode()
     except (OSError, KeyError, BadZipFile) as error:
-        raise ConfigError(f"cannot read {member} from {source}; {_CURE}") from error
+        raise ConfigError(f"cannot read {member} from {source}; {_HINT}") from error
 
 
 def _locate() -> Path:
@@ -69,4 +69,4 @@ def _download(target: Path) -> None:
             subprocess.run([*pip, "--dest", folder], check=True, capture_output=True, timeout=600)
             next(Path(folder).glob("*.whl")).replace(target)  # Atomic, so two processes may race.
     except (OSError, subprocess.SubprocessError) as error:
-        raise ConfigError(f"the NPU emulator could not download torch-npu into {target.parent}; {_CURE}") from error
+        raise ConfigError(f"the NPU emulator could not download torch-npu into {target.parent}; {_HINT}") from error
