@@ -1,8 +1,7 @@
 """code2wav's network: a transformer with a sliding window, then convolutions that upsample to audio."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,46 +25,27 @@ from omnirt.models.qwen3_omni.code2wav.layers import (
 _DILATIONS = (1, 3, 9)
 
 
-@dataclass(frozen=True, slots=True)
 class Code2WavConfig:
     """The network's sizes, from which its memory is planned without loading it."""
 
-    num_codebooks: int
-    codebook_size: int
-    num_layers: int
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    sliding_window: int
-    eps: float
-    rope_theta: float
-    upsampling_ratios: tuple[int, ...]  # upsampling that keeps the hidden size
-    upsample_rates: tuple[int, ...]  # upsampling that halves the channels each time
-    decoder_dim: int
-
-    @classmethod
-    def from_transformers(cls, config: Any) -> Self:
+    def __init__(self, config: Any) -> None:
         plain = config.hidden_act == "silu" and config.rope_parameters["rope_type"] == "default"
         if not plain or config.attention_bias or min(math.prod(config.upsampling_ratios), *config.upsample_rates) < 2:
             raise ConfigError("code2wav_config must have SiLU, plain RoPE, no attention bias and rates of 2 or more")
-        return cls(
-            config.num_quantizers,
-            config.codebook_size,
-            config.num_hidden_layers,
-            config.hidden_size,
-            config.intermediate_size,
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            getattr(config, "head_dim", config.hidden_size // config.num_attention_heads),
-            config.sliding_window,
-            config.rms_norm_eps,
-            config.rope_parameters["rope_theta"],
-            tuple(config.upsampling_ratios),
-            tuple(config.upsample_rates),
-            config.decoder_dim,
-        )
+        self.num_codebooks: int = config.num_quantizers
+        self.codebook_size: int = config.codebook_size
+        self.num_layers: int = config.num_hidden_layers
+        self.hidden_size: int = config.hidden_size
+        self.intermediate_size: int = config.intermediate_size
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = getattr(config, "head_dim", self.hidden_size // self.heads)
+        self.sliding_window: int = config.sliding_window
+        self.eps: float = config.rms_norm_eps
+        self.rope_theta: float = config.rope_parameters["rope_theta"]
+        self.upsampling_ratios: list[int] = config.upsampling_ratios  # each keeps the hidden size
+        self.upsample_rates: list[int] = config.upsample_rates  # each halves the channels
+        self.decoder_dim: int = config.decoder_dim
 
     def decoder_signals(self) -> list[SignalShape]:
         """Return the shape before each of `upsample_rates`, and after the last."""

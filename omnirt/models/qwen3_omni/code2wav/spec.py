@@ -27,7 +27,7 @@ class Code2WavSpec(StageSpec):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._config = Code2WavConfig.from_transformers(checkpoint.config.code2wav_config)
+        self._config = Code2WavConfig(checkpoint.config.code2wav_config)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self._config.num_parameters() * dtype.itemsize
