@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.common.multimodal import whisper_filters
+from omnirt.models.common.mel import log_mel, normalize_mel
 
 SAMPLE_RATE = 16000
 HOP = 160
@@ -60,10 +59,8 @@ class StreamingMel:
 
 
 def _log_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
-    padded = F.pad(torch.tensor(samples)[None], (_FFT // 2, _FFT // 2), "reflect")[0]
-    spectrum = torch.stft(padded, _FFT, HOP, window=torch.hann_window(_FFT), center=False, return_complex=True)
-    return (whisper_filters(bins) @ spectrum[:, :-1].abs().square()).clamp_(min=1e-10).log10_()
+    return log_mel(torch.tensor(samples), bins)
 
 
 def _scaled(mel: Tensor, floor: float) -> Tensor:
-    return ((mel.clamp(min=floor) + 4) / 4).contiguous()
+    return normalize_mel(mel, floor)

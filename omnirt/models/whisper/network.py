@@ -10,11 +10,11 @@ from torch import Tensor
 
 from omnirt.device.platform import Linear
 from omnirt.loader.weights import Weights
+from omnirt.models.common.mel import log_mel, normalize_mel
 from omnirt.runner.interfaces import EncoderSteps, ForwardBatch, RequestSlice
 
 SAMPLE_RATE = 16000
 FRAME_SAMPLES = 320  # one encoder row, and one step of a timestamp
-_FFT, _HOP = 400, 160
 
 
 def _norm(weights: Weights, name: str) -> Linear:
@@ -45,16 +45,10 @@ class _DecoderLayer(_Layer):
 
 class WhisperNetwork:
     def __init__(self, config: Any, weights: Weights) -> None:
-        from transformers.audio_utils import mel_filter_bank
-
         self._platform, self._dtype = weights.platform, weights.dtype
         self._head_dim: int = config.d_model // config.decoder_attention_heads
         self._scale: float = self._head_dim**-0.5
-        filters = mel_filter_bank(
-            1 + _FFT // 2, config.num_mel_bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney"
-        )
-        self._filters = torch.from_numpy(filters).float()
-        self._hann = torch.hann_window(_FFT)
+        self._mel_bins: int = config.num_mel_bins
         # A convolution of width 3 is a linear layer over three neighbouring rows, which the platform does faster.
         self._convolutions = [
             self._platform.linear(weights[f"{name}.weight"].flatten(1), weights[f"{name}.bias"])
@@ -74,7 +68,8 @@ class WhisperNetwork:
 
         It yields after each part of each layer.
         """
-        hidden = self._platform.upload(self._log_mel(samples).to(self._dtype))
+        mel = normalize_mel(log_mel(samples, self._mel_bins, "squares")).mT.contiguous()
+        hidden = self._platform.upload(mel.to(self._dtype))
         for stride, convolution in enumerate(self._convolutions, 1):
             hidden = F.gelu(convolution(F.pad(hidden, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2)))
         hidden = hidden + self._audio_positions[: hidden.shape[1]]
@@ -133,9 +128,3 @@ class WhisperNetwork:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder_norm(hidden).float())
-
-    def _log_mel(self, samples: Tensor) -> Tensor:
-        """On the host, since not every device has complex numbers."""
-        spectrum = torch.stft(samples, _FFT, _HOP, window=self._hann, return_complex=True)[..., :-1].mT
-        mel = ((spectrum.real.square() + spectrum.imag.square()) @ self._filters).clamp(min=1e-10).log10()
-        return (torch.maximum(mel, mel.amax((1, 2), keepdim=True) - 8) + 4) / 4

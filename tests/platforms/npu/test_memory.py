@@ -36,7 +36,7 @@ def measured(platform, tiny_model):
 
 
 def leave(monkeypatch, free):
-    monkeypatch.setattr(npu.card, "memory", torch.npu.memory_allocated() + free)
+    monkeypatch.setattr(npu.device_spec, "memory", torch.npu.memory_allocated() + free)
 
 
 def test_peak_follows_the_size_of_a_step(measured):

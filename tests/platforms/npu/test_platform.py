@@ -115,7 +115,7 @@ def test_smolvlm_matches_the_cpu(platform):
     ],
 )
 def test_device_that_cannot_run_is_refused_by_its_cause(monkeypatch, chip, visible, cause):
-    monkeypatch.setattr(npu.card, "name", chip)
+    monkeypatch.setattr(npu.device_spec, "name", chip)
     if visible:
         monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     with pytest.raises(ConfigError, match=cause):

@@ -1,9 +1,11 @@
 """The three spectrograms of a reference recording."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
+from omnirt.models.common.mel import log_mel, normalize_mel
 from omnirt.models.common.token2wav.config import MelConfig
 
 Floats = NDArray[np.float32]
@@ -13,9 +15,7 @@ HEARING_RATE = 16000
 
 def whisper_mel(samples: Floats) -> Floats:
     """What the speech tokenizer takes, [128, frames], from `HEARING_RATE`. It is not padded to 30 s."""
-    filters = mel_filter_bank(201, 128, 0, HEARING_RATE / 2, HEARING_RATE, "slaney", "slaney")
-    mel = spectrogram(samples, window_function(400), 400, 160, power=2, mel_filters=filters, log_mel="log10")[:, :-1]
-    return np.ascontiguousarray((np.maximum(mel, mel.max() - 8) + 4) / 4, np.float32)
+    return normalize_mel(log_mel(torch.tensor(samples), 128, "float64")).numpy()
 
 
 def kaldi_fbank(samples: Floats) -> Floats:
