@@ -6,8 +6,9 @@ from msgspec import Meta, Struct
 
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.config import Amount, Count, HiFTConfig, MelConfig, Size, read_yaml
+from omnirt.models.cosyvoice3 import CONFIG_FILE
 
-CONFIG_FILE, FLOW_FILE, HIFT_FILE = "cosyvoice3.yaml", "flow.pt", "hift.pt"
+FLOW_FILE, HIFT_FILE = "flow.pt", "hift.pt"
 
 
 class RasConfig(Struct, frozen=True):

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.common.multimodal import whisper_filters
+from omnirt.models.common.mel import log_mel, normalize_mel
 
 SAMPLE_RATE = 16000
 HOP = 160
@@ -30,7 +29,7 @@ def clip_tokens(samples: int) -> int:
 def clip_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
     """[bins, frames] of at most `SEGMENT_SAMPLES` samples, as if padded with silence to that length."""
     mel = _log_mel(np.pad(samples, (0, min(2 * _FFT, SEGMENT_SAMPLES - len(samples)))), bins)
-    return _clamp_and_scale(mel[:, : math.ceil(len(samples) / HOP)], float(mel.max()) - _DYNAMIC_RANGE)
+    return normalize_mel(mel[:, : math.ceil(len(samples) / HOP)], float(mel.max()) - _DYNAMIC_RANGE)
 
 
 class StreamingMel:
@@ -56,14 +55,8 @@ class StreamingMel:
             mel = _log_mel(samples[-frames * HOP - 2 * HOP :], self._bins)[:, -frames:]
         self._peak = max(self._peak, float(mel[:, :-1].max()))
         floor = max(self._peak, float(mel[:, -1].max())) - _DYNAMIC_RANGE if len(samples) >= _FLOOR_AFTER else -math.inf
-        return _clamp_and_scale(mel[:, -frames:-1], floor)
+        return normalize_mel(mel[:, -frames:-1], floor)
 
 
 def _log_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
-    padded = F.pad(torch.tensor(samples)[None], (_FFT // 2, _FFT // 2), "reflect")[0]
-    spectrum = torch.stft(padded, _FFT, HOP, window=torch.hann_window(_FFT), center=False, return_complex=True)
-    return (whisper_filters(bins) @ spectrum[:, :-1].abs().square()).clamp_(min=1e-10).log10_()
-
-
-def _clamp_and_scale(mel: Tensor, floor: float) -> Tensor:
-    return ((mel.clamp(min=floor) + 4) / 4).contiguous()
+    return log_mel(torch.tensor(samples), bins)

@@ -13,7 +13,8 @@ from omnirt.layers.decoder import Decoder, check_supported, kv_shape, layer_para
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.common.token2wav.voices import VoiceCache, VoiceRecording, voice_cache_bytes, voice_encoder_bytes
-from omnirt.models.cosyvoice3.config import CONFIG_FILE, read_config
+from omnirt.models.cosyvoice3 import CONFIG_FILE
+from omnirt.models.cosyvoice3.config import read_config
 from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
 from omnirt.models.cosyvoice3.talker.model import CODES, SPEECH_IDS, Talker
 from omnirt.models.cosyvoice3.talker.text import SentenceInputProcessor, TextFrontend, load_normalizers

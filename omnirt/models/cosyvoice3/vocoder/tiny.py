@@ -11,7 +11,8 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.flow import DIT
 from omnirt.models.common.token2wav.tiny import HIFT_YAML, tune_hift
 from omnirt.models.common.token2wav.weights import GAIN, Shapes, hift_shapes
-from omnirt.models.cosyvoice3.config import CONFIG_FILE, FLOW_FILE, HIFT_FILE, read_config
+from omnirt.models.cosyvoice3 import CONFIG_FILE
+from omnirt.models.cosyvoice3.config import FLOW_FILE, HIFT_FILE, read_config
 from omnirt.models.cosyvoice3.vocoder.flow import flow_shapes
 
 _SIZES = {
