@@ -1,1 +1,1 @@
-"""How a model's weights and work are split over ranks."""
+"""Running one model on several ranks. Start with `group` (the collectives) and `mesh` (a diffusion stage's groups)."""

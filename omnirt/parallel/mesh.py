@@ -1,16 +1,21 @@
-"""The ranks of one denoising stage, and the groups that each kind of parallelism makes of them."""
+"""The ranks of one diffusion stage, arranged into a process group for each kind of parallelism."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from einops import rearrange
 from msgspec import Struct
 
 from omnirt.parallel.group import Group, GroupOf
 
 
 class ParallelConfig(Struct, frozen=True):
-    """`text` and `vae` each divide `ranks`. Where they are fewer, each group of neighbours does the same work."""
+    """The degree of each kind of parallelism.
+
+    `text` (the text encoder) and `vae` must divide `ranks`. If one is smaller, each group of neighbours repeats the
+    same work.
+    """
 
     tensor: int = 1
     ulysses: int = 1
@@ -25,41 +30,41 @@ class ParallelConfig(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
-    """As one rank sees it. The ranks are laid out [ring, ulysses, tensor], so that those that talk most are nearest.
+    """The groups that one rank belongs to. `tensor`, `ulysses`, `ring` and `sequence` carry no host messages."""
 
-    Only `whole`, `text` and `vae` carry messages.
-    """
-
-    whole: Group = field(default_factory=Group)
-    tensor: Group = field(default_factory=Group)  # they share the denoiser's weights
+    whole: Group = field(default_factory=Group)  # every rank of the stage
+    tensor: Group = field(default_factory=Group)  # shards the DiT's weights
     ulysses: Group = field(default_factory=Group)
     ring: Group = field(default_factory=Group)
-    sequence: Group = field(default_factory=Group)  # ring x ulysses: they share the denoiser's rows
-    text: Group = field(default_factory=Group)  # they share the text encoder's weights
-    vae: Group = field(default_factory=Group)  # they share the VAE's tiles
+    sequence: Group = field(default_factory=Group)  # ring x ulysses: shards the DiT's tokens
+    text: Group = field(default_factory=Group)  # shards the text encoder's weights
+    vae: Group = field(default_factory=Group)  # splits the VAE's tiles
 
 
-def make_mesh(parallel_config: ParallelConfig, members: Sequence[int], group_of: GroupOf) -> Mesh | None:
-    """Every process calls it, and those outside `members` get None. Kinds with the same ranks share collectives."""
-    grid = torch.tensor(members).view(parallel_config.ring, parallel_config.ulysses, parallel_config.tensor)
-    rows_of = {
-        "vae": grid.view(-1, parallel_config.vae),
-        "text": grid.view(-1, parallel_config.text),
-        "whole": grid.view(1, -1),
-        "tensor": grid.flatten(0, 1),
-        "ulysses": grid.transpose(1, 2).flatten(0, 1),
-        "ring": grid.flatten(1).T,
-        "sequence": grid.flatten(0, 1).T,
+def make_mesh(config: ParallelConfig, members: Sequence[int], new_group: GroupOf) -> Mesh | None:
+    """Create a stage's groups. Every process must call this, and those outside `members` get None."""
+    # Tensor parallelism communicates most, so its ranks are adjacent.
+    grid = torch.tensor(members).view(config.ring, config.ulysses, config.tensor)
+    layouts = {
+        "vae": grid.view(-1, config.vae),
+        "text": grid.view(-1, config.text),
+        "all": grid.view(1, -1),
+        "tensor": rearrange(grid, "ring ulysses tensor -> (ring ulysses) tensor"),
+        "ulysses": rearrange(grid, "ring ulysses tensor -> (ring tensor) ulysses"),
+        "ring": rearrange(grid, "ring ulysses tensor -> (ulysses tensor) ring"),
+        "sequence": rearrange(grid, "ring ulysses tensor -> tensor (ring ulysses)"),
     }
-    made: dict[tuple[int, ...], Group | None] = {}
-    own = {}
-    for kind, rows in rows_of.items():
-        for row in map(tuple, rows.tolist()):
-            if row not in made:
-                made[row] = group_of(row, messages=kind in ("vae", "text"))
-            if group := made[row]:
-                own[kind] = group
-    # A rank that has raised says so while the others are in any collective, and gloo aborts if two kinds of them meet.
-    if (apart := group_of(members, tensors=False)) is None:
+    by_ranks: dict[tuple[int, ...], Group | None] = {}  # Groups with the same ranks share a communicator.
+    groups = {}
+    for kind, layout in layouts.items():
+        for ranks in map(tuple, layout.tolist()):
+            if ranks not in by_ranks:
+                by_ranks[ranks] = new_group(ranks, messages=kind in ("vae", "text"))
+            if group := by_ranks[ranks]:
+                groups[kind] = group
+    # A failed rank reports its error while the others may be in any collective, and gloo aborts if two different
+    # collectives meet. So control messages have a communicator to themselves.
+    control = new_group(members, tensors=False)
+    if control is None:
         return None
-    return Mesh(**own | {"whole": replace(own["whole"], host=apart.host)})
+    return Mesh(replace(groups.pop("all"), host=control.host), **groups)

@@ -1,4 +1,4 @@
-"""The rows of a sequence, shared out over ranks in order."""
+"""Splitting work unevenly over a group and gathering the result: a sequence's tokens, or independent tiles."""
 
 import torch
 from torch import Tensor
@@ -7,27 +7,27 @@ from omnirt.parallel.group import Group
 
 
 def shares(length: int, group: Group) -> list[int]:
-    """Each rank's number of rows. Where they do not divide, the first ranks have one more."""
+    """Return each rank's number of tokens. If they do not divide evenly, the first ranks get one more."""
     return [(length + group.size - 1 - rank) // group.size for rank in range(group.size)]
 
 
 def share(tensor: Tensor, dim: int, group: Group) -> Tensor:
-    """This rank's rows, as a view. There may be none."""
+    """Return this rank's tokens as a view, which may be empty."""
     counts = shares(tensor.shape[dim], group)
     return tensor.narrow(dim, sum(counts[: group.rank]), counts[group.rank])
 
 
 def whole(tensor: Tensor, dim: int, length: int, group: Group) -> Tensor:
-    """All `length` rows on every rank, from each one's `share`."""
+    """All-gather the ranks' shards into the full sequence of `length` tokens."""
     if group.size == 1:
         return tensor
     counts = shares(length, group)
-    gathered = group.all_gather(padded(tensor, dim, counts[0]))
-    return torch.cat([part.narrow(dim, 0, count) for part, count in zip(gathered, counts, strict=True)], dim)
+    gathered = group.all_gather(pad_to(tensor, dim, counts[0]))
+    return torch.cat([shard.narrow(dim, 0, count) for shard, count in zip(gathered, counts, strict=True)], dim)
 
 
-def padded(tensor: Tensor, dim: int, length: int) -> Tensor:
-    """With zeros at the end of `dim`, up to `length`."""
+def pad_to(tensor: Tensor, dim: int, length: int) -> Tensor:
+    """Append zeros along `dim` up to `length`."""
     shape = list(tensor.shape)
     shape[dim] = length - shape[dim]
     return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor

@@ -1,86 +1,89 @@
-"""Attention over a sequence whose rows are shared out: Ulysses within a group of ranks, and a ring between groups."""
+"""Unified sequence parallel (USP) attention: Ulysses within a group of ranks, ring attention between the groups."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Mesh
-from omnirt.parallel.sequence import padded
+from omnirt.parallel.sequence import pad_to
 
 
 def usp_attention(
-    queries: Tensor,  # [batch, own rows, heads, head_dim]
-    keys: Tensor,  # the same
+    queries: Tensor,  # [batch, local tokens, heads, head_dim], as are keys and values
+    keys: Tensor,
     values: Tensor,
     scale: float,
-    lengths: Sequence[int],  # the rows of each rank of `mesh.sequence`
+    lengths: Sequence[int],  # the number of tokens on each rank of `mesh.sequence`
     mesh: Mesh,
     platform: Platform,
 ) -> Tensor:
-    """This rank's rows of the attention of every row over all."""
+    """Attend from this rank's tokens to the whole sequence."""
     ulysses, ring, heads = mesh.ulysses, mesh.ring, queries.shape[2]
-    runs = [lengths[at : at + ulysses.size] for at in range(0, len(lengths), ulysses.size)]
-    near, blocks = runs[ring.rank], [sum(run) for run in runs]
-    queries, keys, values = _to_heads((queries, keys, values), near, ulysses)
-    if ring.size > 1 and any(blocks):
-        block = _block(keys, values, max(blocks))
+    by_ring_rank = [lengths[start : start + ulysses.size] for start in range(0, len(lengths), ulysses.size)]
+    ulysses_lengths = by_ring_rank[ring.rank]
+    ring_lengths = [sum(group_lengths) for group_lengths in by_ring_rank]
+    queries, keys, values = _scatter_heads((queries, keys, values), ulysses_lengths, ulysses)
+    if ring.size > 1 and any(ring_lengths):
+        kv = _pack_kv(keys, values, max(ring_lengths))
         queries = queries.contiguous()
-        del keys, values  # Else what Ulysses brought would stay, as a third block.
-        attended = _ring_attention(queries, block, scale, blocks, ring, platform)
+        del keys, values  # Frees the all-to-all's buffer, which would be a third copy beside the ring's two.
+        output = _ring_attention(queries, kv, scale, ring_lengths, ring, platform)
     else:
-        attended = platform.dense_attention(queries, keys, values, scale) if any(near) else queries
-    return _to_rows(attended, near, ulysses)[:, :, :heads]
+        output = platform.dense_attention(queries, keys, values, scale) if any(ulysses_lengths) else queries
+    return _gather_heads(output, ulysses_lengths, ulysses)[:, :, :heads]
 
 
-def _to_heads(parts: Sequence[Tensor], lengths: Sequence[int], group: Group) -> Sequence[Tensor]:
-    """From this rank's rows of all heads to the group's rows of this rank's heads."""
+def _scatter_heads(qkv: Sequence[Tensor], lengths: Sequence[int], group: Group) -> Sequence[Tensor]:
+    """Exchange all heads of this rank's tokens for this rank's heads of the group's tokens. Heads are padded."""
     if group.size == 1:
-        return parts
-    each = -(-parts[0].shape[2] // group.size)
-    by_rank = (padded(part, 2, each * group.size).unflatten(2, (group.size, each)).transpose(0, 2) for part in parts)
-    # [ranks x rows, batch, parts, heads, head_dim]: with the rows outermost, what arrives needs no rearranging.
-    packed = torch.stack(list(by_rank), 3).flatten(0, 1)
+        return qkv
+    heads = math.ceil(qkv[0].shape[2] / group.size) * group.size
+    # With the tokens outermost, the received chunks are already in sequence order and need no copy.
+    pattern = "batch tokens (ranks heads) dim -> ranks tokens batch heads dim"
+    packed = torch.stack([rearrange(pad_to(x, 2, heads), pattern, ranks=group.size) for x in qkv], 3).flatten(0, 1)
     packed = group.all_to_all(packed, [lengths[group.rank]] * group.size, lengths)
-    return packed.transpose(0, 1).unbind(2)
+    return rearrange(packed, "tokens batch qkv heads dim -> qkv batch tokens heads dim").unbind()
 
 
-def _to_rows(attended: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
+def _gather_heads(output: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
+    """The inverse of `_scatter_heads`, for the attention output."""
     if group.size == 1:
-        return attended
-    rows = lengths[group.rank]
-    packed = group.all_to_all(attended.transpose(0, 1), lengths, [rows] * group.size)
-    return packed.view(group.size, rows, *packed.shape[1:]).transpose(0, 2).flatten(2, 3)
+        return output
+    packed = group.all_to_all(output.transpose(0, 1), lengths, [lengths[group.rank]] * group.size)
+    return rearrange(packed, "(ranks tokens) batch heads dim -> batch tokens (ranks heads) dim", ranks=group.size)
 
 
-def _block(keys: Tensor, values: Tensor, rows: int) -> Tensor:
-    """[2, batch, rows, heads, head_dim]. Every block has room for the longest, so two buffers serve the whole ring."""
-    block = keys.new_empty(2, len(keys), rows, *keys.shape[2:])
-    block[0, :, : keys.shape[1]] = keys
-    block[1, :, : keys.shape[1]] = values
-    return block
+def _pack_kv(keys: Tensor, values: Tensor, tokens: int) -> Tensor:
+    """Return [2, batch, tokens, heads, head_dim]. Sized for the longest shard, two buffers serve the whole ring."""
+    kv = keys.new_empty(2, len(keys), tokens, *keys.shape[2:])
+    kv[0, :, : keys.shape[1]] = keys
+    kv[1, :, : keys.shape[1]] = values
+    return kv
 
 
 def _ring_attention(
-    queries: Tensor, block: Tensor, scale: float, lengths: Sequence[int], ring: Group, platform: Platform
+    queries: Tensor, kv: Tensor, scale: float, lengths: Sequence[int], ring: Group, platform: Platform
 ) -> Tensor:
-    coming, merged = torch.empty_like(block), None
-    for turn in range(ring.size):
-        rows = lengths[(ring.rank - turn) % ring.size]
-        with ring.shifting(block, coming) if turn < ring.size - 1 else nullcontext():
-            if rows and queries.shape[1]:  # Kernels disagree on the log-sum-exp of nothing.
-                keys, values = block[:, :, :rows]
+    next_kv, merged = torch.empty_like(kv), None
+    for step in range(ring.size):
+        tokens = lengths[(ring.rank - step) % ring.size]
+        with ring.shifting(kv, next_kv) if step < ring.size - 1 else nullcontext():
+            if tokens and queries.shape[1]:  # Kernels disagree on the log-sum-exp of an empty sequence.
+                keys, values = kv[:, :, :tokens]
                 merged = _merge(merged, *platform.dense_attention_with_lse(queries, keys, values, scale))
-        block, coming = coming, block
+        kv, next_kv = next_kv, kv
     return merged[0].to(queries.dtype) if merged else queries
 
 
-def _merge(so_far: tuple[Tensor, Tensor] | None, part: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over one more block, and its log-sum-exp, in float32."""
-    if so_far is None:
-        return part.float(), lse
-    total, total_lse = so_far
-    return total.lerp_(part.float(), (lse - total_lse).sigmoid()[..., None]), torch.logaddexp(total_lse, lse)
+def _merge(merged: tuple[Tensor, Tensor] | None, output: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Fold one more shard's attention into the running output and log-sum-exp, in float32."""
+    if merged is None:
+        return output.float(), lse
+    total, total_lse = merged
+    return total.lerp_(output.float(), (lse - total_lse).sigmoid()[..., None]), torch.logaddexp(total_lse, lse)

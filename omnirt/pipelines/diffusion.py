@@ -1,4 +1,4 @@
-"""What a family that makes pictures or video provides."""
+"""The interface that an image or video model implements."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -18,29 +18,29 @@ from omnirt.runner.denoising import DiffusionPipeline
 
 
 class ValidatedRequest(ABC):
-    """A request that the model has accepted. It holds no decoded media, so it may wait in a queue."""
+    """A request that passed the model's checks. It holds no decoded media, so it is cheap to queue."""
 
     output_spec: OutputSpec
 
     @abstractmethod
     async def prepare_inputs(self) -> Payload:
-        """The stage's input, for which its media are decoded now."""
+        """Decode the request's media, and return `to_payload` of the pipeline's `inputs_type`."""
 
 
 class DiffusionConfig(Struct, frozen=True):
-    """How a stage is laid on its devices."""
+    """A diffusion stage's parallelism and memory settings."""
 
     parallel_config: ParallelConfig = ParallelConfig()
-    offload: bool = False  # the layers' weights stay on the host, and each visits the device for its turn
-    precompute: bool = False  # weights that only the timestep passes through are used once a request, and not kept
-    step_cache: bool = False  # for requests that do not say
-    tiling: bool = False  # of a VAE that does not always tile
-    task: str | None = None  # only what this task needs is loaded
+    offload: bool = False  # layerwise offload: a layer's weights are on the device only while it runs
+    precompute: bool = False  # layers that depend only on the timestep run once a request and are not resident
+    step_cache: bool = False  # whether requests use the first-block cache by default
+    tiling: bool = False  # VAE tiling, for a VAE that does not always tile
+    task: str | None = None  # load only the weights that this task needs
 
 
 @dataclass(frozen=True, slots=True)
 class LoadContext:
-    """What one rank loads its painter with."""
+    """Everything that one rank needs to load its pipeline."""
 
     platform: Platform
     dtype: torch.dtype
@@ -49,14 +49,15 @@ class LoadContext:
 
 
 class DiffusionSpec(StageSpec):
-    """A whole diffusion pipeline as one stage. Its sizes are those of one rank, as it is arranged."""
+    """A whole diffusion pipeline as one stage. It reports memory for one rank, under `diffusion_config`."""
 
     name = "diffusion"
     medium: Medium
-    precomputes = False  # it has weights that `DiffusionConfig.precompute` keeps off the device
+    precomputes = False  # whether `DiffusionConfig.precompute` has any effect
     diffusion_config = DiffusionConfig()
 
     def configured(self, diffusion_config: DiffusionConfig) -> Self:
+        """Return a copy that uses `diffusion_config`, which is checked."""
         spec = copy.copy(self)
         spec.diffusion_config, spec.ranks = diffusion_config, diffusion_config.parallel_config.ranks
         spec.check_config()
@@ -64,15 +65,16 @@ class DiffusionSpec(StageSpec):
 
     @abstractmethod
     def check_config(self) -> None:
-        """Refuse degrees that the model's shapes do not allow, and a task that it lacks."""
+        """Raise `ConfigError` for parallel degrees or a task that the model does not support."""
 
     @abstractmethod
     def memory_flags(self) -> list[str]:
-        """The flags of its own family with which it would need less of a device."""
+        """Return the model-specific flags that would lower its device memory."""
 
     @abstractmethod
-    async def validate(self, brief: DiffusionParams, limits: Limits) -> ValidatedRequest:
-        """Refuse all that can be known to be wrong without decoding its media."""
+    async def validate(self, params: DiffusionParams, limits: Limits) -> ValidatedRequest:
+        """Make every check of a request that does not need its media decoded."""
 
     @abstractmethod
-    def load_pipeline(self, studio: LoadContext) -> DiffusionPipeline[Any]: ...
+    def load_pipeline(self, context: LoadContext) -> DiffusionPipeline[Any]:
+        """Load this rank's weights."""

@@ -1,3 +1,5 @@
+"""The parameters of an image or video request, and the shape of its output."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,17 +12,17 @@ Medium = Literal["image", "video"]
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """A file that came with a request. It is its sender's to remove, once the request has ended."""
+    """An input file of a request. The caller deletes it once the request has ended."""
 
     path: Path
-    param: str  # what errors call it
-    kind: Literal["image", "video", "audio"] | None = None  # None leaves that to its content
+    param: str  # the request parameter that errors name
+    kind: Literal["image", "video", "audio"] | None = None  # None: detect it from the content
     start_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class DiffusionParams:
-    """What a caller asked for, under the API's names. None leaves a choice to the model."""
+    """A request's parameters; None means the model's default. Video jobs are stored under these field names."""
 
     prompt: str
     negative_prompt: str | None = None
@@ -44,11 +46,11 @@ class DiffusionParams:
 
 
 class OutputSpec(Struct, frozen=True):
-    """What will be made."""
+    """The size and length of the image or video that a request will produce."""
 
     width: int
     height: int
     steps: int
     frames: int = 1
     fps: float = 0.0
-    sample_rate: int = 0  # of its sound, if it has any
+    sample_rate: int = 0  # 0 without audio

@@ -1,4 +1,4 @@
-"""The denoising kind of stage. Every rank runs the same steps of a painter, and rank 0's runner says when."""
+"""Runs a diffusion pipeline as a stage. The driver (rank 0) broadcasts each step, and every rank executes it."""
 
 import itertools
 import logging
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import msgspec
 import torch
 from msgspec import Struct
 
@@ -20,15 +19,16 @@ from omnirt.errors import EngineError, OmnirtError, first_line
 from omnirt.parallel.group import RankLost
 from omnirt.parallel.mesh import Mesh
 from omnirt.protocol import serialization
-from omnirt.protocol.stage import OutputItem, Payload, SamplingParams
+from omnirt.protocol.stage import OutputItem, SamplingParams, from_payload
 from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
 
 logger = logging.getLogger(__name__)
 
-InputsT = TypeVar("InputsT")
+InputsT = TypeVar("InputsT", bound=Struct)
 StepIterator = Generator[list[OutputItem], None, None]
+_Fields = dict[str, Any]  # a payload in transit, which each rank converts to its pipeline's `inputs_type`
 
-_GRACE_S = 5.0  # for the other ranks to end a step in which one has raised
+_GRACE_S = 5.0  # for the other ranks to finish a step in which this one has failed
 
 
 class DiffusionPipeline(ABC, Generic[InputsT]):
@@ -37,76 +37,79 @@ class DiffusionPipeline(ABC, Generic[InputsT]):
     inputs_type: type[InputsT]
 
     @abstractmethod
-    def generate(self, order: InputsT, seed: int) -> StepIterator:
-        """A request, as a generator that yields after each step: an encoder, a noise level, a piece of the result.
+    def generate(self, inputs: InputsT, seed: int) -> StepIterator:
+        """Run one request, yielding after each step: an encoder, a denoising step, or a piece of the VAE decode.
 
-        Other requests' steps run between two of its own, and it may be closed at any yield; so all that is the
-        request's, its scheduler included, lives in the generator. Ranks yield at the same points, except that one with
-        no part in what is left may return. Only rank 0's items are sent: `Progress` after each noise level, then a
-        `Soundtrack` if there is one, then `Frames` in order, [frames, height, width, 3] uint8 on the host.
+        Other requests run between two yields, and the generator may be closed at any yield. So keep all request
+        state, including the scheduler, in the generator. Ranks yield at the same points, except that a rank with no
+        work left may return early. Only the driver's items are sent: `Progress` after each denoising step, then a
+        `Soundtrack` if there is audio, then `Frames` in order, as [frames, height, width, 3] uint8 on the host.
         """
 
 
 class _Step(Struct, frozen=True, tag=True):
     key: int
     seed: int
-    order: Payload | None  # in a request's first step only
+    inputs: _Fields | None  # in a request's first step only
 
 
-class _Drop(Struct, frozen=True, tag=True):
+class _Close(Struct, frozen=True, tag=True):
     key: int
 
 
 class DiffusionWorker:
-    """A painter, and the requests that it has under way."""
+    """One rank's pipeline and its running requests."""
 
     def __init__(
-        self, painter: DiffusionPipeline[Any], mesh: Mesh, platform: Platform, give_up: Callable[[str], None]
+        self, pipeline: DiffusionPipeline[Any], mesh: Mesh, platform: Platform, on_fatal: Callable[[str], None]
     ) -> None:
-        """`give_up` has the worker replaced, from any thread, and need not return."""
-        self._painter, self._mesh, self._platform, self._give_up = painter, mesh, platform, give_up
-        self._open: dict[int, StepIterator] = {}
+        """`on_fatal` gets the worker restarted. It is called from any thread, and need not return."""
+        self._pipeline, self._mesh, self._platform, self._on_fatal = pipeline, mesh, platform, on_fatal
+        self._requests: dict[int, StepIterator] = {}
+        self._decoder = serialization.Decoder[_Step | _Close](_Step | _Close)
 
-    def lead(self, direction: _Step | _Drop) -> list[OutputItem] | None:
-        if (group := self._mesh.whole).size > 1:
-            large: list[memoryview] = []
-            group.announce_buffers([memoryview(serialization.encode(direction, large)), *large])
-        return self._step(direction) if isinstance(direction, _Step) else self._drop(direction)
+    def execute(self, command: _Step | _Close) -> list[OutputItem] | None:
+        """On the driver: broadcast `command` to the other ranks, and run it here."""
+        if self._mesh.whole.size > 1:
+            tensors: list[memoryview] = []
+            message = serialization.encode(command, tensors)
+            self._mesh.whole.broadcast_buffers([memoryview(message), *tensors])
+        return self._step(command) if isinstance(command, _Step) else self._close(command)
 
-    def serve(self, device: AbstractContextManager[object]) -> None:
-        """Follow rank 0, holding `device` for each step."""
-        directions = serialization.Decoder[_Step | _Drop](_Step | _Drop)
+    def serve(self, device_lock: AbstractContextManager[object]) -> None:
+        """On the other ranks: run the driver's commands for ever, holding `device_lock` during each step."""
         while True:
-            self._follow(directions, device)
+            self._serve_one(device_lock)
 
-    def _follow(self, directions: serialization.Decoder[_Step | _Drop], device: AbstractContextManager[object]) -> None:
-        message, *large = self._mesh.whole.announce_buffers()
-        if isinstance(direction := directions.decode(message, large), _Drop):
-            self._drop(direction)
+    def _serve_one(self, device_lock: AbstractContextManager[object]) -> None:
+        message, *tensors = self._mesh.whole.broadcast_buffers()
+        command = self._decoder.decode(message, tensors)
+        if isinstance(command, _Close):
+            self._close(command)
             return
-        with device, torch.inference_mode():
+        with device_lock, torch.inference_mode():
             try:
-                self._step(direction)
-            except Exception:  # Rank 0 fails the request, and will have it dropped.
+                self._step(command)
+            except Exception:  # The driver fails the request and then closes it.
                 if fault := self._platform.fault():
                     raise RankLost(f"the {self._platform.name} device failed: {fault}") from None
 
-    def _drop(self, drop: _Drop) -> list[OutputItem]:
-        if strokes := self._open.pop(drop.key, None):
-            strokes.close()
+    def _close(self, command: _Close) -> list[OutputItem]:
+        if steps := self._requests.pop(command.key, None):
+            steps.close()
         return []
 
-    def _step(self, step: _Step) -> list[OutputItem] | None:
-        """None once the request is done. If it raises on any rank, it raises on all."""
+    def _step(self, command: _Step) -> list[OutputItem] | None:
+        """Run a request's next step; return None if it has finished. An error on any rank is raised on all."""
         try:
-            if step.order is not None:
-                order = msgspec.convert(step.order, self._painter.inputs_type)
-                self._open[step.key] = self._painter.generate(order, step.seed)
-            items = next(self._open[step.key], None)
-            self._settle()
+            if command.inputs is not None:
+                inputs = from_payload(command.inputs, self._pipeline.inputs_type)
+                self._requests[command.key] = self._pipeline.generate(inputs, command.seed)
+            items = next(self._requests[command.key], None)
+            self._synchronize()
         except Exception as error:
             if self._mesh.whole.size > 1:
-                self._own_up(error)
+                self._report_error(error)
             raise
         if self._mesh.whole.size > 1:
             for rank, cause in enumerate(self._mesh.whole.gather("")):
@@ -114,72 +117,72 @@ class DiffusionWorker:
                     raise EngineError(f"rank {rank}: {cause}")
         return items
 
-    def _own_up(self, error: Exception) -> None:
-        """Tell the other ranks. Those that wait in a collective for this one never hear it, and cannot be freed."""
+    def _report_error(self, error: Exception) -> None:
+        """Tell the other ranks. If they are blocked in a collective with this one, only a restart frees them."""
         group, cause = self._mesh.whole, f"{type(error).__name__}: {first_line(error)}"
         if not isinstance(error, OmnirtError):
             logger.exception("rank %d failed in a step", group.rank)
-        give_up = partial(self._give_up, f"rank {group.rank}: {cause}")
-        if self._mesh.ring.in_shift:  # A transfer that nobody waits for would be taken for the next.
-            give_up()
-        alarm = threading.Timer(_GRACE_S, give_up)
-        alarm.daemon = True
-        alarm.start()
-        self._settle()
+        restart = partial(self._on_fatal, f"rank {group.rank}: {cause}")
+        if self._mesh.ring.shift_pending:  # The abandoned transfer would be mistaken for the next one.
+            restart()
+        timer = threading.Timer(_GRACE_S, restart)
+        timer.daemon = True
+        timer.start()
+        self._synchronize()
         group.gather(cause)
-        alarm.cancel()
+        timer.cancel()
 
-    def _settle(self) -> None:
-        """Wait for the device, so that progress is true and no collective is still pending."""
+    def _synchronize(self) -> None:
+        """Wait for the device, so that reported progress is real and no collective is still pending."""
         if self._platform.asynchronous:
             self._platform.download(torch.zeros(1, device=self._platform.device))()
 
 
 @dataclass(slots=True)
-class _Canvas:
+class _DiffusionState:
     key: int
     seed: int
-    begun: bool = False
+    started: bool = False
     closed: bool = False
 
 
-class DenoisingModel(StepwiseModel[Payload, _Canvas]):
-    """All the ranks, as rank 0's runner sees them."""
+class DenoisingModel(StepwiseModel[_Fields, _DiffusionState]):
+    """Presents all ranks of a diffusion stage to the driver's model runner as one model."""
 
-    payload_type = Payload
+    payload_type = _Fields
 
-    def __init__(self, first: DiffusionWorker) -> None:
-        self._first = first
+    def __init__(self, driver: DiffusionWorker) -> None:
+        self._driver = driver
         self._keys = itertools.count()
-        self._leading = threading.Lock()
-        self._closed = deque[int]()
+        self._lock = threading.Lock()  # held while a command runs
+        self._closed_keys = deque[int]()
 
-    def open(self, sampling: SamplingParams) -> _Canvas:
-        return _Canvas(next(self._keys), sampling.seed or 0)
+    def open(self, sampling: SamplingParams) -> _DiffusionState:
+        return _DiffusionState(next(self._keys), sampling.seed or 0)
 
-    def step(self, jobs: Sequence[tuple[_Canvas, StageInput[Payload] | None]]) -> list[StepOutput]:
-        ((canvas, given),) = jobs
+    def step(self, jobs: Sequence[tuple[_DiffusionState, StageInput[_Fields] | None]]) -> list[StepOutput]:
+        ((state, stage_input),) = jobs
         try:
-            with self._leading:
-                if given is None or canvas.closed:
+            with self._lock:
+                if stage_input is None or state.closed:
                     return [StepOutput(end="stop")]
-                step = _Step(canvas.key, canvas.seed, None if canvas.begun else given.payload)
-                canvas.begun = True
-                items = self._first.lead(step)
+                command = _Step(state.key, state.seed, None if state.started else stage_input.payload)
+                state.started = True
+                items = self._driver.execute(command)
             return [StepOutput(end="stop") if items is None else StepOutput(items)]
         finally:
-            self._drop_closed()
+            self._flush_closed()
 
-    def close(self, state: _Canvas) -> None:
+    def close(self, state: _DiffusionState) -> None:
         state.closed = True
-        self._closed.append(state.key)
-        self._drop_closed()
+        self._closed_keys.append(state.key)
+        self._flush_closed()
 
-    def _drop_closed(self) -> None:
-        """An abort never waits for a step; the step under way does this when it ends."""
-        while self._closed and self._leading.acquire(blocking=False):
+    def _flush_closed(self) -> None:
+        """Close finished requests on every rank. An abort must not block, so a running step does this when it ends."""
+        while self._closed_keys and self._lock.acquire(blocking=False):
             try:
-                if self._closed:
-                    self._first.lead(_Drop(self._closed.popleft()))
+                if self._closed_keys:
+                    self._driver.execute(_Close(self._closed_keys.popleft()))
             finally:
-                self._leading.release()
+                self._lock.release()

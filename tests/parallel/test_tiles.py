@@ -11,12 +11,12 @@ COUNTS = (0, 1, 2, 3, 8)
 
 
 def tile(index):
-    """Of another shape each, strided, and the second is empty."""
+    """Every tile has a different shape and is not contiguous. The second is empty."""
     shape = [2] * (index % 3) + [abs(index - 1), 3]
     return (index + torch.arange(torch.Size(shape).numel())).view(shape).bfloat16().mT
 
 
-def deal(everywhere, mesh):
+def compute_tiles(everywhere, mesh):
     def work(index):
         computed[-1].append(index)
         return tile(index)
@@ -32,7 +32,7 @@ def deal(everywhere, mesh):
 
 @pytest.mark.parametrize("everywhere", [True, False])
 def test_each_tile_is_computed_once_and_arrives_in_order_even_with_fewer_tiles_than_ranks(everywhere):
-    by_rank = on_processes(ParallelConfig(ulysses=3, vae=3), partial(deal, everywhere))
+    by_rank = on_processes(ParallelConfig(ulysses=3, vae=3), partial(compute_tiles, everywhere))
     for count, shares in zip(COUNTS, zip(*by_rank, strict=True), strict=True):
         assert sorted(index for share in shares for index in share) == list(range(count))
         assert max(map(len, shares)) - min(map(len, shares)) <= 1

@@ -1,4 +1,4 @@
-"""Ulysses and the ring, on real processes where they can be."""
+"""Ulysses and ring attention, on real processes where possible."""
 
 import itertools
 import time
@@ -28,8 +28,8 @@ def exact(qkv, scale):
     return F.scaled_dot_product_attention(*qkv.double().transpose(2, 3), scale=scale).transpose(1, 2)
 
 
-class InfiniteOverNothing(CpuPlatform):
-    """As FlashAttention is."""
+class InfiniteLseForNoKeys(CpuPlatform):
+    """Returns a log-sum-exp of +inf for no keys, as FlashAttention does."""
 
     def dense_attention_with_lse(self, queries, keys, values, scale):
         output, lse = super().dense_attention_with_lse(queries, keys, values, scale)
@@ -37,9 +37,9 @@ class InfiniteOverNothing(CpuPlatform):
 
 
 def match_every_shape(mesh):
-    group, platform = mesh.sequence, InfiniteOverNothing()
+    group, platform = mesh.sequence, InfiniteLseForNoKeys()
     uneven = [[0, 0, 5, 2], [3, 0, 0, 0], [1, 9, 0, 4]]
-    for lengths, heads in itertools.product([*(shares(rows, group) for rows in (1, 3, 8, 37)), *uneven], (1, 4, 7)):
+    for lengths, heads in itertools.product([*(shares(tokens, group) for tokens in (1, 3, 8, 37)), *uneven], (1, 4, 7)):
         qkv = noise(3, 2, sum(lengths), heads, 8)
         actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
         expected = exact(qkv, 0.5).split(lengths, 1)[group.rank]
@@ -48,7 +48,7 @@ def match_every_shape(mesh):
 
 
 @pytest.mark.parametrize("parallel_config", MESHES, ids=str)
-def test_any_rows_and_heads_give_one_ranks_attention_and_ranks_stay_in_step(parallel_config):
+def test_any_token_and_head_count_matches_single_rank_attention(parallel_config):
     assert on_processes(parallel_config, match_every_shape) == [[0, 1, 2, 3]] * 4
 
 
@@ -64,7 +64,7 @@ def test_ring_merges_scores_that_would_overflow():
     torch.testing.assert_close(actual, exact(qkv, 100.0).float(), atol=1e-4, rtol=0)
 
 
-def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
+def test_long_ring_in_bfloat16_is_about_as_accurate_as_one_rank():
     qkv = noise(3, 1, 96, 2, 16).bfloat16()
     qkv[2] += 4
     one, many = (on_mesh(ParallelConfig(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
@@ -72,16 +72,16 @@ def test_long_ring_in_bfloat16_is_hardly_further_from_the_truth_than_one_rank():
     assert many.dtype is torch.bfloat16 and errors[1] < 1.3 * errors[0]
 
 
-class Watch(TorchDispatchMode):
-    """Notes each collective, and what is alive of the memory taken under it at each attention."""
+class Recorder(TorchDispatchMode):
+    """Records each collective, and the live bytes allocated under it at each attention call."""
 
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # Else each rank would import it.
 
-    def __init__(self, given):
+    def __init__(self, inputs):
         super().__init__()
-        self.events, self.held, self._given, self._storages = [], [], given.untyped_storage(), weakref.WeakSet()
+        self.events, self.held, self._inputs, self._storages = [], [], inputs.untyped_storage(), weakref.WeakSet()
         self._sent = weakref.WeakSet()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -92,9 +92,9 @@ class Watch(TorchDispatchMode):
         elif "attention" in str(op):
             self.events.append("attend")
             deadline = time.monotonic() + 5
-            while self._sent and time.monotonic() < deadline:  # Gloo's thread lets go only after it has woken ours.
+            while self._sent and time.monotonic() < deadline:  # Gloo's thread frees it only after waking ours.
                 time.sleep(0.001)
-            self.held.append(sum(each.nbytes() for each in self._storages if each is not self._given))
+            self.held.append(sum(each.nbytes() for each in self._storages if each is not self._inputs))
         result = op(*args, **kwargs or {})
         for each in result if isinstance(result, tuple | list) else [result]:
             if isinstance(each, torch.Tensor):
@@ -102,9 +102,9 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def watch(mesh):
+def record(mesh):
     qkv, ring = noise(3, 1, 16, 4, 64), mesh.ring.device
-    with Watch(qkv) as seen:
+    with Recorder(qkv) as seen:
         if ring:
             start = ring.shift
 
@@ -117,18 +117,18 @@ def watch(mesh):
     return seen.events, max(seen.held) / qkv[0].nbytes
 
 
-TURN = ["send", "recv", "attend", "wait"]
+RING_STEP = ["send", "recv", "attend", "wait"]
 
 
 @pytest.mark.parametrize(
-    ("parallel_config", "events", "most_held"),
+    ("parallel_config", "events", "max_held"),
     [
         (MESHES[0], ["alltoall_base", "attend", "alltoall_base"], 3),
         # Two blocks of keys and values, and the result so far; after Ulysses, the queries too.
-        (MESHES[1], [*TURN * 3, "attend"], 5.1),
-        (MESHES[2], ["alltoall_base", *TURN, "attend", "alltoall_base"], 6.1),
+        (MESHES[1], [*RING_STEP * 3, "attend"], 5.1),
+        (MESHES[2], ["alltoall_base", *RING_STEP, "attend", "alltoall_base"], 6.1),
     ],
 )
-def test_exchanges_are_few_overlap_attention_and_leave_two_blocks_at_most(parallel_config, events, most_held):
-    for seen, held in on_processes(parallel_config, watch):
-        assert seen == events and most_held - 1 < held <= most_held
+def test_collectives_are_few_overlap_attention_and_hold_at_most_two_kv_buffers(parallel_config, events, max_held):
+    for seen, held in on_processes(parallel_config, record):
+        assert seen == events and max_held - 1 < held <= max_held

@@ -23,7 +23,7 @@ _DEADLINE_S = 600
 
 
 def on_processes(parallel_config, work, preload=(), platform=CpuPlatform):
-    """As `omnirt.testing.ranks.on_mesh`. `work` is pickled: a module's function, or a `partial` of one.
+    """Run `work(mesh)` on each rank. `work` is pickled, so it is a module's function or a `partial` of one.
 
     `preload` names modules that `work` imports only as it runs.
     """
@@ -31,7 +31,7 @@ def on_processes(parallel_config, work, preload=(), platform=CpuPlatform):
 
 
 def in_processes(count, work, preload=(), platform=CpuPlatform):
-    """What `work(process, group_of)` returns in each process; None for one that left through `os._exit(0)`."""
+    """Return `work(process, new_group)` from each process, or None from one that called `os._exit(0)`."""
     with TemporaryDirectory() as name:
         folder, parent = Path(name), _parent()
         (folder / "job").write_bytes(pickle.dumps((count, work, preload, platform)))
@@ -39,16 +39,16 @@ def in_processes(count, work, preload=(), platform=CpuPlatform):
         try:
             failed = parent.stdout.readline()
         except BaseException:
-            _parent.cache_clear()  # Its answer would be taken for the next job's.
+            _parent.cache_clear()  # Its reply would be mistaken for the next job's.
             raise
         assert failed == "\n", (folder / "error").read_text() if (folder / "error").exists() else failed
         paths = [folder / str(process) for process in range(count)]
         return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
 
 
-def _on_mesh(parallel_config, work, process, group_of):
+def _on_mesh(parallel_config, work, process, new_group):
     with torch.inference_mode():
-        return work(make_mesh(parallel_config, range(parallel_config.ranks), group_of))
+        return work(make_mesh(parallel_config, range(parallel_config.ranks), new_group))
 
 
 @cache
@@ -62,14 +62,14 @@ def _parent():
 
 
 def _serve():
-    answers = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for line in sys.stdin:
         try:
             failure = _run(Path(line.strip()))
         except Exception as error:
             failure = repr(error)
-        print(failure, file=answers, flush=True)
+        print(failure, file=replies, flush=True)
     os._exit(0)
 
 
@@ -93,10 +93,10 @@ def _rank(folder, process, count, work, platform):
     try:
         result = work(process, join(str(folder / "store"), process, count, platform()))
         (folder / str(process)).write_bytes(pickle.dumps(result))
-        # A rank that left now could take with it what it has yet to send.
+        # A rank that exited now could lose data that it has yet to send.
         for other in range(count):
             if other != process:
-                _meet(process, other)
+                _handshake(process, other)
     except BaseException:
         with (folder / "error").open("a") as log:
             log.write(f"rank {process}: {traceback.format_exc()}")
@@ -104,7 +104,7 @@ def _rank(folder, process, count, work, platform):
     os._exit(0)
 
 
-def _meet(process, other):
+def _handshake(process, other):
     """Wait until `other` is done, or gone."""
     steps = (torch.distributed.send, torch.distributed.recv)
     try:

@@ -1,139 +1,189 @@
-"""Holds a request to what a family can do. What it cannot honour is refused by name."""
+"""Validates and tokenizes a request in the front end, so that a bad one is rejected before it is queued."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import asdict
+from msgspec import Struct
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.common.diffusion.shapes import check_shape, ratio_of
-from omnirt.models.diffusers_adapter.families import Family
-from omnirt.models.diffusers_adapter.inputs import AdapterInputs
-from omnirt.models.diffusers_adapter.layout import FRAMES_A_LATENT, PATCH, Layout
-from omnirt.models.diffusers_adapter.prompts import Prompter
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.models.common.diffusion import validation
+from omnirt.models.diffusers_adapter.architectures import PipelineArchitecture, TextEncoderSpec
+from omnirt.models.diffusers_adapter.components import FRAMES_PER_LATENT, PATCH, AdapterConfig
 from omnirt.pipelines.diffusion import ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams, OutputSpec
-from omnirt.protocol.stage import Payload
+from omnirt.protocol.stage import Payload, to_payload
+from omnirt.text.prompt_tokenizer import PromptTokenizer
 
-_MULTIPLE = 16
+PromptIds = list[list[int]]  # token ids for each text encoder
+
+_SIZE_MULTIPLE = 16
 _RANGES = {
-    "num_inference_steps": (1, 200),
+    "num_inference_steps": validation.STEPS_RANGE,
     "guidance_scale": (0, 100),
     "true_cfg_scale": (0, 100),
-    "flow_shift": (0.01, 100),
+    "flow_shift": validation.FLOW_SHIFT_RANGE,
     "fps": (1, 60),
 }
 
 
+class AdapterInputs(Struct, frozen=True):
+    """The input of `AdapterPipeline`, with every default resolved except the last two."""
+
+    prompt: PromptIds
+    negative_prompt: PromptIds | None  # None: no classifier-free guidance
+    width: int
+    height: int
+    frames: int
+    steps: int
+    cfg_scale: float
+    distilled_scale: float | None
+    flow_shift: float | None  # None: the checkpoint's
+    step_cache: bool | None  # None: the stage's setting
+
+
 @dataclass
-class _Accepted(ValidatedRequest):
+class _AdapterRequest(ValidatedRequest):
     output_spec: OutputSpec
-    whole: AdapterInputs
+    inputs: AdapterInputs
 
     async def prepare_inputs(self) -> Payload:
-        return asdict(self.whole)
+        return to_payload(self.inputs)
 
 
-def review(brief: DiffusionParams, layout: Layout, prompter: Prompter) -> ValidatedRequest:
-    family = layout.family
-    _check_fields(brief, family)
-    width, height = _size(brief, layout)
-    fps, steps = brief.fps or family.fps, brief.num_inference_steps or family.steps
-    frames = _frames(brief, fps, most_frames(layout, width, height), layout, f"{width}x{height}")
-    scale, distilled = _scale(brief, family), _distilled_scale(brief, family)
-    prompt, negative = prompter.tokens(brief.prompt, "prompt"), None
-    if scale > 1:
-        text = family.blank if brief.negative_prompt is None else brief.negative_prompt
-        negative = prompter.tokens(text, "negative_prompt")
-    order = AdapterInputs(
-        prompt, negative, width, height, frames, steps, scale, distilled, brief.flow_shift, brief.step_cache
+class _EncoderTokenizer:
+    def __init__(self, checkpoint: Checkpoint, config: AdapterConfig, encoder: TextEncoderSpec) -> None:
+        self._encoder, self._model_name = encoder, config.arch.name
+        subfolder = encoder.tokenizer_subfolder
+        tokenizer = checkpoint.tokenizer_in(f"{subfolder}/", config.tokenizer_classes[subfolder])
+        backend, self._pad_id = tokenizer.backend_tokenizer, tokenizer.pad_token_id
+        # Without a chat template, a non-special added token is meant for users, as in textual inversion.
+        words = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
+        self._tokenizer = PromptTokenizer(backend, allowed=words if encoder.template == "{}" else ())
+        probe = backend.encode("a")  # shows the special tokens that go around a text
+        text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self._prefix, self._suffix = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
+
+    def encode(self, text: str, param: str) -> list[int]:
+        # We truncate and pad by hand: the tokenizer would remember those settings, and threads share it.
+        encoder = self._encoder
+        ids = [*self._prefix, *self._tokenizer.encode(self._tokenizer.format(encoder.template, text)), *self._suffix]
+        if (count := len(ids) - encoder.prefix_tokens) > encoder.max_tokens:
+            if not encoder.pooled:
+                cause = f"it has {count} tokens, and {self._model_name} takes at most {encoder.max_tokens}; shorten it"
+                raise InvalidRequestError(cause, param)
+            del ids[encoder.max_tokens - 1 : -1]
+        return ids + [self._pad_id] * (encoder.max_tokens - len(ids) if encoder.padding == "tokens" else 0)
+
+
+class AdapterProcessor:
+    """Tokenizes a prompt for each of the pipeline's text encoders."""
+
+    def __init__(self, checkpoint: Checkpoint, config: AdapterConfig) -> None:
+        self._tokenizers = [_EncoderTokenizer(checkpoint, config, encoder) for encoder in config.arch.text_encoders]
+        self._clean: Callable[[str], str] = str
+        if any(encoder.cleans_prompt for encoder in config.arch.text_encoders):
+            from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+            self._clean = prompt_clean
+
+    def encode(self, text: str, param: str) -> PromptIds:
+        text = self._clean(text)
+        return [tokenizer.encode(text, param) for tokenizer in self._tokenizers]
+
+
+def validate_request(params: DiffusionParams, config: AdapterConfig, processor: AdapterProcessor) -> ValidatedRequest:
+    arch = config.arch
+    validation.check_prompt(params)
+    _reject_unsupported(params, arch)
+    validation.check_ranges(params, _RANGES)
+    width, height = _resolve_size(params, config)
+    fps, steps = params.fps or arch.fps, params.num_inference_steps or arch.steps
+    frames = _resolve_frames(params, config, width, height, fps)
+    cfg_scale, distilled_scale = _resolve_cfg_scale(params, arch), _resolve_distilled_scale(params, arch)
+    prompt, negative = processor.encode(params.prompt, "prompt"), None
+    if cfg_scale > 1:
+        text = arch.default_negative_prompt if params.negative_prompt is None else params.negative_prompt
+        negative = processor.encode(text, "negative_prompt")
+    inputs = AdapterInputs(
+        prompt, negative, width, height, frames, steps, cfg_scale, distilled_scale, params.flow_shift, params.step_cache
     )
-    return _Accepted(OutputSpec(width, height, steps, frames, fps), order)
+    return _AdapterRequest(OutputSpec(width, height, steps, frames, fps), inputs)
 
 
-def most_frames(layout: Layout, width: int, height: int) -> int:
-    family = layout.family
-    latents = family.most_rows // layout.rows(width, height, 1)
-    return min(round(family.most_seconds * family.fps), (latents - 1) * FRAMES_A_LATENT) + 1
+def _reject_unsupported(params: DiffusionParams, arch: PipelineArchitecture) -> None:
+    if params.attachments:
+        raise InvalidRequestError(f"{arch.name} is served from text alone", params.attachments[0].param, "unsupported")
+    unsupported = dict.fromkeys(("task", "frame_indices"), "is served from text alone")
+    unsupported |= {"audio_flow_shift": "generates no audio", "short_edge": "takes a `size` instead"}
+    if params.generate_sound:
+        unsupported |= {"generate_sound": "generates no audio"}
+    if arch.medium == "image":
+        unsupported |= dict.fromkeys(("seconds", "num_frames", "fps"), "generates still images")
+    for param, cause in unsupported.items():
+        if getattr(params, param) is not None:
+            raise InvalidRequestError(f"{arch.name} {cause}; leave it out", param, "unsupported")
 
 
-def _check_fields(brief: DiffusionParams, family: Family) -> None:
-    if not brief.prompt.strip():
-        raise InvalidRequestError("it must not be empty", "prompt")
-    for attachment in brief.attachments:
-        raise InvalidRequestError(f"{family.name} is served from text alone", attachment.param, "unsupported")
-    lacking = dict.fromkeys(("task", "frame_indices"), "is served from text alone")
-    lacking |= {"audio_flow_shift": "makes no sound", "short_edge": "takes a `size` instead"}
-    if brief.generate_sound:
-        lacking |= {"generate_sound": "makes no sound"}
-    if family.medium == "image":
-        lacking |= dict.fromkeys(("seconds", "num_frames", "fps"), "makes still pictures")
-    for param, cause in lacking.items():
-        if getattr(brief, param) is not None:
-            raise InvalidRequestError(f"{family.name} {cause}; leave it out", param, "unsupported")
-    for param, (least, most) in _RANGES.items():
-        if (value := getattr(brief, param)) is not None and not least <= value <= most:
-            raise InvalidRequestError(f"it must be from {least} to {most}", param)
-
-
-def _size(brief: DiffusionParams, layout: Layout) -> tuple[int, int]:
-    family, ratio, patch = layout.family, ratio_of(brief.aspect_ratio), layout.scale * PATCH
-    width, height = brief.width, brief.height
-    if width is None and height is None:
+def _resolve_size(params: DiffusionParams, config: AdapterConfig) -> tuple[int, int]:
+    arch, patch = config.arch, config.vae_scale * PATCH
+    ratio = validation.parse_aspect_ratio(params.aspect_ratio)
+    size = validation.requested_size(params)
+    if size is None:
         if ratio is None:
-            return family.width, family.height
-        edge = math.sqrt(family.width * family.height / ratio)
-        down = max(1, round(edge / patch))
-        across = min(round(down * ratio), family.most_pixels // patch**2 // down)
-        return max(1, across) * patch, down * patch
-    if width is None or height is None:
-        raise InvalidRequestError("give both width and height, or neither", "width" if width is None else "height")
-    asked = f"{width}x{height}"
-    if min(width, height) < patch or width % _MULTIPLE or height % _MULTIPLE:
-        near = "x".join(str(max(patch, side // _MULTIPLE * _MULTIPLE)) for side in (width, height))
-        cause = f"each side must be a multiple of {_MULTIPLE}, from {patch} up: {near}, for example, but not {asked}"
+            return arch.width, arch.height
+        rows = max(1, round(math.sqrt(arch.width * arch.height / ratio) / patch))  # for the default area
+        columns = min(round(rows * ratio), arch.max_pixels // patch**2 // rows)
+        return max(1, columns) * patch, rows * patch
+    width, height = size
+    if min(size) < patch or width % _SIZE_MULTIPLE or height % _SIZE_MULTIPLE:
+        nearest = "x".join(str(max(patch, side // _SIZE_MULTIPLE * _SIZE_MULTIPLE)) for side in size)
+        cause = f"each side must be a multiple of {_SIZE_MULTIPLE}, from {patch} up"
+        raise InvalidRequestError(f"{cause}: {nearest}, for example, but not {width}x{height}", "size")
+    if width * height > arch.max_pixels:
+        cause = f"{arch.name} is served up to {arch.max_pixels:,} pixels, and {width}x{height} has {width * height:,}"
         raise InvalidRequestError(cause, "size")
-    if width * height > family.most_pixels:
-        cause = f"{family.name} is served up to {family.most_pixels:,} pixels, and {asked} has {width * height:,}"
-        raise InvalidRequestError(cause, "size")
-    check_shape(width, height, brief.aspect_ratio)
+    validation.check_shape(width, height, params.aspect_ratio)
     return width // patch * patch, height // patch * patch  # Wan2.2-TI2V-5B's 720p is 1280x704.
 
 
-def _frames(brief: DiffusionParams, fps: float, most: int, layout: Layout, size: str) -> int:
-    asked: dict[str, int] = {}
-    for param, count in (("seconds", brief.seconds and brief.seconds * fps), ("num_frames", brief.num_frames)):
+def _resolve_frames(params: DiffusionParams, config: AdapterConfig, width: int, height: int, fps: float) -> int:
+    arch = config.arch
+    max_latent_frames = arch.max_latent_tokens // config.latent_tokens(width, height, 1)
+    limit = min(round(arch.max_seconds * arch.fps), (max_latent_frames - 1) * FRAMES_PER_LATENT) + 1
+    frames: dict[str, int] = {}
+    for param, count in (("seconds", params.seconds and params.seconds * fps), ("num_frames", params.num_frames)):
         if count is None:
             continue
-        if not 0.5 < count < most + FRAMES_A_LATENT - 1.5:
-            cause = f"at {size} {layout.family.name} makes from 1 to {most} frames, which is {(most - 1) / fps:.3g} s"
-            raise InvalidRequestError(cause, param)
-        asked[param] = round(count) // FRAMES_A_LATENT * FRAMES_A_LATENT + 1  # as diffusers rounds
-    if len(set(asked.values())) > 1:
-        cause = f"{brief.seconds:g} s are {asked['seconds']} frames, not {brief.num_frames}; give only one of the two"
-        raise InvalidRequestError(cause, "num_frames")
-    return next(iter(asked.values()), layout.family.frames)
+        if not 0.5 < count < limit + FRAMES_PER_LATENT - 1.5:
+            cause = f"{arch.name} generates from 1 to {limit} frames, which is {(limit - 1) / fps:.3g} s"
+            raise InvalidRequestError(f"at {width}x{height} {cause}", param)
+        frames[param] = round(count) // FRAMES_PER_LATENT * FRAMES_PER_LATENT + 1  # as diffusers rounds
+    if len(set(frames.values())) > 1:
+        raise validation.length_conflict(params, frames["seconds"])
+    return next(iter(frames.values()), arch.frames)
 
 
-def _scale(brief: DiffusionParams, family: Family) -> float:
-    """Of classifier-free guidance; 1 is without."""
-    param = family.scale_param
-    if param != "true_cfg_scale" and brief.true_cfg_scale is not None:
-        raise InvalidRequestError(f"{family.name} takes `{param}` instead", "true_cfg_scale", "unsupported")
-    scale: float | None = getattr(brief, param)
+def _resolve_cfg_scale(params: DiffusionParams, arch: PipelineArchitecture) -> float:
+    """Return the scale of classifier-free guidance, which is 1 for none."""
+    param = arch.cfg_param
+    if param != "true_cfg_scale" and params.true_cfg_scale is not None:
+        raise InvalidRequestError(f"{arch.name} takes `{param}` instead", "true_cfg_scale", "unsupported")
+    scale: float | None = getattr(params, param)
     if scale is None:
-        scale = family.scale if family.guides_unasked or brief.negative_prompt is not None else 1.0
+        scale = arch.cfg_scale if arch.cfg_by_default or params.negative_prompt is not None else 1.0
     if 0 < scale < 1:
         raise InvalidRequestError("it must be above 1 for guidance, or 0 or 1 for none", param)
-    if scale <= 1 and (brief.negative_prompt or "").strip():
-        raise InvalidRequestError(f"{family.name} reads it only with `{param}` above 1", "negative_prompt")
+    if scale <= 1 and (params.negative_prompt or "").strip():
+        raise InvalidRequestError(f"{arch.name} uses it only with `{param}` above 1", "negative_prompt")
     return max(scale, 1.0)
 
 
-def _distilled_scale(brief: DiffusionParams, family: Family) -> float | None:
-    if family.distilled_scale is not None:
-        return family.distilled_scale if brief.guidance_scale is None else brief.guidance_scale
-    if family.scale_param != "guidance_scale" and brief.guidance_scale not in (None, 0, 1):
-        cause = f"this {family.name} has no distilled guidance; give `{family.scale_param}` instead"
+def _resolve_distilled_scale(params: DiffusionParams, arch: PipelineArchitecture) -> float | None:
+    if arch.distilled_scale is not None:
+        return arch.distilled_scale if params.guidance_scale is None else params.guidance_scale
+    if arch.cfg_param != "guidance_scale" and params.guidance_scale not in (None, 0, 1):
+        cause = f"this {arch.name} has no distilled guidance; give `{arch.cfg_param}` instead"
         raise InvalidRequestError(cause, "guidance_scale", "unsupported")
     return None

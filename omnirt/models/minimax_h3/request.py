@@ -1,132 +1,183 @@
-"""Holds a request to what H3 can do, before any work on a device."""
+"""Validates a request in the front end, and resolves its task, size and length."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, Anchor, H3Inputs, Task
-from omnirt.models.minimax_h3.references import Preparation
-from omnirt.models.minimax_h3.references_limits import Source, inspect
-from omnirt.models.minimax_h3.request_sizes import Canvas, output_frames, output_size
+from omnirt.models.common.diffusion import validation
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, SIZE_MULTIPLE, Anchor, CanvasConfig, H3Inputs, H3Task
+from omnirt.models.minimax_h3.references import ProbedFile, ReferenceLoader, probe_files
 from omnirt.pipelines.diffusion import ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams, OutputSpec
-from omnirt.protocol.stage import Payload
+from omnirt.protocol.stage import Payload, to_payload
 
-__all__ = ["SERVED", "Canvas", "review"]
-
-# What a server can do with the weights of one task, or of all.
-SERVED: dict[str | None, tuple[Task, ...]] = {
+# The tasks that a server can run, by the task whose weights it has loaded (None: all weights).
+SERVED_TASKS: dict[str | None, tuple[H3Task, ...]] = {
     None: ("t2va", "fl2va", "ref2va"),
     "t2va": ("t2va",),
     "fl2va": ("t2va", "fl2va"),
     "ref2va": ("ref2va",),
 }
 _ANCHORS: dict[tuple[int, ...], tuple[Anchor, ...]] = {(0,): ("first",), (-1,): ("last",), (0, -1): ("first", "last")}
-_USUAL_STEPS = 50
-_MOST_STEPS = 200
-_SHIFTS = (0.01, 100.0)  # Further out, neighbouring noise levels are the same float32.
+_DEFAULT_STEPS = 50
+_MIN_SECONDS, _MAX_SECONDS = 4, 15
+_MIN_FRAMES, _DEFAULT_FRAMES, MAX_FRAMES = 107, 124, 362
+_RANGES = {
+    "num_inference_steps": validation.STEPS_RANGE,
+    "flow_shift": validation.FLOW_SHIFT_RANGE,
+    "audio_flow_shift": validation.FLOW_SHIFT_RANGE,
+}
 
 
 @dataclass
-class _Accepted(ValidatedRequest):
+class _H3Request(ValidatedRequest):
     output_spec: OutputSpec
-    bare: H3Inputs  # without its media
-    sources: list[Source]
+    inputs: H3Inputs  # without media
+    files: list[ProbedFile]
     anchors: tuple[Anchor, ...]
     limits: Limits
-    canvas: Canvas
+    canvas: CanvasConfig
 
     async def prepare_inputs(self) -> Payload:
-        order = self.bare
-        async with _decoder(self.limits) as decoder:
-            preparation = Preparation(decoder, self.limits, self.canvas, order.frames)
-            if order.task == "fl2va":
-                anchored = list(zip(self.anchors, self.sources, strict=True))
-                order = replace(order, keyframes=await preparation.keyframes(anchored, (order.width, order.height)))
-            elif order.task == "ref2va":
-                order = replace(order, references=await preparation.references(self.sources))
-        return asdict(order)
+        inputs = self.inputs
+        async with _make_decoder(self.limits) as decoder:
+            loader = ReferenceLoader(decoder, self.limits, self.canvas, inputs.frames)
+            if inputs.task == "fl2va":
+                anchored = list(zip(self.anchors, self.files, strict=True))
+                inputs = replace(inputs, keyframes=await loader.load_keyframes(anchored, (inputs.width, inputs.height)))
+            elif inputs.task == "ref2va":
+                inputs = replace(inputs, references=await loader.load_references(self.files))
+        return to_payload(inputs)
 
 
-async def review(brief: DiffusionParams, limits: Limits, canvas: Canvas, task: str | None) -> ValidatedRequest:
-    """`task` is the one whose weights were loaded, if not all were."""
-    _check_sampling(brief)
-    frames, size = output_frames(brief), output_size(brief, canvas)
-    if brief.task is not None:
-        _check_served(brief.task, SERVED[task])
-    async with _decoder(limits) as decoder:
-        sources = await inspect(decoder, brief.attachments, limits)
-    chosen = _task(brief, sources, SERVED[task])
-    anchors = _anchors(brief.frame_indices, chosen, sources)
-    if chosen == "fl2va":
-        size = output_size(brief, canvas, (sources[0].found.width, sources[0].found.height))
-    steps, sound = brief.num_inference_steps or _USUAL_STEPS, brief.generate_sound is not False
-    shifts = brief.flow_shift, brief.audio_flow_shift
-    bare = H3Inputs(chosen, brief.prompt, *size, frames, steps, *shifts, brief.step_cache, sound)
-    output_spec = OutputSpec(*size, steps, frames, FPS, SAMPLE_RATE if sound else 0)
-    return _Accepted(output_spec, bare, sources, anchors, limits, canvas)
+async def validate_request(
+    params: DiffusionParams, limits: Limits, canvas: CanvasConfig, loaded_task: str | None
+) -> ValidatedRequest:
+    """`loaded_task` is the task whose weights are loaded, or None if all are."""
+    validation.check_prompt(params)
+    _reject_guidance(params)
+    validation.check_ranges(params, _RANGES)
+    frames, size = _resolve_frames(params), _resolve_size(params, canvas)
+    if params.task is not None:  # before the files are probed, which is slower
+        _check_served(params.task, SERVED_TASKS[loaded_task])
+    async with _make_decoder(limits) as decoder:
+        files = await probe_files(decoder, params.attachments, limits)
+    task = _resolve_task(params, files, SERVED_TASKS[loaded_task])
+    anchors = _resolve_anchors(params.frame_indices, task, files)
+    if task == "fl2va":
+        size = _resolve_size(params, canvas, files[0].info.width / files[0].info.height)
+    steps, with_audio = params.num_inference_steps or _DEFAULT_STEPS, params.generate_sound is not False
+    shifts = params.flow_shift, params.audio_flow_shift
+    inputs = H3Inputs(task, params.prompt, *size, frames, steps, *shifts, params.step_cache, with_audio)
+    output_spec = OutputSpec(*size, steps, frames, FPS, SAMPLE_RATE if with_audio else 0)
+    return _H3Request(output_spec, inputs, files, anchors, limits, canvas)
 
 
-def _decoder(limits: Limits) -> MediaDecoder:
-    """Its children start in a fraction of a second and a video takes minutes, so none is kept between calls."""
+def _make_decoder(limits: Limits) -> MediaDecoder:
+    """Decoder processes start in under a second and a video takes minutes, so none is kept between uses."""
     return MediaDecoder(max_children=2, timeout_s=limits.reference_timeout_s)
 
 
-def _task(brief: DiffusionParams, sources: Sequence[Source], served: Sequence[Task]) -> Task:
-    kinds = {source.found.kind for source in sources}
-    by_default = len(sources) <= 2 and ("fl2va" in served or "ref2va" not in served)
-    keyframes = kinds == {"image"} and (by_default or bool(brief.frame_indices))
-    task = _check_served(brief.task or ("fl2va" if keyframes else "ref2va" if kinds else "t2va"), served)
-    if task == "t2va" and sources:
-        raise InvalidRequestError("the task t2va takes no media; leave out `task`", sources[0].attachment.param)
-    if task != "t2va" and not sources:
+def _reject_guidance(params: DiffusionParams) -> None:
+    if params.negative_prompt:
+        raise InvalidRequestError("MiniMax-H3 runs without guidance, so it has no use for one", "negative_prompt")
+    for param in ("guidance_scale", "true_cfg_scale"):
+        if getattr(params, param) not in (None, 1):
+            raise InvalidRequestError("MiniMax-H3 runs without guidance; leave it out, or give 1", param)
+
+
+def _resolve_task(params: DiffusionParams, files: Sequence[ProbedFile], served: Sequence[H3Task]) -> H3Task:
+    kinds = {file.info.kind for file in files}
+    prefers_keyframes = len(files) <= 2 and ("fl2va" in served or "ref2va" not in served)
+    if kinds == {"image"} and (prefers_keyframes or params.frame_indices):
+        implied = "fl2va"
+    else:
+        implied = "ref2va" if files else "t2va"
+    task = _check_served(params.task or implied, served)
+    if task == "t2va" and files:
+        raise InvalidRequestError("the task t2va takes no media; leave out `task`", files[0].attachment.param)
+    if task != "t2va" and not files:
         needs = "a first or last frame" if task == "fl2va" else "an image or a video"
         raise InvalidRequestError(f"{task} needs {needs} as `input_reference`", "task")
     if task == "ref2va" and kinds == {"audio"}:
-        raise InvalidRequestError("audio cannot stand alone; add an image or a video", sources[0].attachment.param)
-    for index, source in enumerate(sources):
-        if task == "fl2va" and (index > 1 or source.found.kind != "image"):
+        raise InvalidRequestError("audio cannot stand alone; add an image or a video", files[0].attachment.param)
+    for index, file in enumerate(files):
+        if task == "fl2va" and (index > 1 or file.info.kind != "image"):
             cause = "fl2va takes one or two images, the first and the last frame; for references, set `task` to ref2va"
-            raise InvalidRequestError(cause, source.attachment.param)
+            raise InvalidRequestError(cause, file.attachment.param)
     return task
 
 
-def _check_served(name: str, served: Sequence[Task]) -> Task:
+def _check_served(name: str, served: Sequence[H3Task]) -> H3Task:
     for task in served:
         if task == name:
             return task
-    if name not in SERVED[None]:
-        raise InvalidRequestError(f"it must be one of {', '.join(SERVED[None])}", "task")
+    if name not in SERVED_TASKS[None]:
+        raise InvalidRequestError(f"it must be one of {', '.join(SERVED_TASKS[None])}", "task")
     cause = f"this request is {name}, and the server has loaded only {' and '.join(served)}"
     raise InvalidRequestError(cause, "task", "unsupported")
 
 
-def _anchors(indices: tuple[int, ...] | None, task: Task, sources: Sequence[Source]) -> tuple[Anchor, ...]:
+def _resolve_anchors(indices: tuple[int, ...] | None, task: H3Task, files: Sequence[ProbedFile]) -> tuple[Anchor, ...]:
     if task != "fl2va":
         if indices:
             raise InvalidRequestError(f"it places the images of fl2va, and this request is {task}", "frame_indices")
         return ()
-    anchors = _ANCHORS.get(tuple(indices or (0, -1)[: len(sources)]), ())
-    if len(anchors) != len(sources):
-        allowed = "[0] or [-1] for one image" if len(sources) == 1 else "[0, -1] for two images"
+    anchors = _ANCHORS.get(tuple(indices or (0, -1)[: len(files)]), ())
+    if len(anchors) != len(files):
+        allowed = "[0] or [-1] for one image" if len(files) == 1 else "[0, -1] for two images"
         raise InvalidRequestError(f"it must be {allowed}", "frame_indices")
     return anchors
 
 
-def _check_sampling(brief: DiffusionParams) -> None:
-    if not brief.prompt.strip():
-        raise InvalidRequestError("it must not be empty", "prompt")
-    if brief.negative_prompt:
-        raise InvalidRequestError("MiniMax-H3 runs without guidance, so it has no use for one", "negative_prompt")
-    for param, scale in (("guidance_scale", brief.guidance_scale), ("true_cfg_scale", brief.true_cfg_scale)):
-        if scale not in (None, 1):
-            raise InvalidRequestError("MiniMax-H3 runs without guidance; leave it out, or give 1", param)
-    if brief.num_inference_steps is not None and not 1 <= brief.num_inference_steps <= _MOST_STEPS:
-        raise InvalidRequestError(f"it must be from 1 to {_MOST_STEPS}", "num_inference_steps")
-    for param, shift in (("flow_shift", brief.flow_shift), ("audio_flow_shift", brief.audio_flow_shift)):
-        if shift is not None and not _SHIFTS[0] <= shift <= _SHIFTS[1]:
-            raise InvalidRequestError(f"it must be from {_SHIFTS[0]:g} to {_SHIFTS[1]:g}", param)
+def _resolve_size(params: DiffusionParams, canvas: CanvasConfig, default_ratio: float = 16 / 9) -> tuple[int, int]:
+    canvas = _apply_short_edge(params, canvas)
+    size = validation.requested_size(params)
+    if size is None:
+        return canvas.video_size(validation.parse_aspect_ratio(params.aspect_ratio) or default_ratio, 1)
+    if min(size) < SIZE_MULTIPLE:
+        raise InvalidRequestError(f"each side must be at least {SIZE_MULTIPLE}, and it is {size[0]}x{size[1]}", "size")
+    validation.check_shape(*size, params.aspect_ratio)
+    width, height = (side // SIZE_MULTIPLE * SIZE_MULTIPLE for side in size)
+    if min(width, height) > canvas.canvas_short_edge or width * height > canvas.canvas_max_pixels:
+        return canvas.video_size(*size)
+    return width, height
+
+
+def _apply_short_edge(params: DiffusionParams, canvas: CanvasConfig) -> CanvasConfig:
+    """Any value up to the released model's is valid. A smaller checkpoint clamps it, as it does a size."""
+    short_edge, limit = params.short_edge, max(canvas.canvas_short_edge, CanvasConfig().canvas_short_edge)
+    if short_edge is not None and (short_edge % SIZE_MULTIPLE or short_edge > limit):
+        raise InvalidRequestError(f"it must be a multiple of {SIZE_MULTIPLE}, up to {limit}", "short_edge")
+    if short_edge is None or short_edge >= canvas.canvas_short_edge:
+        return canvas
+    if params.width and params.height and min(params.width, params.height) != short_edge:
+        raise InvalidRequestError(f"it is not that of {params.width}x{params.height}; give only one", "short_edge")
+    return replace(canvas, canvas_short_edge=short_edge)
+
+
+def _resolve_frames(params: DiffusionParams) -> int:
+    if params.fps not in (None, FPS):
+        raise InvalidRequestError(f"MiniMax-H3 generates only {FPS} frames a second", "fps")
+    frames = None if params.num_frames is None else _round_up_frames(params.num_frames)
+    if frames is not None and not _MIN_FRAMES <= frames <= MAX_FRAMES:
+        cause = f"rounded up to 17n+5 it must be from {_MIN_FRAMES} to {MAX_FRAMES}, and it is {frames}"
+        raise InvalidRequestError(cause, "num_frames")
+    if params.seconds is None:
+        return frames or _DEFAULT_FRAMES
+    if not _MIN_SECONDS <= params.seconds <= _MAX_SECONDS:
+        cause = f"MiniMax-H3 generates from {_MIN_SECONDS} to {_MAX_SECONDS} s, not {params.seconds:g} s"
+        raise InvalidRequestError(cause, "seconds")
+    from_seconds = _round_up_frames(round(params.seconds * FPS))
+    if frames not in (None, from_seconds):
+        raise validation.length_conflict(params, from_seconds)
+    return from_seconds
+
+
+def _round_up_frames(frames: int) -> int:
+    """The VAE works on 17n + 5 frames."""
+    return frames + (5 - frames) % 17

@@ -1,4 +1,4 @@
-"""Qwen3-VL, as far as the layer whose output the DiT reads. Ranks share its weights, and take its pictures in turn."""
+"""H3's text encoder: Qwen3-VL up to the layer that the DiT reads. Ranks shard its weights and split its images."""
 
 from collections.abc import Generator, Sequence
 from functools import partial
@@ -11,29 +11,31 @@ from torch import Tensor, nn
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.diffusion.component import Component
+from omnirt.models.common.diffusion.tensor_parallel import make_tp_plan
 from omnirt.models.common.qwen3_vision import VisionEncoder
 from omnirt.models.minimax_h3.inputs import H3Inputs
-from omnirt.models.minimax_h3.prompt import Presenter, Sight
+from omnirt.models.minimax_h3.processor import H3Processor, VisionSegment
 from omnirt.parallel.tiles import spread
 from omnirt.pipelines.diffusion import LoadContext
 from omnirt.protocol.stage import OutputItem
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 LAYERS = 50
-_KIND = "Qwen3VLForConditionalGeneration"
-_STYLES = {"colwise": "self_attn.q self_attn.k self_attn.v mlp.gate mlp.up", "rowwise": "self_attn.o mlp.down"}
-_PLAN = {f"model.language_model.layers.*.{name}_proj": style for style in _STYLES for name in _STYLES[style].split()}
+_CLASS_NAME = "Qwen3VLForConditionalGeneration"
+_TP_PLAN = make_tp_plan(
+    "model.language_model.layers.*.*", colwise="q_proj k_proj v_proj gate_proj up_proj", rowwise="o_proj down_proj"
+)
 
 
-class Reading(NamedTuple):
-    """On the host."""
+class PromptEmbeddings(NamedTuple):
+    """The text encoder's output, on the host."""
 
-    hidden: Tensor  # [1, rows, width]
-    pictured: Tensor  # [rows] bool: a picture's, or one of the marks around it
+    hidden: Tensor  # [1, tokens, width]
+    is_vision: Tensor  # [tokens] bool: an image token, or a marker around an image
 
 
-class _Attention(nn.Module):
-    """In the place of transformers', which leaves grouped heads to SDPA, where not every device has them."""
+class _RepeatedKVAttention(nn.Module):
+    """Replaces transformers' attention, which relies on SDPA's `enable_gqa`; not every device supports that."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()
@@ -49,9 +51,9 @@ class _Attention(nn.Module):
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         queries, keys = apply_rotary_pos_emb(self.q_norm(queries), self.k_norm(keys), *position_embeddings)
-        keys, values = (part.repeat_interleave(queries.shape[1] // keys.shape[1], 1) for part in (keys, values))
-        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
-        return self.o_proj(attended.transpose(1, 2).flatten(2)), None
+        keys, values = (x.repeat_interleave(queries.shape[1] // keys.shape[1], 1) for x in (keys, values))
+        output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        return self.o_proj(output.transpose(1, 2).flatten(2)), None
 
 
 def _keep_language(root: Any) -> None:
@@ -61,81 +63,88 @@ def _keep_language(root: Any) -> None:
     del root.lm_head, root.model.visual, language.layers[LAYERS:]
     language.norm = nn.Identity()
     for layer in language.layers:
-        layer.self_attn = _Attention(layer.self_attn)
+        layer.self_attn = _RepeatedKVAttention(layer.self_attn)
 
 
 def _keep_vision(root: Any) -> None:
     del root.lm_head, root.model.language_model
 
 
-def language_model(checkpoint: Checkpoint) -> Component:
-    return Component(checkpoint, "text_encoder", _KIND, plan=_PLAN, adapt=_keep_language)
+def language_component(checkpoint: Checkpoint) -> Component:
+    return Component(checkpoint, "text_encoder", _CLASS_NAME, tp_plan=_TP_PLAN, adapt=_keep_language)
 
 
-def vision_tower(checkpoint: Checkpoint) -> Component:
-    """It is small, so every rank keeps all of it on its device."""
-    return Component(checkpoint, "text_encoder", _KIND, adapt=_keep_vision)
+def vision_component(checkpoint: Checkpoint) -> Component:
+    """The vision tower is small, so it is replicated and never offloaded."""
+    return Component(checkpoint, "text_encoder", _CLASS_NAME, adapt=_keep_vision)
 
 
-class TextEncoder:
+class H3TextEncoder:
+    """Turns a request's prompt, images and video frames into the DiT's text conditioning."""
+
     def __init__(
         self,
         language: Component,
         vision: Component | None,
-        presenter: Presenter,
+        processor: H3Processor,
         tokenizer: PromptTokenizer,
-        studio: LoadContext,
+        context: LoadContext,
     ) -> None:
-        self._presenter, self._tokenizer, self._config = presenter, tokenizer, language.config
-        self._platform, self._group = studio.platform, studio.mesh.text
-        self._language = language.load(studio, self._group, studio.diffusion_config.offload).module.model.language_model
+        self._processor, self._tokenizer, self._config = processor, tokenizer, language.config
+        self._platform, self._group = context.platform, context.mesh.text
+        loaded = language.load(context, self._group, context.diffusion_config.offload)
+        self._language = loaded.module.model.language_model
         if vision:
-            tower = vision.load(studio).module.model.visual
-            mergers, preprocessing = tower.deepstack_merger_list, presenter.preprocessing
-            self._see = VisionEncoder(tower, mergers, studio.platform, studio.dtype, preprocessing)
+            tower = vision.load(context).module.model.visual
+            mergers, config = tower.deepstack_merger_list, processor.preprocessor_config
+            self._vision = VisionEncoder(tower, mergers, context.platform, context.dtype, config)
 
-    def read(self, order: H3Inputs) -> Generator[list[OutputItem], None, Reading]:
-        parts = list(self._presenter.parts(order))
-        sights, seen = [part for part in parts if isinstance(part, Sight)], list[Tensor]()
-        for first in range(0, len(sights), self._group.size):
-            some = sights[first : first + self._group.size]
-            seen += self._platform.download(*spread(partial(self._look, some), len(some), self._group))()
+    def encode(self, inputs: H3Inputs) -> Generator[list[OutputItem], None, PromptEmbeddings]:
+        """Encode one image on each rank per step, and then run the language model."""
+        segments = list(self._processor.segments(inputs))
+        images = [segment for segment in segments if isinstance(segment, VisionSegment)]
+        features: list[Tensor] = []
+        for start in range(0, len(images), self._group.size):
+            batch = images[start : start + self._group.size]
+            features += self._platform.download(*spread(partial(self._encode_image, batch), len(batch), self._group))()
             yield []
-        tokens, positions, inside = self._lay_out(parts)
-        hidden = self._run(tokens, positions, inside, seen)
-        return Reading(self._platform.download(hidden)()[0], inside | inside.roll(1) | inside.roll(-1))
+        token_ids, positions, is_image = self._tokenize(segments)
+        hidden = self._run_language_model(token_ids, positions, is_image, features)
+        return PromptEmbeddings(self._platform.download(hidden)()[0], is_image | is_image.roll(1) | is_image.roll(-1))
 
-    def _look(self, sights: Sequence[Sight], index: int) -> Tensor:
-        return self._see(sights[index].pixels())
+    def _encode_image(self, images: Sequence[VisionSegment], index: int) -> Tensor:
+        return self._vision(images[index].pixels())
 
-    def _lay_out(self, parts: Sequence[str | Sight]) -> tuple[Tensor, Tensor, Tensor]:
-        """The tokens, their M-RoPE positions [3, rows], and which of them a picture's rows replace."""
-        tokens, inside, positions, config = list[int](), list[bool](), list[Tensor](), self._config
+    def _tokenize(self, segments: Sequence[str | VisionSegment]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the token ids, their M-RoPE positions [3, tokens], and a mask of the image placeholders."""
+        token_ids, is_image, positions = list[int](), list[bool](), list[Tensor]()
 
-        def add(ids: Sequence[int], offsets: Tensor | None = None) -> None:
-            tokens.extend(ids)
-            inside.extend([offsets is not None] * len(ids))
+        def append(ids: Sequence[int], grid: Tensor | None = None) -> None:
+            token_ids.extend(ids)
+            is_image.extend([grid is not None] * len(ids))
             start = int(positions[-1].max()) + 1 if positions else 0
-            positions.append(start + (torch.arange(len(ids)).expand(3, -1) if offsets is None else offsets))
+            positions.append(start + (torch.arange(len(ids)).expand(3, -1) if grid is None else grid))
 
-        for part in parts:
-            if isinstance(part, str):
-                add(self._tokenizer.encode([part]))
+        for segment in segments:
+            if isinstance(segment, str):
+                append(self._tokenizer.encode([segment]))
                 continue
-            sides = (1, part.height // self._presenter.cell, part.width // self._presenter.cell)
-            grid = torch.cartesian_prod(*map(torch.arange, sides))
-            add([config.vision_start_token_id])
-            add([config.image_token_id] * len(grid), grid.T)
-            add([config.vision_end_token_id])
-        return torch.tensor(tokens), torch.cat(positions, dim=1), torch.tensor(inside)
+            shape = (1, segment.height // self._processor.token_side, segment.width // self._processor.token_side)
+            grid = torch.cartesian_prod(*map(torch.arange, shape))
+            append([self._config.vision_start_token_id])
+            append([self._config.image_token_id] * len(grid), grid.T)
+            append([self._config.vision_end_token_id])
+        return torch.tensor(token_ids), torch.cat(positions, dim=1), torch.tensor(is_image)
 
-    def _run(self, tokens: Tensor, positions: Tensor, inside: Tensor, seen: Sequence[Tensor]) -> Tensor:
-        upload, pictures = self._platform.upload, {}
-        hidden = self._language.embed_tokens(upload(tokens[None]))
-        if seen:
-            rows, *levels = upload(torch.cat(list(seen))).split(hidden.shape[2], dim=1)
-            hidden.index_copy_(1, upload(inside.nonzero().flatten()), rows[None])
-            pictures = {"visual_pos_masks": upload(inside[None]), "deepstack_visual_embeds": levels}
-        places = upload(positions[:, None])
-        last: Tensor = self._language(inputs_embeds=hidden, position_ids=places, use_cache=False, **pictures)[0]
-        return last
+    def _run_language_model(
+        self, token_ids: Tensor, positions: Tensor, is_image: Tensor, features: Sequence[Tensor]
+    ) -> Tensor:
+        upload, kwargs = self._platform.upload, {}
+        hidden = self._language.embed_tokens(upload(token_ids[None]))
+        if features:
+            embeddings, *deepstack = upload(torch.cat(list(features))).split(hidden.shape[2], dim=1)
+            hidden.index_copy_(1, upload(is_image.nonzero().flatten()), embeddings[None])
+            kwargs = {"visual_pos_masks": upload(is_image[None]), "deepstack_visual_embeds": deepstack}
+        position_ids = upload(positions[:, None])
+        output: Tensor = self._language(inputs_embeds=hidden, position_ids=position_ids, use_cache=False, **kwargs)[0]
+        return output

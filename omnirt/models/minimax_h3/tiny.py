@@ -1,18 +1,15 @@
-"""A tiny MiniMax-H3, in diffusers' layout. Its tokens are single bytes, and all its heads divide by 8 ranks."""
+"""A tiny random MiniMax-H3 in diffusers' layout. Its tokens are single bytes, and its head counts divide by 8."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-from tokenizers import pre_tokenizers
-from torch import Tensor, nn
+from torch import Tensor
 
-from omnirt.errors import ConfigError
+from omnirt.models.common.diffusion.tiny import make_qwen_tokenizer, write_components
 
-_SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-_CLASSES = {
+_SPECIAL_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+CLASSES = {
     "text_encoder": ("transformers", "Qwen3VLForConditionalGeneration"),
     "tokenizer": ("transformers", "Qwen2TokenizerFast"),
     "processor": ("transformers", "Qwen3VLProcessor"),
@@ -28,7 +25,7 @@ _CANVAS = {"canvas_short_edge": 96, "canvas_max_pixels": 96 * 384, "reference_im
 
 
 def tiny_configs() -> dict[str, dict[str, Any]]:
-    """The arguments of each component that has weights."""
+    """Return the constructor arguments of each component that has weights."""
     dit: dict[str, Any] = {"num_attention_heads": 8, "attention_head_dim": 16, "hidden_size": 32, "ffn_dim": 64}
     dit |= {"num_layers": 3, "num_refiner_layers": 1, "in_channels": 4, "audio_in_channels": 8, "text_dim": 32}
     dit |= {"freq_dim": 16, "time_embed_hidden_dim": 32, "time_embed_dim": 16, "rope_freq_dim": 2}
@@ -44,13 +41,13 @@ def tiny_configs() -> dict[str, dict[str, Any]]:
     text |= {"num_hidden_layers": 51, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
     vision: dict[str, Any] = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 32, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-    marks = {f"{name}_token_id": 257 + n for n, name in enumerate(("vision_start", "vision_end", "image", "video"))}
+    token_ids = {f"{name}_token_id": 257 + n for n, name in enumerate(("vision_start", "vision_end", "image", "video"))}
     return {
         "transformer": dit,
         "transformer_ref": dict(dit),
         "vae": vae | _latents(4),
         "audio_vae": audio | _latents(8),
-        "text_encoder": {"text_config": text, "vision_config": vision, **marks},
+        "text_encoder": {"text_config": text, "vision_config": vision, **token_ids},
     }
 
 
@@ -60,66 +57,43 @@ def _latents(channels: int) -> dict[str, Any]:
 
 
 def write_minimax_h3(folder: Path, seed: int = 0, configs: dict[str, dict[str, Any]] | None = None) -> Path:
-    generator = torch.Generator().manual_seed(seed)
-    for name, arguments in (configs or tiny_configs()).items():
-        with torch.random.fork_rng([]), torch.no_grad():
-            module = build(name, arguments)
-            for key, parameter in module.named_parameters():
-                parameter.copy_(_drawn(key, parameter.shape, generator))
-        module.save_pretrained(folder / name)  # type: ignore[operator]
-    write_description(folder, _CANVAS, image_pixels=(32 * 32, 128 * 128), video_pixels=(32 * 32, 16 * 32 * 64))
+    components = {name: (".".join(CLASSES[name]), config) for name, config in (configs or tiny_configs()).items()}
+    write_components(folder, components, seed, _init_weight)
+    write_metadata(folder, _CANVAS, image_pixels=(32 * 32, 128 * 128), video_pixels=(32 * 32, 16 * 32 * 64))
     return folder
 
 
-def build(name: str, arguments: dict[str, Any]) -> nn.Module:
-    try:
-        import diffusers
-    except ImportError as error:
-        raise ConfigError("MiniMax-H3 needs diffusers: pip install '.[diffusion]' in a clone") from error
-    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
-
-    if name == "text_encoder":
-        return Qwen3VLForConditionalGeneration(Qwen3VLConfig(**json.loads(json.dumps(arguments))))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the audio VAE's weight_norm
-        module: nn.Module = getattr(diffusers, _CLASSES[name][1])(**arguments)
-    return module
-
-
-def _drawn(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """As the libraries initialise them, the VAE's layers are switched off and a prompt hardly shows in the result."""
-    noise = torch.randn(shape, generator=generator)
+def _init_weight(name: str, noise: Tensor) -> Tensor:
+    """With the libraries' own initialisation, the VAE's layers would be no-ops and the prompt would barely matter."""
     if name.endswith("weight_g"):
         return 0.05 * noise + (1.5 if ".ups." in name else 0.6)
     if name.endswith(("scale1", "scale2")):
         return 0.05 * noise + 0.5
-    if len(shape) == 1 or name.endswith("alpha"):
+    if noise.ndim == 1 or name.endswith("alpha"):
         return 0.1 * noise + (1 if name.endswith(("weight", "alpha")) else 0)
     if name.endswith(("embed_tokens.weight", "pos_embed.weight")):
         return noise
-    # Fifty layers at full strength would drown the prompt, and magnify rounding.
+    # Fifty layers at full gain would drown out the prompt and magnify rounding errors.
     gain = 0.2 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.5 if "adaln" in name else 1
     return noise.mul_(gain).div_(noise[0].numel() ** 0.5)
 
 
-def write_description(
+def write_metadata(
     folder: Path, canvas: dict[str, int], image_pixels: tuple[int, int], video_pixels: tuple[int, int]
 ) -> None:
-    """All but the components that have weights."""
-    from transformers import Qwen2Tokenizer
-
-    vocabulary = {piece: index for index, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *_SPECIAL])}
-    tokenizer = Qwen2Tokenizer(vocab=vocabulary, merges=[], additional_special_tokens=_SPECIAL[1:])
+    """Write everything except the components that have weights."""
+    tokenizer = make_qwen_tokenizer(_SPECIAL_TOKENS)
     for name in ("tokenizer", "processor"):
         tokenizer.save_pretrained(folder / name)
 
-    def preprocessing(least: int, most: int) -> dict[str, Any]:
+    def preprocessing(min_pixels: int, max_pixels: int) -> dict[str, Any]:
         patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
-        size = {"shortest_edge": least, "longest_edge": most}
+        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         return patches | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": size}
 
     index = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks", **canvas} | {
-        name: [*kind, {"type_hint": kind, "pretrained_model_name_or_path": str(folder), "subfolder": name}]
-        for name, kind in _CLASSES.items()
+        name: [*hint, {"type_hint": hint, "pretrained_model_name_or_path": str(folder), "subfolder": name}]
+        for name, hint in CLASSES.items()
     }
     files = {
         "modular_model_index.json": index,

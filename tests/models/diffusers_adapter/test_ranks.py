@@ -1,4 +1,4 @@
-"""With real processes."""
+"""The adapter on several ranks, as real processes."""
 
 from functools import cache, partial
 from unittest.mock import patch
@@ -8,13 +8,13 @@ import torch
 
 from omnirt.parallel.mesh import ParallelConfig
 from tests.support.diffusion.adapter import (
-    THREE,
-    asking,
+    MODELS,
     assert_same,
-    classic,
     classic_pipeline,
-    order_of,
-    paint_on_rank,
+    generate_on_rank,
+    make_inputs,
+    make_params,
+    run_diffusers,
 )
 from tests.support.ranks import on_processes
 
@@ -29,17 +29,17 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @cache
-def _reference(folder, tiled, **asked):
+def _reference(folder, tiled, **params):
     with patch.object(classic_pipeline(folder).vae, "use_tiling", tiled):
-        return classic(folder, asked)
+        return run_diffusers(folder, params)
 
 
-def _hold_to_diffusers(parallel_config, requests, **diffusion_config):
-    jobs = {folder: [order_of(folder, asked) for asked in some] for folder, some in requests.items()}
-    first, *others = on_processes(parallel_config, partial(paint_on_rank, jobs, diffusion_config), _PRELOAD)
-    for folder, some in requests.items():
-        for index, asked in enumerate(some):
-            assert_same(first[folder][index], _reference(folder, parallel_config.vae > 1, **asked))
+def _assert_matches_diffusers(parallel_config, requests, **diffusion_config):
+    jobs = {folder: [make_inputs(folder, params) for params in cases] for folder, cases in requests.items()}
+    first, *others = on_processes(parallel_config, partial(generate_on_rank, jobs, diffusion_config), _PRELOAD)
+    for folder, cases in requests.items():
+        for index, params in enumerate(cases):
+            assert_same(first[folder][index], _reference(folder, parallel_config.vae > 1, **params))
             for rank in others:
                 assert torch.equal(rank[folder][index].latents, first[folder][index].latents)
                 assert rank[folder][index].pixels is None
@@ -59,24 +59,28 @@ def _hold_to_diffusers(parallel_config, requests, **diffusion_config):
     ],
     ids=str,
 )
-def test_ranks_paint_what_one_process_of_diffusers_does_at_odd_lengths(tiny_pipeline, parallel_config):
-    _hold_to_diffusers(parallel_config, {tiny_pipeline(name): [asking(name), asking(name, True)] for name in THREE})
+def test_parallel_output_matches_diffusers_at_odd_lengths(tiny_pipeline, parallel_config):
+    _assert_matches_diffusers(
+        parallel_config, {tiny_pipeline(name): [make_params(name), make_params(name, True)] for name in MODELS}
+    )
 
 
 @pytest.mark.slow
-def test_wan_22_on_ranks_with_offload(tiny_pipeline):
-    requests = {tiny_pipeline(name): [asking(name, True)] for name in ("wan-a14b", "wan-5b")}
-    _hold_to_diffusers(ParallelConfig(tensor=2, ring=2, text=2), requests, offload=True)
+def test_parallel_offloaded_wan_22_matches_diffusers(tiny_pipeline):
+    requests = {tiny_pipeline(name): [make_params(name, True)] for name in ("wan-a14b", "wan-5b")}
+    _assert_matches_diffusers(ParallelConfig(tensor=2, ring=2, text=2), requests, offload=True)
 
 
 @pytest.mark.parametrize(
     "parallel_config", [ParallelConfig(ulysses=3, vae=3), slow(ParallelConfig(ulysses=2, ring=2, vae=2))], ids=str
 )
-def test_tiles_over_ranks_give_diffusers_tiled_decode_and_one_row_needs_none(tiny_pipeline, parallel_config):
-    """Two tiles, and one row of the denoiser: both are fewer than the ranks."""
+def test_parallel_vae_matches_diffusers_tiled_decode_with_more_ranks_than_work(tiny_pipeline, parallel_config):
+    """One request has two tiles and another has one latent token: both fewer than the ranks."""
     requests = {}
-    for name in THREE:
-        brief = {"num_inference_steps": 2} | ({"num_frames": 5} if name == "wan" else {})
+    for name in MODELS:
+        short = {"num_inference_steps": 2} | ({"num_frames": 5} if name == "wan" else {})
         sizes = [(272, 80), (16, 16), *[(400, 208)] * (parallel_config.vae == 2)]
-        requests[tiny_pipeline(name)] = [asking(name, width=width, height=height, **brief) for width, height in sizes]
-    _hold_to_diffusers(parallel_config, requests)
+        requests[tiny_pipeline(name)] = [
+            make_params(name, width=width, height=height, **short) for width, height in sizes
+        ]
+    _assert_matches_diffusers(parallel_config, requests)

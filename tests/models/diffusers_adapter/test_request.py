@@ -8,7 +8,7 @@ import pytest
 from omnirt.config.schema import Limits
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, OutputSpec
-from tests.support.diffusion.adapter import THREE, commission, order_of, spec_of
+from tests.support.diffusion.adapter import MODELS, load_spec, make_inputs, validate
 
 _NAN = float("nan")
 
@@ -24,7 +24,7 @@ def edited(tiny_pipeline, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "outline"),
+    ("name", "output_spec"),
     [
         ("qwen-image", OutputSpec(1024, 1024, 50)),
         ("flux", OutputSpec(1024, 1024, 28)),
@@ -32,21 +32,21 @@ def edited(tiny_pipeline, tmp_path):
         ("wan-5b", OutputSpec(1280, 704, 50, 121, 24)),
     ],
 )
-def test_defaults_are_the_familys_but_small_for_a_tiny_checkpoint(tiny_pipeline, edited, name, output_spec):
-    assert commission(edited(name, "model_index.json", _usual={}), {}).output_spec == output_spec
-    tiny = commission(tiny_pipeline(name), {}).output_spec
+def test_defaults_are_the_architectures_but_small_for_a_tiny_checkpoint(tiny_pipeline, edited, name, output_spec):
+    assert validate(edited(name, "model_index.json", _usual={}), {}).output_spec == output_spec
+    tiny = validate(tiny_pipeline(name), {}).output_spec
     assert max(tiny.width, tiny.height) <= 96 and tiny.frames <= 9
 
 
-@pytest.mark.parametrize("name", THREE)
-def test_the_official_clients_sizes_are_made_as_asked(tiny_pipeline, name):
+@pytest.mark.parametrize("name", MODELS)
+def test_openai_client_sizes_are_accepted_unchanged(tiny_pipeline, name):
     for size in [(1024, 1024), (1280, 720), (720, 1280), *[(1792, 1024), (1024, 1536), (256, 256)] * (name != "wan")]:
-        output_spec = commission(tiny_pipeline(name), dict(zip(("width", "height"), size, strict=True))).output_spec
+        output_spec = validate(tiny_pipeline(name), dict(zip(("width", "height"), size, strict=True))).output_spec
         assert (output_spec.width, output_spec.height) == size
 
 
 @pytest.mark.parametrize(
-    ("name", "asked", "made"),
+    ("name", "params", "expected"),
     [
         ("wan", {"seconds": 4}, (96, 64, 65, 16)),
         ("wan", {"seconds": 12}, (96, 64, 193, 16)),
@@ -60,14 +60,14 @@ def test_the_official_clients_sizes_are_made_as_asked(tiny_pipeline, name):
         ("flux", {"aspect_ratio": "16:9", "width": 1344, "height": 768}, (1344, 768, 1, 0)),
     ],
 )
-def test_the_outline_says_what_will_be_made(tiny_pipeline, name, asked, made):
-    output_spec, order = commission(tiny_pipeline(name), asked).output_spec, order_of(tiny_pipeline(name), asked)
-    assert (output_spec.width, output_spec.height, output_spec.frames, output_spec.fps) == made
-    assert (order.width, order.height, order.frames) == made[:3]
+def test_output_spec_has_the_resolved_size_and_length(tiny_pipeline, name, params, expected):
+    output_spec, inputs = validate(tiny_pipeline(name), params).output_spec, make_inputs(tiny_pipeline(name), params)
+    assert (output_spec.width, output_spec.height, output_spec.frames, output_spec.fps) == expected
+    assert (inputs.width, inputs.height, inputs.frames) == expected[:3]
 
 
 @pytest.mark.parametrize(
-    ("name", "asked", "scale"),
+    ("name", "params", "scale"),
     [
         ("qwen-image", {}, 1),
         ("qwen-image", {"negative_prompt": ""}, 4),
@@ -78,13 +78,13 @@ def test_the_outline_says_what_will_be_made(tiny_pipeline, name, asked, made):
         ("wan", {"guidance_scale": 0.0}, 1),
     ],
 )
-def test_guidance_runs_where_its_scale_is_above_one(tiny_pipeline, name, asked, scale):
-    order = order_of(tiny_pipeline(name), asked)
-    assert (order.scale, order.negative is not None) == (scale, scale > 1)
+def test_guidance_runs_where_its_scale_is_above_one(tiny_pipeline, name, params, scale):
+    inputs = make_inputs(tiny_pipeline(name), params)
+    assert (inputs.cfg_scale, inputs.negative_prompt is not None) == (scale, scale > 1)
 
 
 @pytest.mark.parametrize(
-    ("name", "asked", "param"),
+    ("name", "params", "param"),
     [
         ("flux", {"prompt": " "}, "prompt"),
         ("flux", {"prompt": "a" * 10_000}, "prompt"),
@@ -128,37 +128,37 @@ def test_guidance_runs_where_its_scale_is_above_one(tiny_pipeline, name, asked, 
         ("wan-5b", {"width": 16, "height": 16}, "size"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(tiny_pipeline, name, asked, param):
+def test_invalid_parameter_is_rejected_by_name(tiny_pipeline, name, params, param):
     with pytest.raises(InvalidRequestError) as refusal:
-        commission(tiny_pipeline(name), asked)
+        validate(tiny_pipeline(name), params)
     assert refusal.value.param == param
 
 
-@pytest.mark.parametrize(("name", "most"), [("qwen-image", 1024), ("flux", 512), ("schnell", 256), ("wan", 512)])
-def test_a_prompt_may_fill_the_encoder_and_one_token_more_is_refused(tiny_pipeline, name, most):
+@pytest.mark.parametrize(("name", "limit"), [("qwen-image", 1024), ("flux", 512), ("schnell", 256), ("wan", 512)])
+def test_a_prompt_may_fill_the_encoder_and_one_token_more_is_refused(tiny_pipeline, name, limit):
     folder = tiny_pipeline(name)
-    letters = most - (len(order_of(folder, {"prompt": "a"}).prompt[0]) - 35 if name == "qwen-image" else 2)
-    assert commission(folder, {"prompt": "a" * letters}).output_spec.steps
-    with pytest.raises(InvalidRequestError, match=f"it makes {most + 1} tokens, and .* reads {most}"):
-        commission(folder, {"prompt": "a" * (letters + 1)})
+    letters = limit - (len(make_inputs(folder, {"prompt": "a"}).prompt[0]) - 35 if name == "qwen-image" else 2)
+    assert validate(folder, {"prompt": "a" * letters}).output_spec.steps
+    with pytest.raises(InvalidRequestError, match=f"it has {limit + 1} tokens, and .* takes at most {limit}"):
+        validate(folder, {"prompt": "a" * (letters + 1)})
 
 
-def test_wan_reads_wide_punctuation_as_it_was_trained_to(tiny_pipeline):
+def test_wan_normalizes_full_width_punctuation(tiny_pipeline):
     pytest.importorskip("ftfy")
-    wide, plain = (order_of(tiny_pipeline("wan"), {"prompt": f"fox{comma}rain"}).prompt for comma in "\uff0c,")
+    wide, plain = (make_inputs(tiny_pipeline("wan"), {"prompt": f"fox{comma}rain"}).prompt for comma in "\uff0c,")
     assert wide == plain
 
 
-def test_requests_reviewed_at_once_get_their_own_tokens(tiny_pipeline):
+def test_concurrently_validated_requests_get_their_own_tokens(tiny_pipeline):
     folder, prompts = tiny_pipeline("flux"), ["fox " * count for count in range(1, 30)]
 
     async def together():
-        accepted = await asyncio.gather(
-            *(spec_of(folder).validate(DiffusionParams(prompt), Limits()) for prompt in prompts)
+        requests = await asyncio.gather(
+            *(load_spec(folder).validate(DiffusionParams(prompt), Limits()) for prompt in prompts)
         )
-        return [(await each.prepare_inputs())["prompt"] for each in accepted]
+        return [(await request.prepare_inputs())["prompt"] for request in requests]
 
-    assert asyncio.run(together()) == [order_of(folder, {"prompt": prompt}).prompt for prompt in prompts]
+    assert asyncio.run(together()) == [make_inputs(folder, {"prompt": prompt}).prompt for prompt in prompts]
 
 
 @pytest.mark.parametrize(
@@ -179,11 +179,11 @@ def test_requests_reviewed_at_once_get_their_own_tokens(tiny_pipeline):
 )
 def test_other_pipelines_and_variants_are_refused_by_name(edited, name, file, changes, cause):
     with pytest.raises(ConfigError, match=cause):
-        spec_of(edited(name, file, **changes))
+        load_spec(edited(name, file, **changes))
 
 
 @pytest.mark.parametrize("file", ["tokenizer_2/tokenizer.json", "vae/diffusion_pytorch_model.safetensors"])
-def test_a_missing_file_stops_the_start_by_its_name(edited, file):
+def test_missing_file_fails_start_up_and_is_named(edited, file):
     ((folder := edited("flux", "model_index.json")) / file).unlink()
     with pytest.raises(ConfigError, match=file):
-        spec_of(folder).download()
+        load_spec(folder).download()

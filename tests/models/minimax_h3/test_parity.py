@@ -1,4 +1,4 @@
-"""Our painter against diffusers' own pipeline."""
+"""Our pipeline against diffusers' own pipeline."""
 
 from functools import cache, partial
 
@@ -12,66 +12,66 @@ from tests.support.diffusion import h3_reference as h3
 from tests.support.ranks import on_processes
 
 # Most are shorter than a request may be, to save time.
-ORDERS = {
-    "odd": h3.text_order("a robot dancing", frames=22),  # 15 + 74 + 14 rows
-    "even": h3.text_order("a robot is dancing", frames=22, flow_shift=5.0, audio_flow_shift=1.5),
-    "keyframes": h3.keyframe_order(frames=22),
-    "last frame": h3.keyframe_order(["last"], frames=22),
-    "two tiles": h3.keyframe_order(["first"], width=288, height=96, frames=39),
-    "references": h3.reference_order(),
-    "4 s": h3.text_order(frames=107, steps=1),
-    "15 s": h3.text_order(width=32, frames=362, steps=1),
+REQUESTS = {
+    "odd": h3.text_inputs("a robot dancing", frames=22),  # 15 + 74 + 14 tokens
+    "even": h3.text_inputs("a robot is dancing", frames=22, flow_shift=5.0, audio_flow_shift=1.5),
+    "keyframes": h3.keyframe_inputs(frames=22),
+    "last frame": h3.keyframe_inputs(["last"], frames=22),
+    "two tiles": h3.keyframe_inputs(["first"], width=288, height=96, frames=39),
+    "references": h3.reference_inputs(),
+    "4 s": h3.text_inputs(frames=107, steps=1),
+    "15 s": h3.text_inputs(width=32, frames=362, steps=1),
 }
 
 
 @pytest.fixture(scope="module")
 def expected(tiny_h3):
-    return cache(lambda name: h3.theirs(tiny_h3, ORDERS[name]))
+    return cache(lambda name: h3.run_diffusers(tiny_h3, REQUESTS[name]))
 
 
 @pytest.fixture(scope="module")
-def painter(tiny_h3):
-    return h3.painter(tiny_h3)
+def pipeline(tiny_h3):
+    return h3.load(tiny_h3)
 
 
-@pytest.mark.parametrize("name", ORDERS)
-def test_one_rank_makes_what_diffusers_does(painter, expected, name):
-    made, order = h3.ours(painter, ORDERS[name]), ORDERS[name]
-    h3.assert_same(made, expected(name))
-    assert made.frames.shape == (order.frames, order.height, order.width, 3)
-    assert made.sound.shape == (2, round(order.frames / 24 * 40) * 800)
+@pytest.mark.parametrize("name", REQUESTS)
+def test_one_rank_matches_diffusers(pipeline, expected, name):
+    result, inputs = h3.run_omnirt(pipeline, REQUESTS[name]), REQUESTS[name]
+    h3.assert_same(result, expected(name))
+    assert result.frames.shape == (inputs.frames, inputs.height, inputs.width, 3)
+    assert result.waveform.shape == (2, round(inputs.frames / 24 * 40) * 800)
 
 
 def _with_reference(index, **changes):
-    references = list(ORDERS["references"].references)
+    references = list(REQUESTS["references"].references)
     references[index] = replace(references[index], **changes)
-    return replace(ORDERS["references"], references=references)
+    return replace(REQUESTS["references"], references=references)
 
 
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        ("odd", replace(ORDERS["odd"], prompt="a cat is asleep")),
-        ("keyframes", h3.keyframe_order(frames=22, seed=1)),
-        ("references", _with_reference(1, frames=h3.pictures(1, 96, 64, 9))),
-        ("references", _with_reference(2, sound=h3.noise(8_000, 9))),
+        ("odd", replace(REQUESTS["odd"], prompt="a cat is asleep")),
+        ("keyframes", h3.keyframe_inputs(frames=22, seed=1)),
+        ("references", _with_reference(1, frames=h3.images(1, 96, 64, 9))),
+        ("references", _with_reference(2, audio=h3.noise(8_000, 9))),
     ],
     ids=["prompt", "keyframes", "image", "sound"],
 )
-def test_other_input_is_far_outside_the_tolerance(painter, expected, name, other):
-    _, latents = h3.finish(painter.denoise(other, h3.SEED))
+def test_other_input_is_far_outside_the_tolerance(pipeline, expected, name, other):
+    _, latents = h3.finish(pipeline.denoise(other, h3.SEED))
     assert (latents.video - expected(name).video).abs().max() > 1e-3
     assert (latents.audio - expected(name).audio).abs().max() > 1e-3
 
 
 def _check_ranks(folder, diffusion_config, names, expected, **more):
-    work = partial(h3.on_rank, folder, diffusion_config, [ORDERS[name] for name in names], **more)
+    work = partial(h3.on_rank, folder, diffusion_config, [REQUESTS[name] for name in names], **more)
     first, *others = on_processes(diffusion_config.parallel_config, work, ["omnirt.models.minimax_h3.pipeline"])
-    for name, made, *theirs in zip(names, first, *others, strict=True):
-        h3.assert_same(made, expected(name))
+    for name, result, *theirs in zip(names, first, *others, strict=True):
+        h3.assert_same(result, expected(name))
         for other in theirs:
-            assert torch.equal(other.video, made.video) and torch.equal(other.audio, made.audio)
-            assert other.frames is None and other.sound is None
+            assert torch.equal(other.video, result.video) and torch.equal(other.audio, result.audio)
+            assert other.frames is None and other.waveform is None
 
 
 MESHES = {
@@ -89,21 +89,21 @@ ALL_MESHES = MESHES | {
 
 
 @pytest.mark.parametrize("mesh", MESHES)
-def test_processes_make_what_diffusers_does_in_one(tiny_h3, expected, mesh):
+def test_parallel_output_matches_diffusers(tiny_h3, expected, mesh):
     """With 4 ranks for the VAE, a keyframe has fewer tiles than that. The last mesh also precomputes and offloads."""
-    lean, tiled = mesh == "tensor x ulysses", mesh in ("tensor", "ulysses x ring")
-    diffusion_config = DiffusionConfig(MESHES[mesh], offload=lean, precompute=lean, task="fl2va")
+    offload, tiled = mesh == "tensor x ulysses", mesh in ("tensor", "ulysses x ring")
+    diffusion_config = DiffusionConfig(MESHES[mesh], offload=offload, precompute=offload, task="fl2va")
     _check_ranks(tiny_h3, diffusion_config, ["odd", "even", "two tiles" if tiled else "keyframes"], expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel_config", ALL_MESHES.values(), ids=ALL_MESHES)
-def test_processes_make_every_order_as_diffusers_does(tiny_h3, expected, parallel_config):
-    _check_ranks(tiny_h3, DiffusionConfig(parallel_config), list(ORDERS), expected)
+def test_parallel_output_matches_diffusers_for_every_request(tiny_h3, expected, parallel_config):
+    _check_ranks(tiny_h3, DiffusionConfig(parallel_config), list(REQUESTS), expected)
 
 
-def test_processes_spread_references_in_the_platforms_own_tiles(tiny_h3, expected):
-    tiled = cache(lambda name: h3.theirs(tiny_h3, ORDERS[name], tile=(64, 16)))
+def test_parallel_vae_encodes_references_in_the_platforms_tiles(tiny_h3, expected):
+    tiled = cache(lambda name: h3.run_diffusers(tiny_h3, REQUESTS[name], tile=(64, 16)))
     diffusion_config = DiffusionConfig(ParallelConfig(ulysses=2, text=2, vae=2), task="ref2va")
     _check_ranks(tiny_h3, diffusion_config, ["references"], tiled, platform=h3.SmallTiles)
     assert (tiled("references").video - expected("references").video).abs().max() > 1e-3

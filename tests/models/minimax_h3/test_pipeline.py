@@ -1,4 +1,4 @@
-"""How H3's painter takes its steps."""
+"""The steps of H3's pipeline: their order, isolation, caching and offload."""
 
 from collections import Counter
 from itertools import zip_longest
@@ -11,9 +11,9 @@ from PIL import Image
 
 from omnirt.device.platform import VaeTile
 from omnirt.errors import ConfigError, EngineError
-from omnirt.models.common.diffusion.step_cache import StepCache
-from omnirt.models.minimax_h3.prompt import Sight
-from omnirt.models.minimax_h3.video_vae import VideoVae, clips_a_step
+from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
+from omnirt.models.minimax_h3.processor import VisionSegment
+from omnirt.models.minimax_h3.vae import VideoVae, clips_per_step
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.pipelines.diffusion import DiffusionConfig
@@ -22,13 +22,13 @@ from omnirt.protocol.stage import Frames, Progress, Soundtrack
 from omnirt.testing.ranks import on_mesh
 from tests.support.diffusion import h3_reference as h3
 
-SHORT = h3.text_order(frames=22)
-KEYFRAMES = h3.keyframe_order(frames=22)
-CACHED = h3.text_order(frames=22, steps=24, step_cache=True)  # Its early noise levels lie close together.
+SHORT = h3.text_inputs(frames=22)
+KEYFRAMES = h3.keyframe_inputs(frames=22)
+CACHED = h3.text_inputs(frames=22, steps=24, step_cache=True)  # Its early timesteps are close together.
 ADALN_SHAPE = (18 * 32, 16)
 
 
-class Watched(CpuPlatform):
+class PrefetchRecorder(CpuPlatform):
     def __init__(self):
         super().__init__()
         self.fetched = Counter()
@@ -40,52 +40,55 @@ class Watched(CpuPlatform):
 
 @pytest.fixture(scope="module")
 def plain(tiny_h3):
-    return h3.painter(tiny_h3, DiffusionConfig(task="fl2va"))
+    return h3.load(tiny_h3, DiffusionConfig(task="fl2va"))
 
 
 @pytest.fixture(scope="module")
-def lean(tiny_h3):
-    return h3.painter(tiny_h3, DiffusionConfig(task="fl2va", precompute=True, offload=True), platform=Watched())
+def offloaded(tiny_h3):
+    return h3.load(tiny_h3, DiffusionConfig(task="fl2va", precompute=True, offload=True), platform=PrefetchRecorder())
 
 
 @pytest.fixture
 def caches(monkeypatch):
-    made = []
-    monkeypatch.setattr("omnirt.models.minimax_h3.pipeline.StepCache", lambda: made.append(StepCache()) or made[-1])
-    return made
+    caches = []
+    monkeypatch.setattr(
+        "omnirt.models.common.diffusion.first_block_cache.FirstBlockCache",
+        lambda: caches.append(FirstBlockCache()) or caches[-1],
+    )
+    return caches
 
 
-def _steps(strokes):
+def _steps(steps):
     with torch.inference_mode():
-        return list(strokes)
+        return list(steps)
 
 
-def _latents(painter, order):
-    return h3.finish(painter.denoise(order, h3.SEED))[1]
+def _latents(pipeline, inputs):
+    return h3.finish(pipeline.denoise(inputs, h3.SEED))[1]
 
 
 def _equal(these, those):
     return all(torch.equal(one, other) for one, other in zip(these, those, strict=True))
 
 
-def test_overflow_fails_the_request_and_makes_no_black_video(plain):
+def test_overflow_fails_the_request_instead_of_returning_a_black_video(plain):
     head = plain._dits["transformer"].module.proj_out
     with head.register_forward_hook(lambda *call: call[2] * torch.inf), pytest.raises(EngineError, match="overflowed"):
-        _steps(plain.generate(replace(SHORT, sound=False), 0))
+        _steps(plain.generate(replace(SHORT, with_audio=False), 0))
 
 
 def test_each_step_is_one_forward_and_frames_leave_a_clip_at_a_time(plain):
     forwards = []
     with plain._dits["transformer"].module.register_forward_hook(lambda *_: forwards.append(None)):
-        steps = [items for items in _steps(plain.generate(h3.text_order(frames=56), 0)) if items]
+        steps = [items for items in _steps(plain.generate(h3.text_inputs(frames=56), 0)) if items]
     assert len(forwards) == 3 and steps[:3] == [[Progress(done, 3)] for done in (1, 2, 3)]
     (sound,), *rest = steps[3:]
     assert isinstance(sound, Soundtrack) and sound.sample_rate == 32000 and not torch.equal(*sound.samples)
     assert [[len(frames.data) for frames in items] for items in rest] == [[17], [17], [17, 5]]
 
 
-def test_silent_order_has_the_same_frames_and_no_sound(plain):
-    frames, sound = h3.media(h3.finish(plain.generate(replace(SHORT, sound=False), 0))[0])
+def test_silent_request_has_the_same_frames_and_no_audio(plain):
+    frames, sound = h3.media(h3.finish(plain.generate(replace(SHORT, with_audio=False), 0))[0])
     assert sound is None and torch.equal(frames, h3.media(h3.finish(plain.generate(SHORT, 0))[0])[0])
 
 
@@ -98,21 +101,21 @@ def test_seed_alone_decides_and_global_random_state_is_untouched(plain):
     assert not torch.equal(h3.finish(plain.denoise(KEYFRAMES, h3.SEED + 1))[1].video, first.video)
 
 
-def test_picture_marks_in_a_prompt_are_only_text(plain):
-    order = replace(KEYFRAMES, prompt="<|vision_start|><|image_pad|><|video_pad|><|vision_end|>")
-    assert _latents(plain, order).video.isfinite().all()
+def test_vision_markers_in_a_prompt_are_plain_text(plain):
+    inputs = replace(KEYFRAMES, prompt="<|vision_start|><|image_pad|><|video_pad|><|vision_end|>")
+    assert _latents(plain, inputs).video.isfinite().all()
 
 
 @pytest.mark.parametrize("size", [(64, 96), (160, 224)])
 def test_text_encoder_sees_a_bicubic_resize(size):
     frames = (h3.noise(96 * 128 * 3) * 100 + 128).byte().view(2, 96, 128, 3)
     resized = np.stack([Image.fromarray(one.numpy()).resize(size[::-1], Image.Resampling.BICUBIC) for one in frames])
-    assert (Sight(frames, *size).pixels().int() - torch.from_numpy(resized)).abs().max() <= 2
+    assert (VisionSegment(frames, *size).pixels().int() - torch.from_numpy(resized)).abs().max() <= 2
 
 
-def test_interleaved_requests_equal_each_alone_and_outlive_a_cancelled_one(lean):
-    orders = [KEYFRAMES, replace(CACHED, steps=12, flow_shift=30.0)]
-    together, cancelled = [lean.generate(order, 5) for order in orders], lean.generate(SHORT, 6)
+def test_interleaved_requests_match_solo_runs_while_one_is_aborted(offloaded):
+    requests = [KEYFRAMES, replace(CACHED, steps=12, flow_shift=30.0)]
+    together, cancelled = [offloaded.generate(inputs, 5) for inputs in requests], offloaded.generate(SHORT, 6)
     items = [[], []]
     with torch.inference_mode():
         while not next(cancelled):
@@ -122,67 +125,67 @@ def test_interleaved_requests_equal_each_alone_and_outlive_a_cancelled_one(lean)
                 own += new
             if step == 8:
                 cancelled.close()
-    for order, own in zip(orders, items, strict=True):
-        assert _equal(h3.media(own), h3.media(h3.finish(lean.generate(order, 5))[0]))
+    for inputs, own in zip(requests, items, strict=True):
+        assert _equal(h3.media(own), h3.media(h3.finish(offloaded.generate(inputs, 5))[0]))
 
 
-def test_precompute_and_offload_change_no_bit_and_adaln_visits_once(plain, lean):
-    fetched = lean._studio.platform.fetched
+def test_precompute_and_offload_change_no_bit_and_fetch_adaln_once(plain, offloaded):
+    fetched = offloaded._context.platform.fetched
     fetched.clear()
-    assert _equal(_latents(lean, KEYFRAMES), _latents(plain, KEYFRAMES))
+    assert _equal(_latents(offloaded, KEYFRAMES), _latents(plain, KEYFRAMES))
     assert fetched[ADALN_SHAPE] == 3  # layers, whatever the steps
     assert fetched[8 * 8, 32] == 2 * 50  # the keys and values of the text encoder's layers
-    blocks = lean._dits["transformer"].module.transformer_blocks
+    blocks = offloaded._dits["transformer"].module.transformer_blocks
     assert not any(weight.numel() for weight in blocks.parameters())
 
 
-def test_step_cache_skips_alike_with_precompute_and_on_every_rank(tiny_h3, plain, lean, caches):
+def test_first_block_cache_skips_the_same_steps_with_precompute_and_on_every_rank(tiny_h3, plain, offloaded, caches):
     cached = _latents(plain, CACHED)
     (skips,) = caches[0].skips
-    assert any(skips) and _equal(_latents(lean, CACHED), cached)
+    assert any(skips) and _equal(_latents(offloaded, CACHED), cached)
     diffusion_config = DiffusionConfig(ParallelConfig(ulysses=2), precompute=True, step_cache=True, task="t2va")
-    order = replace(CACHED, step_cache=None)
+    inputs = replace(CACHED, step_cache=None)
     for latents in on_mesh(
-        diffusion_config.parallel_config, lambda mesh: _latents(h3.painter(tiny_h3, diffusion_config, mesh), order)
+        diffusion_config.parallel_config, lambda mesh: _latents(h3.load(tiny_h3, diffusion_config, mesh), inputs)
     ):
         torch.testing.assert_close(latents.video, cached.video, rtol=0, atol=1e-5)
     assert [cache.skips for cache in caches] == [[skips]] * 4
-    exact = _latents(plain, order)
+    exact = _latents(plain, inputs)
     assert len(caches) == 4 and 1e-5 < (exact.video - cached.video).abs().max() < 0.1
 
 
 @pytest.mark.slow
 def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
-    order, half = h3.reference_order(64, 32, 22), torch.bfloat16
-    wide = h3.ours(h3.painter(tiny_h3, DiffusionConfig(task="ref2va")), order)
-    made = h3.ours(h3.painter(tiny_h3, DiffusionConfig(task="ref2va"), dtype=half), order)
-    assert 1e-4 < (made.video - wide.video).abs().mean() < 0.02
-    assert (made.frames.float() - wide.frames).abs().mean() < 2 and made.sound.dtype is torch.float32
+    inputs, half = h3.reference_inputs(64, 32, 22), torch.bfloat16
+    fp32 = h3.run_omnirt(h3.load(tiny_h3, DiffusionConfig(task="ref2va")), inputs)
+    result = h3.run_omnirt(h3.load(tiny_h3, DiffusionConfig(task="ref2va"), dtype=half), inputs)
+    assert 1e-4 < (result.video - fp32.video).abs().mean() < 0.02
+    assert (result.frames.float() - fp32.frames).abs().mean() < 2 and result.waveform.dtype is torch.float32
     assert _equal(
-        _latents(h3.painter(tiny_h3, DiffusionConfig(task="ref2va", precompute=True), dtype=half), order), made[:2]
+        _latents(h3.load(tiny_h3, DiffusionConfig(task="ref2va", precompute=True), dtype=half), inputs), result[:2]
     )
 
 
 @pytest.mark.slow
-def test_ranks_of_the_first_vae_group_take_clips_in_turn_and_the_others_rest(tiny_h3, plain):
-    diffusion_config, order = (
+def test_only_the_first_vae_group_decodes_and_it_splits_the_clips(tiny_h3, plain):
+    diffusion_config, inputs = (
         DiffusionConfig(ParallelConfig(ring=4, vae=2), task="t2va"),
-        h3.text_order(frames=56, steps=1),
+        h3.text_inputs(frames=56, steps=1),
     )
-    latents = _latents(plain, order)
+    latents = _latents(plain, inputs)
 
-    def develop(mesh):
-        painter, tiles = h3.painter(tiny_h3, diffusion_config, mesh), []
-        painter._vaes["vae"].decoder.register_forward_hook(lambda *_: tiles.append(None))
-        steps = list(painter.develop(order, latents))
+    def decode(mesh):
+        pipeline, tiles = h3.load(tiny_h3, diffusion_config, mesh), []
+        pipeline._vaes["vae"].decoder.register_forward_hook(lambda *_: tiles.append(None))
+        steps = list(pipeline.decode(inputs, latents))
         return len(steps), len(tiles), sum(isinstance(item, Frames) for items in steps for item in items)
 
-    assert on_mesh(diffusion_config.parallel_config, develop) == [(3, 2, 4), (3, 1, 0), (0, 0, 0), (0, 0, 0)]
+    assert on_mesh(diffusion_config.parallel_config, decode) == [(3, 2, 4), (3, 1, 0), (0, 0, 0), (0, 0, 0)]
 
 
 def test_step_of_the_vae_keeps_all_ranks_busy_with_few_tiles():
-    assert [clips_a_step(tiles, 8) for tiles in (1, 2, 3, 15, 16, 28)] == [8, 4, 3, 2, 1, 2]
-    assert clips_a_step(28, 1) == 1
+    assert [clips_per_step(tiles, 8) for tiles in (1, 2, 3, 15, 16, 28)] == [8, 4, 3, 2, 1, 2]
+    assert clips_per_step(28, 1) == 1
 
 
 @pytest.mark.parametrize("tile", [VaeTile(100, 16), VaeTile(64, 8), VaeTile(64, 64), VaeTile(64, 0)])

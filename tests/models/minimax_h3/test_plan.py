@@ -24,7 +24,7 @@ def planned(model, flags):
     return json.loads(plan(model, f"{flags} --json"))
 
 
-def test_real_h3_on_eight_cards_of_64_gib_says_what_it_turned_on(real_h3):
+def test_real_h3_on_eight_devices_of_64_gib_says_what_it_turned_on(real_h3):
     text = plan(real_h3, f"{EIGHT} --device-memory 64")
     assert "does not fit as it is, so the plan turns on adaln_precompute and enable_layerwise_offload" in text
     assert "on device 0+1+2+3+4+5+6+7" in text and text.count("# memory plan for card:") == 8
@@ -51,12 +51,12 @@ def test_plan_that_may_turn_nothing_on_is_refused(real_h3):
     assert "--task-type fl2va or --enable-layerwise-offload or --adaln-precompute or more" in str(refused.value)
 
 
-def test_model_that_does_not_fit_is_told_ways_out_that_work(real_h3, tmp_path):
+def test_model_that_does_not_fit_gets_a_hint_that_works(real_h3, tmp_path):
     wan = write_real("Wan2.1-T2V-1.3B", tmp_path)
-    for model, memory, way in ((real_h3, 80, "--task-type fl2va"), (wan, 16, "--vae-use-tiling")):
-        with pytest.raises(ConfigError, match=f"is free; stage 0 needs less with {way} or more devices"):
+    for model, memory, flag in ((real_h3, 80, "--task-type fl2va"), (wan, 16, "--vae-use-tiling")):
+        with pytest.raises(ConfigError, match=f"is free; stage 0 needs less with {flag} or more devices"):
             plan(model, f"--device cuda --device-memory {memory}")
-        assert planned(model, f"--device cuda --device-memory {memory} {way}")["memory_plan"]["budgets"]
+        assert planned(model, f"--device cuda --device-memory {memory} {flag}")["memory_plan"]["budgets"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_diffusion_flags_and_defaults_reach_only_their_stage(tiny_h3, tiny_model
     assert not resolved["unhonoured"]
 
 
-def test_deploy_file_places_a_diffusion_stage_and_is_told_what_has_no_effect(tiny_h3, tiny_model, tmp_path):
+def test_deploy_file_places_a_diffusion_stage_and_reports_ignored_keys(tiny_h3, tiny_model, tmp_path):
     (path := tmp_path / "deploy.yaml").write_text(
         "stage_defaults: {vae_use_tiling: true}\nstages:\n"
         "- {stage_id: 1, num_replicas: 2, max_num_seqs: 3, cache_backend: tea_cache, parallel_config: {ring_degree: 2}}"

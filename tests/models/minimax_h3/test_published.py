@@ -1,4 +1,4 @@
-"""MiniMax-H3 on the configs, indexes and templates that its makers publish, with empty weights."""
+"""MiniMax-H3 on the configs, indexes and templates that MiniMax publishes, with empty weights."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers
 
 from omnirt.config.schema import Limits
 from omnirt.models.minimax_h3.inputs import H3Inputs, Keyframe
-from omnirt.models.minimax_h3.prompt import TAGS
+from omnirt.models.minimax_h3.processor import TAGS
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.diffusion import DiffusionParams
@@ -42,7 +42,7 @@ def files_by_weight(name):
 
 @pytest.fixture(scope="module")
 def shapes():
-    """Of the libraries' own modules, built from the published configs."""
+    """The weight shapes of the libraries' own modules, built from the published configs."""
     configs = {name: published(f"{name}/config.json") for name in (*INDEXED, "audio_vae")}
     assert configs["transformer_ref"] == configs["transformer"]
     found = {}
@@ -55,7 +55,7 @@ def shapes():
 
 @pytest.fixture(scope="module")
 def spec(tmp_path_factory, shapes):
-    """The vocabulary is not among the files. One of single bytes, padded to its size, leaves added tokens their ids."""
+    """The vocabulary is not among the files. A byte vocabulary padded to its size keeps the added tokens' ids."""
     folder = tmp_path_factory.mktemp("published-h3")
     for path in PUBLISHED.rglob("*.json"):
         (copy := folder / path.relative_to(PUBLISHED)).parent.mkdir(exist_ok=True)
@@ -88,21 +88,21 @@ def test_every_published_weight_is_loaded_but_those_after_the_fiftieth_layer(loa
 
 
 @pytest.mark.parametrize("name", h3_full_size.CONFIGS)
-def test_shapes_that_the_other_tests_take_for_real_are_the_published_ones(shapes, name):
+def test_full_size_test_configs_have_the_published_shapes(shapes, name):
     assert h3_full_size.shapes(name) == shapes[name]
 
 
-async def test_makers_usual_request_gets_their_size_length_and_schedules(spec):
+async def test_minimax_default_request_gets_the_published_size_length_and_shifts(spec):
     output_spec = (
         await spec.validate(DiffusionParams("A fox", aspect_ratio="9:16", short_edge=768, seconds=10), Limits())
     ).output_spec
     assert (output_spec.width, output_spec.height, output_spec.frames, output_spec.fps) == (768, 1344, 243, 24)
     assert output_spec.sample_rate == published("audio_vae/config.json")["sampling_rate"]
-    assert [each.config.shift for each in spec._parts.schedulers(None, None).values()] == [12, 3]
+    assert [each.config.shift for each in spec._components.make_schedulers(None, None).values()] == [12, 3]
 
 
-def test_makers_tags_are_tokens_and_qwens_control_tokens_are_text(spec):
-    config, encode = published("tokenizer/tokenizer_config.json"), spec._parts.tokenizer.encode
+def test_minimax_tags_are_tokens_and_qwen_control_tokens_are_text(spec):
+    config, encode = published("tokenizer/tokenizer_config.json"), spec._components.tokenizer.encode
     qwens = {token["content"] for token in config["added_tokens_decoder"].values()}
     assert [tag for tag in config["additional_special_tokens"] if tag not in qwens] == list(TAGS)
     first = max(map(int, config["added_tokens_decoder"])) + 1
@@ -110,17 +110,17 @@ def test_makers_tags_are_tokens_and_qwens_control_tokens_are_text(spec):
     assert max(encode(["".join(qwens)])) < ORDINARY_TOKENS
 
 
-def test_prompt_of_the_docs_and_a_picture_are_read_as_the_makers_template_and_tokenizer_spell_them(spec, loaded):
+def test_documented_prompt_with_an_image_is_tokenized_as_by_the_published_template(spec, loaded):
     prompt = re.search(r"```text\n(integrated_multimodal_description:.*?)\n```", PAGE.read_text(), re.DOTALL)[1]
-    tokenizer, text = spec.checkpoint.tokenizer_in("tokenizer/", "Qwen2Tokenizer"), loaded[0]._text
+    tokenizer, text = spec.checkpoint.tokenizer_in("tokenizer/", "Qwen2Tokenizer"), loaded[0]._text_encoder
     content = [{"type": "text", "text": "<Picture 1>: "}, {"type": "image"}, {"type": "text", "text": prompt}]
     template = published("processor/chat_template.json")["chat_template"]
     turn = tokenizer.apply_chat_template([{"role": "user", "content": content}], chat_template=template, tokenize=False)
-    # H3 reads the content of such a turn, without the marks of a chat around it.
-    spelt = turn.removeprefix("<|im_start|>user\n").removesuffix("<|im_end|>\n")
-    expected = tokenizer.encode(spelt.replace("<|image_pad|>", "<|image_pad|>" * 24 * 42), add_special_tokens=False)
+    # H3 reads the content of such a turn, without the chat markers around it.
+    rendered = turn.removeprefix("<|im_start|>user\n").removesuffix("<|im_end|>\n")
+    expected = tokenizer.encode(rendered.replace("<|image_pad|>", "<|image_pad|>" * 24 * 42), add_special_tokens=False)
 
     frame = Keyframe("first", torch.empty(768, 1344, 3, dtype=torch.uint8, device="meta"))
-    order = H3Inputs("fl2va", prompt, 1344, 768, 124, 1, keyframes=[frame])
-    assert text._lay_out(list(spec._parts.presenter.parts(order)))[0].tolist() == expected
+    inputs = H3Inputs("fl2va", prompt, 1344, 768, 124, 1, keyframes=[frame])
+    assert text._tokenize(list(spec._components.processor.segments(inputs)))[0].tolist() == expected
     assert tokenizer.convert_tokens_to_ids("<d>") in expected

@@ -22,30 +22,29 @@ from PIL import Image
 
 from omnirt.config.schema import Limits
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.minimax_h3.references import Preparation
-from omnirt.models.minimax_h3.references_limits import inspect
-from omnirt.models.minimax_h3.request import Canvas
+from omnirt.models.minimax_h3.inputs import CanvasConfig
+from omnirt.models.minimax_h3.references import ReferenceLoader, probe_files
 from omnirt.protocol.diffusion import Attachment
 from tests.support.media_files import Sound, clip, pattern, tones
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-CANVAS = Canvas(64, 64 * 96, 320)
+CANVAS = CanvasConfig(64, 64 * 96, 320)
 NOISE = np.random.default_rng(0).integers(0, 20, (500, 500, 3), np.uint8)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def preparation():
+async def loader():
     async with MediaDecoder(max_children=2, timeout_s=60) as decoder:
-        yield Preparation(decoder, Limits(), CANVAS, 124)
+        yield ReferenceLoader(decoder, Limits(), CANVAS, 124)
 
 
 def grainy(index, size=(322, 256)):
     return pattern(index, size) + NOISE[: size[1], : size[0]]
 
 
-async def sources(preparation, *paths):
-    return await inspect(preparation.decoder, [Attachment(path, path.name) for path in paths], Limits())
+async def sources(loader, *paths):
+    return await probe_files(loader.decoder, [Attachment(path, path.name) for path in paths], Limits())
 
 
 def run(block, **inputs):
@@ -59,7 +58,7 @@ def theirs(*references):
 
 
 async def test_sizes_are_those_of_diffusers():
-    for canvas, width, height in product((Canvas(), CANVAS), range(256, 1024, 7), range(256, 1024, 11)):
+    for canvas, width, height in product((CanvasConfig(), CANVAS), range(256, 1024, 7), range(256, 1024, 11)):
         expected = resolve_canvas_size(width, height, 32, canvas.canvas_short_edge, canvas.canvas_max_pixels)
         assert canvas.video_size(width, height) == expected[::-1]
 
@@ -84,37 +83,37 @@ def slow(*values):
     ],
 )
 async def test_a_video_has_the_pixels_and_samples_that_diffusers_gives_it(
-    preparation, tmp_path, suffix, rate, count, settings
+    loader, tmp_path, suffix, rate, count, settings
 ):
     path = clip(tmp_path / f"a.{suffix}", range(count), rate, draw=grainy, **settings)
-    [ours] = await preparation.references(await sources(preparation, path))
+    [ours] = await loader.load_references(await sources(loader, path))
     [expected] = theirs(MiniMaxH3VideoReference.from_file(path))
     assert np.array_equal(ours.frames, expected.frames)
-    assert torch.equal(ours.sound, expected.audio) if "sound" in settings else ours.sound is None
+    assert torch.equal(ours.audio, expected.audio) if "sound" in settings else ours.audio is None
 
 
-async def test_a_video_that_is_already_at_the_canvas_keeps_its_pixels(preparation, tmp_path):
+async def test_a_video_that_is_already_at_the_canvas_keeps_its_pixels(loader, tmp_path):
     path = clip(tmp_path / "a.mp4", draw=lambda index: grainy(index, (320, 256)))
-    fitting = replace(preparation, canvas=Canvas(256, 256 * 320))
-    [ours] = await fitting.references(await sources(preparation, path))
+    fitting = replace(loader, canvas=CanvasConfig(256, 256 * 320))
+    [ours] = await fitting.load_references(await sources(loader, path))
     assert np.array_equal(ours.frames, MiniMaxH3VideoReference.from_file(path).frames)
 
 
-async def test_images_and_recordings_are_as_diffusers_gives_them(preparation, tmp_path):
+async def test_images_and_recordings_are_as_diffusers_gives_them(loader, tmp_path):
     Image.fromarray(grainy(0, (450, 301))).save(small := tmp_path / "a.jpg")
     Image.fromarray(grainy(1, (401, 500))).save(large := tmp_path / "b.png")
     voice = Sound(tones(6, pitches=(440,)), codec="pcm_s16le").save(tmp_path / "c.wav")
-    *images, sound = await preparation.references(await sources(preparation, small, large, voice))
-    *expected, heard = theirs(
+    *images, sound = await loader.load_references(await sources(loader, small, large, voice))
+    *expected, expected_audio = theirs(
         *map(MiniMaxH3ImageReference.from_file, (small, large)), MiniMaxH3AudioReference.from_file(voice)
     )
     for ours, reference in zip(images, expected, strict=True):
         assert np.array_equal(ours.frames[0], reference.image)
-    assert torch.equal(sound.sound, heard.audio)
+    assert torch.equal(sound.audio, expected_audio.audio)
 
     for first, last in ((small, large), (large, small)):
         state = run(MiniMaxH3ResizeStep(), image=Image.open(first), last_image=Image.open(last))
-        anchored = list(zip(("first", "last"), await sources(preparation, first, last), strict=True))
-        keyframes = await preparation.keyframes(anchored, (state.get("width"), state.get("height")))
+        anchored = list(zip(("first", "last"), await sources(loader, first, last), strict=True))
+        keyframes = await loader.load_keyframes(anchored, (state.get("width"), state.get("height")))
         for ours, keyframe in zip(keyframes, state.get("keyframes"), strict=True):
             assert np.array_equal(ours.pixels, keyframe)

@@ -5,7 +5,6 @@ import random
 import shutil
 from fractions import Fraction
 
-import msgspec
 import numpy as np
 import pillow_heif
 import psutil
@@ -17,17 +16,17 @@ from PIL import ExifTags, Image
 from omnirt.config.schema import MIB, Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.minimax_h3.inputs import H3Inputs
-from omnirt.models.minimax_h3.references import Preparation
-from omnirt.models.minimax_h3.references_limits import inspect
-from omnirt.models.minimax_h3.request import Canvas, review
+from omnirt.models.minimax_h3.inputs import CanvasConfig, H3Inputs
+from omnirt.models.minimax_h3.references import ReferenceLoader, probe_files
+from omnirt.models.minimax_h3.request import validate_request
 from omnirt.protocol import serialization
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
+from omnirt.protocol.stage import from_payload
 from tests.support.media_files import Sound, clip, numbers, pattern, tones
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-CANVAS = Canvas(64, 64 * 128, 128)
+CANVAS = CanvasConfig(64, 64 * 128, 128)
 UPRIGHT = np.asarray(Image.fromarray(pattern(0)).resize((160, 128), Image.Resampling.LANCZOS))
 
 
@@ -54,8 +53,8 @@ def attached(*paths, **last):
 
 
 async def prepare(decoder, *paths, frames=107, overlap=True, **last):
-    sources = await inspect(decoder, attached(*paths, **last), Limits())
-    return await Preparation(decoder, Limits(), CANVAS, frames).references(sources, overlap=overlap)
+    sources = await probe_files(decoder, attached(*paths, **last), Limits())
+    return await ReferenceLoader(decoder, Limits(), CANVAS, frames).load_references(sources, overlap=overlap)
 
 
 def distance(ours, expected):
@@ -79,7 +78,7 @@ def children():
     return {child for child in psutil.Process().children() if child.is_running()}
 
 
-async def test_results_line_up_with_the_request_whether_overlapped_or_not_and_draw_no_random_number(decoder, files):
+async def test_references_keep_their_order_with_or_without_overlap_and_use_no_rng(decoder, files):
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state()
 
@@ -89,11 +88,11 @@ async def test_results_line_up_with_the_request_whether_overlapped_or_not_and_dr
     assert serialization.encode(overlapped) == serialization.encode(serial)
     silent, voice, image, sounding = overlapped
     assert [each.kind for each in overlapped] == ["video", "audio", "image", "video"]
-    assert silent.sound is image.sound is voice.frames is None
+    assert silent.audio is image.audio is voice.frames is None
     assert numbers(silent.frames) == numbers(sounding.frames) == list(range(48))
     assert np.array_equal(image.frames[0], UPRIGHT)
-    assert np.array_equal(voice.sound, tones(3, pitches=(300, 500)))
-    assert np.array_equal(sounding.sound, tones(2))
+    assert np.array_equal(voice.audio, tones(3, pitches=(300, 500)))
+    assert np.array_equal(sounding.audio, tones(2))
 
 
 def see_through(index):
@@ -121,7 +120,7 @@ async def test_a_clip_gives_the_frames_of_a_clean_one_however_it_was_saved(decod
     clean, ours = await prepare(decoder, files["silent"], clip(tmp_path / name, **CLIPS[name]))
     assert numbers(ours.frames) == list(range(48))
     assert distance(ours.frames, clean.frames.numpy()).mean() < 2
-    assert ours.sound is None
+    assert ours.audio is None
 
 
 async def test_a_transparent_clip_is_laid_over_white(decoder, tmp_path):
@@ -147,12 +146,12 @@ async def test_a_varying_rate_shows_each_frame_for_its_time(decoder, tmp_path):
     assert shown.tolist() == expected
 
 
-async def test_a_start_time_moves_pictures_and_sound_alike_and_both_end_with_the_output(decoder, tmp_path):
+async def test_start_time_shifts_frames_and_audio_alike_and_both_are_cut_to_the_output(decoder, tmp_path):
     sweep = np.linspace(-1, 1, 17 * 32_000, dtype=np.float32)[None]
     path = clip(tmp_path / "a.mov", [*range(0, 240, 24), *range(240, 408)], sound=Sound(sweep))
     [ours] = await prepare(decoder, path, start_s=9.5)
     assert numbers(ours.frames) == [9] * 12 + list(range(10, 105))
-    assert np.array_equal(ours.sound, sweep[[0, 0], 304_000:][:, :142_666])
+    assert np.array_equal(ours.audio, sweep[[0, 0], 304_000:][:, :142_666])
 
 
 def surround(stereo):
@@ -172,13 +171,13 @@ SOUNDS = {
 async def test_a_soundtrack_is_stereo_and_in_step_however_it_was_saved(decoder, tmp_path, name):
     sound, expected = SOUNDS[name]
     [ours] = await prepare(decoder, clip(tmp_path / ("a.mkv" if name == "gap" else "a.mov"), sound=sound))
-    assert distance(ours.sound, expected).mean() < 1e-4
+    assert distance(ours.audio, expected).mean() < 1e-4
 
 
-async def test_the_centre_of_loud_surround_is_heard_on_both_sides_unclipped(decoder, tmp_path):
+async def test_loud_surround_centre_is_downmixed_to_both_channels_unclipped(decoder, tmp_path):
     loud = 2.4 * tones(2, pitches=(440, 440, 440, 0, 440, 440))
     [ours] = await prepare(decoder, Sound(loud).save(tmp_path / "a.wav"))
-    assert distance(ours.sound, 2.5 * tones(2, pitches=(440, 440))).max() < 1e-3
+    assert distance(ours.audio, 2.5 * tones(2, pitches=(440, 440))).max() < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -188,32 +187,32 @@ async def test_the_centre_of_loud_surround_is_heard_on_both_sides_unclipped(deco
 async def test_a_recording_of_the_longest_length_is_taken_in_any_format(decoder, tmp_path, suffix, codec):
     path = Sound(tones(15, 16_000, (440,)), 16_000, codec).save(tmp_path / f"a.{suffix}")
     [ours] = await prepare(decoder, path, frames=124)
-    assert ours.sound.shape == (2, 165_333)
-    assert np.abs(np.fft.rfft(ours.sound[1, 32_000:64_000].numpy())).argmax() == 440
+    assert ours.audio.shape == (2, 165_333)
+    assert np.abs(np.fft.rfft(ours.audio[1, 32_000:64_000].numpy())).argmax() == 440
 
 
 async def test_a_length_is_right_where_packets_round_it_or_include_the_delay_of_the_codec(decoder, tmp_path):
     rounded = Sound(tones(2, 44_100), 44_100, "pcm_s16le").save(tmp_path / "a.mka")
     delayed = Sound(tones(15, 8000), 8000, "mp3").save(tmp_path / "a.mp3")
     for path, seconds in ((rounded, 2), (delayed, 15)):
-        [source] = await inspect(decoder, attached(path), Limits())
-        assert source.found.seconds == pytest.approx(seconds, rel=0.005)
+        [source] = await probe_files(decoder, attached(path), Limits())
+        assert source.info.seconds == pytest.approx(seconds, rel=0.005)
 
 
-async def test_a_clip_that_is_sent_as_audio_gives_its_sound(decoder, files):
+async def test_a_clip_that_is_sent_as_audio_gives_its_soundtrack(decoder, files):
     [ours] = await prepare(decoder, files["sounding"], kind="audio")
     assert (ours.kind, ours.frames) == ("audio", None)
-    assert np.array_equal(ours.sound, tones(2))
+    assert np.array_equal(ours.audio, tones(2))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "heic", "avif"])
-async def test_a_picture_that_was_stored_on_its_side_is_upright(decoder, tmp_path, suffix):
+async def test_an_image_that_was_stored_on_its_side_is_upright(decoder, tmp_path, suffix):
     pillow_heif.register_heif_opener()
     [ours] = await prepare(decoder, still(tmp_path / f"a.{suffix}", np.rot90(pattern(0)), 6))
     assert distance(ours.frames[0], UPRIGHT).mean() < 2
 
 
-async def test_deep_and_transparent_pictures_look_as_in_a_viewer(decoder, tmp_path):
+async def test_16_bit_and_transparent_images_look_as_in_a_viewer(decoder, tmp_path):
     grey = still(tmp_path / "grey.png", np.full((256, 256), 257 * 90, np.uint16))
     deep, clear = await prepare(decoder, grey, still(tmp_path / "clear.png", see_through(0)))
     assert deep.frames.unique().tolist() == [90]
@@ -252,7 +251,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 async def test_a_refusal_names_the_reference_and_the_limit(decoder, files, tmp_path, message):
     with pytest.raises(InvalidRequestError, match=f"^file 1: the {message}"):
-        await inspect(decoder, attached(files["image"], REFUSED[message](tmp_path)), Limits())
+        await probe_files(decoder, attached(files["image"], REFUSED[message](tmp_path)), Limits())
 
 
 @pytest.mark.parametrize(
@@ -273,17 +272,17 @@ async def test_a_refusal_names_the_reference_and_the_limit(decoder, files, tmp_p
 )
 async def test_counts_kinds_and_start_times_are_checked(decoder, files, names, last, message):
     with pytest.raises(InvalidRequestError, match=message):
-        await inspect(decoder, attached(*map(files.get, names.split()), **last), Limits())
+        await probe_files(decoder, attached(*map(files.get, names.split()), **last), Limits())
 
 
 async def test_the_longest_output_is_a_valid_reference_and_leaves_room_for_no_other(decoder, files, tmp_path):
     longest = clip(tmp_path / "a.mkv", [0, 1, 361])
     with pytest.raises(InvalidRequestError, match=r"file 2: .* last 17\.08 s, and the limit is 15 s in all"):
-        await inspect(decoder, attached(longest, files["voice"], files["silent"]), Limits())
+        await probe_files(decoder, attached(longest, files["voice"], files["silent"]), Limits())
 
 
 def joined(folder, size):
-    """A stream whose pictures change size after two seconds, which its header does not tell."""
+    """A stream whose frames change size after two seconds, which its header does not show."""
     first = clip(folder / "a.ts", range(10, 58))
     second = clip(folder / "b.ts", range(58, 64), draw=lambda index: pattern(index, size))
     return written(folder / "joined", first.read_bytes() + second.read_bytes())
@@ -299,68 +298,70 @@ async def test_a_clip_that_changes_shape_gets_bars_and_one_that_outgrows_the_lim
 
 
 async def test_a_recording_is_measured_again_as_it_is_decoded(decoder, files, tmp_path):
-    sources = await inspect(decoder, attached(shutil.copyfile(files["voice"], tmp_path / "a.wav")), Limits())
+    sources = await probe_files(decoder, attached(shutil.copyfile(files["voice"], tmp_path / "a.wav")), Limits())
     Sound(tones(60)).save(tmp_path / "a.wav")
     with pytest.raises(InvalidRequestError, match="file 0: the audio lasts longer than the limit of 15 s"):
-        await Preparation(decoder, Limits(), CANVAS, 107).references(sources)
+        await ReferenceLoader(decoder, Limits(), CANVAS, 107).load_references(sources)
 
 
-async def test_a_picture_that_was_cut_off_is_refused(decoder, tmp_path):
+async def test_a_truncated_image_is_rejected(decoder, tmp_path):
     Image.fromarray(pattern(0)).save(file := io.BytesIO(), "JPEG")
     with pytest.raises(InvalidRequestError, match=r"file 0: .* truncated"):
         await prepare(decoder, written(tmp_path / "a", file.getvalue()[:-300]))
 
 
 async def accept(paths, limits=Limits(), **fields):  # noqa: B008
-    return await review(DiffusionParams("a fox", attachments=attached(*paths), **fields), limits, CANVAS, None)
+    return await validate_request(
+        DiffusionParams("a fox", attachments=attached(*paths), **fields), limits, CANVAS, None
+    )
 
 
-async def test_keyframes_reach_the_painter_and_no_process_stays(files):
+async def test_keyframes_reach_the_pipeline_and_no_process_is_left(files):
     before = children()
-    commission = await accept([files["image"]] * 2, aspect_ratio="2:1")
-    sent = serialization.Decoder(dict).decode(serialization.encode(await commission.prepare_inputs()))
+    validated = await accept([files["image"]] * 2, aspect_ratio="2:1")
+    sent = serialization.Decoder(dict).decode(serialization.encode(await validated.prepare_inputs()))
     assert children() == before
-    first, last = msgspec.convert(sent, H3Inputs).keyframes
+    first, last = from_payload(sent, H3Inputs).keyframes
     assert (first.anchor, last.anchor) == ("first", "last")
     assert first.pixels.shape == last.pixels.shape == (64, 128, 3)
     assert [int((frame.pixels[:, 8, 0] > 110).sum()) for frame in (first, last)] == [21, 15]  # stretched; cropped
 
 
-def stick(path):
-    """Whoever opens the file from now on waits for ever."""
+def make_blocking(path):
+    """Replace the file with a pipe, so that opening it blocks for ever."""
     path.unlink()
     os.mkfifo(path)
 
 
 async def test_a_bad_soundtrack_ends_the_work_under_way_and_drops_the_rest(files, tmp_path, monkeypatch):
     stuck = shutil.copyfile(files["silent"], tmp_path / "a")
-    before, commission = children(), await accept([stuck, files["damaged"], files["image"], files["voice"]])
-    stick(stuck)
-    begun, decode = [], MediaDecoder._decode
+    before, validated = children(), await accept([stuck, files["damaged"], files["image"], files["voice"]])
+    make_blocking(stuck)
+    started, decode = [], MediaDecoder._decode
     monkeypatch.setattr(
-        MediaDecoder, "_decode", lambda *job, **more: begun.append(os.fsdecode(job[2].path)) or decode(*job, **more)
+        MediaDecoder, "_decode", lambda *job, **more: started.append(os.fsdecode(job[2].path)) or decode(*job, **more)
     )
-    # The pictures' lane never gets past its first file, so this also shows that the sound does not wait for it.
+    # The video task never gets past its first file, so this also shows that the audio task does not wait for it.
     with pytest.raises(InvalidRequestError, match="file 1: its soundtrack cannot be used: the audio is damaged"):
-        await commission.prepare_inputs()
-    assert begun == [str(stuck), str(files["damaged"])]
+        await validated.prepare_inputs()
+    assert started == [str(stuck), str(files["damaged"])]
     assert children() == before
 
 
 async def test_a_stuck_decoder_is_killed_at_the_deadline_or_on_a_cancel(files, tmp_path):
     stuck, limits = shutil.copyfile(files["silent"], tmp_path / "a"), Limits()
-    before, commission = children(), await accept([stuck], limits)
-    stick(stuck)
-    ordering = asyncio.create_task(commission.prepare_inputs())
-    with await asyncio.to_thread(stuck.open, "wb"):  # It opens once the child has begun to read.
+    before, validated = children(), await accept([stuck], limits)
+    make_blocking(stuck)
+    preparing = asyncio.create_task(validated.prepare_inputs())
+    with await asyncio.to_thread(stuck.open, "wb"):  # It opens once the child has started to read.
         assert len(children() - before) == 1
-        while not ordering.done():  # A server cancels again at every await.
-            ordering.cancel()
+        while not preparing.done():  # A server cancels again at every await.
+            preparing.cancel()
             await asyncio.sleep(0)
-        assert ordering.cancelled()
+        assert preparing.cancelled()
         assert children() == before
     assert limits.reference_timeout_s == 120
-    commission.limits = Limits(reference_timeout_s=0.2)
+    validated.limits = Limits(reference_timeout_s=0.2)
     with pytest.raises(InvalidRequestError, match=r"file 0: decoding took longer than the limit of 0\.2 s"):
-        await commission.prepare_inputs()
+        await validated.prepare_inputs()
     assert children() == before

@@ -1,35 +1,35 @@
 import functools
 
-import msgspec
 import pytest
 
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.protocol import Probed
 from omnirt.models.minimax_h3 import request
-from omnirt.models.minimax_h3.inputs import H3Inputs
-from omnirt.models.minimax_h3.references_limits import Source
-from omnirt.models.minimax_h3.request import Canvas, review
+from omnirt.models.minimax_h3.inputs import CanvasConfig, H3Inputs
+from omnirt.models.minimax_h3.references import ProbedFile
+from omnirt.models.minimax_h3.request import validate_request
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, OutputSpec
+from omnirt.protocol.stage import from_payload
 
 
-async def accept(canvas=Canvas(), loaded=None, **fields):  # noqa: B008
-    return await review(DiffusionParams(**{"prompt": "a fox"} | fields), Limits(), canvas, loaded)
+async def accept(canvas=CanvasConfig(), loaded=None, **fields):  # noqa: B008
+    return await validate_request(DiffusionParams(**{"prompt": "a fox"} | fields), Limits(), canvas, loaded)
 
 
-async def test_a_prompt_alone_gives_five_wide_seconds_with_sound():
-    commission = await accept()
-    assert commission.output_spec == OutputSpec(1344, 768, 50, 124, 24, 32_000)
-    order = msgspec.convert(await commission.prepare_inputs(), H3Inputs)
-    assert (order.task, order.prompt, order.width, order.height, order.frames) == ("t2va", "a fox", 1344, 768, 124)
+async def test_defaults_are_five_seconds_of_16_9_video_with_audio():
+    validated = await accept()
+    assert validated.output_spec == OutputSpec(1344, 768, 50, 124, 24, 32_000)
+    inputs = from_payload(await validated.prepare_inputs(), H3Inputs)
+    assert (inputs.task, inputs.prompt, inputs.width, inputs.height, inputs.frames) == ("t2va", "a fox", 1344, 768, 124)
 
 
-async def test_settings_reach_the_order():
+async def test_parameters_reach_the_pipeline_inputs():
     fields = {"flow_shift": 7.0, "audio_flow_shift": 2.0, "step_cache": True}
     neutral = {"negative_prompt": "", "guidance_scale": 1.0, "fps": 24.0, "short_edge": 768}
-    commission = await accept(num_inference_steps=3, generate_sound=False, **fields, **neutral)
-    assert (await commission.prepare_inputs()).items() >= (fields | {"steps": 3, "sound": False}).items()
-    assert (commission.output_spec.steps, commission.output_spec.sample_rate) == (3, 0)
+    validated = await accept(num_inference_steps=3, generate_sound=False, **fields, **neutral)
+    assert (await validated.prepare_inputs()).items() >= (fields | {"steps": 3, "with_audio": False}).items()
+    assert (validated.output_spec.steps, validated.output_spec.sample_rate) == (3, 0)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,11 @@ async def test_settings_reach_the_order():
         ({"aspect_ratio": "3:4"}, (768, 1024)),
         ({"aspect_ratio": "9:16", "short_edge": 768}, (768, 1344)),
         ({"aspect_ratio": "4:3", "short_edge": 480}, (640, 480)),
-        ({"aspect_ratio": "1:1", "short_edge": 768, "canvas": Canvas(64, 64 * 96, 64)}, (64, 64)),
-        ({"width": 720, "height": 1280, "canvas": Canvas(64, 64 * 96, 64)}, (64, 96)),
+        ({"aspect_ratio": "1:1", "short_edge": 768, "canvas": CanvasConfig(64, 64 * 96, 64)}, (64, 64)),
+        ({"width": 720, "height": 1280, "canvas": CanvasConfig(64, 64 * 96, 64)}, (64, 96)),
     ],
 )
-async def test_the_outline_tells_the_size_that_will_be_made(fields, size):
+async def test_output_spec_has_the_resolved_size(fields, size):
     output_spec = (await accept(**fields)).output_spec
     assert (output_spec.width, output_spec.height) == size
 
@@ -106,7 +106,7 @@ async def test_a_length_is_rounded_up_to_whole_clips(fields, frames):
         ({"loaded": "ref2va"}, "task"),
     ],
 )
-async def test_what_the_model_cannot_do_is_refused_by_name(fields, param):
+async def test_invalid_parameter_is_rejected_by_name(fields, param):
     with pytest.raises(InvalidRequestError) as caught:
         await accept(**fields)
     assert caught.value.param == param
@@ -114,12 +114,12 @@ async def test_what_the_model_cannot_do_is_refused_by_name(fields, param):
 
 @pytest.fixture
 def attach(monkeypatch):
-    """Requests whose files are not opened: each is of the kind that it states."""
+    """Makes requests whose files are not opened: each has the kind that it declares."""
 
-    async def inspect(decoder, attachments, limits):
-        return [Source(each, Probed(each.kind, 300, 400)) for each in attachments]
+    async def probe_files(decoder, attachments, limits):
+        return [ProbedFile(each, Probed(each.kind, 300, 400)) for each in attachments]
 
-    monkeypatch.setattr(request, "inspect", inspect)
+    monkeypatch.setattr(request, "probe_files", probe_files)
     file = functools.partial(Attachment, None)
     return lambda kinds, **fields: accept(
         attachments=[file(f"file {index}", kind) for index, kind in enumerate(kinds.split())], **fields
@@ -141,9 +141,9 @@ def attach(monkeypatch):
     ],
 )
 async def test_the_task_follows_from_the_files(attach, kinds, fields, task, anchors, size):
-    commission = await attach(kinds, **fields)
-    assert (commission.bare.task, commission.anchors) == (task, anchors)
-    assert (commission.output_spec.width, commission.output_spec.height) == size
+    validated = await attach(kinds, **fields)
+    assert (validated.inputs.task, validated.anchors) == (task, anchors)
+    assert (validated.output_spec.width, validated.output_spec.height) == size
 
 
 @pytest.mark.parametrize(

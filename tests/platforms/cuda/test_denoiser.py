@@ -6,7 +6,7 @@ from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 @pytest.mark.slow
 @torch.inference_mode()
-def test_an_offloaded_dit_computes_what_diffusers_does_and_no_bit_differs_from_a_resident_ones(platform, tmp_path):
+def test_offloaded_dit_matches_diffusers_and_equals_a_resident_one(platform, tmp_path):
     dit = write_dit("h3", tmp_path)
     inputs = uploaded(dit.inputs(), platform)
     resident, offloaded = (dit.denoiser(offload=offload, platform=platform)(**inputs) for offload in (False, True))

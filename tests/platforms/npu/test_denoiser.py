@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from omnirt.models.common.diffusion.step_cache import StepCache
+from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.testing.emulation import npu
 from omnirt.testing.ranks import on_mesh
@@ -10,11 +10,11 @@ from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["h3", "flux", "wan"])
-def test_a_split_and_offloaded_dit_with_a_step_cache_computes_what_diffusers_does(name, platform, tmp_path):
+def test_parallel_offloaded_cached_dit_matches_diffusers(name, platform, tmp_path):
     dit = write_dit(name, tmp_path)
 
     def work(mesh):
-        denoiser, cache = dit.denoiser(mesh, offload=True, platform=platform), StepCache(warm_up=1)
+        denoiser, cache = dit.denoiser(mesh, offload=True, platform=platform), FirstBlockCache(warmup_steps=1)
         for _ in range(2):
             with denoiser.step(cache):
                 output = denoiser(**uploaded(dit.inputs(), platform))

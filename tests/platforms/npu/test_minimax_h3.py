@@ -10,20 +10,20 @@ pytest.importorskip("diffusers")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
-def test_ranks_make_of_references_what_diffusers_does_on_the_cpu(platform, tmp_path, dtype):
+def test_parallel_ref2va_matches_diffusers_on_the_cpu(platform, tmp_path, dtype):
     from tests.support.diffusion import h3_reference as h3
 
-    folder, order = write_minimax_h3(tmp_path), h3.reference_order(width=64, height=32)
+    folder, inputs = write_minimax_h3(tmp_path), h3.reference_inputs(width=64, height=32)
     diffusion_config = DiffusionConfig(
         ParallelConfig(ulysses=2, text=2, vae=2), offload=True, precompute=True, task="ref2va"
     )
 
     def work(mesh):
-        return h3.ours(h3.painter(folder, diffusion_config, mesh, platform, dtype), order)
+        return h3.run_omnirt(h3.load(folder, diffusion_config, mesh, platform, dtype), inputs)
 
-    made, other = on_mesh(diffusion_config.parallel_config, work)
-    expected, within = h3.theirs(folder, order), {torch.bfloat16: 0.01, torch.float32: 1e-5}[dtype]
-    assert torch.equal(made.video, other.video)
-    for name in ("video", "audio", "sound"):
-        assert (getattr(made, name) - getattr(expected, name)).abs().mean() < within, name
-    assert (made.frames - expected.frames).abs().mean() < 0.3 + 100 * within
+    result, other = on_mesh(diffusion_config.parallel_config, work)
+    expected, within = h3.run_diffusers(folder, inputs), {torch.bfloat16: 0.01, torch.float32: 1e-5}[dtype]
+    assert torch.equal(result.video, other.video)
+    for name in ("video", "audio", "waveform"):
+        assert (getattr(result, name) - getattr(expected, name)).abs().mean() < within, name
+    assert (result.frames - expected.frames).abs().mean() < 0.3 + 100 * within

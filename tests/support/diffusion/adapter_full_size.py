@@ -2,7 +2,7 @@
 
 import json
 
-from omnirt.models.diffusers_adapter.families import FAMILIES
+from omnirt.models.diffusers_adapter.architectures import ARCHITECTURES
 
 _T5 = {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24, "tie_word_embeddings": False}
 _T5 |= {"feed_forward_proj": "gated-gelu"}
@@ -25,7 +25,7 @@ _5B_VAE = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual":
 _5B_VAE |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 _5B_VAE |= {"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
 
-# The pipeline's class, what else model_index.json says, and where each part differs from its class's defaults.
+# The pipeline's class, the rest of model_index.json, and how each component differs from its class's defaults.
 REAL = {
     "Qwen-Image": (
         "QwenImagePipeline",
@@ -43,12 +43,12 @@ REAL = {
 
 def write_real(name, folder):
     pipeline, index, parts = REAL[name]
-    family = FAMILIES[pipeline]
-    index = {"_class_name": pipeline, "scheduler": ["diffusers", family.schedulers[0]], **index}
+    arch = ARCHITECTURES[pipeline]
+    index = {"_class_name": pipeline, "scheduler": ["diffusers", arch.schedulers[0]], **index}
     files = {"scheduler/scheduler_config.json": {}}
-    encoders = {reader.encoder: reader.kind for reader in family.readers}
+    encoders = {encoder.subfolder: encoder.class_name for encoder in arch.text_encoders}
     for part, config in parts.items():
-        kind = encoders.get(part) or (family.vae if part == "vae" else family.denoiser)
+        kind = encoders.get(part) or (arch.vae_class if part == "vae" else arch.dit_class)
         index[part] = ["transformers" if part in encoders else "diffusers", kind]
         files[f"{part}/config.json"] = config if part in encoders else {"_class_name": kind, **config}
     for path, content in (files | {"model_index.json": index}).items():

@@ -8,7 +8,7 @@ import torch
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.diffusion.component import Component
 from omnirt.models.common.diffusion.denoiser import Denoiser
-from omnirt.models.common.diffusion.step_cache import StepCache
+from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import Mesh
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
@@ -38,34 +38,40 @@ class Dit:
     original: torch.nn.Module
 
     def component(self):
-        return Component(Checkpoint(str(self.folder)), self.name, plan=WAN_PLAN if self.name == "wan" else None)
+        return Component(Checkpoint(str(self.folder)), self.name, tp_plan=WAN_PLAN if self.name == "wan" else None)
 
-    def denoiser(self, mesh=None, dtype=torch.float32, offload=False, platform=None, left_out=()):
-        studio = LoadContext(platform or CpuPlatform(), dtype, DiffusionConfig(offload=offload), mesh or Mesh())
-        return Denoiser(self.component(), studio, left_out)
+    def denoiser(self, mesh=None, dtype=torch.float32, offload=False, platform=None, precomputed=()):
+        context = LoadContext(platform or CpuPlatform(), dtype, DiffusionConfig(offload=offload), mesh or Mesh())
+        return Denoiser(self.component(), context, precomputed)
 
     def inputs(self, time=0.5, text=5, batch=1, seed=0, dtype=torch.float32):
         generator = torch.Generator().manual_seed(seed)
 
-        def drawn(*shape):
+        def randn(*shape):
             return torch.randn(shape, generator=generator).to(dtype)
 
-        given = {"encoder_hidden_states": drawn(batch, text, 24), "timestep": torch.full([batch], time)}
-        given |= {"hidden_states": drawn(batch, 15, 16), "return_dict": False}
+        inputs = {"encoder_hidden_states": randn(batch, text, 24), "timestep": torch.full([batch], time)}
+        inputs |= {"hidden_states": randn(batch, 15, 16), "return_dict": False}
         if self.name == "wan":
-            return given | {"hidden_states": drawn(batch, 4, 3, 6, 2)}
+            return inputs | {"hidden_states": randn(batch, 4, 3, 6, 2)}
         if self.name == "qwen":
-            return given | {"img_shapes": [[(1, 3, 5)]] * batch}
+            return inputs | {"img_shapes": [[(1, 3, 5)]] * batch}
         if self.name == "flux":
-            return given | {"pooled_projections": drawn(batch, 8), "img_ids": drawn(15, 3), "txt_ids": drawn(text, 3)}
-        rows, tags = torch.arange(text + 18), torch.tensor([1] * text + [2] * 3 + [0] * 15)
-        given |= dict(zip(["text_indices", "audio_indices", "video_indices"], rows.split([text, 3, 15]), strict=True))
-        given |= {"audio_hidden_states": drawn(batch, 3, 8), "position_ids": drawn(len(rows), 3), "token_tags": tags}
-        return given | {"timestep": torch.tensor([time, time / 2]), "timestep_indices": tags // 2}
+            return inputs | {"pooled_projections": randn(batch, 8), "img_ids": randn(15, 3), "txt_ids": randn(text, 3)}
+        positions, tags = torch.arange(text + 18), torch.tensor([1] * text + [2] * 3 + [0] * 15)
+        inputs |= dict(
+            zip(["text_indices", "audio_indices", "video_indices"], positions.split([text, 3, 15]), strict=True)
+        )
+        inputs |= {
+            "audio_hidden_states": randn(batch, 3, 8),
+            "position_ids": randn(len(positions), 3),
+            "token_tags": tags,
+        }
+        return inputs | {"timestep": torch.tensor([time, time / 2]), "timestep_indices": tags // 2}
 
 
 def twice_with_cache(dit, inputs, mesh):
-    denoiser, cache = dit.denoiser(mesh, offload=True), StepCache(warm_up=1)
+    denoiser, cache = dit.denoiser(mesh, offload=True), FirstBlockCache(warmup_steps=1)
     for _ in range(2):
         with denoiser.step(cache):
             output = denoiser(**inputs)

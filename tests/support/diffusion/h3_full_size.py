@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 
-from omnirt.models.minimax_h3.tiny import build, write_description
+from omnirt.models.common.diffusion.tiny import build_component
+from omnirt.models.minimax_h3.tiny import CLASSES, write_metadata
 from tests.support.sparse_checkpoints import write_hollow_safetensors
 
 # Qwen3-VL-32B. The defaults of diffusers' classes are the other components' real shapes.
@@ -26,34 +27,38 @@ AUDIO_VAE = {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32}
 CONFIGS = {"transformer": {}, "transformer_ref": {}, "vae": {}, "audio_vae": AUDIO_VAE, "text_encoder": TEXT_ENCODER}
 
 
+def build(name, config):
+    return build_component(".".join(CLASSES[name]), config)
+
+
 @cache
-def blank(name):
+def meta_module(name):
     if name == "transformer_ref":
-        return blank("transformer")
+        return meta_module("transformer")
     with torch.device("meta"):
         return build(name, CONFIGS[name])
 
 
 def write_real_h3(folder):
-    """Its configs alone, which is all that a plan reads."""
+    """Write only the configs, which are all that a memory plan reads."""
     for name in CONFIGS:
-        module = blank(name)
+        module = meta_module(name)
         if name == "text_encoder":
             config = module.config.to_dict() | {"architectures": [type(module).__name__]}
         else:
             config = json.loads(module.to_json_string())
         (folder / name).mkdir(parents=True)
         (folder / name / "config.json").write_text(json.dumps(config))
-    write_description(folder, {}, image_pixels=(2**16, 2**24), video_pixels=(2**12, 3 * 2**23))
+    write_metadata(folder, {}, image_pixels=(2**16, 2**24), video_pixels=(2**12, 3 * 2**23))
     return folder
 
 
 def shapes(name):
-    return {key: list(weight.shape) for key, weight in blank(name).state_dict().items()}
+    return {key: list(weight.shape) for key, weight in meta_module(name).state_dict().items()}
 
 
 def write_hollow_weights(folder):
-    """In many files, since one of 66 GB could not be mapped."""
+    """Write sparse weights in many shards, since one file of 66 GB could not be mapped."""
     for name in CONFIGS:
         stem, own = "model" if name == "text_encoder" else "diffusion_pytorch_model", shapes(name)
         files = {key: f"{stem}-{index // 40}.safetensors" for index, key in enumerate(own)}

@@ -1,4 +1,4 @@
-"""MiniMax-H3 as diffusers' own pipeline runs it in one process, orders to try, and our painter's answers to them."""
+"""Sample MiniMax-H3 inputs, and ways to run them through our pipeline and through diffusers' own."""
 
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoP
 
 from omnirt.device.platform import VaeTile
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.minimax_h3.inputs import H3Inputs, Keyframe, Reference
+from omnirt.models.minimax_h3.inputs import H3Inputs, H3Reference, Keyframe
 from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.parallel.mesh import Mesh
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
@@ -29,18 +29,18 @@ from omnirt.protocol.stage import Frames, Soundtrack
 SEED = 7
 
 
-class Made(NamedTuple):
+class Generation(NamedTuple):
     video: torch.Tensor  # latents
-    audio: torch.Tensor
+    audio: torch.Tensor  # latents
     frames: torch.Tensor | None  # [frames, height, width, 3], from 0 to 255
-    sound: torch.Tensor | None
+    waveform: torch.Tensor | None
 
 
 class SmallTiles(CpuPlatform):
     vae_tile = VaeTile(64, 16)
 
 
-def pictures(count, width, height, seed=0):
+def images(count, width, height, seed=0):
     coarse = torch.rand(count, 3, height // 8, width // 8, generator=torch.Generator().manual_seed(seed))
     return (F.interpolate(coarse, (height, width), mode="bilinear") * 255).byte().permute(0, 2, 3, 1).contiguous()
 
@@ -49,21 +49,21 @@ def noise(samples, seed=0):
     return torch.rand(2, samples, generator=torch.Generator().manual_seed(seed)) - 0.5
 
 
-def text_order(prompt="a robot dancing", width=64, height=32, frames=107, steps=3, **more):
+def text_inputs(prompt="a robot dancing", width=64, height=32, frames=107, steps=3, **more):
     return H3Inputs("t2va", prompt, width, height, frames, steps, **more)
 
 
-def keyframe_order(anchors=("first", "last"), width=64, height=32, seed=0, prompt="it turns", frames=107):
-    stills = pictures(len(anchors), width, height, seed)
-    return H3Inputs("fl2va", prompt, width, height, frames, 2, keyframes=list(map(Keyframe, anchors, stills)))
+def keyframe_inputs(anchors=("first", "last"), width=64, height=32, seed=0, prompt="it turns", frames=107):
+    keyframes = images(len(anchors), width, height, seed)
+    return H3Inputs("fl2va", prompt, width, height, frames, 2, keyframes=list(map(Keyframe, anchors, keyframes)))
 
 
-def reference_order(width=96, height=96, frames=39):
-    """Its clip has an odd number of looks, is shrunk for the text encoder, and is cut to 17n + 5 frames."""
+def reference_inputs(width=96, height=96, frames=39):
+    """Its video has an odd number of sampled frames, is shrunk for the text encoder, and is cut to 17n + 5 frames."""
     references = [
-        Reference("video", pictures(30, 96, 96), noise(20_001, 1)),
-        Reference("image", pictures(1, 96, 64, 2)),
-        Reference("audio", sound=noise(8_000, 3)),
+        H3Reference("video", images(30, 96, 96), noise(20_001, 1)),
+        H3Reference("image", images(1, 96, 64, 2)),
+        H3Reference("audio", audio=noise(8_000, 3)),
     ]
     return H3Inputs("ref2va", "as <Picture 1> does", width, height, frames, 2, references=references)
 
@@ -73,7 +73,7 @@ class _Pipeline(MiniMaxH3ModularPipeline):
 
 
 def _bicubic(frames, size):
-    """What torchvision's resize comes to."""
+    """Equivalent to torchvision's resize."""
     return F.interpolate(torch.tensor(frames), size, mode="bicubic", antialias=True)
 
 
@@ -83,7 +83,7 @@ class _ImageProcessor(Qwen2VLImageProcessorPil):
 
 
 class _Processor:
-    """transformers' own cannot be built without torchvision."""
+    """Replaces transformers' processor, which cannot be built without torchvision."""
 
     temporal_patch_size = 2
 
@@ -108,7 +108,7 @@ class _Processor:
 
 
 @cache
-def pipeline(folder):
+def diffusers_pipeline(folder):
     loaded = _Pipeline(pretrained_model_name_or_path=str(folder))
     loaded.load_components(["text_encoder", "tokenizer", "scheduler", "audio_scheduler"])
     loaded.update_components(processor=_Processor(folder))
@@ -124,44 +124,44 @@ def _their_reference(reference):
     if reference.kind == "image":
         return MiniMaxH3ImageReference(Image.fromarray(reference.frames[0].numpy()))
     if reference.kind == "video":
-        return MiniMaxH3VideoReference(reference.frames.numpy(), audio=reference.sound)
-    return MiniMaxH3AudioReference(reference.sound)
+        return MiniMaxH3VideoReference(reference.frames.numpy(), audio=reference.audio)
+    return MiniMaxH3AudioReference(reference.audio)
 
 
-def theirs(folder, order, tile=(256, 64)):
-    loaded, (size, overlap) = pipeline(folder), tile
+def run_diffusers(folder, inputs, tile=(256, 64)):
+    loaded, (size, overlap) = diffusers_pipeline(folder), tile
     loaded.vae.enable_tiling(size, size, overlap, overlap)
-    loaded.scheduler.set_shift(order.flow_shift or 12.0)
-    loaded.audio_scheduler.set_shift(order.audio_flow_shift or 3.0)
+    loaded.scheduler.set_shift(inputs.flow_shift or 12.0)
+    loaded.audio_scheduler.set_shift(inputs.audio_flow_shift or 3.0)
     names = {"first": "image", "last": "last_image"}
-    media = {names[keyframe.anchor]: Image.fromarray(keyframe.pixels.numpy()) for keyframe in order.keyframes}
-    if order.references:
-        media["references"] = [_their_reference(reference) for reference in order.references]
+    media = {names[keyframe.anchor]: Image.fromarray(keyframe.pixels.numpy()) for keyframe in inputs.keyframes}
+    if inputs.references:
+        media["references"] = [_their_reference(reference) for reference in inputs.references]
     state = loaded(
-        prompt=order.prompt,
-        width=order.width,
-        height=order.height,
-        num_frames=order.frames,
-        num_inference_steps=order.steps + 1,  # It counts the last noise level, which has no forward.
+        prompt=inputs.prompt,
+        width=inputs.width,
+        height=inputs.height,
+        num_frames=inputs.frames,
+        num_inference_steps=inputs.steps + 1,  # diffusers counts the final timestep, which has no forward pass.
         generator=torch.Generator().manual_seed(SEED),
         output_type="pt",
         **media,
     )
-    return Made(state.latents, state.audio_latents, state.videos[0].permute(0, 2, 3, 1) * 255, state.audio[0])
+    return Generation(state.latents, state.audio_latents, state.videos[0].permute(0, 2, 3, 1) * 255, state.audio[0])
 
 
-def painter(folder, diffusion_config=None, mesh=None, platform=None, dtype=torch.float32):
+def load(folder, diffusion_config=None, mesh=None, platform=None, dtype=torch.float32):
     spec = MiniMaxH3Spec(Checkpoint(str(folder))).configured(diffusion_config or DiffusionConfig())
     return spec.load_pipeline(LoadContext(platform or CpuPlatform(), dtype, spec.diffusion_config, mesh or Mesh()))
 
 
-def finish(strokes):
-    """All that a generator yields, and what it returns."""
+def finish(steps):
+    """Run a step generator to its end, and return its items and its return value."""
     items = []
     while True:
         try:
             with torch.inference_mode():
-                items += next(strokes)
+                items += next(steps)
         except StopIteration as end:
             return items, end.value
 
@@ -172,18 +172,18 @@ def media(items):
     return torch.cat(frames) if frames else None, torch.cat(sounds) if sounds else None
 
 
-def ours(loaded, order):
-    _, latents = finish(loaded.denoise(order, SEED))
-    return Made(*latents, *media(finish(loaded.develop(order, latents))[0]))
+def run_omnirt(loaded, inputs):
+    _, latents = finish(loaded.denoise(inputs, SEED))
+    return Generation(*latents, *media(finish(loaded.decode(inputs, latents))[0]))
 
 
-def on_rank(folder, diffusion_config, orders, mesh, platform=CpuPlatform):
-    loaded = painter(folder, diffusion_config, mesh, platform())
-    return [ours(loaded, order) for order in orders]
+def on_rank(folder, diffusion_config, requests, mesh, platform=CpuPlatform):
+    loaded = load(folder, diffusion_config, mesh, platform())
+    return [run_omnirt(loaded, inputs) for inputs in requests]
 
 
-def assert_same(made, expected, within=1e-5):
-    for name in ("video", "audio", "sound"):
-        torch.testing.assert_close(getattr(made, name), getattr(expected, name), rtol=0, atol=within)
+def assert_same(result, expected, within=1e-5):
+    for name in ("video", "audio", "waveform"):
+        torch.testing.assert_close(getattr(result, name), getattr(expected, name), rtol=0, atol=within)
     # Ours are rounded to bytes.
-    torch.testing.assert_close(made.frames.float(), expected.frames.float(), rtol=0, atol=0.5 + 255 * within)
+    torch.testing.assert_close(result.frames.float(), expected.frames.float(), rtol=0, atol=0.5 + 255 * within)

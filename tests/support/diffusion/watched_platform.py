@@ -1,4 +1,4 @@
-"""A platform that a test can watch and upset from outside, through files named for a rank's process."""
+"""A platform that a test observes and injects faults into, through files named after each rank's process id."""
 
 import os
 import sys
@@ -16,23 +16,23 @@ class Watched(CpuPlatform):
     name = "watched"
 
     def confinement(self, *devices):
-        if Path(os.environ[FOLDER], "inattentive").exists():  # The server then looks at its workers less often.
+        if Path(os.environ[FOLDER], "inattentive").exists():  # The server then checks its workers less often.
             sys.modules["omnirt.engine.workers.supervisor"]._TICK_S = 4
         return super().confinement(*devices)
 
-    def _obey(self, order):
+    def _inject_faults(self, fault):
         folder, process = Path(os.environ[FOLDER]), os.getpid()
         with (folder / f"calls-{process}").open("ab") as calls:
             calls.write(b".")
         while (folder / "hold").exists():
             time.sleep(0.01)
-        if (folder / f"{order}-{process}").exists():
+        if (folder / f"{fault}-{process}").exists():
             raise torch.OutOfMemoryError("no room")
 
     def dense_attention(self, *operands):
-        self._obey("raise")
+        self._inject_faults("raise")
         return super().dense_attention(*operands)
 
     def dense_attention_with_lse(self, *operands):
-        self._obey("raise-ring")
+        self._inject_faults("raise-ring")
         return super().dense_attention_with_lse(*operands)

@@ -1,4 +1,4 @@
-"""A module of diffusers or transformers in a checkpoint's subfolder: its sizes without its weights, and its loading."""
+"""Sizing and loading a pipeline component: a diffusers or transformers model in a subfolder of a checkpoint."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -15,19 +15,17 @@ from torch.overrides import TorchFunctionMode
 from omnirt.errors import ConfigError, first_line
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import StoredWeights
-from omnirt.models.common.diffusion import declared, splitting
-from omnirt.models.common.diffusion.modules import Forward, ancestors, around, matching
-from omnirt.models.common.diffusion.offload import Offload
-from omnirt.models.common.diffusion.parts import Part, Projection, Weight
-from omnirt.models.common.diffusion.splitting import Cut, Plan
+from omnirt.models.common.diffusion import modules, tensor_parallel
+from omnirt.models.common.diffusion.offload import HostWeight, LayerwiseOffload, WeightGroup
+from omnirt.models.common.diffusion.tensor_parallel import PlatformLinear, ShardSpec, TensorParallelPlan
 from omnirt.parallel.group import Group
 from omnirt.pipelines.diffusion import LoadContext
 
 T = TypeVar("T")
 
 
-class _Hollow(TorchFunctionMode):
-    """Weights are made on the meta device. The tables that a constructor computes, which no file holds, are real."""
+class _MetaWeights(TorchFunctionMode):
+    """Creates weights on the meta device. Buffers that a constructor computes are in no file, so they stay real."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -39,158 +37,162 @@ class _Hollow(TorchFunctionMode):
 
 
 @dataclass(frozen=True, slots=True)
-class _Slot:
-    """Where a weight goes."""
-
-    names: Sequence[str]  # several, if it is tied
-    blank: Tensor
+class _WeightSpec:
+    names: Sequence[str]  # several if the weight is tied
+    meta: Tensor
     dtype: torch.dtype
-    cut: Cut | None
+    shard: ShardSpec | None
 
 
-class Loaded:
-    """One rank's part of a component. `module` is the library's own."""
+class LoadedComponent:
+    """One rank's part of a component. `module` is an instance of the library's own class."""
 
-    def __init__(self, module: nn.Module, offload: Offload, left_out: Offload) -> None:
+    def __init__(self, module: nn.Module, offload: LayerwiseOffload, precomputed: LayerwiseOffload) -> None:
         self.module: Any = module
-        self.offload, self._left_out = offload, left_out
-        self._modules = {path: module.get_submodule(path) for path in left_out.parts}
-        self._visited: str | None = None
-        self._answers: Mapping[str, Any] = {}
+        self.offload, self._precomputed = offload, precomputed
+        self._running: str | None = None  # the module that `precompute` has on the device
+        self._outputs: Mapping[str, Any] = {}
         offload.attach(module)
-        for path, absent in self._modules.items():
-            around(absent, partial(self._answer, path))
+        for path in precomputed.layers:
+            modules.wrap_forward(module.get_submodule(path), partial(self._run_precomputed, path))
 
-    def visit(self, work: Callable[[nn.Module], T]) -> dict[str, T]:
-        """By path, what `work` makes of each module that was left out, whose weights are on the device meanwhile."""
-        made = {}
-        with self._left_out.passing():
-            for path, module in self._modules.items():
+    def precompute(self, compute: Callable[[nn.Module], T]) -> dict[str, T]:
+        """Bring each precomputed module to the device in turn, and return `compute(module)` by path."""
+        results = {}
+        with self._precomputed.forward_pass():
+            for path in self._precomputed.layers:
                 try:
-                    self._visited = path
-                    with self._left_out.turn(path):
-                        made[path] = work(module)
+                    self._running = path
+                    with self._precomputed.on_device(path):
+                        results[path] = compute(self.module.get_submodule(path))
                 finally:
-                    self._visited = None
-        return made
+                    self._running = None
+        return results
 
     @contextmanager
-    def answering(self, answers: Mapping[str, Any]) -> Iterator[None]:
-        """Meanwhile each module that was left out returns what `answers` has for its path."""
-        self._answers = answers
+    def use_outputs(self, outputs: Mapping[str, Any]) -> Iterator[None]:
+        """Make each precomputed module return `outputs[path]` instead of running."""
+        self._outputs = outputs
         try:
             yield
         finally:
-            self._answers = {}
+            self._outputs = {}
 
-    def _answer(self, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if path == self._visited:
+    def _run_precomputed(self, path: str, forward: modules.Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if path == self._running:
             return forward(*args, **kwargs)
-        if path not in self._answers:
-            raise RuntimeError(f"{path} was left out, and is called without an answer")
-        return self._answers[path]
+        if path not in self._outputs:
+            raise RuntimeError(f"{path} is precomputed, but this step has no output for it")
+        return self._outputs[path]
 
 
 class Component:
+    """A model in a checkpoint's subfolder. It can be sized and checked without reading its weights."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
         subfolder: str,
-        kind: str | None = None,  # a class of transformers, if not the one that the config names
+        class_name: str | None = None,  # a transformers class to use instead of the one in the config
         *,
-        plan: Plan | None = None,  # for tensor parallelism, if not the class's own
-        adapt: Callable[[Any], None] | None = None,  # changes the module before it has weights, as by dropping layers
+        tp_plan: TensorParallelPlan | None = None,  # to use instead of the class's own
+        adapt: Callable[[Any], None] | None = None,  # edits the module before loading, for example to drop layers
     ) -> None:
         self.checkpoint, self.subfolder = checkpoint, subfolder.rstrip("/")
-        self._kind, self._plan, self._adapt = kind, plan, adapt
+        self._class_name, self._tp_plan, self._adapt = class_name, tp_plan, adapt
 
     @cached_property
-    def blank(self) -> Any:
+    def meta_module(self) -> Any:
         """The module with its weights on the meta device."""
         return self._build()
 
     @property
     def config(self) -> Any:
-        """The library's own, with the class's defaults."""
-        return self.blank.config
+        """The library's config object, with the class's defaults filled in."""
+        return self.meta_module.config
 
     @property
-    def plan(self) -> Plan:
-        """Empty if it cannot be split."""
-        return declared.tensor_plan(self.blank) if self._plan is None else self._plan
+    def tp_plan(self) -> TensorParallelPlan:
+        """The tensor parallel plan, which is empty if the model has none."""
+        return modules.get_tp_plan(self.meta_module) if self._tp_plan is None else self._tp_plan
 
     def download(self) -> None:
-        """Also refuses files in which a weight is missing, damaged or misshapen."""
-        self._stored(self.blank, self._slots(self.blank, torch.float32, {}, ())[""])
+        """Fetch the weight files, and reject them if a weight is missing, damaged or of the wrong shape."""
+        self._map_weights(self.meta_module, _group_weights(self.meta_module, torch.float32, {}, ())[""])
 
-    def check_split(self, ranks: int) -> None:
-        splitting.cuts(self.blank, self.plan, Group(0, ranks), self.subfolder)
+    def check_tensor_parallel(self, ranks: int) -> None:
+        tensor_parallel.plan_shards(self.meta_module, self.tp_plan, Group(0, ranks), self.subfolder)
 
     def weight_bytes(
-        self, dtype: torch.dtype, ranks: int = 1, offload: bool = False, left_out: Sequence[str] = ()
+        self, dtype: torch.dtype, ranks: int = 1, offload: bool = False, precomputed: Sequence[str] = ()
     ) -> int:
-        """The most that one rank has on its device."""
-        cuts = splitting.cuts(self.blank, self.plan, Group(0, ranks), self.subfolder)
-        layers, absent = declared.layers(self.blank) if offload else {}, self._absent(self.blank, left_out)
+        """Return the peak size of the weights on one rank's device."""
+        root = self.meta_module
+        shards = tensor_parallel.plan_shards(root, self.tp_plan, Group(0, ranks), self.subfolder)
+        offloaded = modules.find_layers(root) if offload else {}
+        transient = _expand_patterns(root, precomputed)
         sizes: Counter[str] = Counter()
-        for path, slots in self._slots(self.blank, dtype, cuts, {*layers, *absent}).items():
-            sizes[path] = sum(slot.blank.numel() * slot.dtype.itemsize // (ranks if slot.cut else 1) for slot in slots)
-        return sizes[""] + max(sum(sorted(sizes[path] for path in paths)[-2:]) for paths in (layers, absent))
+        for path, specs in _group_weights(root, dtype, shards, {*offloaded, *transient}).items():
+            sizes[path] = sum(spec.meta.numel() * spec.dtype.itemsize // (ranks if spec.shard else 1) for spec in specs)
+        # With prefetch, two offloaded modules are on the device at once.
+        return sizes[""] + max(sum(sorted(sizes[path] for path in paths)[-2:]) for paths in (offloaded, transient))
 
     def load(
         self,
-        studio: LoadContext,
-        group: Group | None = None,  # the ranks that share its weights
+        context: LoadContext,
+        group: Group | None = None,  # the tensor parallel group
         offload: bool = False,
-        left_out: Sequence[str] = (),  # patterns of modules that are on the device only in `Loaded.visit`
-    ) -> Loaded:
+        precomputed: Sequence[str] = (),  # patterns of modules that run only in `LoadedComponent.precompute`
+    ) -> LoadedComponent:
         root, group = self._build(), group or Group()
-        cuts = splitting.cuts(root, self.plan if group.size > 1 else {}, group, self.subfolder)
-        layers, absent = declared.layers(root), self._absent(root, left_out)
-        slots = self._slots(root, studio.dtype, cuts, {*layers, *absent})
-        stored = self._stored(root, [slot for some in slots.values() for slot in some])
-        splitting.fit(root, cuts, group)
+        shards = tensor_parallel.plan_shards(root, self.tp_plan if group.size > 1 else {}, group, self.subfolder)
+        layers, transient = modules.find_layers(root), _expand_patterns(root, precomputed)
+        specs = _group_weights(root, context.dtype, shards, {*layers, *transient})
+        stored = self._map_weights(root, [spec for path in specs for spec in specs[path]])
+        tensor_parallel.adapt_to_shards(root, shards, group)
         for path, module in list(root.named_modules()):
-            # Elsewhere little time is spent, and some modules use a linear layer's weight without calling it.
-            repeated = studio.dtype is not torch.float32 and not layers.keys().isdisjoint(ancestors(path))
-            if type(module) is nn.Linear and (path in cuts or repeated):
-                root.set_submodule(path, Projection(module, cuts.get(path), group))
-        parts = {
-            path: Part([_weight(root, slot, stored[slot.names[0]], group) for slot in slots[path]], studio.platform)
-            for path in ("", *layers, *absent)
+            # Little time is spent outside the layers, and some modules there read a linear's weight directly.
+            pack = context.dtype is not torch.float32 and not layers.keys().isdisjoint(modules.parent_paths(path))
+            if type(module) is nn.Linear and (path in shards or pack):
+                root.set_submodule(path, PlatformLinear(module, shards.get(path), group))
+        weights = {
+            path: WeightGroup([_host_weight(root, spec, stored, group) for spec in specs[path]], context.platform)
+            for path in ("", *layers, *transient)
         }
-        for path in ("", *(() if offload else layers)):
-            parts[path].move_in()
-        for name, table in list(root.named_buffers(remove_duplicate=False)):
+        weights[""].make_resident()
+        if not offload:
+            for path in layers:
+                weights[path].make_resident()
+        for name, buffer in list(root.named_buffers(remove_duplicate=False)):
             if name not in stored:
-                setattr(*_place(root, name), studio.platform.upload(table))
-        away = ({path: parts[path] for path in paths} for paths in (layers if offload else (), absent))
-        return Loaded(root.eval(), *map(Offload, away))
+                setattr(*_resolve(root, name), context.platform.upload(buffer))
+        offloaded = LayerwiseOffload({path: weights[path] for path in layers} if offload else {})
+        return LoadedComponent(root.eval(), offloaded, LayerwiseOffload({path: weights[path] for path in transient}))
 
     def _build(self) -> Any:
         where = f"{self.subfolder}/config.json of {self.checkpoint.source}"
-        settings = self.checkpoint.json(f"{self.subfolder}/config.json")
-        if settings.get("quantization_config"):
-            raise ConfigError(f"{where} is that of a quantized model, which omnirt cannot run; use the original")
-        if name := settings.get("_class_name"):
+        config = self.checkpoint.json(f"{self.subfolder}/config.json")
+        if config.get("quantization_config"):
+            raise ConfigError(f"{where} describes a quantized model, which omnirt cannot run; use the original")
+        if name := config.get("_class_name"):
             import diffusers
 
             library, base = diffusers, diffusers.ModelMixin
         else:
             import transformers
 
-            name = self._kind or next(iter(settings.get("architectures") or ()), None)
+            name = self._class_name or next(iter(config.get("architectures") or ()), None)
             library, base = transformers, transformers.PreTrainedModel
-        kind: Any = getattr(library, str(name), None)
-        if base not in getattr(kind, "__mro__", ()):
+        model_class: Any = getattr(library, str(name), None)
+        if base not in getattr(model_class, "__mro__", ()):
             raise ConfigError(f"{where} names {name}, which is no model of {library.__name__} {library.__version__}")
-        if "_class_name" in settings:
-            build = partial(kind.from_config, settings)
+        if "_class_name" in config:
+            build = partial(model_class.from_config, config)
         else:
-            build = partial(kind, self.checkpoint.config_in(f"{self.subfolder}/"))
+            build = partial(model_class, self.checkpoint.config_in(f"{self.subfolder}/"))
         try:
-            with _Hollow(), warnings.catch_warnings():
-                warnings.simplefilter("ignore", FutureWarning)  # They are meant for the library's authors.
+            # The deprecation warnings are meant for the library's authors.
+            with _MetaWeights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
                 root = build()
         except Exception as error:
             raise ConfigError(f"{where} does not describe a {name}: {first_line(error)}") from error
@@ -198,44 +200,50 @@ class Component:
             self._adapt(root)
         return root
 
-    def _absent(self, root: nn.Module, left_out: Sequence[str]) -> list[str]:
-        return [path for pattern in left_out for path in matching(root, pattern)]
-
-    def _slots(
-        self, root: nn.Module, dtype: torch.dtype, cuts: Mapping[str, Cut], parts: Collection[str]
-    ) -> dict[str, list[_Slot]]:
-        """By the nearest of `parts` that they lie in, or else under ""."""
-        state, tied = root.state_dict(keep_vars=True), defaultdict(list)
-        for name, blank in state.items():
-            tied[id(blank)].append(name)
-        wide, slots = declared.kept_in_float32(root, dtype), defaultdict(list)
-        for names in tied.values():
-            blank, above = state[names[0]], ancestors(names[0])
-            own = dtype if wide.isdisjoint(names[0].split(".")) else torch.float32
-            cut = cut if (cut := cuts.get(above[0])) and cut.divides(blank) else None
-            part = next((path for path in above if path in parts and len(names) == 1), "")
-            slots[part].append(_Slot(names, blank, own if blank.is_floating_point() else blank.dtype, cut))
-        return slots
-
-    def _stored(self, root: nn.Module, slots: Sequence[_Slot]) -> dict[str, Tensor]:
-        """Views of the files, by every name that the module has for them."""
-        stem = "diffusion_pytorch_model" if declared.is_diffusers(root) else "model"
-        weights = StoredWeights(self.checkpoint, stem=f"{self.subfolder}/{stem}")
-        known, stored = declared.stored_names(root, weights), dict[str, Tensor]()
-        for slot in slots:
-            name = next((known[name] for name in slot.names if name in known), slot.names[0])
-            tensor = weights.stored(name, *slot.blank.shape)
-            if slot.blank.is_floating_point() and (tensor.itemsize == 1 or not tensor.is_floating_point()):
-                raise ConfigError(f"{name} of {self.checkpoint.source}/{self.subfolder} is quantized; use the original")
-            stored |= dict.fromkeys(slot.names, tensor)
+    def _map_weights(self, root: nn.Module, specs: Sequence[_WeightSpec]) -> dict[str, Tensor]:
+        """Return views of the memory-mapped files, under every name that the module has for them."""
+        stem = "diffusion_pytorch_model" if modules.is_diffusers(root) else "model"
+        files = StoredWeights(self.checkpoint, stem=f"{self.subfolder}/{stem}")
+        keys = modules.map_checkpoint_keys(root, files)
+        stored: dict[str, Tensor] = {}
+        for spec in specs:
+            key = next((keys[name] for name in spec.names if name in keys), spec.names[0])
+            tensor = files.stored(key, *spec.meta.shape)
+            if spec.meta.is_floating_point() and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+                raise ConfigError(f"{key} of {self.checkpoint.source}/{self.subfolder} is quantized; use the original")
+            stored |= dict.fromkeys(spec.names, tensor)
         return stored
 
 
-def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
+def _expand_patterns(root: nn.Module, patterns: Sequence[str]) -> list[str]:
+    return [path for pattern in patterns for path in modules.find_modules(root, pattern)]
+
+
+def _group_weights(
+    root: nn.Module, dtype: torch.dtype, shards: Mapping[str, ShardSpec], paths: Collection[str]
+) -> dict[str, list[_WeightSpec]]:
+    """Group the weights by their nearest enclosing module in `paths`. Other weights, and tied ones, go under ""."""
+    state, tied = root.state_dict(keep_vars=True), defaultdict(list)
+    for name, meta in state.items():
+        tied[id(meta)].append(name)
+    fp32_modules, groups = modules.get_fp32_modules(root, dtype), defaultdict(list)
+    for names in tied.values():
+        meta, parents = state[names[0]], modules.parent_paths(names[0])
+        float_dtype = dtype if fp32_modules.isdisjoint(names[0].split(".")) else torch.float32
+        shard = shards.get(parents[0])
+        if shard and not shard.applies_to(meta):
+            shard = None
+        owner = next((path for path in parents if path in paths and len(names) == 1), "")
+        groups[owner].append(_WeightSpec(names, meta, float_dtype if meta.is_floating_point() else meta.dtype, shard))
+    return groups
+
+
+def _resolve(root: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return root.get_submodule(path), attribute
 
 
-def _weight(root: nn.Module, slot: _Slot, stored: Tensor, group: Group) -> Weight:
-    pieces, dim = (slot.cut.pieces(stored, group), slot.cut.dim) if slot.cut else ([stored], 0)
-    return Weight([_place(root, name) for name in slot.names], pieces, dim, slot.dtype)
+def _host_weight(root: nn.Module, spec: _WeightSpec, stored: Mapping[str, Tensor], group: Group) -> HostWeight:
+    tensor = stored[spec.names[0]]
+    slices, dim = (spec.shard.slices(tensor, group), spec.shard.dim) if spec.shard else ([tensor], 0)
+    return HostWeight([_resolve(root, name) for name in spec.names], slices, dim, spec.dtype)

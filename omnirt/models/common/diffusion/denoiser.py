@@ -1,4 +1,4 @@
-"""One rank's part of any DiT of diffusers, which the library's blocks call in the DiT's place."""
+"""Runs any diffusers DiT with tensor and sequence parallelism, layerwise offload and the first-block cache."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,59 +6,66 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
-from omnirt.models.common.diffusion import declared
-from omnirt.models.common.diffusion.attention import Attention
+from omnirt.models.common.diffusion.attention import AttentionDispatcher
 from omnirt.models.common.diffusion.component import Component
-from omnirt.models.common.diffusion.modules import Forward, around
-from omnirt.models.common.diffusion.rows import Rows
-from omnirt.models.common.diffusion.step_cache import Branch, StepCache, Streams
+from omnirt.models.common.diffusion.first_block_cache import BlockOutput, BranchCache, FirstBlockCache
+from omnirt.models.common.diffusion.modules import Forward, find_layers, get_sp_plan, wrap_forward
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.pipelines.diffusion import LoadContext
 
 T = TypeVar("T")
 
 
+def upload_tensors(kwargs: Mapping[str, Any], platform: Platform) -> dict[str, Any]:
+    """Move the tensors among a module's keyword arguments to the device."""
+    return {name: platform.upload(value) if isinstance(value, Tensor) else value for name, value in kwargs.items()}
+
+
 @dataclass(slots=True)
-class _Pass:
-    branch: Branch | None = None
-    first: Streams | None = None  # what the first block returned
-    guess: Streams | None = None  # at what the last would, if the others are skipped
+class _ForwardState:
+    cache: BranchCache | None = None
+    first_output: BlockOutput | None = None
+    cached_output: BlockOutput | None = None  # if set, the other blocks return it instead of running
 
 
 class Denoiser:
-    """It takes and returns whole tensors, the same on every rank. Any other attribute is the DiT's."""
+    """One rank's part of a DiT, called like the DiT itself, to which it forwards unknown attributes.
 
-    def __init__(self, component: Component, studio: LoadContext, left_out: Sequence[str] = ()) -> None:
-        """`left_out` holds patterns of modules, as "blocks.*.modulation", that only `visit` brings to the device."""
-        mesh = studio.mesh
+    Inputs and outputs are full tensors, the same on every rank.
+    """
+
+    def __init__(self, component: Component, context: LoadContext, precomputed: Sequence[str] = ()) -> None:
+        """`precomputed` has patterns, such as "blocks.*.modulation", of modules that run only in `precompute`."""
+        mesh = context.mesh
         self.check(component, ParallelConfig(mesh.tensor.size, mesh.ulysses.size, mesh.ring.size))
-        self._loaded = component.load(studio, mesh.tensor, studio.diffusion_config.offload, left_out)
+        self._loaded = component.load(context, mesh.tensor, context.diffusion_config.offload, precomputed)
         self.module = self._loaded.module
-        self._ranks = mesh.whole
-        self._branches: Iterator[Branch] | None = None
-        self._pass = _Pass()
-        # Layers that lie deeper, as a refiner of the text does, are no part of the stack.
-        stack = {path: layer for path, layer in declared.layers(self.module).items() if path.count(".") == 1}
-        self._second = next(iter(list(stack)[1:]), None)
-        if len(blocks := list(stack.values())) > 1:
-            around(blocks[0], self._run_first)
-            around(blocks[-1], self._run_last)
+        self._group = mesh.whole
+        self._branches: Iterator[BranchCache] | None = None
+        self._state = _ForwardState()
+        # More deeply nested layers, such as a text refiner's, are not part of the main stack.
+        stack = {path: layer for path, layer in find_layers(self.module).items() if path.count(".") == 1}
+        blocks = list(stack.values())
+        self._second_block = list(stack)[1] if len(blocks) > 1 else None
+        if len(blocks) > 1:
+            wrap_forward(blocks[0], self._run_first_block)
+            wrap_forward(blocks[-1], self._run_last_block)
             for block in blocks[1:]:
-                around(block, self._run_or_skip)
-        self._rows = Rows(self.module, mesh.sequence)
-        self._attention = Attention(self.module, blocks, self._rows, studio)
-        around(self.module, self._run)
+                wrap_forward(block, self._run_or_skip)
+        self._attention = AttentionDispatcher(self.module, blocks, context)
+        wrap_forward(self.module, self._run)
 
     @staticmethod
-    def check(component: Component, parallel_config: ParallelConfig) -> None:
-        """Refuse degrees that the DiT does not allow. It needs no weights."""
-        component.check_split(parallel_config.tensor)
-        if parallel_config.ulysses * parallel_config.ring > 1 and not declared.sequence_plan(component.blank):
-            kind = type(component.blank).__name__
-            raise ConfigError(f"the rows of the {component.subfolder} cannot be shared out: {kind} has no plan for it")
+    def check(component: Component, config: ParallelConfig) -> None:
+        """Reject parallel degrees that the DiT does not support. This needs no weights."""
+        component.check_tensor_parallel(config.tensor)
+        if config.ulysses * config.ring > 1 and not get_sp_plan(component.meta_module):
+            cause = f"{type(component.meta_module).__name__} has no plan for it"
+            raise ConfigError(f"the {component.subfolder} cannot use sequence parallelism: {cause}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -66,19 +73,19 @@ class Denoiser:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "module"), name)
 
-    def visit(self, work: Callable[[nn.Module], T]) -> dict[str, T]:
-        """By path, what `work` makes of each module that was left out. All ranks call it together."""
-        return self._loaded.visit(work)
+    def precompute(self, compute: Callable[[nn.Module], T]) -> dict[str, T]:
+        """Return `compute(module)` for each precomputed module, by path. All ranks must call this together."""
+        return self._loaded.precompute(compute)
 
     @contextmanager
-    def step(self, cache: StepCache | None = None, answers: Mapping[str, Any] | None = None) -> Iterator[None]:
-        """Around one noise level of a request, and never around a `yield`. Its nth call is its nth guidance branch.
+    def step(self, cache: FirstBlockCache | None = None, outputs: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Scope one denoising step of a request; never `yield` inside it. Its nth call is the nth guidance branch.
 
-        Each module that was left out returns what `answers` has for its path.
+        `outputs` has what each precomputed module returns in this step, by path.
         """
-        self._branches = None if cache is None else (cache.branch((id(self), nth)) for nth in count())
+        self._branches = None if cache is None else (cache.branch((id(self), index)) for index in count())
         try:
-            with self._loaded.answering(answers or {}):
+            with self._loaded.use_outputs(outputs or {}):
                 yield
         finally:
             self._branches = None
@@ -86,29 +93,29 @@ class Denoiser:
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         from diffusers import attention_backend
 
-        branch = next(self._branches) if self._branches else None
-        self._pass = _Pass(branch)
-        self._loaded.offload.doubtful = self._second if branch and branch.may_skip else None
+        cache = next(self._branches) if self._branches else None
+        self._state = _ForwardState(cache)
+        self._loaded.offload.no_prefetch = self._second_block if cache and cache.may_skip else None
         try:
-            with attention_backend("native"):  # whatever the environment chooses
+            with attention_backend("native"):  # SDPA, which we intercept, whatever the environment selects
                 return forward(*args, **kwargs)
         finally:
-            self._pass = _Pass()
-            self._rows.forget()
-            self._attention.forget()
+            self._state = _ForwardState()
+            self._attention.reset()
 
-    def _run_first(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        if branch := self._pass.branch:
-            self._pass.first = output
-            self._pass.guess = branch.after_first(args[0] if args else kwargs["hidden_states"], output, self._ranks)
+    def _run_first_block(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        output, state = forward(*args, **kwargs), self._state
+        if state.cache:
+            hidden = args[0] if args else kwargs["hidden_states"]
+            state.first_output = output
+            state.cached_output = state.cache.after_first_block(hidden, output, self._group)
         return output
 
     def _run_or_skip(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs) if self._pass.guess is None else self._pass.guess
+        return forward(*args, **kwargs) if self._state.cached_output is None else self._state.cached_output
 
-    def _run_last(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        if self._pass.branch and self._pass.first is not None:
-            self._pass.branch.after_last(self._pass.first, output)
+    def _run_last_block(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        output, state = forward(*args, **kwargs), self._state
+        if state.cache and state.first_output is not None:
+            state.cache.after_last_block(state.first_output, output)
         return output

@@ -20,7 +20,7 @@ from tests.support.diffusion.dits import CLASSES, MODULATION, assert_close
 from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_safetensors
 
 FILE = "diffusion_pytorch_model.safetensors"
-STUDIO = LoadContext(CpuPlatform(), torch.float32)
+CONTEXT = LoadContext(CpuPlatform(), torch.float32)
 TOKENS = torch.tensor([[3, 9, 4, 1, 7]])
 _T5 = {"vocab_size": 16, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 3, "num_heads": 2}
 _TEXT = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -54,10 +54,10 @@ def copied(dits, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ENCODERS)
-def test_a_text_encoder_gives_what_transformers_does_resident_or_offloaded(kind, tmp_path):
+def test_text_encoder_matches_transformers_resident_or_offloaded(kind, tmp_path):
     original, component = write_encoder(kind, tmp_path, max_shard_size="8KB")
     assert (tmp_path / "text_encoder/model.safetensors.index.json").exists()
-    resident, offloaded = (component.load(STUDIO, offload=offload).module(TOKENS)[0] for offload in (False, True))
+    resident, offloaded = (component.load(CONTEXT, offload=offload).module(TOKENS)[0] for offload in (False, True))
     assert_close(resident, original(TOKENS)[0])
     assert torch.equal(offloaded, resident)
 
@@ -65,71 +65,71 @@ def test_a_text_encoder_gives_what_transformers_does_resident_or_offloaded(kind,
 @pytest.mark.parametrize("kind", ["T5EncoderModel", "UMT5EncoderModel"])
 def test_tied_weights_are_held_and_counted_once(kind, tmp_path):
     original, component = write_encoder(kind, tmp_path)
-    _configure(tmp_path / "text_encoder", tie_word_embeddings=False)  # as in real ones, where it speaks of the decoder
+    _configure(tmp_path / "text_encoder", tie_word_embeddings=False)  # as in real ones, where it refers to the decoder
     assert "encoder.embed_tokens.weight" not in load_file(tmp_path / "text_encoder/model.safetensors")
-    module = component.load(STUDIO).module
+    module = component.load(CONTEXT).module
     assert module.shared.weight is module.encoder.embed_tokens.weight
     assert component.weight_bytes(torch.float32) == 4 * original.num_parameters()
 
 
-@pytest.mark.parametrize(("dtype", "kept"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)])
-def test_what_transformers_keeps_in_float32_is_kept(dtype, kept, tmp_path):
+@pytest.mark.parametrize(("dtype", "wo_dtype"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)])
+def test_float32_modules_of_transformers_stay_float32(dtype, wo_dtype, tmp_path):
     module = write_encoder("T5EncoderModel", tmp_path)[1].load(LoadContext(CpuPlatform(), dtype)).module
     feed_forward = module.encoder.block[0].layer[1].DenseReluDense
-    assert (feed_forward.wi.weight.dtype, feed_forward.wo.weight.dtype) == (dtype, kept)
+    assert (feed_forward.wi.weight.dtype, feed_forward.wo.weight.dtype) == (dtype, wo_dtype)
     assert module(TOKENS)[0].isfinite().all()
 
 
 @pytest.mark.parametrize(
-    ("kind", "older"),
+    ("kind", "old_name"),
     [
         ("CLIPTextModel", lambda name: f"text_model.{name.removeprefix('text_model.')}"),
         (QWEN_VL, lambda name: name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")),
     ],
 )
-def test_files_from_before_transformers_moved_a_models_parts_load(kind, older, tmp_path):
+def test_checkpoint_with_old_transformers_weight_names_loads(kind, old_name, tmp_path):
     original, component = write_encoder(kind, tmp_path)
-    state = {older(name): weight for name, weight in original.state_dict().items()}
+    state = {old_name(name): weight for name, weight in original.state_dict().items()}
     save_file(state, tmp_path / "text_encoder/model.safetensors")
-    assert_close(component.load(STUDIO).module(TOKENS)[0], original(TOKENS)[0])
+    assert_close(component.load(CONTEXT).module(TOKENS)[0], original(TOKENS)[0])
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_a_text_encoder_is_split_by_its_classs_plan(offload, tmp_path):
+def test_text_encoder_is_sharded_by_its_class_tp_plan(offload, tmp_path):
     original, component = write_encoder(QWEN_VL, tmp_path)
 
     def work(mesh):
-        module = component.load(STUDIO, mesh.tensor, offload).module
+        module = component.load(CONTEXT, mesh.tensor, offload).module
         return module(TOKENS)[0], mesh.tensor.reductions
 
     for logits, reductions in on_mesh(ParallelConfig(tensor=2), work):
         assert_close(logits, original(TOKENS)[0])
         assert reductions == 2 * 3
     with pytest.raises(ConfigError, match=r"2 KV heads of the text_encoder .* cannot be split over 4 ranks"):
-        component.check_split(4)
+        component.check_tensor_parallel(4)
 
 
-def test_a_plan_that_cannot_be_followed_is_refused(copied):
+def test_unsupported_tp_plan_is_rejected(copied):
     def check(plan, ranks=2):
-        Component(copied.checkpoint, "h3", plan=plan).check_split(ranks)
+        Component(copied.checkpoint, "h3", tp_plan=plan).check_tensor_parallel(ranks)
 
     with pytest.raises(ConfigError, match=r"40 channels of the h3 \(transformer_blocks.0.ff.net.2\) .* 3 ranks"):
         check({"transformer_blocks.*.ff.net.2": "rowwise"}, 3)
-    with pytest.raises(ConfigError, match="cannot make its proj_in diagonal"):
+    with pytest.raises(ConfigError, match="cannot shard proj_in as diagonal"):
         check({"proj_in": "diagonal"})
 
 
-def test_layers_that_a_family_drops_are_neither_counted_nor_needed(dits, copied):
+def test_dropped_layers_are_neither_counted_nor_loaded(dits, copied):
     def shorten(dit):
         del dit.transformer_blocks[2:]
 
     path = copied.checkpoint.folder / "h3" / FILE
-    kept = {name: weight.clone() for name, weight in load_file(path).items() if ".2.attn" not in name}
-    save_file(kept, path)
+    remaining = {name: weight.clone() for name, weight in load_file(path).items() if ".2.attn" not in name}
+    save_file(remaining, path)
     short = Component(copied.checkpoint, "h3", adapt=shorten)
     dropped = 2 * sum(weight.nbytes for weight in dits["h3"].original.transformer_blocks[0].parameters())
     assert short.weight_bytes(torch.float32) == copied.weight_bytes(torch.float32) - dropped
-    assert len(short.load(STUDIO).module.transformer_blocks) == 2
+    assert len(short.load(CONTEXT).module.transformer_blocks) == 2
 
 
 def test_a_dit_saved_in_shards_loads_from_the_hubs_cache(dits, tmp_path, monkeypatch):
@@ -139,7 +139,7 @@ def test_a_dit_saved_in_shards_loads_from_the_hubs_cache(dits, tmp_path, monkeyp
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    module = Component(Checkpoint("some/dit"), "transformer").load(STUDIO).module
+    module = Component(Checkpoint("some/dit"), "transformer").load(CONTEXT).module
     assert_close(module(**dit.inputs()), dit.original(**dit.inputs()))
 
 
@@ -179,16 +179,16 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-def test_a_fault_in_the_files_is_named_before_anything_is_loaded(copied, message):
+def test_bad_checkpoint_is_reported_before_anything_is_loaded(copied, message):
     FAULTS[message](copied.checkpoint.folder / "h3")
     with pytest.raises(ConfigError, match=message):
         copied.download()
     with pytest.raises(ConfigError, match=message):
-        copied.load(LoadContext(None, torch.float32))  # which has no device to copy to
+        copied.load(LoadContext(None, torch.float32))  # no platform, so it must fail before any copy
 
 
-class Reads(TorchFunctionMode):
-    """Counts the bytes of the files' tensors that go into anything but a view."""
+class ReadCounter(TorchFunctionMode):
+    """Counts the bytes that are read from the mapped files. Taking a view reads none."""
 
     def __init__(self):
         super().__init__()
@@ -206,15 +206,15 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_rank_reads_no_more_of_the_file_than_it_holds(dits, name, monkeypatch):
-    component, reads, stored = dits[name].component(), Reads(), StoredWeights.stored
+    component, reads, stored = dits[name].component(), ReadCounter(), StoredWeights.stored
 
-    def noting(*args):
+    def record(*args):
         reads.files.add((tensor := stored(*args)).untyped_storage().data_ptr())
         return tensor
 
-    monkeypatch.setattr(StoredWeights, "stored", noting)
+    monkeypatch.setattr(StoredWeights, "stored", record)
     with reads:
-        module = component.load(STUDIO, Group(1, 4)).module
+        module = component.load(CONTEXT, Group(1, 4)).module
     assert reads.bytes == sum(weight.nbytes for weight in module.parameters())
     assert reads.bytes == component.weight_bytes(torch.float32, 4) < 0.7 * component.weight_bytes(torch.float32)
 
@@ -227,24 +227,24 @@ def test_the_real_h3_is_sized_from_its_config_and_loads_to_that_size(tmp_path):
     def gigabytes(**diffusion_config):
         return round(component.weight_bytes(torch.bfloat16, **diffusion_config) / 1e9, 1)
 
-    assert (gigabytes(), gigabytes(left_out=MODULATION), gigabytes(offload=True)) == (66.3, 41.3, 2.8)
+    assert (gigabytes(), gigabytes(precomputed=MODULATION), gigabytes(offload=True)) == (66.3, 41.3, 2.8)
     with pytest.raises(ConfigError, match=r"56 attention heads of the transformer .* over 16 ranks"):
-        component.check_split(16)
+        component.check_tensor_parallel(16)
 
-    class Keeping(MetaPlatform):
-        taken = 0
+    class CountingPlatform(MetaPlatform):
+        packed_bytes = 0
 
         def linear(self, weight, bias=None):
-            self.taken += weight.nbytes
+            self.packed_bytes += weight.nbytes
             return super().linear(weight, bias)
 
-    shapes = [(name, list(weight.shape)) for name, weight in component.blank.state_dict().items()]
-    files = {f"{nth}.safetensors": dict(shapes[nth::61]) for nth in range(61)}
+    shapes = [(name, list(weight.shape)) for name, weight in component.meta_module.state_dict().items()]
+    files = {f"{index}.safetensors": dict(shapes[index::61]) for index in range(61)}
     for file, held in files.items():
         write_hollow_safetensors(tmp_path / "transformer" / file, held)
     index = {"weight_map": {name: file for file, held in files.items() for name in held}}
     (tmp_path / "transformer" / f"{FILE}.index.json").write_text(json.dumps(index))
     with weights_read():
-        module = component.load(LoadContext(platform := Keeping(), torch.bfloat16), Group(3, 8)).module
-    held = platform.taken + sum(weight.nbytes for weight in module.parameters())
+        module = component.load(LoadContext(platform := CountingPlatform(), torch.bfloat16), Group(3, 8)).module
+    held = platform.packed_bytes + sum(weight.nbytes for weight in module.parameters())
     assert held == component.weight_bytes(torch.bfloat16, 8) < 8.5e9

@@ -14,7 +14,7 @@ from tests.support.diffusion.dits import CLASSES, assert_close, twice_with_cache
 from tests.support.ranks import on_processes
 
 each_class = pytest.mark.parametrize("name", CLASSES)
-DEGREES = {
+PARALLEL_CONFIGS = {
     "one rank": ParallelConfig(),
     "tensor": ParallelConfig(tensor=2),
     "ulysses": ParallelConfig(ulysses=3),
@@ -24,10 +24,10 @@ DEGREES = {
 
 
 @each_class
-@pytest.mark.parametrize("parallel_config", DEGREES.values(), ids=DEGREES)
-def test_every_rank_gets_what_diffusers_computes(dits, name, parallel_config):
+@pytest.mark.parametrize("parallel_config", PARALLEL_CONFIGS.values(), ids=PARALLEL_CONFIGS)
+def test_every_rank_matches_diffusers(dits, name, parallel_config):
     dit = dits[name]
-    # With one row of text, some ranks have none.
+    # With one text token, some ranks have none.
     cases = [dit.inputs(), dit.inputs(text=1, batch=2, seed=1)]
 
     def work(mesh):
@@ -52,7 +52,7 @@ def test_padding_of_the_text_is_not_attended_to(dits, parallel_config):
 
 @pytest.mark.slow
 @each_class
-def test_processes_that_split_offload_and_cache_get_what_diffusers_computes(dits, name):
+def test_parallel_offloaded_cached_processes_match_diffusers(dits, name):
     dit, inputs = dits[name], dits[name].inputs(text=3)
     inputs |= {"encoder_hidden_states_mask": torch.tensor([[1, 0, 0]])} if name == "qwen" else {}
     for output, skips in on_processes(ParallelConfig(tensor=2, ulysses=2), partial(twice_with_cache, dit, inputs)):
@@ -60,7 +60,7 @@ def test_processes_that_split_offload_and_cache_get_what_diffusers_computes(dits
         assert_close(output, dit.original(**inputs))
 
 
-def test_a_timestep_for_each_row_is_shared_out_with_the_rows(dits):
+def test_per_token_timesteps_are_sharded_with_the_tokens(dits):
     dit = dits["wan"]
     inputs = dit.inputs() | {"timestep": torch.arange(9.0)[None]}
     assert_close(
@@ -68,7 +68,7 @@ def test_a_timestep_for_each_row_is_shared_out_with_the_rows(dits):
     )
 
 
-class Attending(CpuPlatform):
+class RecordingPlatform(CpuPlatform):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -88,23 +88,23 @@ class Attending(CpuPlatform):
         ("qwen", 2, [(20, 20, 2)] * 4),
     ],
 )
-def test_all_attention_is_the_platforms_and_only_shared_keys_are_exchanged(dits, name, ranks, rows_keys_and_heads):
+def test_all_attention_uses_the_platform_and_only_sharded_keys_are_exchanged(dits, name, ranks, queries_keys_and_heads):
     def work(mesh):
-        dits[name].denoiser(mesh, platform=(platform := Attending()))(**dits[name].inputs())
+        dits[name].denoiser(mesh, platform=(platform := RecordingPlatform()))(**dits[name].inputs())
         return platform.seen
 
-    assert on_mesh(ParallelConfig(ulysses=ranks), work)[0] == rows_keys_and_heads
+    assert on_mesh(ParallelConfig(ulysses=ranks), work)[0] == queries_keys_and_heads
 
 
 @each_class
-def test_in_bfloat16_it_is_as_near_to_float32_as_diffusers_is(dits, name):
+def test_bfloat16_error_is_comparable_to_diffusers(dits, name):
     dit = dits[name]
     inputs, exact = dit.inputs(dtype=torch.bfloat16), dit.original(**dit.inputs())[0]
     theirs = type(dit.original).from_config(dit.original.config)
     theirs.load_state_dict(dit.original.state_dict())
-    wide = set(theirs._keep_in_fp32_modules or ())
+    fp32_modules = set(theirs._keep_in_fp32_modules or ())
     for key, weight in theirs.requires_grad_(False).named_parameters():
-        weight.data = weight.data.to(torch.bfloat16 if wide.isdisjoint(key.split(".")) else torch.float32)
+        weight.data = weight.data.to(torch.bfloat16 if fp32_modules.isdisjoint(key.split(".")) else torch.float32)
 
     def work(mesh):
         denoiser = dit.denoiser(mesh, torch.bfloat16)
@@ -115,14 +115,14 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_diffusers_is(dits, name):
     assert (ours - exact).norm() < 1.5 * (theirs(**inputs)[0] - exact).norm()
 
 
-def test_blocks_find_the_dits_config_dtype_and_signature_on_it(dits):
+def test_denoiser_exposes_the_dits_config_dtype_and_signature(dits):
     dit = dits["h3"]
     denoiser = dit.denoiser(dtype=torch.bfloat16, offload=True)
     assert (denoiser.config.num_layers, denoiser.dtype, denoiser.device.type) == (4, torch.bfloat16, "cpu")
     assert inspect.signature(denoiser.forward) == inspect.signature(dit.original.forward)
 
 
-def test_degrees_that_a_dit_does_not_allow_are_refused_with_the_reason(dits):
+def test_unsupported_parallel_degrees_are_rejected_with_the_reason(dits):
     checkpoint = dits["wan"].component().checkpoint
     with pytest.raises(ConfigError, match="WanTransformer3DModel has no tensor-parallel plan"):
         Denoiser.check(Component(checkpoint, "wan"), ParallelConfig(tensor=2))

@@ -5,15 +5,15 @@ import psutil
 import pytest
 import torch
 
-from omnirt.models.common.diffusion.step_cache import StepCache
+from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.testing.ranks import on_mesh
 from tests.support.diffusion.dits import CLASSES, MODULATION, assert_close
 
 
-class Watched(CpuPlatform):
-    """Notes how many fetches' copies are alive as each begins."""
+class PrefetchRecorder(CpuPlatform):
+    """Records how many earlier prefetches are still alive when each one starts."""
 
     def __init__(self):
         super().__init__()
@@ -22,7 +22,7 @@ class Watched(CpuPlatform):
     def prefetch(self, *tensors):
         self.alive_before.append(self.alive)
         copies = super().prefetch(*tensors)()
-        self._copier.submit(int).result()  # Its thread has let go of them.
+        self._copier.submit(int).result()  # Wait until the copy thread has dropped its references.
         self.sources += tensors
         self.copies.append([weakref.ref(copy.untyped_storage()) for copy in copies])
         return lambda: copies
@@ -48,17 +48,17 @@ def test_offload_changes_no_bit(dits, name, dtype, parallel_config):
     on_mesh(parallel_config, work)
 
 
-def test_the_next_layer_is_fetched_before_this_one_computes_and_no_third_is_there(dits):
-    denoiser, begun = dits["h3"].denoiser(offload=True, platform=(platform := Watched())), []
+def test_next_layer_is_prefetched_and_at_most_two_are_on_the_device(dits):
+    denoiser, started = dits["h3"].denoiser(offload=True, platform=(platform := PrefetchRecorder())), []
     assert not platform.copies
     for block in denoiser.transformer_blocks:
-        block.norm1.register_forward_pre_hook(lambda *_: begun.append((len(platform.copies), platform.alive)))
+        block.norm1.register_forward_pre_hook(lambda *_: started.append((len(platform.copies), platform.alive)))
     denoiser(**dits["h3"].inputs())
-    assert begun == [(3, 2), (4, 2), (5, 2), (5, 1)]  # The refiner's came first.
+    assert started == [(3, 2), (4, 2), (5, 2), (5, 1)]  # The refiner's came first.
     assert (max(platform.alive_before), platform.alive) == (1, 0)
 
 
-def test_a_copy_is_made_while_its_caller_goes_on():
+def test_prefetch_does_not_block_its_caller():
     released = threading.Event()
 
     class Slow(torch.Tensor):
@@ -68,16 +68,16 @@ def test_a_copy_is_made_while_its_caller_goes_on():
             return super().__torch_function__(func, types, args, kwargs)
 
     source = torch.arange(12.0).view(3, 4)[:, 1:3]
-    arrival = CpuPlatform().prefetch(source.as_subclass(Slow))
+    wait = CpuPlatform().prefetch(source.as_subclass(Slow))
     released.set()
-    (copy,) = arrival()
+    (copy,) = wait()
     assert copy.is_contiguous() and copy.tolist() == source.tolist()
 
 
 @pytest.mark.parametrize("name", ["h3", "flux"])
 def test_a_ranks_shards_stay_in_the_mapped_file(dits, name):
     def work(mesh):
-        dits[name].denoiser(mesh, offload=True, platform=(platform := Watched()))(**dits[name].inputs())
+        dits[name].denoiser(mesh, offload=True, platform=(platform := PrefetchRecorder()))(**dits[name].inputs())
         return platform.sources
 
     sources = on_mesh(ParallelConfig(tensor=2), work)[1]
@@ -87,9 +87,9 @@ def test_a_ranks_shards_stay_in_the_mapped_file(dits, name):
 
 
 @pytest.mark.parametrize("where", ["transformer_blocks.1.ff", "token_refiner.final_norm", "transformer_blocks.2"])
-def test_a_raise_within_or_between_layers_leaves_nothing_on_the_device(dits, where):
+def test_error_within_or_between_layers_leaves_nothing_on_the_device(dits, where):
     dit = dits["h3"]
-    denoiser = dit.denoiser(offload=True, platform=(platform := Watched()))
+    denoiser = dit.denoiser(offload=True, platform=(platform := PrefetchRecorder()))
     hook = denoiser.get_submodule(where).register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         denoiser(**dit.inputs())
@@ -99,8 +99,8 @@ def test_a_raise_within_or_between_layers_leaves_nothing_on_the_device(dits, whe
 
 
 def test_skipped_layers_are_not_fetched(dits):
-    dit, cache, fetched = dits["qwen"], StepCache(warm_up=1), []
-    denoiser = dit.denoiser(offload=True, platform=(platform := Watched()))
+    dit, cache, fetched = dits["qwen"], FirstBlockCache(warmup_steps=1), []
+    denoiser = dit.denoiser(offload=True, platform=(platform := PrefetchRecorder()))
     for seed in (0, 0, 0, 1):
         with denoiser.step(cache):
             denoiser(**dit.inputs(seed=seed))
@@ -109,18 +109,20 @@ def test_skipped_layers_are_not_fetched(dits):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_modules_that_were_left_out_are_visited_once_and_answered_for(dits, offload):
+def test_precomputed_modules_run_once_and_their_outputs_are_reused(dits, offload):
     dit, inputs = dits["h3"], dits["h3"].inputs()
 
     def work(mesh):
-        denoiser = dit.denoiser(mesh, offload=offload, platform=(platform := Watched()), left_out=MODULATION)
+        denoiser = dit.denoiser(
+            mesh, offload=offload, platform=(platform := PrefetchRecorder()), precomputed=MODULATION
+        )
         time = denoiser.time_embedder(denoiser.time_proj(inputs["timestep"]))
-        answers = denoiser.visit(lambda module: module(time))
+        outputs = denoiser.precompute(lambda module: module(time))
         assert (len(platform.copies), max(platform.alive_before), platform.alive) == (4, 1, 0)
         assert not any(weight.numel() for key, weight in denoiser.named_parameters() if "adaln_proj" in key)
-        with denoiser.step(answers=answers):
+        with denoiser.step(outputs=outputs):
             assert_close(denoiser(**inputs), dit.denoiser(mesh)(**inputs), tolerance=0)
-        with pytest.raises(RuntimeError, match=r"transformer_blocks\.0\.adaln_proj was left out"):
+        with pytest.raises(RuntimeError, match=r"transformer_blocks\.0\.adaln_proj is precomputed"):
             denoiser(**inputs)
 
     on_mesh(ParallelConfig(tensor=2), work)

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from omnirt.models.common.diffusion.step_cache import StepCache
+from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.testing.ranks import on_mesh
 from tests.support.diffusion.dits import CLASSES, assert_close
@@ -24,12 +24,12 @@ def denoise(denoiser, cache, steps):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_ranks_make_the_skips_and_get_the_result_of_one(dits, name):
+def test_parallel_ranks_skip_the_same_steps_and_match_one_rank(dits, name):
     dit = dits[name]
     steps = [[drifting(dit, drift)] for drift in DRIFTS]
 
     def work(mesh):
-        return denoise(dit.denoiser(mesh), cache := StepCache(warm_up=1), steps), cache.skips
+        return denoise(dit.denoiser(mesh), cache := FirstBlockCache(warmup_steps=1), steps), cache.skips
 
     ((alone, skips),) = on_mesh(ParallelConfig(), work)
     assert skips == [[False, True, False, True, False, True]]
@@ -42,11 +42,14 @@ def test_ranks_make_the_skips_and_get_the_result_of_one(dits, name):
 
 
 @pytest.mark.parametrize("name", ["flux", "wan"])
-def test_it_computes_what_diffusers_first_block_cache_does(dits, name):
+def test_cache_matches_diffusers_first_block_cache(dits, name):
     from diffusers import FirstBlockCacheConfig
 
     dit, theirs = dits[name], copy.deepcopy(dits[name].original)
-    steps, cache = [[drifting(dit, drift)] for drift in DRIFTS], StepCache(warm_up=0, in_a_row=99)
+    steps, cache = (
+        [[drifting(dit, drift)] for drift in DRIFTS],
+        FirstBlockCache(warmup_steps=0, max_consecutive_skips=99),
+    )
     theirs.enable_cache(FirstBlockCacheConfig(cache.threshold))
     with theirs.cache_context("cond"):
         assert_close(denoise(dit.denoiser(), cache, steps), [theirs(**inputs) for [inputs] in steps])
@@ -54,12 +57,12 @@ def test_it_computes_what_diffusers_first_block_cache_does(dits, name):
 
 
 def test_by_default_four_steps_warm_up_and_no_two_in_a_row_are_skipped(dits):
-    denoise(dits["wan"].denoiser(), cache := StepCache(), [[dits["wan"].inputs()]] * 8)
+    denoise(dits["wan"].denoiser(), cache := FirstBlockCache(), [[dits["wan"].inputs()]] * 8)
     assert cache.skips == [[False] * 4 + [True, False] * 2]
 
 
 @pytest.mark.parametrize(("threshold", "skipped"), [(0.6, True), (0.15, False)])
-def test_ranks_whose_own_rows_would_decide_otherwise_agree(dits, threshold, skipped):
+def test_ranks_agree_even_when_their_local_tokens_would_not(dits, threshold, skipped):
     dit = dits["wan"]
     first, second = dit.inputs(), dit.inputs()
     second["hidden_states"][:, :, 2] *= -1  # The last frame is the last rank's.
@@ -69,7 +72,7 @@ def test_ranks_whose_own_rows_would_decide_otherwise_agree(dits, threshold, skip
         block = denoiser.blocks[0]
         block.norm1.register_forward_pre_hook(lambda _, args: added.append(-args[0]))
         block.register_forward_hook(lambda *call: added.append(added.pop() + call[-1]))
-        denoise(denoiser, cache := StepCache(threshold, warm_up=1), [[first], [second]])
+        denoise(denoiser, cache := FirstBlockCache(threshold, warmup_steps=1), [[first], [second]])
         return float((added[1] - added[0]).abs().sum() / added[0].abs().sum()), cache.skips
 
     changes, skips = zip(*on_mesh(ParallelConfig(ulysses=3), work), strict=True)
@@ -79,12 +82,14 @@ def test_ranks_whose_own_rows_would_decide_otherwise_agree(dits, threshold, skip
 
 def test_requests_and_guidance_branches_keep_their_own_state(dits):
     dit, denoiser = dits["qwen"], dits["qwen"].denoiser()
-    caches, mixed = [StepCache(warm_up=1), StepCache(warm_up=1)], [[], []]
+    caches, mixed = [FirstBlockCache(warmup_steps=1), FirstBlockCache(warmup_steps=1)], [[], []]
     for drift in DRIFTS:
         for request, cache in enumerate(caches):
             mixed[request] += denoise(denoiser, cache, [[drifting(dit, drift, 2 * request + nth) for nth in (0, 1)]])
         assert_close(denoiser(**drifting(dit, drift)), dit.original(**drifting(dit, drift)))  # one without a cache
     for seed in range(4):
-        alone = denoise(denoiser, cache := StepCache(warm_up=1), [[drifting(dit, drift, seed)] for drift in DRIFTS])
+        alone = denoise(
+            denoiser, cache := FirstBlockCache(warmup_steps=1), [[drifting(dit, drift, seed)] for drift in DRIFTS]
+        )
         assert any(cache.skips[0])
         assert_close(mixed[seed // 2][seed % 2 :: 2], alone, tolerance=0)

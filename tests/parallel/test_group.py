@@ -1,9 +1,10 @@
-"""Groups and meshes of real processes, over gloo."""
+"""Process groups and meshes, on real processes over gloo."""
 
 import os
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from datetime import timedelta
 from functools import partial
 from unittest.mock import patch
@@ -29,33 +30,32 @@ COLLECTIVES = {
     "all_gather": lambda group: group.all_gather(torch.ones(3)),
     "all_to_all": lambda group: group.all_to_all(torch.ones(2), [1, 1], [1, 1]),
     "shift": shift,
-    "announce": lambda group: group.announce(),
+    "broadcast_bytes": lambda group: group.announce(),
     "gather": lambda group: group.gather("here"),
 }
 
 
-def neighbours(mesh, own=None):
-    own = torch.tensor(mesh.whole.rank if own is None else own)
-    kinds = ("whole", "tensor", "ulysses", "ring", "sequence", "text", "vae")
-    return {kind: getattr(mesh, kind).all_gather(own).tolist() for kind in kinds}
+def neighbours(mesh, value=None):
+    value = torch.tensor(mesh.whole.rank if value is None else value)
+    return {kind.name: getattr(mesh, kind.name).all_gather(value).tolist() for kind in fields(mesh)}
 
 
-def test_ranks_that_talk_most_are_nearest():
+def test_tensor_parallel_ranks_are_adjacent_and_ring_ranks_furthest_apart():
     found = on_mesh(ParallelConfig(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
     assert (found["tensor"], found["ulysses"], found["ring"]) == ([4, 5], [5, 7], [1, 5])
     assert (found["sequence"], found["text"], found["vae"]) == ([1, 3, 5, 7], [4, 5, 6, 7], list(range(8)))
 
 
-def replicas(process, group_of):
-    with patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as made:
-        meshes = [make_mesh(ParallelConfig(ring=2, text=2, vae=2), members, group_of) for members in ([1, 3], [2, 4])]
+def replicas(process, new_group):
+    with patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as created:
+        meshes = [make_mesh(ParallelConfig(ring=2, text=2, vae=2), members, new_group) for members in ([1, 3], [2, 4])]
     for mesh in filter(None, meshes):
         with mesh.ring.shifting(torch.tensor([process]), before := torch.tensor([0])):
             first = mesh.whole.announce(bytes([process]))[0]
-        return neighbours(mesh, process)["vae"], first, int(before), made.call_count
+        return neighbours(mesh, process)["vae"], first, int(before), created.call_count
 
 
-def test_replicas_on_some_of_the_processes_keep_apart_with_one_device_communicator_each():
+def test_replicas_are_isolated_and_have_one_device_communicator_each():
     assert in_processes(5, replicas) == [
         None,
         ([1, 3], 1, 3, 6),
@@ -65,21 +65,23 @@ def test_replicas_on_some_of_the_processes_keep_apart_with_one_device_communicat
     ]
 
 
-def own_up_among_tiles(mesh):
-    with ThreadPoolExecutor(1) as aside:
+def report_error_during_tiles(mesh):
+    with ThreadPoolExecutor(1) as executor:
         if mesh.whole.rank:
-            notes = aside.submit(mesh.whole.gather, "no room")
+            errors = executor.submit(mesh.whole.gather, "out of memory")
             time.sleep(0.1)
         tiles = spread(torch.tensor, 28, mesh.vae)
-        return len(tiles), notes.result() if mesh.whole.rank else mesh.whole.gather("")
+        return len(tiles), errors.result() if mesh.whole.rank else mesh.whole.gather("")
 
 
-def test_note_of_a_rank_that_has_raised_is_not_taken_for_a_message_about_tiles():
-    assert on_processes(ParallelConfig(ulysses=2, vae=2), own_up_among_tiles) == [(28, ["", "no room"])] * 2
+def test_error_report_is_not_mistaken_for_a_tile_message():
+    assert (
+        on_processes(ParallelConfig(ulysses=2, vae=2), report_error_during_tiles) == [(28, ["", "out of memory"])] * 2
+    )
 
 
-def outlive(process, group_of):
-    groups = {name: group_of([0, 1]) for name in COLLECTIVES}
+def survive_peer(process, new_group):
+    groups = {name: new_group([0, 1]) for name in COLLECTIVES}
     torch.distributed.barrier()
     if process == 0:
         time.sleep(0.2)
@@ -91,12 +93,12 @@ def outlive(process, group_of):
 
 
 def test_peer_that_dies_raises_rank_lost_in_every_collective():
-    assert in_processes(2, outlive) == [None, "noticed"]
+    assert in_processes(2, survive_peer) == [None, "noticed"]
 
 
-def dawdle(process, group_of):
+def wait_for_slow_peer(process, new_group):
     with patch("torch.distributed.distributed_c10d.default_pg_timeout", timedelta(seconds=0.1)):
-        group = group_of([0, 1])
+        group = new_group([0, 1])
     for name in ("all_reduce", "shift", "gather"):
         time.sleep(0.3 * process)
         result = COLLECTIVES[name](group)
@@ -104,24 +106,24 @@ def dawdle(process, group_of):
 
 
 def test_slow_peer_is_waited_for_beyond_the_backends_default_deadline():
-    assert in_processes(2, dawdle) == [["here", "here"]] * 2
+    assert in_processes(2, wait_for_slow_peer) == [["here", "here"]] * 2
 
 
-def hear(size, mesh):
+def broadcast_large(size, mesh):
     large = []
     if not mesh.whole.rank:
         message = serialization.encode({"frames": torch.ones(size, dtype=torch.uint8), "none": torch.ones(0)}, large)
         large = [memoryview(message), *large, memoryview(b"")]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    message, *large = mesh.whole.announce_buffers(large)
+    message, *large = mesh.whole.broadcast_buffers(large)
     frames = serialization.Decoder(dict).decode(message, large)["frames"]
     grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     return len(frames), int(frames.min()), round(grown / size)
 
 
 @pytest.mark.parametrize("size", [2**26, pytest.param(2**31 + 5, marks=pytest.mark.slow)])
-def test_large_message_is_not_copied_by_its_sender_and_lies_once_in_a_receiver(size):
-    assert on_processes(ParallelConfig(ulysses=2), partial(hear, size)) == [(size, 1, 0), (size, 1, 1)]
+def test_large_broadcast_is_not_copied_by_sender_or_receiver(size):
+    assert on_processes(ParallelConfig(ulysses=2), partial(broadcast_large, size)) == [(size, 1, 0), (size, 1, 1)]
 
 
 def test_threads_in_different_collectives_raise_and_do_not_hang():
