@@ -56,7 +56,7 @@ def _with_reference(index, **changes):
         ("references", _with_reference(1, frames=h3.images(1, 96, 64, 9))),
         ("references", _with_reference(2, audio=h3.noise(8_000, 9))),
     ],
-    ids=["prompt", "keyframes", "image", "sound"],
+    ids=["prompt", "keyframes", "image", "audio"],
 )
 def test_other_input_is_far_outside_the_tolerance(pipeline, expected, name, other):
     _, latents = h3.finish(pipeline.denoise(other, h3.SEED))

@@ -82,14 +82,14 @@ def test_each_step_is_one_forward_and_frames_leave_a_clip_at_a_time(plain):
     with plain._dits["transformer"].module.register_forward_hook(lambda *_: forwards.append(None)):
         steps = [items for items in _steps(plain.generate(h3.text_inputs(frames=56), 0)) if items]
     assert len(forwards) == 3 and steps[:3] == [[Progress(done, 3)] for done in (1, 2, 3)]
-    (sound,), *rest = steps[3:]
-    assert isinstance(sound, Soundtrack) and sound.sample_rate == 32000 and not torch.equal(*sound.samples)
+    (audio,), *rest = steps[3:]
+    assert isinstance(audio, Soundtrack) and audio.sample_rate == 32000 and not torch.equal(*audio.samples)
     assert [[len(frames.data) for frames in items] for items in rest] == [[17], [17], [17, 5]]
 
 
 def test_silent_request_has_the_same_frames_and_no_audio(plain):
-    frames, sound = h3.media(h3.finish(plain.generate(replace(SHORT, with_audio=False), 0))[0])
-    assert sound is None and torch.equal(frames, h3.media(h3.finish(plain.generate(SHORT, 0))[0])[0])
+    frames, audio = h3.media(h3.finish(plain.generate(replace(SHORT, with_audio=False), 0))[0])
+    assert audio is None and torch.equal(frames, h3.media(h3.finish(plain.generate(SHORT, 0))[0])[0])
 
 
 def test_seed_alone_decides_and_global_random_state_is_untouched(plain):

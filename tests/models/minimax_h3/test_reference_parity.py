@@ -103,13 +103,13 @@ async def test_images_and_recordings_are_as_diffusers_gives_them(loader, tmp_pat
     Image.fromarray(grainy(0, (450, 301))).save(small := tmp_path / "a.jpg")
     Image.fromarray(grainy(1, (401, 500))).save(large := tmp_path / "b.png")
     voice = Sound(tones(6, pitches=(440,)), codec="pcm_s16le").save(tmp_path / "c.wav")
-    *images, sound = await loader.load_references(await sources(loader, small, large, voice))
+    *images, recording = await loader.load_references(await sources(loader, small, large, voice))
     *expected, expected_audio = theirs(
         *map(MiniMaxH3ImageReference.from_file, (small, large)), MiniMaxH3AudioReference.from_file(voice)
     )
     for ours, reference in zip(images, expected, strict=True):
         assert np.array_equal(ours.frames[0], reference.image)
-    assert torch.equal(sound.audio, expected_audio.audio)
+    assert torch.equal(recording.audio, expected_audio.audio)
 
     for first, last in ((small, large), (large, small)):
         state = run(MiniMaxH3ResizeStep(), image=Image.open(first), last_image=Image.open(last))

@@ -101,8 +101,8 @@ class _Processor:
             limits = self._size["shortest_edge"], self._size["longest_edge"]
             frames = _bicubic(video.transpose(0, 3, 1, 2), smart_resize(*video.shape[:3], 2, 32, *limits))
             scaled = (frames.contiguous()[None] - 127.5) / 127.5
-            rows, *grid = Qwen3VLVideoProcessor.patchify(None, scaled, 16, 2, 2)
-            patches.append(rows[0])
+            flat, *grid = Qwen3VLVideoProcessor.patchify(None, scaled, 16, 2, 2)
+            patches.append(flat[0])
             grids.append(grid)
         return {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
 
@@ -168,8 +168,8 @@ def finish(steps):
 
 def media(items):
     frames = [item.data for item in items if isinstance(item, Frames)]
-    sounds = [item.samples for item in items if isinstance(item, Soundtrack)]
-    return torch.cat(frames) if frames else None, torch.cat(sounds) if sounds else None
+    waveforms = [item.samples for item in items if isinstance(item, Soundtrack)]
+    return torch.cat(frames) if frames else None, torch.cat(waveforms) if waveforms else None
 
 
 def run_omnirt(loaded, inputs):

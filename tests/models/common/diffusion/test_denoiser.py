@@ -79,7 +79,7 @@ class RecordingPlatform(CpuPlatform):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks", "rows_keys_and_heads"),
+    ("name", "ranks", "queries_keys_and_heads"),
     [
         ("h3", 1, [(5, 5, 4)] + [(23, 23, 4)] * 4),
         ("h3", 2, [(5, 5, 4)] + [(23, 23, 2)] * 4),
