@@ -94,7 +94,7 @@ class Diffusers:
             get_fp32_modules(module, dtype),
             load_file(folder / name / "diffusion_pytorch_model.safetensors"),
         )
-        types = {key: dtype if fp32_modules.isdisjoint(key.parallel(".")) else torch.float32 for key in stored}
+        types = {key: dtype if fp32_modules.isdisjoint(key.split(".")) else torch.float32 for key in stored}
         module.load_state_dict({key: stored[key].to(types[key], copy=True) for key in stored}, assign=True)
         return module.eval()
 

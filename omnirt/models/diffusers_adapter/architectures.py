@@ -42,10 +42,6 @@ class TextEncoderSpec:
         return f"tokenizer{self.suffix}"
 
 
-def _no_positions(height: int, width: int, text_tokens: int) -> dict[str, Any]:
-    return {}
-
-
 def _flux_positions(height: int, width: int, text_tokens: int) -> dict[str, Any]:
     image = torch.cartesian_prod(torch.zeros(1), torch.arange(height).float(), torch.arange(width).float())
     return {"img_ids": image, "txt_ids": torch.zeros(text_tokens, 3)}
@@ -69,7 +65,7 @@ class PipelineArchitecture:
     tp_plan: TensorParallelPlan | None = None  # if the DiT's class has none
     adapt_dit: Callable[[Platform, Any], None] | None = None  # replaces ops that some devices lack
     packed: bool = True  # The DiT takes latents packed into 2x2 patches, and timesteps from 0 to 1.
-    position_kwargs: Callable[[int, int, int], dict[str, Any]] = _no_positions  # from the size in patches
+    position_kwargs: Callable[[int, int, int], dict[str, Any]] = lambda *_: {}  # from the size in patches
     fp32_latents: bool = False  # and a float32 VAE
     # Classifier-free guidance (CFG)
     cfg_param: Literal["guidance_scale", "true_cfg_scale"] = "true_cfg_scale"

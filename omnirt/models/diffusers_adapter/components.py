@@ -43,22 +43,22 @@ class AdapterConfig:
 class AdapterComponents:
     """A pipeline's models, without the submodules that generating from text does not use."""
 
-    def __init__(self, checkpoint: Checkpoint, config: AdapterConfig) -> None:
-        self._checkpoint, self._config = checkpoint, config
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self.config = checkpoint, _read_config(checkpoint)
         self.text_encoders = [
             Component(checkpoint, te.subfolder, te.class_name, tp_plan=te.tp_plan, adapt=partial(_drop, te.unused))
-            for te in config.arch.text_encoders
+            for te in self.config.arch.text_encoders
         ]
         self.vae = Component(checkpoint, "vae", adapt=partial(_drop, ("encoder", "quant_conv")))
 
     def dits(self, platform: Platform | None = None) -> list[Component]:
         """Return the DiTs. Without a platform they can be sized but not run."""
-        arch, subfolders = self._config.arch, self._config.dit_subfolders
+        arch, subfolders = self.config.arch, self.config.dit_subfolders
         adapt = partial(arch.adapt_dit, platform) if arch.adapt_dit and platform else None
         return [Component(self._checkpoint, name, tp_plan=arch.tp_plan, adapt=adapt) for name in subfolders]
 
     def vae_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if self._config.arch.fp32_latents else dtype
+        return torch.float32 if self.config.arch.fp32_latents else dtype
 
 
 def _drop(paths: Sequence[str], root: Any) -> None:
@@ -67,7 +67,7 @@ def _drop(paths: Sequence[str], root: Any) -> None:
         setattr(root.get_submodule(parent), name, None)
 
 
-def read_config(checkpoint: Checkpoint) -> AdapterConfig:
+def _read_config(checkpoint: Checkpoint) -> AdapterConfig:
     index = checkpoint.json("model_index.json", required=False)
     pipeline_class = (index or checkpoint.json("modular_model_index.json")).get("_class_name")
     arch = ARCHITECTURES.get(str(pipeline_class))

@@ -33,8 +33,9 @@ class AdapterPipeline(DiffusionPipeline[AdapterInputs]):
 
     inputs_type = AdapterInputs
 
-    def __init__(self, config: AdapterConfig, components: AdapterComponents, context: LoadContext) -> None:
-        self._config, self._arch, self._context, self._platform = config, config.arch, context, context.platform
+    def __init__(self, components: AdapterComponents, context: LoadContext) -> None:
+        self._config, self._arch = components.config, components.config.arch
+        self._context, self._platform = context, context.platform
         offload = context.diffusion_config.offload
         self._text_encoders = [
             encoder.load(context, context.mesh.text if encoder.tp_plan else None, offload).module
@@ -42,7 +43,7 @@ class AdapterPipeline(DiffusionPipeline[AdapterInputs]):
         ]
         self._denoisers = [Denoiser(dit, context) for dit in components.dits(context.platform)]
         vae = components.vae.load(replace(context, dtype=components.vae_dtype(context.dtype))).module
-        self._vae = VaeDecoder(vae, config.vae_scale, context)
+        self._vae = VaeDecoder(vae, self._config.vae_scale, context)
 
     def generate(self, inputs: AdapterInputs, seed: int) -> StepIterator:
         latents = yield from self.denoise(inputs, seed)

@@ -12,13 +12,7 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.diffusion.denoiser import Denoiser
 from omnirt.models.common.diffusion.validation import MAX_ASPECT
-from omnirt.models.diffusers_adapter.components import (
-    FRAMES_PER_LATENT,
-    PATCH,
-    AdapterComponents,
-    AdapterConfig,
-    read_config,
-)
+from omnirt.models.diffusers_adapter.components import FRAMES_PER_LATENT, PATCH, AdapterComponents, AdapterConfig
 from omnirt.models.diffusers_adapter.request import AdapterProcessor, validate_request
 from omnirt.models.diffusers_adapter.vae import default_tile
 from omnirt.pipelines.diffusion import DiffusionConfig, DiffusionSpec, LoadContext, ValidatedRequest
@@ -35,10 +29,9 @@ class AdapterSpec(DiffusionSpec):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.config = read_config(checkpoint)
+        self.components = AdapterComponents(checkpoint)
+        self.config, self.dits = self.components.config, self.components.dits()
         self.medium = self.config.arch.medium
-        self.components = AdapterComponents(checkpoint, self.config)
-        self.dits = self.components.dits()
 
     @cached_property
     def _processor(self) -> AdapterProcessor:
@@ -80,7 +73,7 @@ class AdapterSpec(DiffusionSpec):
     def load_pipeline(self, context: LoadContext) -> DiffusionPipeline[Any]:
         from omnirt.models.diffusers_adapter.pipeline import AdapterPipeline
 
-        return AdapterPipeline(self.config, self.components, context)
+        return AdapterPipeline(self.components, context)
 
 
 class PhaseMemory(NamedTuple):

@@ -1,7 +1,7 @@
 """MiniMax-H3's pipeline. diffusers' modular blocks pack the sequence, sample noise and step the schedulers."""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks, PipelineState
 from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as h3_blocks
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MiniMaxH3ModularPipeline
-from torch import Tensor, nn
+from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.errors import EngineError
@@ -129,7 +129,7 @@ class DenoiseState:
         dit, platform = self._dit, self._platform
         embeddings = [dit.time_embedder(dit.time_proj(platform.upload(step))) for step in timesteps]
 
-        def modulate(layer: nn.Module) -> Sequence[Tensor]:
+        def modulate(layer: Callable[[Tensor], tuple[Tensor, ...]]) -> Sequence[Tensor]:
             # One step at a time: a single batched matmul would round differently from a run without precompute.
             return platform.download(*(torch.stack(layer(embedding)) for embedding in embeddings))()
 

@@ -2,8 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -50,40 +49,25 @@ class LoadedComponent:
     def __init__(self, module: nn.Module, offload: LayerwiseOffload, precomputed: LayerwiseOffload) -> None:
         self.module: Any = module
         self.offload, self._precomputed = offload, precomputed
-        self._running: str | None = None  # the module that `precompute` has on the device
-        self._outputs: Mapping[str, Any] = {}
+        self.outputs: Mapping[str, Any] = {}  # what each precomputed module returns instead of running, by path
         offload.attach(module)
+        self._forwards = {path: module.get_submodule(path).forward for path in precomputed.layers}
         for path in precomputed.layers:
-            modules.wrap_forward(module.get_submodule(path), partial(self._run_precomputed, path))
+            module.get_submodule(path).forward = partial(self._get_output, path)
 
-    def precompute(self, compute: Callable[[nn.Module], T]) -> dict[str, T]:
-        """Bring each precomputed module to the device in turn, and return `compute(module)` by path."""
+    def precompute(self, compute: Callable[[modules.Forward], T]) -> dict[str, T]:
+        """Bring each precomputed module to the device in turn, and return `compute(its real forward)` by path."""
         results = {}
         with self._precomputed.forward_pass():
-            for path in self._precomputed.layers:
-                try:
-                    self._running = path
-                    with self._precomputed.on_device(path):
-                        results[path] = compute(self.module.get_submodule(path))
-                finally:
-                    self._running = None
+            for path, forward in self._forwards.items():
+                with self._precomputed.on_device(path):
+                    results[path] = compute(forward)
         return results
 
-    @contextmanager
-    def use_outputs(self, outputs: Mapping[str, Any]) -> Iterator[None]:
-        """Make each precomputed module return `outputs[path]` instead of running."""
-        self._outputs = outputs
-        try:
-            yield
-        finally:
-            self._outputs = {}
-
-    def _run_precomputed(self, path: str, forward: modules.Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if path == self._running:
-            return forward(*args, **kwargs)
-        if path not in self._outputs:
+    def _get_output(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        if path not in self.outputs:
             raise RuntimeError(f"{path} is precomputed, but this step has no output for it")
-        return self._outputs[path]
+        return self.outputs[path]
 
 
 class Component:

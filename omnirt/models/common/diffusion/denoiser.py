@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
@@ -73,8 +73,8 @@ class Denoiser:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "module"), name)
 
-    def precompute(self, compute: Callable[[nn.Module], T]) -> dict[str, T]:
-        """Return `compute(module)` for each precomputed module, by path. All ranks must call this together."""
+    def precompute(self, compute: Callable[[Forward], T]) -> dict[str, T]:
+        """Return `compute(forward)` for each precomputed module, by path. All ranks must call this together."""
         return self._loaded.precompute(compute)
 
     @contextmanager
@@ -84,11 +84,11 @@ class Denoiser:
         `outputs` has what each precomputed module returns in this step, by path.
         """
         self._branches = None if cache is None else (cache.branch((id(self), index)) for index in count())
+        self._loaded.outputs = outputs or {}
         try:
-            with self._loaded.use_outputs(outputs or {}):
-                yield
+            yield
         finally:
-            self._branches = None
+            self._branches, self._loaded.outputs = None, {}
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         from diffusers import attention_backend

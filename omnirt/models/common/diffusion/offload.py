@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from omnirt.device.platform import Platform
-from omnirt.models.common.diffusion.modules import Forward, parent_paths, wrap_forward
+from omnirt.models.common.diffusion.modules import parent_paths
 from omnirt.models.common.diffusion.tensor_parallel import PlatformLinear
 
 
@@ -89,11 +87,14 @@ class LayerwiseOffload:
             weights.make_offloaded()
 
     def attach(self, root: nn.Module) -> None:
+        """Wrap the layers' `forward`, using the context managers below as decorators."""
         for path in self.layers:
-            wrap_forward(root.get_submodule(path), partial(self._run_layer, path))
+            module = root.get_submodule(path)
+            module.forward = self.on_device(path)(module.forward)
         # A pipeline may call any enclosing module instead of the root.
         for path in {parent for layer in self.layers for parent in parent_paths(layer)}:
-            wrap_forward(root.get_submodule(path), self._run_parent)
+            module = root.get_submodule(path)
+            module.forward = self.forward_pass()(module.forward)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -126,11 +127,3 @@ class LayerwiseOffload:
         if self._prefetched:
             _, wait = self._prefetched.popitem()
             wait()  # Its memory cannot be freed while the copy writes to it.
-
-    def _run_layer(self, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with self.on_device(path):
-            return forward(*args, **kwargs)
-
-    def _run_parent(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with self.forward_pass():
-            return forward(*args, **kwargs)
