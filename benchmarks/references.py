@@ -31,10 +31,8 @@ from PIL import Image
 from benchmarks.table import print_table
 from omnirt.config.schema import MIB, Limits
 from omnirt.media.decoder import MediaDecoder
-from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE
-from omnirt.models.minimax_h3.references import Preparation
-from omnirt.models.minimax_h3.references_limits import inspect
-from omnirt.models.minimax_h3.request import Canvas
+from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, CanvasConfig
+from omnirt.models.minimax_h3.references import ReferenceLoader, probe_files
 from omnirt.protocol.diffusion import Attachment
 from omnirt.scratch import Scratch
 
@@ -72,10 +70,12 @@ def with_omnirt(path: Path, overlap: bool) -> tuple[Any, Any]:
         limits = Limits()
         pool = partial(MediaDecoder, max_children=2, timeout_s=limits.reference_timeout_s)
         async with pool() as decoder:
-            sources = await inspect(decoder, [Attachment(path, "clip")], limits)
+            sources = await probe_files(decoder, [Attachment(path, "clip")], limits)
         async with pool() as decoder:
-            [reference] = await Preparation(decoder, limits, Canvas(), FRAMES).references(sources, overlap=overlap)
-        return reference.frames, reference.sound
+            [reference] = await ReferenceLoader(decoder, limits, CanvasConfig(), FRAMES).load_references(
+                sources, overlap=overlap
+            )
+        return reference.frames, reference.audio
 
     return asyncio.run(prepare())
 
