@@ -1,15 +1,12 @@
-"""What Python costs: the worker for each step of a model that does nothing, and the front end for each token.
+"""Measures the CPU time of Python: the worker's per step of an empty model, and the front end's per token.
 
-All figures are CPU times.
+A step is one iteration of the worker's real loop: scheduling, the batch layout, greedy sampling, detokenizing with
+SmolLM2's tokenizer, routing, and encoding and sending the report. Each stream has a prompt of 120 tokens, and is
+measured over 128 tokens of this project's docs. It excludes the device's work (the layers, the head and the argmax over
+the vocabulary) and ZeroMQ's own thread. A cold step follows a flush of the CPU's caches, as after reading the weights.
 
-A step is one turn of the worker's real loop: scheduling, the batch's layout, the text policy's greedy draw,
-detokenising with SmolLM2's tokenizer, routing, and encoding the report and handing it to ZeroMQ. Each stream has a
-prompt of 120 tokens, and is measured over 128 tokens of this project's docs. Left out are the layers, the head, the
-search of the vocabulary, which are a device's work, and ZeroMQ's own thread. A cold step follows a sweep of the caches,
-as it does on a CPU that has just read a model's weights.
-
-A token is all that the front end's process spends while it streams SmolLM2's answers over HTTP, each request's parsing,
-template and tokenising included, over their tokens. The reader's is the same for `omnirt bench`, while the load runs.
+The per-token figure is the front end process's CPU time while it streams SmolLM2's answers over HTTP, including each
+request's parsing, template and tokenizing. The reader's figure is the same for the client in `omnirt bench`.
 """
 
 import argparse
@@ -21,7 +18,7 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -53,8 +50,8 @@ STREAMS = (1, 8, 64, 256, 512)
 _PROMPT, _STEPS, _SWEPT_BYTES = 120, 128, 2**26
 
 
-class _Scripted(CpuPlatform):
-    """Each row's best token is the next of its own stretch of a text."""
+class _ScriptedPlatform(CpuPlatform):
+    """Makes each request generate its own part of a text."""
 
     script: Iterator[Tensor]
 
@@ -89,15 +86,15 @@ class _NoLayers:
 
 
 class _MeasuredError(Exception):
-    """The loop has no other end."""
+    """Ends the step loop, which otherwise runs forever."""
 
 
 def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> float:
-    platform, layers, vocabulary = _Scripted(), _NoLayers(streams, cold), tokenizer.get_vocab_size()
+    platform, layers, vocabulary = _ScriptedPlatform(), _NoLayers(streams, cold), tokenizer.get_vocab_size()
     starts = torch.arange(streams) * (len(text) // streams)
     platform.script = iter(torch.tensor(text)[(starts + torch.arange(_STEPS + 2)[:, None]) % len(text)].unbind())
-    logits, guides = torch.zeros(1).expand(streams, vocabulary), GrammarCompiler(tokenizer, vocabulary, set())
-    model = CausalLM(platform, layers, lambda _: logits, tokenizer, set(), guides)
+    logits, grammars = torch.zeros(1).expand(streams, vocabulary), GrammarCompiler(tokenizer, vocabulary, set())
+    model = CausalLM(platform, layers, lambda _: logits, tokenizer, set(), grammars)
     context = 2 * (_PROMPT + _STEPS)
     scheduler_config = SchedulerConfig(
         streams, streams * _PROMPT, context, streams * -(-context // platform.block_size)
@@ -105,19 +102,17 @@ def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> 
     router = Router({0: platform.runner_class()(model, platform, scheduler_config, torch.float32)}, None, None)
     clock, numbers = [], itertools.count()
 
-    def send(notice: WorkerEvent) -> None:
-        sockets.send(notices, (next(numbers), notice))
-        if isinstance(notice, StepReport) and notice.step and len(notice.outputs) == streams:
+    def send(event: WorkerEvent) -> None:
+        sockets.send(events, (next(numbers), event))
+        if isinstance(event, StepReport) and event.step and len(event.outputs) == streams:
             clock.append(time.thread_time() - layers.swept_s)
             if len(clock) > _STEPS:
                 raise _MeasuredError
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        zmq.Context() as zeromq,
-        (listening := sockets.listen(zeromq, Host(folder=folder), "notices", None))[0],
-        sockets.connect(zeromq, listening[1], None) as notices,
-    ):
+    with tempfile.TemporaryDirectory() as folder, zmq.Context() as zeromq, ExitStack() as stack:
+        inbox, endpoint = sockets.listen(zeromq, Host(folder=folder), "events", None)
+        stack.enter_context(inbox)
+        events = stack.enter_context(sockets.connect(zeromq, endpoint, None))
         loop = StepLoop(router, send)
         for stream in range(streams):
             prompt = [Append(TokenInputs([stream] * _PROMPT)), EndInput()]

@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, a server works first come, first served: the baseline of `benchmarks.callers`.
 
-A request stays due from its arrival, nobody counts as a listener, and every stream is admitted at once.
+A request keeps the deadline from its arrival, playback is not tracked, and every stream is admitted at once.
 """
 
 import sys
@@ -11,9 +11,9 @@ try:
     from omnirt.engine.requests.stream_admission import StreamAdmission
 
     for owner, name in (
-        (SchedulingState, "served"),
-        (SchedulingState, "heard"),
-        (SchedulingPolicy, "charge"),
+        (SchedulingState, "record_step"),
+        (SchedulingState, "record_audio"),
+        (SchedulingPolicy, "record_step"),
         (StreamAdmission, "_has_room"),
     ):
         getattr(owner, name)

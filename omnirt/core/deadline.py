@@ -1,173 +1,178 @@
-"""How soon a request needs its next step. One `SchedulingState` is shared by a request's stages in one process."""
+"""A request's priority, from its class and from how much audio its client has left to play."""
 
 import math
-import time
 
 from omnirt.core.policy import Priority, PriorityLevel, SchedulingPolicy
 from omnirt.protocol.stage import RequestClass
 from omnirt.protocol.worker import StreamCost
 
-# A request that nobody is listening to yet is due this long after its last step. So a listener goes first once less
-# than this is buffered, which covers writing and voicing a sentence on a busy machine; all others take turns.
-_PATIENCE_S = 2.0
-_LONG_STEP_S = 1.0  # A step that has begun for somebody else cannot be stopped.
-_FAR_AHEAD_S = 15.0  # Nearer than this, a row in a step that runs anyway is cheaper than a step of its own later.
-# A request keeps its class's rank for this many generated tokens without sound. A prompt's tokens cost less, and count
-# for less. Whoever asks for more than that is no longer waiting for a quick answer.
-_ALLOWANCE, _PROMPT_WEIGHT = 128, 1 / 16
-_HAS_ALLOWANCE = frozenset({PriorityLevel.LIVE, PriorityLevel.INTERACTIVE, PriorityLevel.STANDARD})
-_RANKS = {  # within the allowance, and beyond it
-    RequestClass.LIVE: (PriorityLevel.LIVE, PriorityLevel.BUFFERED),
-    RequestClass.INTERACTIVE: (PriorityLevel.INTERACTIVE, PriorityLevel.BATCH),
-    RequestClass.STANDARD: (PriorityLevel.STANDARD, PriorityLevel.BATCH),
-    RequestClass.BATCH: (PriorityLevel.BATCH, PriorityLevel.BATCH),
-}
-_RECALL = 0.9  # of the cost of earlier chunks, at each new one
+# A request with no audio playing is due this long after its last step, so such requests run round-robin. An audio
+# stream goes first once less than this is buffered: enough to generate and speak a sentence on a busy machine.
+_DEFAULT_DEADLINE_S = 2.0
+_LONG_STEP_S = 1.0  # extra margin, because another request's running step cannot be interrupted
+_FAR_AHEAD_S = 15.0  # With less audio buffered, joining a step that runs anyway is cheaper than a separate step later.
+# A request is demoted after generating this many tokens without audio, since its client no longer expects a quick
+# answer. Prompt tokens cost less and count for less.
+_TOKEN_ALLOWANCE = 128
+_PROMPT_TOKEN_WEIGHT = 1 / 16
+_DEMOTABLE = frozenset({PriorityLevel.LIVE, PriorityLevel.INTERACTIVE, PriorityLevel.STANDARD})
+_INITIAL_LEVEL = {request_class: PriorityLevel[request_class.name] for request_class in RequestClass}
+_CHUNK_COST_DECAY = 0.9
 
 
 class SchedulingState:
-    __slots__ = (
-        *("_allowance", "_audience", "_begun_s", "_chunk_s", "_policy", "_speed"),
-        *("deadline", "underrun_at", "live", "margin_s", "own_rank", "paused", "queued_s", "request_class"),
-    )
+    """The priority level and deadline of one request, shared by all its stages in a process.
+
+    While the client plays audio, `deadline` equals `underrun_at`. Otherwise it is the round-robin deadline.
+    """
 
     def __init__(
         self,
-        audience: "StreamTracker | None" = None,
-        speed: float = 1.0,
+        now: float,
         request_class: RequestClass = RequestClass.BATCH,
         policy: SchedulingPolicy | None = None,
+        tracker: "StreamTracker | None" = None,
+        playback_speed: float = 1.0,
     ) -> None:
-        self.request_class, self.live = request_class, request_class is RequestClass.LIVE
+        self.request_class = request_class
+        self.live = request_class is RequestClass.LIVE
+        self.base_level = _INITIAL_LEVEL[request_class]  # applies while no audio is playing
+        self.deadline = now + _DEFAULT_DEADLINE_S
+        self.underrun_at: float | None = None  # when the client's playback buffer runs out
+        self.margin_s = _DEFAULT_DEADLINE_S  # the stream is urgent with less audio buffered than this
+        self.queued_s = 0.0  # estimated audio length of the text that waits for the speech stage
+        self.paused = False  # backpressure from a later stage
         self._policy = policy or SchedulingPolicy()
-        self.own_rank: PriorityLevel = _RANKS[request_class][0]  # while none of its sound is playing
-        self._allowance: float = _ALLOWANCE
-        self.deadline = time.monotonic() + _PATIENCE_S
-        self.underrun_at: float | None = None
-        self.margin_s = _PATIENCE_S  # with less sound left, the listener goes first
-        self.queued_s = 0.0  # about how much is written and waits to be voiced
-        self.paused = False  # a later stage has all the input that it can hold
-        self._audience, self._speed = audience, speed
-        self._chunk_s = self._begun_s = 0.0  # the sound of the last chunk of input, and of the one under way
+        self._tracker = tracker
+        self._playback_speed = playback_speed
+        self._allowance: float = _TOKEN_ALLOWANCE
+        self._last_chunk_s = self._current_chunk_s = 0.0  # audio produced per chunk of the speech stage's input
 
     def near_underrun(self, now: float) -> bool:
         return self.deadline == self.underrun_at and self.deadline < now + self.margin_s
 
-    def far_ahead(self, now: float, writes: bool) -> bool:
-        """For a stage that `writes`, what waits to be voiced is as good as heard."""
-        return self.underrun_at is not None and self.underrun_at + writes * self.queued_s > now + _FAR_AHEAD_S
+    def far_ahead(self, now: float, count_queued: bool) -> bool:
+        """Whether plenty of audio is buffered. A text stage also counts the text that waits to be spoken."""
+        return self.underrun_at is not None and self.underrun_at + count_queued * self.queued_s > now + _FAR_AHEAD_S
 
-    def rank(self, now: float) -> PriorityLevel:
+    def level(self, now: float) -> PriorityLevel:
         if self.deadline != self.underrun_at:
-            return self._policy.promoted.get(self.own_rank, self.own_rank)
+            return self._policy.promotions.get(self.base_level, self.base_level)
         if self.near_underrun(now):
             return PriorityLevel.LIVE_AUDIO if self.live else PriorityLevel.AUDIO
-        return PriorityLevel.BATCH if self.far_ahead(now, writes=False) else PriorityLevel.BUFFERED
+        return PriorityLevel.BATCH if self.far_ahead(now, count_queued=False) else PriorityLevel.BUFFERED
 
     def priority(self, now: float) -> Priority:
-        return self.rank(now), self.deadline
+        return self.level(now), self.deadline
 
-    def served(self, now: float, generated: int = 0, prefilled: int = 0, partial: bool = False) -> None:
-        """A `partial` step did part of something that gives no output before its end; the request keeps its turn."""
-        self._policy.served.add(self.own_rank)
-        if self._audience is not None:
-            self._audience.served(self)
-        # A turn's prompt is never too long to wait for.
-        if self.own_rank in _HAS_ALLOWANCE and not (self.live and prefilled > 1):
-            self._allowance -= generated or prefilled * _PROMPT_WEIGHT
-            if self._allowance <= 0:
-                self.own_rank = _RANKS[self.request_class][1]
-        # A listener whose steps have long given no sound takes turns like the rest.
-        if not partial and (self.underrun_at is None or now - self.underrun_at > _PATIENCE_S):
-            self.deadline = now + _PATIENCE_S
-
-    def unserved_s(self, now: float) -> float:
-        """Since its last step, or since its sound ran out."""
-        return now - self.deadline + (0 if self.deadline == self.underrun_at else _PATIENCE_S)
+    def waited_s(self, now: float) -> float:
+        """Seconds since the request's last step, or since its audio ran out."""
+        return now - self.deadline + (0 if self.deadline == self.underrun_at else _DEFAULT_DEADLINE_S)
 
     def reclassify(self, request_class: RequestClass) -> None:
-        self.request_class, self.own_rank = request_class, max(self.own_rank, _RANKS[request_class][0])
+        self.request_class = request_class
+        self.base_level = max(self.base_level, _INITIAL_LEVEL[request_class])
 
-    def take_turns(self, now: float) -> None:
-        self.deadline = now + _PATIENCE_S
+    def reset_deadline(self, now: float) -> None:
+        """Move the request to the back of the round-robin order."""
+        self.deadline = now + _DEFAULT_DEADLINE_S
 
-    def heard(self, seconds: float, now: float) -> None:
-        """Sound went to a listener, who plays it as it comes."""
-        self._begun_s += seconds / self._speed
-        self._lasts_until(max(self.underrun_at or now, now) + seconds / self._speed, seconds)
+    def record_step(self, now: float, generated: int = 0, computed: int = 0, partial: bool = False) -> None:
+        """Account for a step. A `partial` step did part of a job with no output yet, and leaves the deadline alone."""
+        self._policy.served_levels.add(self.base_level)
+        if self._tracker is not None:
+            self._tracker.record_step(self)
+        if self.base_level in _DEMOTABLE and not (self.live and computed > 1):  # A session's prefill is never charged.
+            self._allowance -= generated or computed * _PROMPT_TOKEN_WEIGHT
+            if self._allowance <= 0:
+                live = self.request_class is RequestClass.LIVE
+                self.base_level = PriorityLevel.BUFFERED if live else PriorityLevel.BATCH
+        # A stream whose steps have produced no audio for a while goes back to round-robin.
+        if not partial and (self.underrun_at is None or now - self.underrun_at > _DEFAULT_DEADLINE_S):
+            self.deadline = now + _DEFAULT_DEADLINE_S
 
-    def queued(self, chunks: int, ended_one: bool) -> None:
-        if ended_one and self._begun_s:
-            self._chunk_s, self._begun_s = self._begun_s, 0.0
-        self.queued_s = chunks * self._chunk_s
+    def record_audio(self, seconds: float, now: float) -> None:
+        """Account for audio sent to a client that plays it as it arrives."""
+        playback_s = seconds / self._playback_speed
+        self._current_chunk_s += playback_s
+        self._set_underrun(max(self.underrun_at or now, now) + playback_s, seconds)
 
-    def told(self, buffered_s: float, queued_s: float, now: float) -> None:
-        """Another process says how much sound the listener has left."""
+    def record_backlog(self, num_chunks: int, chunk_ended: bool) -> None:
+        """Estimate `queued_s` from the number of chunks that wait for the speech stage."""
+        if chunk_ended and self._current_chunk_s:
+            self._last_chunk_s, self._current_chunk_s = self._current_chunk_s, 0.0
+        self.queued_s = num_chunks * self._last_chunk_s
+
+    def sync_playback(self, buffered_s: float, queued_s: float, now: float) -> None:
+        """Adopt the playback state reported by the process that produces the audio."""
         self.queued_s = queued_s
-        self._lasts_until(now + buffered_s, 0)
+        self._set_underrun(now + buffered_s, 0)
 
-    def ended(self) -> None:
-        """All of this answer has been made, though it may still be playing."""
-        self._renew()
-        if self._audience is not None:
-            self._audience.leave(self)
+    def end_answer(self) -> None:
+        """Note that the whole answer has been generated. Its audio may still be playing."""
+        self._reset_allowance()
+        if self._tracker is not None:
+            self._tracker.remove(self)
 
-    def interrupted(self, now: float) -> None:
-        self.ended()
-        self.underrun_at, self.queued_s, self._begun_s = None, 0.0, 0.0
-        self.take_turns(now)
+    def interrupt(self, now: float) -> None:
+        """Note that the client has dropped its buffered audio."""
+        self.end_answer()
+        self.underrun_at = None
+        self.queued_s = self._current_chunk_s = 0.0
+        self.reset_deadline(now)
 
-    def _renew(self) -> None:
-        self.own_rank, self._allowance = _RANKS[self.request_class][0], _ALLOWANCE
+    def _reset_allowance(self) -> None:
+        self.base_level = _INITIAL_LEVEL[self.request_class]
+        self._allowance = _TOKEN_ALLOWANCE
 
-    def _lasts_until(self, underrun_at: float, speech_s: float) -> None:
-        self._renew()
-        if (
-            self._audience is not None and underrun_at > (self.underrun_at or 0) + 0.01
-        ):  # Else it is old news, told again.
-            self._audience.heard(self, speech_s)
+    def _set_underrun(self, underrun_at: float, speech_s: float) -> None:
+        self._reset_allowance()
+        if self._tracker is not None and underrun_at > (self.underrun_at or 0) + 0.01:  # Skip a repeated report.
+            self._tracker.record_audio(self, speech_s)
         self.deadline = self.underrun_at = underrun_at
 
 
 class StreamTracker:
-    """The listeners of one process, from their first sound until their answer is made."""
+    """Measures the cost of a process's audio streams, from their first audio until their answer is generated."""
 
     def __init__(self) -> None:
-        self._listeners: set[SchedulingState] = set()
-        self._served = self._moved = False
+        self._streams: set[SchedulingState] = set()
+        self._step_served_stream = self._margins_stale = False
         self._speech_s = 0.0
-        self._busy_s = self._chunks = 0.0  # both fade
+        self._busy_s = self._chunks = 0.0  # decaying sums
 
-    def served(self, scheduling: SchedulingState) -> None:
-        self._served = self._served or scheduling in self._listeners
+    def record_step(self, stream: SchedulingState) -> None:
+        self._step_served_stream = self._step_served_stream or stream in self._streams
 
-    def heard(self, scheduling: SchedulingState, speech_s: float) -> None:
-        if scheduling in self._listeners:
+    def record_audio(self, stream: SchedulingState, speech_s: float) -> None:
+        if stream in self._streams:
             self._speech_s += speech_s
-            self._busy_s, self._chunks = self._busy_s * _RECALL, self._chunks * _RECALL + 1
-        self._listeners.add(scheduling)
-        self._moved = True
+            self._busy_s *= _CHUNK_COST_DECAY
+            self._chunks = self._chunks * _CHUNK_COST_DECAY + 1
+        self._streams.add(stream)
+        self._margins_stale = True
 
-    def leave(self, scheduling: SchedulingState) -> None:
-        self._listeners.discard(scheduling)
-        self._moved = True
+    def remove(self, stream: SchedulingState) -> None:
+        self._streams.discard(stream)
+        self._margins_stale = True
 
-    def review(self, step_s: float | None) -> StreamCost | None:
-        """Call it once the output of a step, or of none, has been passed on."""
+    def collect_cost(self, step_s: float | None) -> StreamCost | None:
+        """Return the cost since the last call. Call it once the output of a step (or of none) has been routed."""
         busy_s = 0.0
-        if step_s is not None and self._served:
-            busy_s, self._served = step_s, False
+        if step_s is not None and self._step_served_stream:
+            self._step_served_stream = False
+            busy_s = step_s
             self._busy_s += busy_s
-        if self._moved and self._chunks:
-            self._moved = False
-            self._leave_time(self._busy_s / self._chunks)
+        if self._margins_stale and self._chunks:
+            self._margins_stale = False
+            self._update_margins(self._busy_s / self._chunks)
         speech_s, self._speech_s = self._speech_s, 0.0
         return StreamCost(busy_s, speech_s) if busy_s or speech_s else None
 
-    def _leave_time(self, chunk_cost_s: float) -> None:
-        """Listeners who will run dry together are served one after another, so the first must begin sooner."""
-        begin_by = math.inf
-        for scheduling in sorted(self._listeners, key=lambda scheduling: scheduling.underrun_at or 0, reverse=True):
-            assert scheduling.underrun_at is not None
-            begin_by = min(begin_by, scheduling.underrun_at) - chunk_cost_s
-            scheduling.margin_s = max(_PATIENCE_S, scheduling.underrun_at - begin_by + _LONG_STEP_S)
+    def _update_margins(self, chunk_cost_s: float) -> None:
+        """Streams that would underrun together are served one after another, so the first must start earlier."""
+        start_by = math.inf
+        for stream in sorted(self._streams, key=lambda stream: stream.underrun_at or 0, reverse=True):
+            assert stream.underrun_at is not None
+            start_by = min(start_by, stream.underrun_at) - chunk_cost_s
+            stream.margin_s = max(_DEFAULT_DEADLINE_S, stream.underrun_at - start_by + _LONG_STEP_S)

@@ -1,264 +1,277 @@
-"""The one scheduler: continuous batching, chunked prefill and bounded steps, for every kind of stage."""
+"""The scheduler of every kind of stage: continuous batching, chunked prefill and time-bounded steps."""
 
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from omnirt.core.admission import StageAdmission
 from omnirt.core.block_pool import BlockPool
 from omnirt.core.kv_cache_manager import KVCacheManager
 from omnirt.core.policy import PriorityLevel, TokenBudget
-from omnirt.core.request import Request, ScheduledRequest
-from omnirt.device.platform import Platform
+from omnirt.core.request import Request, ScheduledRequest, StepOutput
 from omnirt.protocol.stage import MultiModalItem
-from omnirt.runner.interfaces import AutoregressiveModel, StageModel, StepOutput
 
-_LAST_STEPS = 4  # A prompt within so many times `max_num_batched_tokens` is read to its end; longer ones take turns.
-# Encoding and prefill may go on this long between two decodes, so that answers begin sooner and more share each decode.
-_BETWEEN_DECODES_S = 0.4
-_UNDECIDED = StepOutput()
+Step = list[ScheduledRequest]
+
+_FINAL_CHUNKS = 4  # A prefill with at most this many chunks left runs to its end; longer ones run round-robin.
+# Encoders and prefills may delay decodes for this long, so that answers start sooner and decode batches are larger.
+_MAX_DECODE_DELAY_S = 0.4
+_NO_OUTPUT = StepOutput()
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
+    """A stage's limits, from the deployment and the memory plan."""
+
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int = 0
     kv_blocks: int = 0
     prefix_caching: bool = True
     graphs: bool = True
-    session_slots: int = 0  # beside `max_num_seqs`, for live requests alone
-    step_s: float | None = None  # Prefill and encoders are cut into steps of about this length.
+    session_slots: int = 0  # reserved for live requests, in addition to `max_num_seqs`
+    step_s: float | None = None  # if set, prefills and encoders are cut into steps of about this length
 
     @property
     def slots(self) -> int:
         return self.max_num_seqs + self.session_slots
 
 
-class Scheduler:
-    def __init__(self, scheduler_config: SchedulerConfig, platform: Platform, model: StageModel) -> None:
-        pool = BlockPool(scheduler_config.kv_blocks, platform.block_size, platform.cached_share)
-        if pool.blocks_for(scheduler_config.max_model_len) > scheduler_config.kv_blocks:
-            raise ValueError(
-                f"{scheduler_config.kv_blocks} KV blocks cannot hold one request of {scheduler_config.max_model_len} rows"
-            )
-        self._scheduler_config, self._pool, self._model = scheduler_config, pool, model
-        self._budget: TokenBudget | None = None
-        self._encodes_for_s = 0.0
-        if isinstance(model, AutoregressiveModel):
-            self._replayable = True
-            self._step_size, self._encode_batch = scheduler_config.max_num_batched_tokens, model.encode_batch
-            if scheduler_config.step_s:
-                self._budget = TokenBudget(scheduler_config.step_s)
-                if model.has_encode_stepwise:  # The last part may begin just before the time is up.
-                    self._encodes_for_s, self._encode_batch = scheduler_config.step_s / 2, 0
-        else:
-            self._replayable = False
-            self._step_size, self._encode_batch = model.batch_size, 0
-        self.kv_cache_manager = KVCacheManager(
-            pool,
-            scheduler_config.max_num_seqs,
-            scheduler_config.session_slots,
-            scheduler_config.prefix_caching,
-            self._replayable,
-        )
-        self._most_requests = min(self._step_size, scheduler_config.max_num_seqs)
-        self._overlap_scheduling = self._replayable and platform.asynchronous
-        self._prefill_is_expensive = (
-            not platform.asynchronous
-        )  # A step with a prompt in it takes as long as many decodes.
-        self._nearly_read: str | None = None
-        self._began_at = self._decoded_at = 0.0
+@dataclass(frozen=True, slots=True)
+class StageTraits:
+    """All that the scheduler knows about a stage's model and device."""
 
-    def schedule(self, requests: Collection[Request]) -> list[ScheduledRequest]:
-        """The next step for `requests`, which come oldest first."""
-        self._began_at = now = time.monotonic()
-        if isinstance(self._model, AutoregressiveModel) or self._model.keeps_slot:
-            stalled = self.kv_cache_manager.assign(requests, now)
-            decodes, prompts = self._ready([r for r in requests if r not in stalled] if stalled else requests, now)
+    block_size: int
+    cached_share: float  # of the KV blocks, how many the prefix cache may keep unused
+    asynchronous: bool  # the device computes while the host schedules
+    has_kv: bool  # an autoregressive model, whose requests can be preempted and recomputed
+    batch_size: int  # tokens per step, or requests per step without KV
+    keeps_slot: bool = True  # a request holds its slot between steps
+    encode_batch: int = 0  # media items per step
+    has_encode_stepwise: bool = False  # the encoder can be spread over several steps
+
+
+class Scheduler:
+    """Builds a stage's steps. A decode is a request with one token pending, and a prefill is one with more."""
+
+    def __init__(self, config: SchedulerConfig, traits: StageTraits) -> None:
+        pool = BlockPool(config.kv_blocks, traits.block_size, traits.cached_share)
+        if pool.blocks_for(config.max_model_len) > config.kv_blocks:
+            raise ValueError(f"{config.kv_blocks} KV blocks cannot hold one request of {config.max_model_len} tokens")
+        self.kv_cache_manager = KVCacheManager(pool, config.max_num_seqs, config.session_slots, config.prefix_caching)
+        self.admission = StageAdmission(self.kv_cache_manager, can_preempt=traits.has_kv)
+        self._config = config
+        self._traits = traits
+        self._max_requests = min(traits.batch_size, config.max_num_seqs)
+        self._overlap_scheduling = traits.has_kv and traits.asynchronous
+        self._prefill_is_expensive = not traits.asynchronous  # One prefill takes as long as many decodes.
+        self._token_budget = TokenBudget(config.step_s) if traits.has_kv and config.step_s else None
+        # Half a step, because an encoder's last part may start just before the time is up.
+        self._encode_budget_s = config.step_s / 2 if traits.has_encode_stepwise and config.step_s else 0.0
+        self._finishing_prefill_id: str | None = None
+        self._step_started_at = self._last_decode_at = 0.0
+
+    def schedule(self, requests: Collection[Request], now: float) -> Step:
+        """Return the next step for `requests`, which are in order of arrival. It is empty if nothing can run."""
+        self._step_started_at = now
+        # 1. Allocate slots and KV blocks, preempting if need be. 2. Pick the requests that may share this step.
+        if self._traits.keeps_slot:
+            decodes, prefills = self._select_running(self.admission.allocate(requests, now), now)
         else:
-            waiting = [request for request in requests if request.allocation is None]
-            decodes, prompts = self._of_one_step(self._by_priority(waiting, now)[: self._most_requests], [], now)
-            decodes = [request for request in decodes if self.kv_cache_manager.take(request, now)]
-        if self._encodes_for_s and (work := self._encoding(decodes + prompts, now)):
-            return [work]
-        may_wait = self._budget and prompts and now - self._decoded_at < _BETWEEN_DECODES_S
-        if (
-            may_wait
-            and all(r.scheduling.rank(now) >= PriorityLevel.STANDARD for r in decodes)
-            and (step := self._cut([], prompts))
-        ):
+            decodes, prefills = self._admit_for_one_step(requests, now), []
+        # 3. A stepwise encoder gets steps of its own.
+        if self._encode_budget_s and (step := self._schedule_encoder(decodes + prefills, now)):
             return step
-        self._decoded_at = now
-        step = self._cut(decodes, prompts)
-        # With rows left over, the next step is a pass of its own, which the decodes may as well share.
-        if (
-            self._overlap_scheduling
-            and len(step) == len(decodes) + len(prompts)
-            and all(work.samples and self._make_room(work) for work in step)
-        ):
-            for work in step:
-                work.overlap = True
+        # 4. Prefills run without the decodes, while those can wait.
+        if prefills and self._decodes_can_wait(decodes, now) and (step := self._fill_step([], prefills)):
+            return step
+        # 5. Otherwise decodes go first, and prefills are chunked to fit what is left.
+        self._last_decode_at = now
+        step = self._fill_step(decodes, prefills)
+        # 6. Overlap the next decode, unless tokens are left over: their forward pass may as well include it.
+        if self._overlap_scheduling and len(step) == len(decodes) + len(prefills):
+            self._enable_overlap(step)
         return step
 
-    def complete(self, step: Sequence[ScheduledRequest]) -> list[ScheduledRequest]:
-        """Account for a step that has returned, and give the work of requests that have not gone or started again."""
-        size, now, current, tokens = self._pool.block_size, time.monotonic(), [], 0
-        for work in step:
-            request, allocation, decision = work.request, work.allocation, work.output
+    def update_from_output(self, step: Sequence[ScheduledRequest], now: float) -> Step:
+        """Account for a finished step. Return it without the requests that lost their allocation while it ran."""
+        block_size = self._traits.block_size
+        current: Step = []
+        total_tokens = 0
+        for scheduled in step:
+            request, allocation, output = scheduled.request, scheduled.allocation, scheduled.output
             allocation.in_flight = False
-            if request.allocation is not allocation:
-                self.kv_cache_manager.free(allocation)
+            if request.allocation is not allocation:  # The free was deferred until this step returned.
+                self.kv_cache_manager.free_allocation(allocation)
                 continue
-            current.append(work)
-            rows, usage = work.end - work.start, request.usage
-            request.scheduling.served(now, decision.generated, rows, not (rows or decision.items or decision.end))
-            if decision.failure:
+            current.append(scheduled)
+            num_tokens, usage = scheduled.end - scheduled.start, request.usage
+            partial = not (num_tokens or output.items or output.end)
+            request.scheduling.record_step(now, output.generated, num_tokens, partial)
+            if output.failure:
                 continue
-            tokens += rows
-            request.computed = work.end
-            request.pending -= rows
-            usage.computed_tokens += rows
-            usage.generated_tokens += decision.generated
-            if decision.taken:
-                usage.prompt_tokens += decision.taken
-                usage.computed_tokens += decision.taken
-            if allocation.encoded:
-                for media in work.media:
-                    if media.length and media.offset + media.length <= work.end:
-                        allocation.encoded.pop(media, None)
-            if work.end % size < rows and self._scheduler_config.prefix_caching:
-                keys = request.history.block_keys(work.end, size)
-                for index in range(work.start // size, len(keys)):
-                    self._pool.publish(allocation.blocks[index], keys[index])
-        if self._budget and tokens:
-            self._budget.record(tokens, now - self._began_at)
+            total_tokens += num_tokens
+            request.num_computed = scheduled.end
+            request.num_pending -= num_tokens
+            usage.computed_tokens += num_tokens
+            usage.generated_tokens += output.generated
+            if output.taken:
+                usage.prompt_tokens += output.taken
+                usage.computed_tokens += output.taken
+            if allocation.encoder_outputs:
+                _free_encoder_outputs(scheduled)
+            if scheduled.end % block_size < num_tokens:  # The step filled a block.
+                self.kv_cache_manager.cache_blocks(request.history, allocation, scheduled.start, scheduled.end)
+        if self._token_budget and total_tokens:
+            self._token_budget.record(total_tokens, now - self._step_started_at)
         return current
 
-    def _make_room(self, work: ScheduledRequest) -> bool:
-        """Whether there is a place for the row after `work`. A decode takes its next block a step early."""
-        if work.end >= self._scheduler_config.max_model_len:
-            return False
-        if work.end < len(work.allocation.blocks) * self._pool.block_size:
-            return True
-        if len(work.token_ids) == 1 and (blocks := self._pool.take(1)):
-            work.allocation.blocks.extend(blocks)
-            return True
-        return False
+    def _admit_for_one_step(self, requests: Collection[Request], now: float) -> list[Request]:
+        """Give slots to the most urgent requests of a model that frees them after each step."""
+        ready = [r for r in requests if r.allocation is None and r.num_pending and not r.scheduling.paused]
+        # Speech that is far ahead of playback runs only if nothing else can.
+        ready = [r for r in ready if not r.scheduling.far_ahead(now, count_queued=False)] or ready
+        ready.sort(key=lambda r: r.scheduling.priority(now))
+        selected, _ = self._protect_urgent(ready[: self._max_requests], [], now)
+        return [request for request in selected if self.kv_cache_manager.allocate(request, now)]
 
-    def _by_priority(self, requests: list[Request], now: float) -> list[Request]:
-        """Those with work. Speech that is far ahead of playback gets a step only if nothing else wants one."""
-        ready = [request for request in requests if request.pending and not request.scheduling.paused]
-        near = [request for request in ready if not request.scheduling.far_ahead(now, False)]
-        return sorted(near or ready, key=lambda request: request.scheduling.priority(now))
-
-    def _ready(self, requests: Collection[Request], now: float) -> tuple[list[Request], list[Request]]:
-        """Those that have one row to run and those that have more, each in the order of service."""
+    def _select_running(self, requests: Collection[Request], now: float) -> tuple[list[Request], list[Request]]:
+        """Return the decodes and the prefills that can run, each in priority order."""
         decodes: list[Request] = []
-        prompts: list[Request] = []
-        ahead: list[Request] = []
-        alike, rank = True, next((request.scheduling.own_rank for request in requests), None)
+        prefills: list[Request] = []
+        far_ahead: list[Request] = []  # decodes that run only if nothing else can
+        first_level = next((request.scheduling.base_level for request in requests), None)
+        mixed_levels = False
         for request in requests:
             allocation, scheduling = request.allocation, request.scheduling
             if allocation is None or allocation.in_flight or scheduling.paused:
                 continue
-            if scheduling.own_rank is not rank or scheduling.underrun_at:
-                alike = False
-            if request.pending == 1:
-                (ahead if scheduling.underrun_at and scheduling.far_ahead(now, self._replayable) else decodes).append(
-                    request
-                )
-            elif request.pending:
-                prompts.append(request)
-        if not alike:
-            decodes, prompts = self._of_one_step(decodes if decodes or prompts else ahead, prompts, now)
-        if len(decodes) + len(prompts) > self._most_requests or not self._replayable:  # Else they all run at once.
-            decodes.sort(key=lambda request: request.scheduling.priority(now))
-        if prompts:
-            prompts.sort(key=lambda r: (r.scheduling.rank(now), r.id != self._nearly_read, r.scheduling.deadline))
-            if prompts[0].id == self._nearly_read:
-                self._nearly_read = None
-        return decodes, prompts
+            if scheduling.base_level is not first_level or scheduling.underrun_at:
+                mixed_levels = True
+            if request.num_pending > 1:
+                prefills.append(request)
+            elif not request.num_pending:
+                continue
+            elif scheduling.underrun_at and scheduling.far_ahead(now, count_queued=self._traits.has_kv):
+                far_ahead.append(request)
+            else:
+                decodes.append(request)
+        if mixed_levels:
+            decodes, prefills = self._protect_urgent(decodes if decodes or prefills else far_ahead, prefills, now)
+        if len(decodes) + len(prefills) > self._max_requests or not self._traits.has_kv:  # Else order has no effect.
+            decodes.sort(key=lambda r: r.scheduling.priority(now))
+        if prefills:
+            finishing_id = self._finishing_prefill_id
+            prefills.sort(key=lambda r: (r.scheduling.level(now), r.id != finishing_id, r.scheduling.deadline))
+            if prefills[0].id == finishing_id:
+                self._finishing_prefill_id = None
+        return decodes, prefills
 
-    def _of_one_step(
-        self, decodes: list[Request], prompts: list[Request], now: float
+    def _protect_urgent(
+        self, decodes: list[Request], prefills: list[Request], now: float
     ) -> tuple[list[Request], list[Request]]:
-        """Leave out what would slow the step down for somebody who is waiting for it."""
-        ranks = [request.scheduling.rank(now) for request in decodes + prompts]
-        first = min(ranks, default=PriorityLevel.BATCH)
-        if first > (PriorityLevel.INTERACTIVE if self._prefill_is_expensive else PriorityLevel.AUDIO):
-            return decodes, prompts
+        """Leave out the lower-priority requests that would slow the step down for an urgent one."""
+        levels = {request: request.scheduling.level(now) for request in decodes + prefills}
+        top = min(levels.values(), default=PriorityLevel.BATCH)
+        if top > (PriorityLevel.INTERACTIVE if self._prefill_is_expensive else PriorityLevel.AUDIO):
+            return decodes, prefills
         if self._prefill_is_expensive:
-            # Sessions and streams that are about to run dry gain more from sharing their decodes than they lose.
-            last = PriorityLevel.AUDIO if PriorityLevel.LIVE_AUDIO <= first <= PriorityLevel.AUDIO else first
-            last_prompt = first
+            # Sessions and streams near an underrun gain more from batching their decodes than they lose.
+            decode_limit = PriorityLevel.AUDIO if PriorityLevel.LIVE_AUDIO <= top <= PriorityLevel.AUDIO else top
+            prefill_limit = top
         else:
-            last, last_prompt = PriorityLevel.BATCH, PriorityLevel.INTERACTIVE
-        return (
-            [request for request, rank in zip(decodes, ranks, strict=False) if rank <= last],
-            [request for request, rank in zip(prompts, ranks[len(decodes) :], strict=True) if rank <= last_prompt],
-        )
+            decode_limit, prefill_limit = PriorityLevel.BATCH, PriorityLevel.INTERACTIVE
+        return [r for r in decodes if levels[r] <= decode_limit], [r for r in prefills if levels[r] <= prefill_limit]
 
-    def _encoding(self, requests: list[Request], now: float) -> ScheduledRequest | None:
-        """A step for the next part of some request's encoder, unless the others should have this one."""
-        needs = {}
+    def _schedule_encoder(self, requests: list[Request], now: float) -> Step:
+        """Return a step that advances the most urgent encoding, or nothing if the other requests should run first."""
+        next_media = {}
         for request in requests:
             assert request.allocation is not None
-            if media := request.allocation.unencoded(request.history.media_in(request.computed, request.computed + 1)):
-                needs[request] = media[:1]
-        if not needs:
-            return None
-        request = min(needs, key=lambda request: request.scheduling.priority(now))
-        if len(needs) < len(requests) and (request.scheduling.live or now - self._decoded_at > _BETWEEN_DECODES_S):
-            return None
-        assert request.allocation is not None
-        request.allocation.in_flight, at = True, request.computed
-        work = ScheduledRequest(
-            request, request.allocation, request.state, None, at, at, [], needs[request], False, _UNDECIDED
-        )
-        work.encodes_for_s = self._encodes_for_s
-        return work
+            media = request.history.media_in(request.num_computed, request.num_computed + 1)
+            if unencoded := request.allocation.unencoded(media):
+                next_media[request] = unencoded[:1]
+        if not next_media:
+            return []
+        request = min(next_media, key=lambda r: r.scheduling.priority(now))
+        others_can_run = len(next_media) < len(requests)
+        if others_can_run and (request.scheduling.live or now - self._last_decode_at > _MAX_DECODE_DELAY_S):
+            return []
+        scheduled = _schedule_request(request, request.num_computed, next_media[request], samples=False)
+        scheduled.encode_budget_s = self._encode_budget_s
+        return [scheduled]
 
-    def _cut(self, decodes: list[Request], prompts: list[Request]) -> list[ScheduledRequest]:
-        """As much of each request in turn as fits in a step's rows and runs of the encoder.
+    def _decodes_can_wait(self, decodes: list[Request], now: float) -> bool:
+        if not self._token_budget or now - self._last_decode_at >= _MAX_DECODE_DELAY_S:
+            return False
+        return all(request.scheduling.level(now) >= PriorityLevel.STANDARD for request in decodes)
 
-        Decodes come first, so that a long prompt never holds up a stream.
-        """
-        rows, encodes = self._step_size, self._encode_batch
-        if (
-            prompts and len(decodes) >= self._scheduler_config.max_num_seqs
-        ):  # Sessions have slots beyond a step's width.
-            decodes = decodes[: max(1, self._scheduler_config.max_num_seqs - 1)]
-        if self._budget:
-            rows = min(rows, max(self._budget.tokens, len(decodes) + self._budget.tokens // 2))
-        step: list[ScheduledRequest] = []
-        for request in decodes + prompts:
-            allocation, history = request.allocation, request.history
-            assert allocation is not None
-            start, length = request.computed, len(history.token_ids)
-            end = length if request.pending <= rows else start + rows
+    def _fill_step(self, decodes: list[Request], prefills: list[Request]) -> Step:
+        """Take as much of each request as the token and encoder budgets allow, decodes first."""
+        if prefills and len(decodes) >= self._config.max_num_seqs:  # Session slots can add more than a step holds.
+            decodes = decodes[: max(1, self._config.max_num_seqs - 1)]
+        token_budget = self._traits.batch_size
+        if self._token_budget:
+            timed = self._token_budget.tokens
+            token_budget = min(token_budget, max(timed, len(decodes) + timed // 2))
+        encoder_budget = 0 if self._encode_budget_s else self._traits.encode_batch
+        step: Step = []
+        for request in decodes + prefills:
+            history, start = request.history, request.num_computed
+            length = len(history.token_ids)
+            end = length if request.num_pending <= token_budget else start + token_budget
             media: Sequence[MultiModalItem] = ()
             if history.has_media:
+                assert request.allocation is not None
                 media = history.media_in(start, end)
-                unencoded = allocation.unencoded(media)
-                if len(unencoded) > encodes:
-                    first_left = unencoded[encodes]
-                    end, media = first_left.offset, media[: media.index(first_left)]
+                unencoded = request.allocation.unencoded(media)
+                if len(unencoded) > encoder_budget:  # Stop before the first item that the encoder cannot take.
+                    deferred = unencoded[encoder_budget]
+                    end, media = deferred.offset, media[: media.index(deferred)]
                     if end <= start:
                         continue
-                encodes = max(0, encodes - len(unencoded))
+                encoder_budget = max(0, encoder_budget - len(unencoded))
             if end < length:
                 if self._prefill_is_expensive and any(len(other.token_ids) > 1 and other.samples for other in step):
-                    break  # Part of a prompt would only delay the first token of a whole one.
-                if length - end <= _LAST_STEPS * self._step_size:
-                    self._nearly_read = request.id
-            allocation.in_flight, tokens = True, history.token_ids[start:end]
-            work = ScheduledRequest(
-                request, allocation, request.state, request.input, start, end, tokens, media, end == length, _UNDECIDED
-            )
-            if allocation.ahead:
-                (work.hidden, work.last), allocation.ahead = allocation.ahead, None
-            step.append(work)
-            rows -= end - start or 1
-            if not rows or len(step) == self._most_requests:
+                    break  # This chunk would only delay the first token of a prefill that completes in this step.
+                if length - end <= _FINAL_CHUNKS * self._traits.batch_size:
+                    self._finishing_prefill_id = request.id
+            step.append(_schedule_request(request, end, media, end == length))
+            token_budget -= end - start or 1
+            if not token_budget or len(step) == self._max_requests:
                 break
         return step
+
+    def _enable_overlap(self, step: Step) -> None:
+        if all(scheduled.samples and self._reserve_next_position(scheduled) for scheduled in step):
+            for scheduled in step:
+                scheduled.overlap = True
+
+    def _reserve_next_position(self, scheduled: ScheduledRequest) -> bool:
+        """Whether the token after this step has a place in the KV cache. A decode allocates its next block early."""
+        if scheduled.end >= self._config.max_model_len:
+            return False
+        if scheduled.end < len(scheduled.allocation.blocks) * self._traits.block_size:
+            return True
+        return len(scheduled.token_ids) == 1 and self.kv_cache_manager.extend(scheduled.allocation, scheduled.end + 1)
+
+
+def _schedule_request(request: Request, end: int, media: Sequence[MultiModalItem], samples: bool) -> ScheduledRequest:
+    """Put a request's tokens up to position `end` in flight."""
+    allocation, start = request.allocation, request.num_computed
+    assert allocation is not None
+    allocation.in_flight = True
+    token_ids = request.history.token_ids[start:end]
+    scheduled = ScheduledRequest(
+        request, allocation, request.state, request.input, start, end, token_ids, media, samples, _NO_OUTPUT
+    )
+    if allocation.overlapped and token_ids:
+        scheduled.hidden, scheduled.last_index = allocation.overlapped
+        allocation.overlapped = None
+    return scheduled
+
+
+def _free_encoder_outputs(scheduled: ScheduledRequest) -> None:
+    """Drop the encoder output of each media item whose positions are all computed."""
+    for item in scheduled.media:
+        if item.length and item.offset + item.length <= scheduled.end:
+            scheduled.allocation.encoder_outputs.pop(item, None)

@@ -1,4 +1,4 @@
-"""How the devices of a group of ranks exchange tensors."""
+"""The collective operations that a platform provides for a group of ranks."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
@@ -11,30 +11,32 @@ if TYPE_CHECKING:
 
 
 class Collectives(Protocol):
-    """Tensors are contiguous, on the device and never empty. Where a peer is lost, a method raises `RuntimeError`."""
+    """Tensors are contiguous, on the device and never empty. A method raises `RuntimeError` if a peer is lost."""
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum in place."""
+        """Sum across the ranks, in place."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """In place, from rank 0."""
+        """Copy rank 0's tensor to every rank, in place."""
 
     def all_gather(self, gathered: Tensor, own: Tensor) -> None:
-        """Both are flat, and `gathered` takes each rank's `own` in turn."""
+        """Fill `gathered` with each rank's `own`, in rank order. Both are flat."""
 
     def all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> None:
-        """Both are flat, with a run of each size for each rank. A run may be empty."""
+        """Exchange one split of a flat tensor with each rank. A split may be empty."""
 
     def shift(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
-        """Start to send to the next rank and to receive from the one before. Calling the result waits for both."""
+        """Start sending to the next rank and receiving from the previous one. Calling the result waits for both."""
 
 
 class TorchCollectives:
-    """`Collectives` by `torch.distributed`, over a mesh of one dimension."""
+    """Implements `Collectives` with `torch.distributed`, over a one-dimensional mesh."""
 
     def __init__(self, mesh: "DeviceMesh") -> None:
         self.mesh = mesh
-        self._group, self._members, self._rank = mesh.get_group(), mesh.mesh.tolist(), mesh.get_local_rank()
+        self._group = mesh.get_group()
+        self._members = mesh.mesh.tolist()
+        self._rank = mesh.get_local_rank()
 
     def all_reduce(self, tensor: Tensor) -> None:
         torch.distributed.all_reduce(tensor, group=self._group)
@@ -50,7 +52,7 @@ class TorchCollectives:
 
     def shift(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
         after, before = (self._members[(self._rank + step) % len(self._members)] for step in (1, -1))
-        # As one batch, since a device's send may wait for its receive, and every rank sends first.
+        # One batch, because every rank sends first and a device's send may block until it is received.
         transfers = torch.distributed.batch_isend_irecv(
             [
                 torch.distributed.P2POp(torch.distributed.isend, sent, after, self._group),

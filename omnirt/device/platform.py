@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -17,10 +17,7 @@ from omnirt.kernels.operands import DecoderLayer, Experts, KvLayer, PagedBatch, 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from omnirt.runner.model_runner import ModelRunner
-
-Linear = Callable[[Tensor], Tensor]
-"""Maps [..., inputs] to [..., outputs], in the dtype of its argument: the weight's, or float32."""
+Linear = Callable[[Tensor], Tensor]  # [..., inputs] to [..., outputs], in the input's dtype: the weight's, or float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +32,10 @@ class KvShape:
 
 @dataclass(frozen=True, slots=True)
 class Confinement:
+    """The environment variables and CPU affinity that restrict a worker process to its devices."""
+
     environment: dict[str, str]
-    cpus: frozenset[int] | None = None  # its affinity
+    cpus: frozenset[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +45,11 @@ class VaeTile:
 
 
 class LayerStack(Protocol):
-    """A run of decoder layers. It returns the residual stream, in its input's dtype or in float32."""
+    """Fused decoder layers. A call returns the residual stream, in its input's dtype or in float32."""
 
     def __call__(
         self,
-        hidden: Tensor,  # [rows, hidden]; left unchanged
+        hidden: Tensor,  # [tokens, hidden]; left unchanged
         cos: Tensor,  # from `rope_table`
         sin: Tensor,
         cache: Sequence[KvLayer],
@@ -59,20 +58,20 @@ class LayerStack(Protocol):
 
 
 class Platform(ABC):
-    """Where it cannot run, its constructor raises `ConfigError` with the cause and the cure.
+    """A kind of device. If it cannot run, its constructor raises `ConfigError` with the cause and a hint.
 
     The members that docs/platforms.md lists are public. These serve omnirt's own platforms, and may change:
     `cached_share`, `convolving_dtype`, `fuse_layers`, `host_threads`, `int8_linear`, `max_sessions`.
     """
 
     name: ClassVar[str]
-    block_size: ClassVar[int] = 32
-    cached_share: ClassVar[float] = 1.0  # of the KV blocks, how many may keep a prefix that no request holds
+    block_size: ClassVar[int] = 32  # tokens per KV block
+    cached_share: ClassVar[float] = 1.0  # of the KV blocks, how many the prefix cache may keep unused
     collective_backend: ClassVar[str] = "gloo"
-    asynchronous: ClassVar[bool] = False  # ops return before they have run, so the host can prepare the next step
-    dedicated_memory: ClassVar[bool] = False  # the device's memory is not the host's
+    asynchronous: ClassVar[bool] = False  # ops return before they have run, which enables overlap scheduling
+    dedicated_memory: ClassVar[bool] = False  # the device's memory is separate from the host's
     vllm_plugin: ClassVar[str | None] = None  # the module that vLLM needs for this device
-    ray_resource: ClassVar[str] = "CPU"  # what a Ray cluster counts its devices as
+    ray_resource: ClassVar[str] = "CPU"  # the Ray resource that counts these devices
     vae_tile: ClassVar[VaeTile | None] = None  # None leaves it to the model
 
     @property
@@ -81,74 +80,75 @@ class Platform(ABC):
 
     @abstractmethod
     def device_count(self) -> int:
-        """Zero where the hardware or its driver is absent."""
+        """Return the number of visible devices: zero if the hardware or its driver is absent."""
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes of the device."""
+        """Return the device's free and total bytes."""
 
     @abstractmethod
     def dtypes(self) -> Sequence[torch.dtype]:
-        """The dtypes that the device computes in; `--dtype auto` takes the first."""
+        """Return the dtypes that the device computes in. `--dtype auto` takes the first."""
 
     @abstractmethod
-    def runner_class(self) -> "type[ModelRunner]": ...
+    def runner_class(self) -> type[Any]:
+        """Return `ModelRunner` or a subclass. The runner is built on this module, so its type cannot be named here."""
 
     def describe(self, dtype: torch.dtype) -> str:
-        """One line for start-up: which kernels will run."""
+        """Return one line for the start-up log that says which kernels will run."""
         return f"{self.name}, reference ops"
 
     def memory_from_outside(self, device: int = 0) -> tuple[int, int]:
-        """`memory` of any device, for the front end, which should hold none of it."""
+        """Return `memory` for any device without allocating on it. The front end calls this."""
         return self.memory()
 
     def fault(self) -> str | None:
-        """Asked after a step has raised: why the device is of no more use to this process, if that is so."""
+        """Return why the device is no longer usable, if it is not. The runner asks after a step has raised."""
         return None
 
     def versions(self) -> dict[str, str]:
-        """The hardware, its driver and its libraries, for `omnirt check`."""
+        """Name the hardware, driver and library versions, for `omnirt check`."""
         return {}
 
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
-        """Variables that leave a new process only these of the devices that this one sees."""
+        """Return environment variables that show a new process only `devices`, numbered as this process sees them."""
         return {}
 
     def confinement(self, devices: Sequence[int], in_use: Sequence[int]) -> Confinement:
-        """What keeps a worker to `devices`, on a host whose workers have `in_use` between them."""
+        """Restrict a worker to `devices`. `in_use` lists the devices of all workers on the host."""
         return Confinement(self.worker_environment() | self.visibility(devices))
 
     def worker_environment(self) -> dict[str, str]:
-        """Variables that a worker needs before it imports torch."""
+        """Return the environment variables that a worker needs before it imports torch."""
         return {}
 
     def collectives(self, mesh: "DeviceMesh") -> Collectives:
-        """For one group of ranks. `mesh` has one dimension, and its process group is on `collective_backend`."""
+        """Return the collectives of a one-dimensional `mesh`, whose process group uses `collective_backend`."""
         return TorchCollectives(mesh)
 
     def host_threads(self) -> int:
-        """How many cores host-side model work, such as an ONNX session, may use."""
+        """Return how many threads host-side model work, such as an ONNX session, may use."""
         return torch.get_num_threads()
 
     def max_sessions(self) -> int | None:
-        """How many realtime sessions to admit by default, where time runs out before memory does."""
+        """Return the default limit on realtime sessions, for a device that runs out of time before memory."""
         return None
 
     def convolving_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """What a vocoder that is loaded in `dtype` should convolve in."""
+        """Return the dtype for the convolutions of a vocoder that is loaded in `dtype`."""
         return dtype
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """`tensor` on the device. Within a step every copy from the host goes through here, and should not wait."""
+        """Copy a tensor to the device. All of a step's copies from the host go through here, and should not block."""
         return tensor.to(self.device)
 
     def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
-        """Start copying to the host. Calling the result waits for these copies, and for no work queued since."""
+        """Start copying to the host. Calling the result waits for these copies, but not for work queued after them."""
         copies = [tensor.cpu() for tensor in tensors]
         return lambda: copies
 
     def prefetch(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
-        """Start copying from the host, beside the work that follows. Calling the result gives contiguous copies.
+        """Start copying from the host, concurrently with later work. Calling the result returns contiguous copies.
 
         `tensors` may be strided views of mapped files. The result is always called before it is dropped.
         """
@@ -160,14 +160,14 @@ class Platform(ABC):
         return ThreadPoolExecutor(1, "prefetch")
 
     def peak_memory(self, work: Callable[[], None]) -> int | None:
-        """Run `work` and return how many more bytes it needed at its peak. None, without running it, if unknown."""
+        """Run `work` and return the extra bytes at its peak. If they cannot be measured, skip it and return None."""
         return None
 
     def graphed(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`step`, replayed from graphs where the device has them.
+        """Wrap `step` so that it is replayed from graphs, if the device has them.
 
-        It takes tensors and returns one, each with a row for every request. Rows do not affect each other, and it
-        reads no state that changes, no tensor on the host, and no paged cache.
+        `step` takes tensors and returns one, each with a row per request. Rows must not affect each other, and it must
+        read no mutable state, no host tensor and no paged cache.
         """
         return step
 
@@ -177,16 +177,16 @@ class Platform(ABC):
         return [KvLayer(zeros(), zeros()) for _ in range(shape.layers)]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Take over a weight of [outputs, inputs], which the platform may repack."""
+        """Take ownership of a weight of [outputs, inputs], which the platform may repack, and return its layer."""
         return partial(reference.linear, weight=weight, bias=bias)
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """As `linear`, keeping only what `reference.quantize` makes of the weight."""
+        """Like `linear`, but keep only the int8 form from `reference.quantize`."""
         levels, scales = reference.quantize(weight)
         return partial(reference.int8_linear, levels=levels, scales=scales, bias=bias, dtype=weight.dtype)
 
     def moe(self, experts: Experts) -> Linear:
-        """Take over a mixture of experts, as `linear` does a weight. It maps [rows, hidden] to the same."""
+        """Take ownership of a mixture of experts, and return a layer from [tokens, hidden] to the same shape."""
         return partial(reference.moe, experts=experts)
 
     def fuse_layers(self, layers: Sequence[DecoderLayer]) -> LayerStack | None:
@@ -201,7 +201,7 @@ class Platform(ABC):
         return self.rms_norm(total, weight, eps), total
 
     def rope_table(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
-        """Only `rope` and fused layers read the result, so a platform that brings its own may lay it out freely."""
+        """Return the rotary table. Only `rope` and fused layers read it, so a platform with both picks its layout."""
         return reference.rope_table(positions, rotary)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

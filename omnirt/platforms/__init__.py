@@ -1,1 +1,1 @@
-"""What differs between devices. `base` is the interface; `discovery` finds an implementation by name."""
+"""The built-in implementations of `Platform`. Start at `discovery.py`, which loads one by name."""

@@ -1,4 +1,4 @@
-"""What CUDA and Ascend share, since `torch.npu` mirrors `torch.cuda`: a queue of work, an allocator and graphs."""
+"""The base class for CUDA and Ascend, whose `torch.npu` mirrors `torch.cuda`: streams, an allocator and graphs."""
 
 import gc
 import os
@@ -15,24 +15,24 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from omnirt.device.graphs import Captured, FixedShapeGraphs
-from omnirt.device.platform import Platform
+from omnirt.device.graphs import CapturedGraph, GraphPlatform
 from omnirt.errors import ConfigError, first_line
 
 
-class Accelerator(Platform):
+class Accelerator(GraphPlatform):
+    """A device that is driven through `api`, a module like `torch.cuda`."""
+
     asynchronous = True
     dedicated_memory = True
     visibility_variable: ClassVar[str]
-    graph_buckets: ClassVar[tuple[int, ...]]  # the batch sizes that are captured, ascending
 
     def __init__(self, api: Any) -> None:
         self._api = api
-        self._captured: WeakSet[Captured] = WeakSet()
+        self._captured: WeakSet[CapturedGraph] = WeakSet()
 
     @abstractmethod
     def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
-        """A new graph, and the context in which ops are recorded into it."""
+        """Return a new graph, and the context manager that records ops into it."""
 
     def device_count(self) -> int:
         count: int = self._api.device_count()
@@ -44,7 +44,7 @@ class Accelerator(Platform):
         return free, total
 
     def memory_from_outside(self, device: int = 0) -> tuple[int, int]:
-        """Asking takes a context, and hundreds of megabytes, for the life of the process that asks."""
+        """Ask a child process, since a query creates a context that holds hundreds of megabytes until exit."""
         command = [sys.executable, "-P", "-m", "omnirt.platforms.probe", self.name]
         environment = os.environ | self.visibility([device]) | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         probe = subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -56,7 +56,7 @@ class Accelerator(Platform):
         return int(figures[1]), int(figures[2])
 
     def fault(self) -> str | None:
-        """After a kernel's fault, every later call fails."""
+        """Probe the device with a synchronize: after a kernel has faulted, every later call fails."""
         try:
             self._api.synchronize()
         except RuntimeError as error:
@@ -67,38 +67,39 @@ class Accelerator(Platform):
         return (torch.bfloat16, torch.float16, torch.float32)
 
     def visibility(self, devices: Sequence[int]) -> dict[str, str]:
-        return {self.visibility_variable: ",".join(self._identities(devices))}
+        return {self.visibility_variable: ",".join(self._driver_ids(devices))}
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.device.type == self.device.type:
             return tensor
-        # From pageable memory the copy would wait for everything that is queued.
+        # A copy from pageable memory would wait for all queued work.
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def download(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        arrived = self.mark()
+        wait_for_copies = self.record_event()
 
         def wait() -> Sequence[Tensor]:
-            arrived()
+            wait_for_copies()
             return copies
 
         return wait
 
     def prefetch(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
-        # Allocated for the stream that will use them, and so written only once its work so far has let go of them.
+        # The main stream allocates the targets, so they are safe to write only after its queued work has run.
         copies = [torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device) for tensor in tensors]
-        vacated, side, device = self.mark(), self._side_stream, self._api.current_device()
+        wait_for_main_stream = self.record_event()
+        side_stream, device = self._side_stream, self._api.current_device()
 
         @torch.inference_mode()
         def copy() -> Sequence[Tensor]:
-            self._api.set_device(device)  # Each thread has its own.
+            self._api.set_device(device)  # The current device is per thread.
             staged = [self._pinned(tensor) for tensor in tensors]
-            vacated()
-            with self._api.stream(side):
+            wait_for_main_stream()
+            with self._api.stream(side_stream):
                 for target, source in zip(copies, staged, strict=True):
                     target.copy_(source, non_blocking=True)
-                self.mark()()
+                self.record_event()()
             return copies
 
         return self._copier.submit(copy).result
@@ -110,8 +111,8 @@ class Accelerator(Platform):
     def _pinned(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().pin_memory()
 
-    def mark(self) -> Callable[[], None]:
-        """Calling the result waits for the work that is queued now."""
+    def record_event(self) -> Callable[[], None]:
+        """Return a function that waits for the work that is queued now."""
         event = self._api.Event()
         event.record()
         wait: Callable[[], None] = event.synchronize
@@ -126,36 +127,30 @@ class Accelerator(Platform):
         peak: int = self._api.max_memory_reserved()
         return peak - before
 
-    def graphed(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return FixedShapeGraphs(step, self.graph_buckets, self.capture)
-
-    def capture(self, step: Callable[[], Tensor], paged: bool = False) -> Captured:
-        """Graphs share their working memory, so a result must be copied out before any of them runs again.
-
-        A `paged` step attends over lengths that change, and only `GraphRunner.replay` may run its graph.
-        """
-        step()  # Kernels are compiled and libraries set up on first use, which a capture does not allow.
-        # A pool ends with its last graph, and its handle cannot be used again.
-        living = next(iter(self._captured), None)
-        graph, recording = self._record(living.graph.pool() if living else None, paged)
-        with _collector_paused(), recording:
+    def capture(self, step: Callable[[], Tensor], paged: bool = False) -> CapturedGraph:
+        step()  # The first call compiles kernels and sets up libraries, which a capture does not allow.
+        # A memory pool dies with its last graph, and its handle cannot be reused.
+        existing = next(iter(self._captured), None)
+        graph, recording = self._record(existing.graph.pool() if existing else None, paged)
+        with _gc_disabled(), recording:
             output = step()
-        self._captured.add(captured := Captured(graph, output))
+        captured = CapturedGraph(graph, output)
+        self._captured.add(captured)
         return captured
 
-    def _identities(self, devices: Sequence[int]) -> list[str]:
-        """The driver's names for devices that are numbered among those visible to this process."""
+    def _driver_ids(self, devices: Sequence[int]) -> list[str]:
+        """Translate this process's device numbers to the driver's ids."""
         count, listed = self.device_count(), os.environ.get(self.visibility_variable)
-        if beyond := [device for device in devices if device >= count]:
+        if absent := [device for device in devices if device >= count]:
             raise ConfigError(
-                f"{self.name} device {beyond[0]} is asked for and {count} are visible; check {self.visibility_variable}"
+                f"{self.name} device {absent[0]} is asked for and {count} are visible; check {self.visibility_variable}"
             )
         return [listed.split(",")[device].strip() if listed else str(device) for device in devices]
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The collector may free a dead graph at any moment, and the driver ends a capture in which one is destroyed."""
+def _gc_disabled() -> Iterator[None]:
+    """The collector could free an old graph at any moment, and destroying a graph aborts a running capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

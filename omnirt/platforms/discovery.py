@@ -1,4 +1,4 @@
-"""Finds platforms by name: ours, and those that other packages register under `omnirt.platforms`."""
+"""Loads a platform by name: a built-in one, or one that a package registers under `omnirt.platforms`."""
 
 import logging
 import sys
@@ -14,13 +14,13 @@ logger = logging.getLogger(__name__)
 
 _GROUP = "omnirt.platforms"
 _TORCH_NPU = "torch_npu"
-# Listed here, not in our own metadata, so that a source tree works without being installed.
+# Listed here instead of in the package metadata, so that a source tree works without being installed.
 _BUILT_IN = {
     "cpu": "omnirt.platforms.cpu.platform:CpuPlatform",
     "cuda": "omnirt.platforms.cuda.driver:open_cuda",
     "npu": "omnirt.platforms.npu.driver:open_npu",
 }
-# Where one of these exists the machine has such a card, and its owner should hear why it goes unused.
+# If one of these exists the machine has such a device, and the log should say why it is not used.
 _DRIVER_FILES = {"cuda": Path("/dev/nvidiactl"), "npu": Path("/dev/davinci_manager")}
 
 
@@ -34,8 +34,8 @@ def platform_names() -> list[str]:
 
 
 def load_platform(name: str) -> Platform:
-    """The platform of that name; for `auto`, the first accelerator that can run, else the CPU."""
-    if sys.modules.get(_TORCH_NPU, True) is None:  # Its platform should meet the real error.
+    """Load the named platform. `auto` means the first accelerator that works, or else the CPU."""
+    if sys.modules.get(_TORCH_NPU, True) is None:  # Unhide it, so that its platform reports the real import error.
         del sys.modules[_TORCH_NPU]
     try:
         return _choose(name)
@@ -44,7 +44,7 @@ def load_platform(name: str) -> Platform:
 
 
 def hide_broken_backends() -> None:
-    """transformers and diffusers import torch_npu wherever it is installed, whatever the device."""
+    """Hide a torch_npu that fails to import: transformers and diffusers import it if installed, on any device."""
     if _TORCH_NPU not in sys.modules and find_spec(_TORCH_NPU):
         try:
             import_module(_TORCH_NPU)

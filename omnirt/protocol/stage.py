@@ -1,16 +1,18 @@
-"""What goes into a stage and what comes out. Every type here is serialisable and names no device."""
+"""The messages of a stage. Every type here is serializable and names no device."""
 
+from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct, convert, field
 from msgspec.structs import asdict, astuple
-from torch import Tensor
 
-THINK, END_THINK = "<think>", "</think>"
+from omnirt.protocol.payload import Tensor
 
-Payload = dict[str, Any]
-"""A struct's fields on their way to a stage. Write one with `to_payload` and read it with `from_payload`."""
+THINK = "<think>"
+END_THINK = "</think>"
+
+Payload = Mapping[str, object]  # a struct in transit: write it with `to_payload` and read it with `from_payload`
 StructT = TypeVar("StructT", bound=Struct)
 
 
@@ -23,18 +25,20 @@ def from_payload(payload: Payload, kind: type[StructT]) -> StructT:
 
 
 class Constraint(Struct, frozen=True):
-    """The form that each answer must have."""
+    """The grammar that each answer must match."""
 
     grammar: str  # llguidance's Lark
-    calls: bool = True  # it may hold calls
-    json: bool = False  # what is not a call is one JSON value
-    refused: tuple[str, ...] = ()  # A call of one of these functions is dropped, and ends the answer.
+    calls: bool = True  # the answer may contain tool calls
+    json: bool = False  # the text outside tool calls is one JSON value
+    refused: tuple[str, ...] = ()  # a call to one of these functions is dropped, and ends the answer
 
 
 class ReasoningFormat(Struct, frozen=True):
+    """The tags around a model's reasoning."""
+
     start: str = THINK
     end: str = END_THINK
-    # "open": the prompt has begun the block. "none": it has closed one, or the model is not known to write any.
+    # "open": the prompt has opened the block. "none": it has closed one, or the model is not known to reason.
     state: Literal["none", "optional", "open"] = "none"
 
 
@@ -56,62 +60,57 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # how many alternatives to report beside each token
     constraint: Constraint | None = None
     reasoning: ReasoningFormat | None = None
-    special_tags: dict[
-        int, str
-    ] = {}  # the tags of calls and reasoning that are special tokens, which decoding leaves out
+    special_tags: dict[int, str] = {}  # tool call and reasoning tags that are special tokens, which decoding omits
 
 
 class MultiModalItem(Struct, frozen=True, eq=False):
-    """Input that is not a token: features that the model encodes, or embeddings that are ready."""
+    """Input that is not a token: features for the model to encode, or finished embeddings."""
 
     data: Tensor
-    key: bytes | None = None  # identifies the content; without it, no KV from here on is shared
-    offset: int = 0
+    key: bytes | None = None  # a hash of the content; without it, the prefix cache stops at this item
+    offset: int = 0  # the item replaces `length` tokens from this position on
     length: int = 0
-    encoded: bool = False
-    export_hidden: bool = False  # a later stage needs the hidden states of its rows
-    metadata: Payload = {}  # what else the model needs of it; `key` must cover that too
+    encoded: bool = False  # `data` is embeddings already
+    export_hidden: bool = False  # a later stage needs the hidden states of these positions
+    metadata: Payload = {}  # anything else that the model needs; `key` must cover it too
 
 
 class TokenInputs(Struct, frozen=True):
-    """Replayable input. Each of `media`, in order, stands in for the rows that it covers."""
+    """Token ids, and the media that replace some of them, in order."""
 
     token_ids: list[int] = []
     media: list[MultiModalItem] = []
-    context: MultiModalItem | None = None  # what every row cross-attends to; only a prompt's first rows may bring it
+    context: MultiModalItem | None = None  # for cross-attention; allowed only with a prompt's first tokens
 
 
 class Append(Struct, frozen=True, tag=True):
-    """More input: the rows are appended and the payload is merged."""
+    """More input: its tokens are appended and its payload is merged."""
 
     inputs: TokenInputs = TokenInputs()
     payload: Payload = {}
-    interrupts: bool = False  # A new epoch begins at once, which resets the next edge. This stage drops nothing.
+    interrupts: bool = False  # start a new epoch now, which resets the next stage's input; this stage drops nothing
 
 
 class Snapshot(Struct, frozen=True, tag=True):
-    """A whole payload. It replaces the last one if the model takes snapshots, and is merged if not."""
+    """A whole payload. It replaces the last one if the model takes snapshots, and is merged otherwise."""
 
     payload: Payload = {}
 
 
 class ReplacePrompt(Struct, frozen=True, tag=True):
-    """Start again from these rows, at once, dropping input not yet run and output not yet sent.
-
-    The payload is taken as a `Snapshot`'s is.
-    """
+    """Restart from these tokens now, dropping queued input and unsent output. The payload acts as a `Snapshot`."""
 
     inputs: TokenInputs = TokenInputs()
     payload: Payload = {}
-    keeps_turns: bool = False  # Each `EndTurn` that came before is still reported, for a caller who counts them.
+    keeps_turns: bool = False  # earlier `EndTurn`s are still reported, for a caller that counts them
 
 
 class EndTurn(Struct, frozen=True, tag=True):
-    """Report once all input before this has been answered, and stay open. No model sees it, and edges pass it on."""
+    """Report when all earlier input is answered, and stay open. It passes through every stage, unseen by models."""
 
 
 class EndInput(Struct, frozen=True, tag=True):
-    """Nothing follows: the request finishes when it has worked through what it has."""
+    """No more input follows: the request finishes once its queued input is processed."""
 
 
 Update = Append | Snapshot | ReplacePrompt | EndTurn | EndInput
@@ -124,7 +123,7 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 
 class TextDelta(Struct, frozen=True, tag=True, gc=False):
-    """Whole characters; empty while a token's bytes or a possible stop string are held back."""
+    """Generated text in whole characters. It is empty while a partial character or stop string is held back."""
 
     text: str
     token_id: int | None
@@ -132,15 +131,15 @@ class TextDelta(Struct, frozen=True, tag=True, gc=False):
 
 
 class ToolCallDelta(Struct, frozen=True, tag=True):
-    """A piece of a function call. Its tokens also come, as `TextDelta` without text."""
+    """A piece of a tool call. Its tokens also arrive, as `TextDelta`s without text."""
 
-    index: int  # among the calls of one answer
-    name: str | None  # in a call's first piece only
+    index: int  # among the tool calls of one answer
+    name: str | None  # only in a tool call's first piece
     arguments: str
 
 
 class ReasoningDelta(Struct, frozen=True, tag=True):
-    """It follows each token of the model's reasoning, which comes as `TextDelta` without text. It is never spoken."""
+    """Reasoning text, which is never spoken. It follows its token, which arrives as a `TextDelta` without text."""
 
     text: str
 
@@ -177,17 +176,17 @@ class AudioChunk(Struct, frozen=True, tag=True):
 
 class HiddenStates(Struct, frozen=True, tag=True):
     start: int
-    states: Tensor  # [rows, width]
+    states: Tensor  # [tokens, width]
 
 
 class Frames(Struct, frozen=True, tag=True):
-    """Codec frames, latents or pictures."""
+    """Codec frames, latents or images."""
 
     data: Tensor  # [frames, ...]
 
 
 class Soundtrack(Struct, frozen=True, tag=True):
-    """All the sound of a video."""
+    """The whole audio track of a video."""
 
     samples: Tensor  # [channels, samples] float32
     sample_rate: int
@@ -199,7 +198,7 @@ class Progress(Struct, frozen=True, tag=True):
 
 
 class StageMetadata(Struct, frozen=True, tag=True):
-    """What a stage tells the next edge beside its answer. Like `HiddenStates`, it never reaches the caller."""
+    """Side data for the next stage's input processor. Like `HiddenStates`, it never reaches the caller."""
 
     payload: Payload
 
@@ -222,8 +221,8 @@ FinishReason = Literal["stop", "length", "context_full", "invalid", "error"]
 
 class Usage(Struct, gc=False):
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, found in the prefix cache
-    computed_tokens: int = 0  # rows run through the model, replays after preemption included
+    cached_tokens: int = 0  # prompt tokens found in the prefix cache
+    computed_tokens: int = 0  # tokens run through the model, including recomputation after preemption
     generated_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -234,12 +233,14 @@ class Usage(Struct, gc=False):
 
 
 class Finish(Struct, frozen=True):
+    """How a request or a turn ended in one stage."""
+
     reason: FinishReason
     message: str = ""
     param: str | None = None
     usage: Usage = field(default_factory=Usage)
     queue_s: float = 0.0
-    busy_s: float | None = None  # since it first got a slot; unknown for a turn
+    busy_s: float | None = None  # since it first got a slot; None for a turn
     traceback: str = ""  # for the log, never for the caller
 
     @property
@@ -248,12 +249,14 @@ class Finish(Struct, frozen=True):
 
 
 class StageOutput(Struct, frozen=True, array_like=True, gc=False):
+    """New output of one request in one stage."""
+
     request_id: str
     epoch: int
     items: list[OutputItem] = []
     end: EndReason | None = None  # the model has finished its answer to the input so far
-    finish: Finish | None = None  # the request is gone
-    turn: Finish | None = None  # it has reached an `EndTurn`; the counts are those since the last, or since its prompt
+    finish: Finish | None = None  # the request has left the stage
+    turn: Finish | None = None  # it reached an `EndTurn`; usage counts from the previous one, or from the prompt
 
 
 class StageLoad(Struct, frozen=True, array_like=True):
@@ -264,22 +267,22 @@ class StageLoad(Struct, frozen=True, array_like=True):
 
 
 class StageRequest(Struct, frozen=True):
-    """One stage on a request's route."""
+    """What a request asks of one stage."""
 
     stage: int
     sampling: SamplingParams
     updates: list[Update] = []
-    processor_options: Payload | None = None  # options of the edge that feeds it from the hop before
-    prepare: Payload | None = None
-    emits: bool = False  # its items go to the caller
-    min_prompt_tokens: int = 0  # how much of its prompt is known already, so that one too long is refused early
-    hidden_from: int | None = None
+    processor_options: Payload | None = None  # for the input processor that feeds it from the previous stage
+    prepare: Payload | None = None  # for the model's `prepare`
+    emits: bool = False  # its output goes to the caller
+    min_prompt_tokens: int = 0  # the part of the prompt that is known already, so that a long one is rejected early
+    hidden_from: int | None = None  # the next stage needs the hidden states from this position on
 
 
 class RequestClass(IntEnum):
-    """Set when a request is admitted. A request takes slots and KV from those of a later class."""
+    """Set when a request is admitted. A request can preempt those of a lower class, which are listed later."""
 
     LIVE = 0  # a turn of a session
-    INTERACTIVE = 1  # short, or likely to be; and audio streams
-    STANDARD = 2  # one of many like requests that are short or streamed
+    INTERACTIVE = 1  # a request that is probably short, or an audio stream
+    STANDARD = 2  # one of many similar short or streamed requests
     BATCH = 3

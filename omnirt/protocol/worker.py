@@ -1,20 +1,21 @@
+"""The commands that a worker process receives, the events that it sends, and the messages between two workers."""
+
 from msgspec import Struct
 
 from omnirt.protocol.stage import RequestClass, StageLoad, StageOutput, StageRequest, Update
 
+PULSE_S = 0.5  # seconds between heartbeats
+
 
 class StreamCost(Struct, frozen=True, array_like=True):
-    """What a process has spent on listeners since their first sound, and the speech that it has sent them for it."""
+    """The time that a process spent on audio streams after their first audio, and the speech that it produced."""
 
     busy_s: float
     speech_s: float
 
 
-PULSE_S = 0.5
-
-
 class Host(Struct, frozen=True):
-    """Where a worker runs."""
+    """The machine that a worker runs on."""
 
     name: str = "local"
     ip: str | None = None  # set only when the deployment spans hosts
@@ -23,14 +24,14 @@ class Host(Struct, frozen=True):
 
 
 class Address(Struct, frozen=True):
-    """Of a process's inbox."""
+    """Where a process receives its commands."""
 
     endpoint: str
     host: Host
 
 
 class Peer(Struct, frozen=True):
-    """The leg before or after another, and its stage at their edge."""
+    """The previous or next sub-request, in another process, and its stage next to this one."""
 
     address: Address
     sub_request_id: str
@@ -38,12 +39,12 @@ class Peer(Struct, frozen=True):
 
 
 class AddRequest(Struct, frozen=True, tag=True):
-    """A leg: those hops of a request's route that follow each other in one process."""
+    """Start a sub-request: the consecutive stages of a request that run in one process."""
 
     sub_request_id: str
     stage_requests: list[StageRequest]
-    playback_speed: float | None = None  # set when somebody listens to the audio as it comes
-    serial: int = 0  # it rises from one `AddRequest` to the next
+    playback_speed: float | None = None  # set if the client plays the audio as it arrives
+    serial: int = 0  # increases with each `AddRequest`
     source: Peer | None = None
     sink: Peer | None = None
     request_id: str | None = None  # for the log
@@ -51,20 +52,20 @@ class AddRequest(Struct, frozen=True, tag=True):
 
 
 class UpdateRequest(Struct, frozen=True, tag=True):
-    """More input for a route's first stage."""
+    """More input for a request's first stage."""
 
     sub_request_id: str
     update: Update
 
 
 class FinishRequest(Struct, frozen=True, tag=True):
-    """A later stage has finished, so end the leg; its stages report their counts."""
+    """End a sub-request because a later stage has finished. Its stages report their usage."""
 
     sub_request_id: str
 
 
 class ReclassifyRequest(Struct, frozen=True, tag=True):
-    """The request has turned out to be one of many."""
+    """Lower a request's class, because it turned out to be one of many."""
 
     sub_request_id: str
     request_class: RequestClass
@@ -75,6 +76,8 @@ class AbortRequest(Struct, frozen=True, tag=True):
 
 
 class StageChunk(Struct, frozen=True, tag=True, array_like=True):
+    """One stage output, sent to the process that runs the next stage."""
+
     sub_request_id: str
     serial: int  # of the sender's `AddRequest`; the receiver's is the next
     index: int
@@ -82,12 +85,14 @@ class StageChunk(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Ack(Struct, frozen=True, tag=True, array_like=True):
+    """The receiver's reply to `StageChunk`s, for flow control and playback deadlines."""
+
     sub_request_id: str
-    received: int  # outputs so far
-    taken: int  # those of them that no longer wait for the stage
-    backlog: int  # the updates that do
-    buffered_s: float | None  # the sound that the listener has left
-    queued_s: float  # and that which waits to be voiced
+    received: int  # chunks so far
+    consumed: int  # how many of them no longer wait for the stage
+    backlog: int  # updates that still wait
+    buffered_s: float | None  # audio that the client has left to play
+    queued_s: float  # audio length of the text that waits to be spoken
 
 
 class ChunkBatch(Struct, frozen=True, tag=True):
@@ -105,7 +110,7 @@ class WorkerReady(Struct, frozen=True, tag=True):
 
 
 class WorkerFailed(Struct, frozen=True, tag=True):
-    """The process can serve nobody. The engine ends its worker."""
+    """The process can serve no more requests. The engine stops its worker."""
 
     message: str
 
@@ -115,22 +120,22 @@ class Heartbeat(Struct, frozen=True, tag=True):
 
 
 class Transfer(Struct, frozen=True, array_like=True):
-    stage: int  # whose output it was
+    stage: int  # the sender
     size: int
     seconds: float
 
 
 class StepReport(Struct, frozen=True, tag=True):
-    """What a step gave. A failed finish ends its leg."""
+    """The outputs and load after a step or a command. A failed finish ends its sub-request."""
 
     outputs: list[tuple[int, StageOutput]]
-    requests: int  # whose last leg is here
+    requests: int  # how many requests have their last stage in this process
     loads: dict[int, StageLoad]
     step: tuple[int, float] | None = None  # the stage that ran, and for how many seconds
-    ended: list[str] = []  # legs that have finished, and whose output has arrived
+    ended: list[str] = []  # sub-requests that have finished and delivered all their output
     transfers: list[Transfer] = []
     stream_cost: StreamCost | None = None
 
 
 WorkerCommand = AddRequest | UpdateRequest | FinishRequest | ReclassifyRequest | AbortRequest | ChunkBatch
-WorkerEvent = StageLoaded | WorkerReady | WorkerFailed | Heartbeat | StepReport  # Each is sent with its number, from 0.
+WorkerEvent = StageLoaded | WorkerReady | WorkerFailed | Heartbeat | StepReport  # sent with a sequence number, from 0

@@ -1,4 +1,4 @@
-"""The model's calls within one step. They touch only the step's `ScheduledRequest`, and a failure stays with its request."""
+"""Runs one step's model calls. It touches only the step itself, and confines a failure to its request."""
 
 import time
 import traceback
@@ -10,24 +10,26 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from omnirt.core.request import ScheduledRequest
+from omnirt.core.request import ScheduledRequest, StepOutput
 from omnirt.device.platform import Platform
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch, packed
 from omnirt.protocol.stage import Finish
-from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StepwiseModel
+
+_Batch = Sequence[ScheduledRequest]
 
 
-def run_stepwise(model: StepwiseModel[Any, Any], step: Sequence[ScheduledRequest]) -> None:
-    def run(step: Sequence[ScheduledRequest]) -> None:
-        for work, decision in zip(step, model.step([(work.state, work.input) for work in step]), strict=True):
-            work.output = decision
+def execute_stepwise(model: StepwiseModel[Any, Any], step: _Batch) -> None:
+    def run(batch: _Batch) -> None:
+        for scheduled, output in zip(batch, model.step([(s.state, s.input) for s in batch]), strict=True):
+            scheduled.output = output
 
-    run_isolated(run, step, step)
+    _run_isolated(run, step, step)
 
 
 class StepExecutor(Struct, frozen=True):
-    """An autoregressive step: encode, compute, decide."""
+    """Runs an autoregressive step: encode the media, run the forward pass, sample."""
 
     model: AutoregressiveModel[Any, Any]
     platform: Platform
@@ -35,101 +37,107 @@ class StepExecutor(Struct, frozen=True):
     attention_metadata: Callable[[BatchLayout], PagedBatch]
     forward: Callable[[ForwardBatch], Tensor]
 
-    def run(self, step: Sequence[ScheduledRequest]) -> None:
-        if step[0].encodes_for_s:
-            run_isolated(self._encode_part, step, step)
+    def execute(self, step: _Batch) -> None:
+        if step[0].encode_budget_s:
+            _run_isolated(self._encode_stepwise, step, step)
             return
-        step = run_isolated(
-            self._encode, step, [work for work in step if work.media and work.allocation.unencoded(work.media)]
-        )
-        step = run_isolated(self._compute, step, [work for work in step if work.hidden is None])
-        run_isolated(self._decide, step, [work for work in step if work.samples])
+        step = _run_isolated(self._encode, step, [s for s in step if s.media and s.allocation.unencoded(s.media)])
+        step = _run_isolated(self._run_forward, step, [s for s in step if s.hidden is None])  # not if overlapped
+        _run_isolated(self._sample, step, [s for s in step if s.samples])
 
-    def _encode(self, step: Sequence[ScheduledRequest]) -> None:
-        owners = [(work, media) for work in step for media in work.allocation.unencoded(work.media)]
-        for (work, media), output in zip(owners, self.model.encode([media for _, media in owners]), strict=True):
-            work.allocation.encoded[media] = output
+    def _encode(self, batch: _Batch) -> None:
+        jobs = [(s.allocation, item) for s in batch for item in s.allocation.unencoded(s.media)]
+        for (allocation, item), output in zip(jobs, self.model.encode([item for _, item in jobs]), strict=True):
+            allocation.encoder_outputs[item] = output
 
-    def _encode_part(self, step: Sequence[ScheduledRequest]) -> None:
-        (work,) = step
-        allocation, (media,), until = work.allocation, work.media, time.monotonic() + work.encodes_for_s
-        allocation.encoding = allocation.encoding or self.model.encode_stepwise(media)
+    def _encode_stepwise(self, batch: _Batch) -> None:
+        (scheduled,) = batch
+        (item,) = scheduled.media
+        allocation, deadline = scheduled.allocation, time.monotonic() + scheduled.encode_budget_s
+        allocation.encoder_steps = allocation.encoder_steps or self.model.encode_stepwise(item)
         try:
-            next(allocation.encoding)
-            while time.monotonic() < until:
-                next(allocation.encoding)
-        except StopIteration as end:
-            allocation.encoded[media], allocation.encoding = end.value, None
+            next(allocation.encoder_steps)
+            while time.monotonic() < deadline:
+                next(allocation.encoder_steps)
+        except StopIteration as result:
+            allocation.encoder_outputs[item] = result.value
+            allocation.encoder_steps = None
 
-    def _compute(self, step: Sequence[ScheduledRequest]) -> None:
+    def _run_forward(self, batch: _Batch) -> None:
+        hidden = self.forward(self._prepare_inputs(batch))
+        for scheduled in batch:
+            scheduled.hidden = hidden
+
+    def _prepare_inputs(self, batch: _Batch) -> ForwardBatch:
+        """Pack the requests' tokens end to end, and note where each one's last token is."""
         token_ids: list[int] = []
         embeddings, contexts = [], {}
-        for work in step:
-            if work.media:
-                row, start = len(token_ids), work.start
-                for media in work.media:
-                    data = self.platform.upload(media.data) if media.encoded else work.allocation.encoded[media]
-                    if media.length:
-                        first = max(media.offset, start)
-                        embeddings.append((row + first - start, data[first - media.offset : work.end - media.offset]))
+        for scheduled in batch:
+            if scheduled.media:
+                index, start, end = len(token_ids), scheduled.start, scheduled.end
+                encoder_outputs = scheduled.allocation.encoder_outputs
+                for item in scheduled.media:
+                    data = self.platform.upload(item.data) if item.encoded else encoder_outputs[item]
+                    if item.length:
+                        first = max(item.offset, start)
+                        embeddings.append((index + first - start, data[first - item.offset : end - item.offset]))
                     else:
-                        contexts[row] = data
-            token_ids += work.token_ids
-            work.last = len(token_ids) - 1
-        starts, ends, rows = [work.start for work in step], [work.end for work in step], len(token_ids)
-        positions = starts if rows == len(step) else chain(*map(range, starts, ends))
-        ids, places = self._upload([*token_ids, *positions]).split_with_sizes((rows, rows))
-        states, attention = [work.state for work in step], self._attention(step, starts, ends)
-        hidden = self.forward(ForwardBatch(ids, places, embeddings, states, contexts, attention, self.cache))
-        for work in step:
-            work.hidden = hidden
+                        contexts[index] = data
+            token_ids += scheduled.token_ids
+            scheduled.last_index = len(token_ids) - 1
+        starts, ends, num_tokens = [s.start for s in batch], [s.end for s in batch], len(token_ids)
+        host_positions = starts if num_tokens == len(batch) else chain(*map(range, starts, ends))
+        ids, positions = self._upload([*token_ids, *host_positions]).split_with_sizes((num_tokens, num_tokens))
+        attention = self._build_attention(batch, starts, ends)
+        return ForwardBatch(ids, positions, embeddings, [s.state for s in batch], contexts, attention, self.cache)
 
-    def _decide(self, step: Sequence[ScheduledRequest]) -> None:
-        states = [work.state for work in step]
-        decided = self.model.sample(_last_rows(step), states)
-        if isinstance(decided, AsyncStepOutput):
-            decided = self._conclude(step, states, decided)
-        for work, decision in zip(step, decided, strict=True):
-            work.output = decision
+    def _sample(self, batch: _Batch) -> None:
+        states = [s.state for s in batch]
+        outputs = self.model.sample(_gather_last_hidden(batch), states)
+        if isinstance(outputs, AsyncStepOutput):
+            outputs = self._resolve(batch, states, outputs)
+        for scheduled, output in zip(batch, outputs, strict=True):
+            scheduled.output = output
 
-    def _conclude(
-        self, step: Sequence[ScheduledRequest], states: list[Any], proposal: AsyncStepOutput
-    ) -> list[StepOutput]:
-        """Queue the next rows behind the draw, so that the device works while the host decides and schedules.
+    def _resolve(self, batch: _Batch, states: list[Any], pending: AsyncStepOutput) -> list[StepOutput]:
+        """Wait for the sampled tokens. With overlap scheduling, first queue their forward pass on the device.
 
-        A wrong guess costs nothing else: its KV lies past the computed rows, where the true row overwrites it, and a
-        block's next holder queues behind it.
+        If the model then feeds something else, no harm is done: the extra KV lies past the computed positions, where
+        the real token overwrites it, and a block's next owner queues its writes behind it.
         """
-        ahead = None
-        if step[0].overlap and not [work for work in step if work.media and not work.media[0].length]:  # No context.
-            starts = [work.end for work in step]
-            places, attention = self._upload(starts), self._attention(step, starts, [start + 1 for start in starts])
-            ahead = self.forward(ForwardBatch(proposal.sampled.tokens, places, [], states, {}, attention, self.cache))
-        tokens = proposal.sampled.wait()
-        decisions = proposal.resolve(tokens)
-        if ahead is not None:
-            for row, (work, decision) in enumerate(zip(step, decisions, strict=True)):
-                if decision.token == tokens[row]:
-                    work.allocation.ahead = ahead, row
-        return decisions
+        next_hidden = None
+        if batch[0].overlap and not [s for s in batch if s.media and not s.media[0].length]:  # No cross-attention.
+            starts = [s.end for s in batch]
+            positions = self._upload(starts)
+            attention = self._build_attention(batch, starts, [start + 1 for start in starts])
+            next_batch = ForwardBatch(pending.sampled.tokens, positions, [], states, {}, attention, self.cache)
+            next_hidden = self.forward(next_batch)
+        tokens = pending.sampled.wait()
+        outputs = pending.resolve(tokens)
+        if next_hidden is not None:
+            for index, (scheduled, output) in enumerate(zip(batch, outputs, strict=True)):
+                if output.token == tokens[index]:
+                    scheduled.allocation.overlapped = next_hidden, index
+        return outputs
 
     def _upload(self, numbers: list[int]) -> Tensor:
         return self.platform.upload(torch.frombuffer(packed("q", numbers), dtype=torch.int64))
 
-    def _attention(self, step: Sequence[ScheduledRequest], starts: list[int], ends: list[int]) -> PagedBatch:
-        tables: list[Sequence[int]] = [work.allocation.blocks for work in step]
-        return self.attention_metadata(BatchLayout.of_columns(tables, starts, ends, self.platform.block_size))
+    def _build_attention(self, batch: _Batch, starts: list[int], ends: list[int]) -> PagedBatch:
+        block_tables: list[Sequence[int]] = [s.allocation.blocks for s in batch]
+        return self.attention_metadata(BatchLayout.of_columns(block_tables, starts, ends, self.platform.block_size))
 
 
-def _last_rows(step: Sequence[ScheduledRequest]) -> Tensor:
-    """Rows that lie side by side are taken together; in a step of decodes, that is all of them."""
+def _gather_last_hidden(batch: _Batch) -> Tensor:
+    """Return each request's last hidden state. Adjacent ones are sliced together, so pure decodes need no copy."""
     runs: list[tuple[Tensor, int, int]] = []
-    hidden, first, end = step[0].hidden, 0, 0
-    for work in step:
-        if work.last != end or work.hidden is not hidden:
+    hidden, first, end = batch[0].hidden, 0, 0
+    for scheduled in batch:
+        if scheduled.last_index != end or scheduled.hidden is not hidden:
             if hidden is not None and end > first:
                 runs.append((hidden, first, end))
-            hidden, first, end = work.hidden, work.last, work.last
+            hidden = scheduled.hidden
+            first = end = scheduled.last_index
         end += 1
     assert hidden is not None
     if runs:
@@ -137,28 +145,24 @@ def _last_rows(step: Sequence[ScheduledRequest]) -> Tensor:
     return hidden if end - first == hidden.shape[0] else hidden[first:end].clone()
 
 
-def run_isolated(
-    phase: Callable[[Sequence[ScheduledRequest]], None],
-    step: Sequence[ScheduledRequest],
-    chosen: Sequence[ScheduledRequest],
-) -> Sequence[ScheduledRequest]:
-    """Run a phase for some of a step. If it raises, find out for whom, and give the step without them."""
+def _run_isolated(phase: Callable[[_Batch], None], step: _Batch, batch: _Batch) -> _Batch:
+    """Run `phase` on a part of `step`. If it raises, retry each request alone. Return `step` less the failed ones."""
     try:
-        if chosen:
-            phase(chosen)
+        if batch:
+            phase(batch)
         return step
     except Exception as error:
-        if len(chosen) == 1:
-            chosen[0].output = StepOutput(failure=failure_of(error))
-    # Outside the handler, so that the failed attempt's tensors are free again.
-    if len(chosen) > 1:
-        for work in chosen:
-            run_isolated(phase, (), [work])
-    return [work for work in step if not work.output.failure]
+        if len(batch) == 1:
+            batch[0].output = StepOutput(failure=failure_of(error))
+    # Retry outside the handler, so that the failed attempt's tensors have been freed.
+    if len(batch) > 1:
+        for scheduled in batch:
+            _run_isolated(phase, (), [scheduled])
+    return [s for s in step if not s.output.failure]
 
 
 def failure_of(error: Exception) -> Finish:
-    """Only text is kept: a traceback would hold on to the step's tensors."""
+    """Describe an error as text only, since a traceback object would keep the step's tensors alive."""
     if isinstance(error, InvalidRequestError):
         return Finish("invalid", error.cause, error.param)
     if isinstance(error, OmnirtError):

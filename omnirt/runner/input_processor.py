@@ -1,4 +1,4 @@
-"""What lies between two stages of one request."""
+"""Turns one stage's output into the next stage's input."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,48 +7,51 @@ from omnirt.protocol.stage import EndInput, EndTurn, OutputItem, StageOutput, Up
 
 
 class StageInputProcessor(ABC):
-    """Turns upstream output into downstream updates: clauses from tokens, windows from codes. It holds no device."""
+    """Converts one request's upstream output to updates, such as tokens to sentences. It runs on the host."""
 
     @abstractmethod
-    def push(self, items: Sequence[OutputItem]) -> list[Update]: ...
+    def push(self, items: Sequence[OutputItem]) -> list[Update]:
+        """Take new upstream output, and return the updates that are ready."""
 
     def end(self) -> list[Update]:
-        """Upstream has ended an answer: pass on what was held back."""
+        """Flush buffered output, because upstream has ended an answer."""
         return []
 
     def finish(self) -> list[Update]:
-        """Upstream has finished for good, possibly in the middle of an answer."""
+        """Flush buffered output, because upstream has finished, possibly in the middle of an answer."""
         return self.end()
 
     @abstractmethod
     def reset(self) -> list[Update]:
-        """Upstream's prompt was replaced: forget the watermark and all that was held back."""
+        """Forget all progress and buffered output, because upstream has started a new epoch."""
 
 
 class StageFeeder:
-    """Holds an edge to the rules that are the same for all of them."""
+    """Drives a `StageInputProcessor`, and handles the epochs, turns and end of input that all of them share."""
 
-    def __init__(self, edge: StageInputProcessor, streaming: bool = True) -> None:
-        self._edge = edge
-        self._streaming = streaming
+    def __init__(self, processor: StageInputProcessor, streaming: bool = True) -> None:
+        self._processor = processor
+        self._streaming = streaming  # if False, output is buffered until its answer ends
         self._epoch = 0
-        self._held: list[OutputItem] = []
+        self._buffered: list[OutputItem] = []
 
     def carry(self, output: StageOutput) -> list[Update]:
+        """Return the next stage's updates for one upstream output."""
         if output.epoch < self._epoch:
             return []
         updates = []
-        while self._epoch < output.epoch:  # Once for each, so that the consumer's epochs stay the producer's.
-            self._epoch, self._held = self._epoch + 1, []
-            updates += self._edge.reset()
-        self._held += output.items
-        if self._held and (self._streaming or output.end or output.turn or output.finish):
-            items, self._held = self._held, []
-            updates += self._edge.push(items)
+        while self._epoch < output.epoch:  # Reset once per epoch, so that both stages count the same.
+            self._epoch += 1
+            self._buffered = []
+            updates += self._processor.reset()
+        self._buffered += output.items
+        if self._buffered and (self._streaming or output.end or output.turn or output.finish):
+            items, self._buffered = self._buffered, []
+            updates += self._processor.push(items)
         if output.end:
-            updates += self._edge.end()
+            updates += self._processor.end()
         if output.turn:
             updates.append(EndTurn())
         if output.finish:
-            updates += [*self._edge.finish(), EndInput()]
+            updates += [*self._processor.finish(), EndInput()]
         return updates

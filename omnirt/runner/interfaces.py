@@ -1,7 +1,7 @@
-"""What the runtime asks of a model. The kind of a stage belongs to its model, never to the platform.
+"""What a model implements: `AutoregressiveModel` if it has a KV cache, and `StepwiseModel` otherwise.
 
-A model keeps nothing about a request on itself: it all lives in the state that `open` returns. A call that takes
-several requests and raises is tried again with each alone, so it must change their states only once it cannot fail.
+A model keeps no per-request data on itself; it all lives in the state that `open` returns. If a batched call raises,
+the runner retries each request alone, so a call must change states only after everything that can fail.
 """
 
 from abc import ABC, abstractmethod
@@ -14,71 +14,44 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.protocol.stage import (
-    EndReason,
-    Finish,
-    HiddenStates,
-    MultiModalItem,
-    OutputItem,
-    Payload,
-    SamplingParams,
-    TokenInputs,
-)
+from omnirt.protocol.stage import HiddenStates, MultiModalItem, OutputItem, Payload, SamplingParams, TokenInputs
 from omnirt.runner.sampler import SamplerOutput
 
 PayloadT = TypeVar("PayloadT")
 StateT = TypeVar("StateT")
 
-
-EncoderSteps = Generator[None, None, Tensor]
-"""A computation that yields wherever other requests' steps may come between, and returns its result."""
+EncoderSteps = Generator[None, None, Tensor]  # yields wherever other steps may run, and returns the encoder's output
 
 
-def run_to_end(parts: EncoderSteps) -> Tensor:
+def run_to_end(steps: EncoderSteps) -> Tensor:
     try:
         while True:
-            next(parts)
+            next(steps)
     except StopIteration as end:
         result: Tensor = end.value
         return result
 
 
 class NoPayload(Struct):
-    pass
+    """The `payload_type` of a model that takes only tokens."""
 
 
 @dataclass(frozen=True, slots=True)
 class StageInput(Generic[PayloadT]):
-    """One update, as the model sees it."""
+    """One update as the model sees it: its tokens, and the request's merged payload."""
 
     inputs: TokenInputs
     payload: PayloadT
 
 
-class StepOutput(Struct, gc=False):
-    """What a model makes of one request's step.
-
-    Autoregressive: with nothing to feed or restart from, the request parks until its next update.
-    Stepwise: without `end`, the model gets the same input again in a later step.
-    """
-
-    items: list[OutputItem] = []
-    generated: int = 0
-    taken: int = 0  # stepwise: the tokens or frames of input that the step has worked through
-    token: int | None = None  # a drawn token to feed, and nothing else
-    feed: TokenInputs | None = None  # or any rows
-    restart: TokenInputs | None = None  # a declared policy: drop the history and go on from these rows
-    resumes: bool = False  # from `receive`: the rows go on with an answer that had waited, and are no prompt
-    end: EndReason | None = None
-    failure: Finish | None = None
-
-
 class AsyncStepOutput(Struct, frozen=True):
-    """Decisions that wait for a draw, and whose `token` is likely to be the one drawn.
+    """Step outputs that wait for sampled tokens, which the model will probably feed back as they are.
 
-    An asynchronous device starts on those rows at once; so `forward` must not depend on what `conclude` changes.
+    With overlap scheduling the device starts on those tokens at once, so `forward` must not depend on anything that
+    `resolve` changes.
     """
 
     sampled: SamplerOutput
@@ -90,22 +63,24 @@ class RequestSlice(Struct, frozen=True, gc=False):
 
     state: Any
     tokens: slice
-    start: int  # the position of its first row
+    start: int  # the position of its first token
     context: Tensor | None
 
 
 class ForwardBatch(Struct, frozen=True, dict=True):
-    token_ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    embeddings: list[tuple[int, Tensor]]  # from this row on, these [n, hidden] stand in for the tokens
-    states: list[Any]  # of each request
-    contexts: dict[int, Tensor]  # by the first row of their request
+    """The input of one forward pass, with the tokens of all requests packed end to end."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    embeddings: list[tuple[int, Tensor]]  # (index, [n, hidden]): they replace the n tokens from that index
+    states: list[Any]  # one per request
+    contexts: dict[int, Tensor]  # for cross-attention, by the index of their request's first token
     attention: PagedBatch
     cache: Sequence[KvLayer]
 
     @cached_property
     def slices(self) -> list[RequestSlice]:
-        layout = self.attention.host  # A graph's padding follows the requests.
+        layout = self.attention.host  # A graph's padding comes after the requests, and `zip` drops it.
         return [
             RequestSlice(state, slice(first, end), length - (end - first), self.contexts.get(first))
             for state, (first, end), length in zip(
@@ -115,10 +90,10 @@ class ForwardBatch(Struct, frozen=True, dict=True):
 
 
 class Backbone(Protocol):
-    """Layers that read nothing but their arguments, so that a device can replay them from a graph.
+    """A stack of layers that reads only its arguments, so that a device can replay it from a graph.
 
-    Positions may be integers or float32. A step with M-RoPE's [axes, rows], or with rows wider than `width`, is run
-    without a graph.
+    Positions may be integers or float32. A step runs without a graph if its positions are M-RoPE's [axes, tokens], or
+    its input is wider than `width`.
     """
 
     width: int
@@ -128,88 +103,90 @@ class Backbone(Protocol):
 
 
 class _Model(ABC, Generic[PayloadT, StateT]):
-    payload_type: type[PayloadT]
-    takes_snapshots = False
+    payload_type: type[PayloadT]  # the struct that each update's payload is converted to
+    takes_snapshots = False  # a `Snapshot` replaces the payload instead of being merged
 
     @abstractmethod
     def open(self, sampling: SamplingParams) -> StateT:
-        """The state of a new request, or of one whose prompt was replaced."""
+        """Create the state of a new request, or of one whose prompt was replaced."""
 
     def close(self, state: StateT) -> None:
-        """Let go of what the state holds elsewhere. A step with it may be under way, and must not be waited for."""
+        """Release the state's external resources. A step may still be using it; do not wait for that step."""
 
     def prepare(self, payload: Payload) -> object:
-        """Slow host work that a request needs first, such as loading a voice. It runs beside the step loop, and its
-        result is kept alive until the request ends."""
+        """Do slow host work before a request starts, such as loading a voice.
+
+        It runs beside the step loop, and its result is kept alive until the request ends.
+        """
         return payload
 
     def prepared(self, payload: Payload) -> object | None:
-        """What `prepare` would give, if that is at hand; then the request need not queue behind others' slow work."""
+        """Return `prepare`'s result if it is cached, so that the request does not queue behind slow preparations."""
         return payload
 
 
 class AutoregressiveModel(_Model[PayloadT, StateT]):
-    """Paged KV, and a token or frame a step."""
+    """A model with a paged KV cache that generates one token or frame per step."""
 
     kv_shape: KvShape
     backbone: Backbone | None = None  # A model has either this and `embed`, or its own `forward`.
-    encode_batch = 1  # how many media one step may encode
+    encode_batch = 1  # how many media items one step may encode
     has_encode_stepwise = False
 
     def add_input(self, state: StateT, update: StageInput[PayloadT] | None) -> StepOutput:
-        """Take the next update, or None at the end of input. Called only once every row so far is computed."""
+        """Take the next update, or None at the end of input. It is called once all earlier tokens are computed."""
         return StepOutput(feed=update.inputs if update else None)
 
     def encode(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
+        """Return the embeddings of each media item."""
         raise NotImplementedError(f"{type(self).__name__} takes no media")
 
     def encode_stepwise(self, media: MultiModalItem) -> EncoderSteps:
-        """`encode` for one item, where steps are bounded in time."""
-        raise NotImplementedError(f"{type(self).__name__} encodes its media whole")
+        """Encode one item in parts. It replaces `encode` when steps are bounded in time."""
+        raise NotImplementedError(f"{type(self).__name__} has no stepwise encoder")
 
     def embed(self, batch: ForwardBatch) -> Tensor:
-        """What `backbone` takes, [rows, width]."""
-        raise NotImplementedError(f"{type(self).__name__} needs a trunk and `embed`, or its own `forward`")
+        """Return the backbone's input, [tokens, width]."""
+        raise NotImplementedError(f"{type(self).__name__} needs a backbone and `embed`, or its own `forward`")
 
     def get_positions(self, batch: ForwardBatch) -> Tensor:
-        """The positions that `backbone` takes."""
+        """Return the backbone's positions."""
         return batch.positions
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """Hidden states, [rows, width]. The same rows may come again after a preemption."""
+        """Return the hidden states, [tokens, width]. The same tokens may come again after a preemption."""
         hidden = self.embed(batch)
         assert self.backbone is not None
         return self.backbone(hidden, self.get_positions(batch), batch.cache, batch.attention)
 
     @abstractmethod
     def sample(self, hidden: Tensor, states: Sequence[StateT]) -> list[StepOutput] | AsyncStepOutput:
-        """The decode policy, given the hidden state of each request's last row, which it leaves unchanged."""
+        """Choose each request's next token from its last hidden state. It must not modify `hidden`."""
 
     def note_hidden(self, state: StateT, hidden: HiddenStates) -> None:
-        """These go to a later stage. A model that keeps them need not tap the same media again."""
+        """See hidden states on their way to a later stage. Caching them saves exporting the same media again."""
 
     def capture(self, sizes: Sequence[int], can_capture: Callable[[Backbone, KvShape], bool]) -> None:
-        """Steps of these sizes are replayed from graphs; so may an inner loop of `decide` be, by `Platform.graphed`."""
+        """Capture any inner loop of `sample` with `Platform.graphed`. The runner captures these batch sizes."""
 
     def slide(self, state: StateT, history: TokenInputs) -> TokenInputs | None:
-        """The rows to keep when `history` no longer fits. With None, the request ends."""
+        """Return the tokens to keep when `history` exceeds the context, or None to finish the request."""
         return None
 
     def flush(self, state: StateT) -> list[OutputItem]:
-        """What the policy was holding back when a full context ended the request."""
+        """Return the output that was still buffered when a full context ended the request."""
         return []
 
 
 class StepwiseModel(_Model[PayloadT, StateT]):
-    """No KV. A chunked model ends each update in a step or a few; a denoising one takes a step per noise level."""
+    """A model without KV. A vocoder finishes each update in a step or a few; a denoiser takes one per noise level."""
 
     batch_size = 1
-    # A slot stands for the state that `step` builds up. With little or none, a request gives way after each step.
-    keeps_slot = True
+    keeps_slot = True  # Set it False if a request's state is small, so that its slot is freed after each step.
 
     @abstractmethod
     def step(self, jobs: Sequence[tuple[StateT, StageInput[PayloadT] | None]]) -> list[StepOutput]:
-        """Work on each request's current update, or flush where it is None, at the end of input."""
+        """Work on each request's current update. None marks the end of input, and asks for a flush."""
 
 
 StageModel = AutoregressiveModel[Any, Any] | StepwiseModel[Any, Any]

@@ -1,4 +1,8 @@
-"""The platform-neutral model runner. It owns all per-request state and every rule about it."""
+"""The platform-neutral model runner, which owns all per-request state of a stage.
+
+The worker's loop calls `start_step` (take input and schedule), `run_step` (execute the model) and `finish_step` (apply
+the outputs), and then collects the results with `poll`.
+"""
 
 import time
 from copy import copy
@@ -11,8 +15,8 @@ from torch import Tensor
 
 from omnirt.core.deadline import SchedulingState
 from omnirt.core.policy import Priority
-from omnirt.core.request import Request, ScheduledRequest
-from omnirt.core.scheduler import Scheduler, SchedulerConfig
+from omnirt.core.request import Request, ScheduledRequest, StepOutput
+from omnirt.core.scheduler import Scheduler, SchedulerConfig, StageTraits
 from omnirt.core.token_history import TokenHistory
 from omnirt.device.platform import Platform
 from omnirt.errors import EngineError, InvalidRequestError
@@ -26,29 +30,24 @@ from omnirt.protocol.stage import (
     Payload,
     ReplacePrompt,
     SamplingParams,
+    Snapshot,
     StageLoad,
     StageOutput,
     TokenInputs,
     Update,
     Usage,
+    from_payload,
 )
-from omnirt.runner.execute import StepExecutor, failure_of, run_stepwise
-from omnirt.runner.interfaces import (
-    AutoregressiveModel,
-    ForwardBatch,
-    StageInput,
-    StageModel,
-    StepOutput,
-    StepwiseModel,
-)
+from omnirt.runner.execute import StepExecutor, execute_stepwise, failure_of
+from omnirt.runner.interfaces import AutoregressiveModel, ForwardBatch, StageInput, StageModel, StepwiseModel
 
 
 class ModelRunner:
-    """A `Stage` around a model. A device's runner may override the methods that are not final."""
+    """Implements `Stage` for a model. A device's runner may override the methods that are not final."""
 
     def __init_subclass__(cls) -> None:
-        for name, rule in rules().items():
-            if getattr(cls, name) is not rule:
+        for name, method in final_methods().items():
+            if getattr(cls, name) is not method:
                 raise TypeError(f"{cls.__name__} overrides ModelRunner.{name}, which is the same on every platform")
 
     def __init__(
@@ -61,21 +60,22 @@ class ModelRunner:
         self.cache: list[KvLayer] = []
         if isinstance(model, AutoregressiveModel):
             self.cache = platform.allocate_kv(model.kv_shape, scheduler_config.kv_blocks + self.spare_blocks(), dtype)
-        self._scheduler = Scheduler(scheduler_config, platform, model)
+        self._scheduler = Scheduler(scheduler_config, _stage_traits(model, platform, scheduler_config))
         self._kv_cache_manager = self._scheduler.kv_cache_manager
         self._requests: dict[str, Request] = {}
-        self._outbox: list[StageOutput] = []
-        self._updated = False  # since the last step began
+        self._outputs: list[StageOutput] = []  # not yet polled
+        self._has_new_updates = False
         self._fault: str | None = None
 
     def spare_blocks(self) -> int:
-        """How many blocks to allocate after those that requests get, for padding rows to write to."""
+        """Return how many extra KV blocks to allocate, for padding tokens to write to."""
         return 0
 
     def warm_up(self) -> None:
-        """Do now what would otherwise delay the first steps, such as capturing graphs."""
+        """Do the work that would otherwise delay the first steps, such as capturing graphs."""
 
     def attention_metadata(self, layout: BatchLayout) -> PagedBatch:
+        """Build what the attention kernels need, once per step."""
         return layout.to_device(self.platform.upload)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
@@ -98,246 +98,277 @@ class ModelRunner:
         scheduling: SchedulingState | None = None,
         hidden_from: int | None = None,
     ) -> None:
-        """Open a request. Its input, the first included, comes through `update`."""
         if request_id in self._requests:
             raise ValueError(f"request {request_id} is already open")
-        self._requests[request_id] = Request(request_id, sampling, scheduling or SchedulingState(), hidden_from)
+        now = time.monotonic()
+        self._requests[request_id] = Request(request_id, sampling, scheduling or SchedulingState(now), hidden_from, now)
 
     @final
     def update(self, request_id: str, update: Update) -> None:
         request = self._requests.get(request_id)
-        if request is None:  # Its finish and this update crossed.
+        if request is None:  # It finished while this update was on its way.
             return
         if isinstance(update, ReplacePrompt):
-            history, request.stepping = request.history, False
-            self._forget(request)
-            if update.inputs.token_ids:
-                self._kv_cache_manager.supersede(history, update.inputs.token_ids)
-            turns = [each for each in request.inbox if isinstance(each, EndTurn)]
-            turns += [EndTurn() for output in self._outbox if output.request_id == request.id and output.turn]
-            self._drop_unsent(request)
-            request.epoch += 1
-            request.usage_before_turn = copy(request.usage)
-            request.inbox.clear()
-            request.inbox.extend(turns if update.keeps_turns else ())
-            self._close(request)
-            request.input, request.ended = None, "stop"
-            # An empty output tells the next edge of the new epoch now, not at its first token.
-            self._outbox.append(StageOutput(request.id, request.epoch))
-        elif request.closed:
-            self._finish(request, Finish("error", "input arrived after the end of input"))
+            self._reset_for_new_prompt(request, update)
+        elif request.input_ended:
+            self._finish_request(request, Finish("error", "input arrived after the end of input"))
             return
         elif isinstance(update, Append) and update.interrupts:
-            request.epoch += 1
-            self._outbox.append(StageOutput(request.id, request.epoch))
-        request.closed = isinstance(update, EndInput)
-        request.inbox.append(update)
-        self._updated = True
+            self._start_epoch(request)
+        request.input_ended = isinstance(update, EndInput)
+        request.updates.append(update)
+        self._has_new_updates = True
 
     @final
     def abort(self, request_id: str) -> Usage | None:
-        """The request's counts so far, if it was still open."""
-        if (request := self._requests.pop(request_id, None)) is None:
+        if (request := self._requests.get(request_id)) is None:
             return None
-        self._kv_cache_manager.release(request)
-        self._close(request)
-        self._drop_unsent(request)
+        self._free_request(request)
+        self._drop_outputs(request)
         return request.final_usage()
 
     @final
     def backlog(self, request_id: str) -> int:
-        return len(request.inbox) if (request := self._requests.get(request_id)) else 0
+        return len(request.updates) if (request := self._requests.get(request_id)) else 0
 
     @final
     def priority(self) -> Priority | None:
-        due = [
+        ready = [
             r
             for r in self._requests.values()
-            if not (r.scheduling.paused or (r.allocation and r.allocation.in_flight)) and (r.pending or r.inbox)
+            if not (r.scheduling.paused or (r.allocation and r.allocation.in_flight)) and (r.num_pending or r.updates)
         ]
-        # A request that no step can serve only gets later, and would win this stage every turn.
+        # A blocked request only becomes more overdue, and would win every step for this stage.
         if blocked := self._kv_cache_manager.blocked:
-            due = [r for r in due if r.id not in blocked] or due
+            ready = [r for r in ready if r.id not in blocked] or ready
         now = time.monotonic()
-        return min([r.scheduling.priority(now) for r in due], default=None)
+        return min([r.scheduling.priority(now) for r in ready], default=None)
 
     @final
     def start_step(self) -> list[ScheduledRequest] | None:
-        if self._updated:  # A request that was busy takes its updates when its step is finished.
-            self._updated = False
-            for request in [request for request in self._requests.values() if request.inbox and not request.pending]:
-                self._consume(request)
-        return self._scheduler.schedule(self._requests.values()) or None
+        if self._has_new_updates:  # A busy request takes its updates in `finish_step` instead.
+            self._has_new_updates = False
+            for request in [r for r in self._requests.values() if r.updates and not r.num_pending]:
+                self._process_updates(request)
+        return self._scheduler.schedule(self._requests.values(), time.monotonic()) or None
 
     @final
     def run_step(self, step: list[ScheduledRequest]) -> None:
-        """The costly part. It reads and writes only `step`, so requests may come, change and go meanwhile."""
         with torch.inference_mode():
             if isinstance(self.model, StepwiseModel):
-                run_stepwise(self.model, step)
+                execute_stepwise(self.model, step)
             else:
-                StepExecutor(self.model, self.platform, self.cache, self.attention_metadata, self.forward).run(step)
-        if [work for work in step if work.output.failure]:
+                StepExecutor(self.model, self.platform, self.cache, self.attention_metadata, self.forward).execute(step)
+        if [scheduled for scheduled in step if scheduled.output.failure]:
             self._fault = self._fault or self.platform.fault()
 
     @final
     def finish_step(self, step: list[ScheduledRequest]) -> None:
-        for work in self._scheduler.complete(step):
-            request = work.request
-            if work.media or request.hidden_from is not None:
-                self._send_hidden(work)
+        for scheduled in self._scheduler.update_from_output(step, time.monotonic()):
+            request = scheduled.request
+            if scheduled.media or request.hidden_from is not None:
+                self._export_hidden(scheduled)
             if request.stepping:
                 assert isinstance(self.model, StepwiseModel)
-                request.stepping = not work.output.end
-                request.count_pending()
+                request.stepping = not scheduled.output.end
+                request.update_num_pending()
                 if not self.model.keeps_slot:
-                    self._kv_cache_manager.release(request)
-            if not self._apply(request, work.output):
-                self._consume(request)
+                    self._kv_cache_manager.free(request)
+            if not self._apply_output(request, scheduled.output):
+                self._process_updates(request)
 
     @final
     def poll(self) -> list[StageOutput]:
         if self._fault:
             raise EngineError(f"the {self.platform.name} device failed: {self._fault}")
-        outputs, self._outbox = self._outbox, []
+        outputs, self._outputs = self._outputs, []
         return outputs
 
     @final
     def load(self) -> StageLoad:
-        waiting = len([r for r in self._requests.values() if not r.allocation and (r.pending or r.inbox)])
-        kv_cache_manager = self._kv_cache_manager
-        return StageLoad(kv_cache_manager.slots_used, waiting, kv_cache_manager.pool.used, kv_cache_manager.preemptions)
+        waiting = len([r for r in self._requests.values() if not r.allocation and (r.num_pending or r.updates)])
+        manager = self._kv_cache_manager
+        return StageLoad(manager.slots_used, waiting, manager.pool.num_used, self._scheduler.admission.num_preemptions)
 
     @final
-    def _send_hidden(self, work: ScheduledRequest) -> None:
-        if work.hidden is not None and (owed := work.request.hidden_owed(work.start, work.end)):
-            assert isinstance(self.model, AutoregressiveModel)
-            shift = work.last + 1 - work.end
-            sent = [HiddenStates(first, work.hidden[first + shift : end + shift].clone()) for first, end in owed]
-            for hidden in sent:
-                self.model.note_hidden(work.state, hidden)
-            work.output = replace(work.output, items=[*sent, *work.output.items])
-            work.request.hidden_sent = work.end
-
-    @final
-    def _consume(self, request: Request) -> None:
-        """Take updates in order, each only once the one before it has been run."""
-        while self._requests.get(request.id) is request and not request.pending:
-            if not request.inbox:
-                if request.closed:
-                    self._finish(request, Finish(request.ended or "stop"))
+    def _process_updates(self, request: Request) -> None:
+        """Give queued updates to the model in order, each only after the previous one has been computed."""
+        while self._requests.get(request.id) is request and not request.num_pending:
+            if not request.updates:
+                if request.input_ended:
+                    self._finish_request(request, Finish(request.end_reason or "stop"))
                 return
             try:
-                self._take(request, request.inbox.popleft())
+                self._apply_update(request, request.updates.popleft())
             except Exception as error:
-                self._finish(request, failure_of(error))
+                self._finish_request(request, failure_of(error))
 
     @final
-    def _take(self, request: Request, update: Update) -> None:
+    def _apply_update(self, request: Request, update: Update) -> None:
         if isinstance(update, EndTurn):
-            turn = Finish(request.ended or "stop", usage=request.usage - request.usage_before_turn)
-            self._outbox.append(StageOutput(request.id, request.epoch, turn=turn))
+            turn = Finish(request.end_reason or "stop", usage=request.usage - request.usage_before_turn)
+            self._outputs.append(StageOutput(request.id, request.epoch, turn=turn))
             request.usage_before_turn = copy(request.usage)
             return
-        model, given = self.model, None
         if request.state is None:
-            request.state = model.open(request.sampling)
-        if not isinstance(update, EndInput):
-            replaces = model.takes_snapshots and not isinstance(update, Append)
-            request.payload = dict(update.payload) if replaces else request.payload | update.payload
-            try:
-                payload = msgspec.convert(request.payload, model.payload_type)
-            except msgspec.ValidationError as error:
-                raise InvalidRequestError(f"the stage's input is incomplete or wrong: {error}") from error
-            given = StageInput(update.inputs if isinstance(update, Append | ReplacePrompt) else TokenInputs(), payload)
-        if isinstance(model, StepwiseModel):
-            request.input, request.stepping = given, True
-            request.count_pending()
+            request.state = self.model.open(request.sampling)
+        stage_input = None if isinstance(update, EndInput) else self._merge_input(request, update)
+        if isinstance(self.model, StepwiseModel):
+            request.input, request.stepping = stage_input, True
+            request.update_num_pending()
             return
-        decision = model.add_input(request.state, given)
-        if not decision.resumes:
-            request.usage.prompt_tokens += sum(len(r.token_ids) for r in (decision.restart, decision.feed) if r)
-        self._apply(request, decision)
+        output = self.model.add_input(request.state, stage_input)
+        if not output.resumes:
+            request.usage.prompt_tokens += sum(len(part.token_ids) for part in (output.restart, output.feed) if part)
+        self._apply_output(request, output)
 
     @final
-    def _apply(self, request: Request, decision: StepOutput) -> bool:
-        """True if the request goes straight on, and so takes no update yet."""
-        if decision.failure is not None:
-            self._finish(request, decision.failure)
-            return False
-        if decision.items or decision.end:
-            self._outbox.append(StageOutput(request.id, request.epoch, decision.items, decision.end))
+    def _merge_input(self, request: Request, update: Append | Snapshot | ReplacePrompt) -> StageInput[Any]:
+        """Merge or replace the request's payload, and convert it to the model's struct."""
+        replaces = self.model.takes_snapshots and not isinstance(update, Append)
+        request.payload = dict(update.payload) if replaces else {**request.payload, **update.payload}
         try:
-            if decision.restart is not None:
-                self._restart(request, decision.restart)
-            if decision.token is not None:
-                request.history.token_ids.append(decision.token)
-                request.pending += 1
-            elif decision.feed is not None:
-                request.history.extend(decision.feed)
-                request.count_pending()
-            # The flush at the end of input must not hide that the answer before it was cut short.
-            if decision.end and not (request.ended == "length" and request.closed and not request.inbox):
-                request.ended = decision.end
-            elif request.ended and request.pending and not request.stepping:
-                request.ended = None
+            payload = from_payload(request.payload, self.model.payload_type)
+        except msgspec.ValidationError as error:
+            raise InvalidRequestError(f"the stage's input is incomplete or wrong: {error}") from error
+        return StageInput(TokenInputs() if isinstance(update, Snapshot) else update.inputs, payload)
+
+    @final
+    def _apply_output(self, request: Request, output: StepOutput) -> bool:
+        """Emit the items and append the new tokens. Return True if the request has more to compute."""
+        if output.failure is not None:
+            self._finish_request(request, output.failure)
+            return False
+        if output.items or output.end:
+            self._outputs.append(StageOutput(request.id, request.epoch, output.items, output.end))
+        try:
+            if output.restart is not None:
+                self._restart(request, output.restart)
+            if output.token is not None:
+                request.history.token_ids.append(output.token)
+                request.num_pending += 1
+            elif output.feed is not None:
+                request.history.extend(output.feed)
+                request.update_num_pending()
+            # The flush at the end of input must not hide that the answer before it was truncated.
+            if output.end and not (request.end_reason == "length" and request.input_ended and not request.updates):
+                request.end_reason = output.end
+            elif request.end_reason and request.num_pending and not request.stepping:
+                request.end_reason = None
             if len(request.history.token_ids) <= self.scheduler_config.max_model_len:
-                return request.pending > 0
-            self._overflow(request)
+                return request.num_pending > 0
+            self._handle_full_context(request)
         except Exception as error:
-            self._finish(request, failure_of(error))
+            self._finish_request(request, failure_of(error))
         return False
 
     @final
-    def _overflow(self, request: Request) -> None:
+    def _export_hidden(self, scheduled: ScheduledRequest) -> None:
+        """Add the hidden states that a later stage needs to the step's output."""
+        request, hidden = scheduled.request, scheduled.hidden
+        if hidden is None or not (ranges := request.unsent_hidden_ranges(scheduled.start, scheduled.end)):
+            return
+        assert isinstance(self.model, AutoregressiveModel)
+        shift = scheduled.last_index + 1 - scheduled.end  # from a position to its index in the batch
+        items = [HiddenStates(start, hidden[start + shift : end + shift].clone()) for start, end in ranges]
+        for item in items:
+            self.model.note_hidden(scheduled.state, item)
+        scheduled.output = replace(scheduled.output, items=[*items, *scheduled.output.items])
+        request.num_hidden_sent = scheduled.end
+
+    @final
+    def _handle_full_context(self, request: Request) -> None:
+        """Slide the window if the model has a policy for it, and otherwise finish the request."""
         assert isinstance(self.model, AutoregressiveModel)
         limit, length = self.scheduler_config.max_model_len, len(request.history)
-        kept = self.model.slide(request.state, request.history.rows())
-        if kept is not None and len(kept.token_ids) <= limit:
-            unsent = request.pending
-            self._restart(request, kept)
-            request.hidden_sent = max(0, len(kept.token_ids) - unsent)
-        else:
-            if items := self.model.flush(request.state):
-                self._outbox.append(StageOutput(request.id, request.epoch, items))
-            self._finish(request, Finish("context_full", f"{length} tokens do not fit in the context of {limit}"))
+        window = self.model.slide(request.state, request.history.to_inputs())
+        if window is not None and len(window.token_ids) <= limit:
+            num_unsent = request.num_pending
+            self._restart(request, window)
+            request.num_hidden_sent = max(0, len(window.token_ids) - num_unsent)
+            return
+        if items := self.model.flush(request.state):
+            self._outputs.append(StageOutput(request.id, request.epoch, items))
+        self._finish_request(request, Finish("context_full", f"{length} tokens do not fit in the context of {limit}"))
 
     @final
-    def _restart(self, request: Request, rows: TokenInputs) -> None:
-        self._forget(request)
-        request.replayed = True  # The model chose these rows, so a hit on them is no part of a prompt.
-        request.history.extend(rows)
-        request.count_pending()
+    def _reset_for_new_prompt(self, request: Request, update: ReplacePrompt) -> None:
+        """Drop the request's KV, model state, queued input and unsent output."""
+        old_history = request.history
+        request.stepping, request.input, request.end_reason = False, None, "stop"
+        self._clear_history(request)
+        if update.inputs.token_ids:
+            self._kv_cache_manager.evict_replaced_prompt(old_history, update.inputs.token_ids)
+        turns = [queued for queued in request.updates if isinstance(queued, EndTurn)]
+        turns += [EndTurn() for output in self._outputs if output.request_id == request.id and output.turn]
+        request.updates.clear()
+        request.updates.extend(turns if update.keeps_turns else ())
+        request.usage_before_turn = copy(request.usage)
+        self._drop_outputs(request)
+        self._close_state(request)
+        self._start_epoch(request)
 
     @final
-    def _forget(self, request: Request) -> None:
-        self._kv_cache_manager.release(request)
+    def _start_epoch(self, request: Request) -> None:
+        request.epoch += 1
+        # An empty output tells the next stage now, instead of with the epoch's first token.
+        self._outputs.append(StageOutput(request.id, request.epoch))
+
+    @final
+    def _restart(self, request: Request, inputs: TokenInputs) -> None:
+        self._clear_history(request)
+        request.recomputing = True  # The model chose these tokens, so a cache hit on them is not a cached prompt.
+        request.history.extend(inputs)
+        request.update_num_pending()
+
+    @final
+    def _clear_history(self, request: Request) -> None:
+        self._kv_cache_manager.free(request)
         request.history = TokenHistory()
-        request.computed = request.hidden_sent = 0
-        request.count_pending()
-        request.replayed = False
+        request.num_computed = request.num_hidden_sent = 0
+        request.update_num_pending()
+        request.recomputing = False
 
     @final
-    def _close(self, request: Request) -> None:
+    def _finish_request(self, request: Request, finish: Finish) -> None:
+        self._free_request(request)
+        now = time.monotonic()
+        admitted_at = request.admitted_at or now
+        queue_s, busy_s = admitted_at - request.arrived_at, now - admitted_at
+        finish = replace(finish, usage=request.final_usage(), queue_s=queue_s, busy_s=busy_s)
+        self._outputs.append(StageOutput(request.id, request.epoch, finish=finish))
+
+    @final
+    def _free_request(self, request: Request) -> None:
+        """Remove a finished or aborted request, and free its slot, KV blocks and model state."""
+        del self._requests[request.id]
+        self._kv_cache_manager.free(request)
+        self._close_state(request)
+
+    @final
+    def _close_state(self, request: Request) -> None:
         state, request.state = request.state, None
         if state is not None:
             self.model.close(state)
 
     @final
-    def _drop_unsent(self, request: Request) -> None:
-        self._outbox = [output for output in self._outbox if output.request_id != request.id]
-
-    @final
-    def _finish(self, request: Request, finish: Finish) -> None:
-        del self._requests[request.id]
-        self._kv_cache_manager.release(request)
-        self._close(request)
-        now = time.monotonic()
-        began = request.admitted_at or now
-        finish = replace(finish, usage=request.final_usage(), queue_s=began - request.arrived_at, busy_s=now - began)
-        self._outbox.append(StageOutput(request.id, request.epoch, finish=finish))
+    def _drop_outputs(self, request: Request) -> None:
+        self._outputs = [output for output in self._outputs if output.request_id != request.id]
 
 
-def rules() -> dict[str, object]:
-    """The methods that no platform may replace."""
+def final_methods() -> dict[str, object]:
+    """Return the runner's methods that no platform may override."""
     return {name: member for name, member in vars(ModelRunner).items() if getattr(member, "__final__", False)}
+
+
+def _stage_traits(model: StageModel, platform: Platform, config: SchedulerConfig) -> StageTraits:
+    device = platform.block_size, platform.cached_share, platform.asynchronous
+    if isinstance(model, StepwiseModel):
+        return StageTraits(*device, has_kv=False, batch_size=model.batch_size, keeps_slot=model.keeps_slot)
+    return StageTraits(
+        *device,
+        has_kv=True,
+        batch_size=config.max_num_batched_tokens,
+        encode_batch=model.encode_batch,
+        has_encode_stepwise=model.has_encode_stepwise,
+    )

@@ -1,4 +1,4 @@
-"""All that the step loop knows of a stage."""
+"""The interface between the worker's step loop and a stage."""
 
 import logging
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 class Stage(Protocol):
-    """Calls come one at a time, except that any other may come while `run_step` or `prepare` is running.
+    """One model of a pipeline. `ModelRunner` is the usual implementation.
 
-    A stage that works elsewhere has no steps. It calls the `wake` that it was built with whenever `poll` has news.
+    Calls are serialized, except that any call may arrive while `run_step` or `prepare` is running. A stage that
+    computes elsewhere, such as in vLLM, has no steps, and calls its `wake` callback whenever `poll` has output.
     """
 
     def prepared(self, payload: Payload) -> object | None: ...
@@ -28,37 +29,42 @@ class Stage(Protocol):
         sampling: SamplingParams,
         scheduling: SchedulingState | None = None,
         hidden_from: int | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Add a request. All its input, including the prompt, comes through `update`."""
 
     def update(self, request_id: str, update: Update) -> None: ...
 
-    def abort(self, request_id: str) -> Usage | None: ...
+    def abort(self, request_id: str) -> Usage | None:
+        """Remove a request and return its usage so far, or None if it has already finished."""
 
     def backlog(self, request_id: str) -> int:
-        """How many of a request's updates it has yet to take."""
+        """Return how many of a request's updates are still queued."""
 
     def priority(self) -> Priority | None:
-        """That of the most urgent request, or None with nothing to do."""
+        """Return the priority of the most urgent request, or None if there is no work."""
 
-    def start_step(self) -> Any | None: ...
+    def start_step(self) -> Any | None:
+        """Schedule the next step, or return None if nothing can run."""
 
-    def run_step(self, step: Any) -> None: ...
+    def run_step(self, step: Any) -> None:
+        """Execute the model. It touches only `step`, so requests may be added, updated and aborted meanwhile."""
 
-    def finish_step(self, step: Any) -> None: ...
+    def finish_step(self, step: Any) -> None:
+        """Apply the step's results to its requests."""
 
     def poll(self) -> list[StageOutput]:
-        """Raises `EngineError` once the stage can serve nobody; its worker is then replaced."""
+        """Return the new outputs. Raise `EngineError` if the stage is broken; its worker is then restarted."""
 
     def load(self) -> StageLoad: ...
 
 
 def dummy_run(stage: Stage, inputs: Sequence[Update], sampling: SamplingParams, steps: int) -> None:
-    """Run a few steps of an idle stage, with a request for each input, and leave it idle again."""
-    names = [f"rehearsal {index}" for index in range(len(inputs))]
-    for name, update in zip(names, inputs, strict=True):
-        stage.submit(name, sampling)
-        stage.update(name, update)
-        stage.update(name, EndInput())
+    """Run a few steps of an idle stage, with one request per input, and leave it idle again."""
+    request_ids = [f"dummy {index}" for index in range(len(inputs))]
+    for request_id, update in zip(request_ids, inputs, strict=True):
+        stage.submit(request_id, sampling)
+        stage.update(request_id, update)
+        stage.update(request_id, EndInput())
     for _ in range(steps):
         if (step := stage.start_step()) is not None:
             stage.run_step(step)
@@ -67,6 +73,6 @@ def dummy_run(stage: Stage, inputs: Sequence[Update], sampling: SamplingParams, 
         if output.finish and output.finish.failed:
             if output.finish.traceback:
                 logger.error(output.finish.traceback)
-            raise EngineError(f"its first step failed: {output.finish.message}")
-    for name in names:
-        stage.abort(name)
+            raise EngineError(f"the stage's dummy run failed: {output.finish.message}")
+    for request_id in request_ids:
+        stage.abort(request_id)

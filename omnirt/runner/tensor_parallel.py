@@ -1,4 +1,4 @@
-"""A trunk that is split over ranks. Rank 0 has the runner, and so all request state; the others only compute."""
+"""Runs a backbone with tensor parallelism. Rank 0 has the runner and all request state; the others only compute."""
 
 import logging
 import math
@@ -19,73 +19,78 @@ from omnirt.runner.interfaces import Backbone
 
 logger = logging.getLogger(__name__)
 
-_AXES = 3  # of M-RoPE
-_ORDERS = msgspec.msgpack.Decoder(tuple[BatchLayout, int, list[int]])
+_MROPE_AXES = 3
+_HEADER = msgspec.msgpack.Decoder(tuple[BatchLayout, int, list[int]])  # layout, input width, shape of the positions
 
 
 class Shard(Backbone, Protocol):
-    """One rank's part of a trunk."""
+    """One rank's shard of a backbone."""
 
     group: Group
     kv_shape: KvShape
-    widest: int  # of its input's rows
-    reductions: int  # in one pass, each of [rows, width]
+    widest: int  # the largest width of its input
+    reductions: int  # all-reduces per forward pass, each of [tokens, width]
 
 
 class DriverBackbone:
-    """The whole trunk, as rank 0's model calls it."""
+    """The backbone as rank 0's model sees it: each call runs the forward pass on all ranks."""
 
     def __init__(self, shard: Shard) -> None:
-        self.width, self.heads, self._shard = shard.width, shard.heads, shard
+        self.width, self.heads = shard.width, shard.heads
+        self._shard = shard
 
     def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         hidden, positions = hidden.contiguous(), positions.float().contiguous()
-        self._shard.group.announce(
-            msgspec.msgpack.encode((batch.host, hidden.shape[1], list(positions.shape)), enc_hook=list)
-        )
-        return _together(self._shard, hidden, positions, lambda: self._shard(hidden, positions, cache, batch))
+        header = msgspec.msgpack.encode((batch.host, hidden.shape[1], list(positions.shape)), enc_hook=list)
+        self._shard.group.announce(header)
+        return _run_in_lockstep(self._shard, hidden, positions, lambda: self._shard(hidden, positions, cache, batch))
 
 
 class ShardWorker:
-    def __init__(self, shard: Shard, platform: Platform, dtype: torch.dtype, scheduler_config: SchedulerConfig) -> None:
-        self._shard, self._platform, rows = shard, platform, scheduler_config.max_num_batched_tokens
-        self._cache = platform.allocate_kv(shard.kv_shape, scheduler_config.kv_blocks, dtype)
-        # Held for good: a rank with no room for a pass's input could not go through the pass.
-        self._hidden = torch.empty(rows * shard.widest, dtype=dtype, device=platform.device)
-        self._positions = torch.empty(_AXES * rows, dtype=torch.float32, device=platform.device)
+    """A rank other than 0. It has its shard's KV cache, and runs whatever the driver broadcasts."""
 
-    def serve(self, device: AbstractContextManager[object]) -> None:
-        """Take part in each of the leader's passes, holding `device` meanwhile."""
+    def __init__(self, shard: Shard, platform: Platform, dtype: torch.dtype, scheduler_config: SchedulerConfig) -> None:
+        self._shard = shard
+        self._platform = platform
+        self._cache = platform.allocate_kv(shard.kv_shape, scheduler_config.kv_blocks, dtype)
+        # Allocated once, because a rank that ran out of memory for its input could not join the collectives.
+        max_tokens = scheduler_config.max_num_batched_tokens
+        self._hidden = torch.empty(max_tokens * shard.widest, dtype=dtype, device=platform.device)
+        self._positions = torch.empty(_MROPE_AXES * max_tokens, dtype=torch.float32, device=platform.device)
+
+    def serve(self, device_lock: AbstractContextManager[object]) -> None:
+        """Join each of the driver's forward passes, holding `device_lock` during the pass."""
         while True:
-            layout, width, shape = _ORDERS.decode(self._shard.group.announce())
-            with device, torch.inference_mode():
+            layout, width, positions_shape = _HEADER.decode(self._shard.group.announce())
+            with device_lock, torch.inference_mode():
                 try:
-                    self._follow(layout, width, shape)
+                    self._forward(layout, width, positions_shape)
                 except EngineError:
                     if fault := self._platform.fault():
                         raise RankLost(f"the {self._platform.name} device failed: {fault}") from None
 
-    def _follow(self, layout: BatchLayout, width: int, positions_shape: list[int]) -> None:
-        shard, platform = self._shard, self._platform
+    def _forward(self, layout: BatchLayout, width: int, positions_shape: list[int]) -> None:
+        shard, upload = self._shard, self._platform.upload
         hidden = self._hidden[: len(layout.slots) * width].view(-1, width)
         positions = self._positions[: math.prod(positions_shape)].view(positions_shape)
-        _together(
-            shard, hidden, positions, lambda: shard(hidden, positions, self._cache, layout.to_device(platform.upload))
+        _run_in_lockstep(
+            shard, hidden, positions, lambda: shard(hidden, positions, self._cache, layout.to_device(upload))
         )
 
 
-def _together(shard: Shard, hidden: Tensor, positions: Tensor, run: Callable[[], Tensor]) -> Tensor:
-    """One pass on every rank. If it raises on any, it raises on all, and they are in step for the next."""
+def _run_in_lockstep(shard: Shard, hidden: Tensor, positions: Tensor, forward: Callable[[], Tensor]) -> Tensor:
+    """Broadcast the inputs and run one forward pass. If any rank raises, all do, and they stay synchronized."""
     group, failure, result = shard.group, "", hidden
     group.broadcast(hidden)
     group.broadcast(positions)
-    end = group.reductions + shard.reductions
+    last_reduction = group.reductions + shard.reductions
     try:
-        result = run()
+        result = forward()
     except Exception as error:
-        logger.exception("rank %d failed in a pass", group.rank)
+        logger.exception("rank %d failed in a forward pass", group.rank)
         failure = f"{type(error).__name__}: {first_line(error)}"
-    while group.reductions < end:  # The others are waiting for this rank's terms.
+    # A failed rank completes the remaining all-reduces with zeros, so that the others do not hang.
+    while group.reductions < last_reduction:
         group.all_reduce(hidden.flatten()[: len(hidden) * shard.width].view(-1, shard.width).zero_())
     for rank, cause in enumerate(group.gather(failure)):
         if cause:

@@ -1,12 +1,15 @@
-"""The contract that every platform is held to, and the tiny models that it runs. It needs pytest and no server."""
+"""Tools for testing a platform. They need pytest, and no server.
+
+Start at `contract/`, the suite that every platform must pass. `harness.py` builds the small stages that it runs, and
+`emulation/` emulates CUDA and Ascend hardware.
+"""
 
 import pytest
 
 
 def explain_assertions() -> None:
-    """Have the pytest that is running now show the values in a failed rule."""
-    modules = ("input_rules", "resource_rules", "batch_rules", "op_parity", "driver", "rig")
-    pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in modules))
+    """Make the running pytest show the values in the contract's failed assertions."""
+    pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in ("contract", "driver", "harness")))
 
 
 explain_assertions()

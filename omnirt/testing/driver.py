@@ -1,4 +1,4 @@
-"""Runs a stage by hand, a step at a time, and keeps its outputs."""
+"""Runs a stage one step at a time, without a worker, and records its outputs."""
 
 import logging
 from collections import defaultdict
@@ -23,10 +23,12 @@ from omnirt.runner.interfaces import StageModel
 
 logger = logging.getLogger(__name__)
 
-_MOST_STEPS = 10_000
+_MAX_STEPS = 10_000
 
 
 class Driver:
+    """A model in its platform's runner, with helpers to submit requests, take steps and read the outputs."""
+
     def __init__(
         self, model: StageModel, platform: Platform, scheduler_config: SchedulerConfig, dtype: torch.dtype
     ) -> None:
@@ -35,7 +37,7 @@ class Driver:
         self.outputs: dict[str, list[StageOutput]] = defaultdict(list)
 
     def submit(self, request_id: str, *updates: Update, hidden_from: int | None = None, **sampling: Any) -> None:
-        """Sampling is greedy unless said otherwise."""
+        """Add a request with these updates. Sampling is greedy by default."""
         self.runner.submit(request_id, SamplingParams(**{"temperature": 0.0, **sampling}), hidden_from=hidden_from)
         self.update(request_id, *updates)
 
@@ -44,7 +46,7 @@ class Driver:
             self.runner.update(request_id, update)
 
     def complete(self, step: Any) -> None:
-        """Run and collect a step that `runner.start_step` gave."""
+        """Run and finish a step from `runner.start_step`, and collect the outputs."""
         if step is not None:
             self.runner.run_step(step)
             self.runner.finish_step(step)
@@ -58,12 +60,12 @@ class Driver:
             self.complete(self.runner.start_step())
 
     def drain(self) -> None:
-        """Step until there is nothing to do."""
-        for _ in range(_MOST_STEPS):
+        """Step until the stage has no work."""
+        for _ in range(_MAX_STEPS):
             if self.runner.priority() is None:
                 return
             self.step()
-        raise AssertionError(f"the stage still has work after {_MOST_STEPS} steps")
+        raise AssertionError(f"the stage still has work after {_MAX_STEPS} steps")
 
     def items(self, request_id: str, epoch: int | None = None) -> list[OutputItem]:
         return [item for output in self.outputs[request_id] if epoch in (None, output.epoch) for item in output.items]
@@ -79,12 +81,12 @@ class Driver:
         return torch.cat([item.states for item in self.items(request_id) if isinstance(item, HiddenStates)])
 
     def finish(self, request_id: str) -> Finish:
-        """How the request ended. That happens once, and nothing follows it."""
+        """Return how the request finished, and check that it did so once, in its last output."""
         *before, last = self.outputs[request_id]
         assert last.finish is not None and not any(output.finish for output in before)
         return last.finish
 
     def holds(self) -> tuple[int, int]:
-        """Slots and KV blocks."""
+        """Return the number of slots and of KV blocks in use."""
         load = self.runner.load()
         return load.running, load.blocks_used

@@ -1,53 +1,87 @@
-"""What one rank of a mesh does to show that the ranks together give one rank's result. Each fails by an assertion."""
+"""Contract checks for diffusion parallelism: the ranks of a mesh together give a single rank's result.
 
+The `try_` functions run on each rank, and fail with an assertion.
+"""
+
+from collections.abc import Callable
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.parallel.group import Group
-from omnirt.parallel.mesh import Mesh
+from omnirt.parallel.mesh import Mesh, ParallelConfig
 from omnirt.parallel.sequence import share, shares, whole
 from omnirt.parallel.tiles import spread
 from omnirt.parallel.usp import usp_attention
+from omnirt.testing.harness import Harness
 from omnirt.testing.op_parity import Trial
+from omnirt.testing.ranks import on_mesh
 
 _WIDTH, _HEAD_DIM = 24, 16
+_MESHES = {
+    "tensor 2": ParallelConfig(tensor=2),
+    "ulysses 3": ParallelConfig(ulysses=3),
+    "ring 3": ParallelConfig(ring=3),
+    "ulysses 2 x ring 2": ParallelConfig(ulysses=2, ring=2),
+    "tensor 2 x ulysses 2": ParallelConfig(tensor=2, ulysses=2),
+}
 
 
-def try_collectives(mesh: Mesh, platform: Platform, trial: Trial) -> None:
+class MeshRules:
+    @pytest.mark.parametrize("parallel_config", _MESHES.values(), ids=_MESHES)
+    def test_split_attention_gives_one_ranks_result(self, harness: Harness, parallel_config: ParallelConfig) -> None:
+        _check_on_mesh(harness, parallel_config, try_attention_layer)
+
+    def test_spread_tiles_give_one_ranks_result(self, harness: Harness) -> None:
+        _check_on_mesh(harness, ParallelConfig(ulysses=3, vae=3), try_tiles)
+
+
+def _check_on_mesh(
+    harness: Harness, parallel_config: ParallelConfig, check: Callable[[Mesh, Platform, Trial], None]
+) -> None:
+    def run(mesh: Mesh) -> None:
+        for dtype in dict.fromkeys((harness.dtype, harness.platform.dtypes()[0])):
+            check(mesh, harness.platform, Trial(harness.platform, dtype))
+
+    on_mesh(parallel_config, run)
+
+
+def try_collectives(mesh: Mesh, platform: Platform, checker: Trial) -> None:
     group, size, rank = mesh.whole, mesh.whole.size, mesh.whole.rank
-    given = trial.random(size, 2 * size * size, 3)  # by rank
-    # Uneven, and rank 0 sends the last rank nothing.
-    runs = [[(1 + sender + to) if sender or to < size - 1 else 0 for to in range(size)] for sender in range(size)]
-    sent = [rows[: sum(counts)].split(counts) for rows, counts in zip(given, runs, strict=True)]
-    exchanged = group.all_to_all(trial.put(torch.cat(sent[rank])), runs[rank], [counts[rank] for counts in runs])
-    with group.shifting(trial.put(given[rank]), shifted := trial.put(torch.zeros_like(given[0]))):
+    inputs = checker.random(size, 2 * size * size, 3)  # by rank
+    # The splits are uneven, and rank 0 sends the last rank nothing.
+    splits = [[(1 + sender + to) if sender or to < size - 1 else 0 for to in range(size)] for sender in range(size)]
+    sent = [num_tokens[: sum(counts)].split(counts) for num_tokens, counts in zip(inputs, splits, strict=True)]
+    exchanged = group.all_to_all(checker.put(torch.cat(sent[rank])), splits[rank], [counts[rank] for counts in splits])
+    with group.shifting(checker.put(inputs[rank]), shifted := checker.put(torch.zeros_like(inputs[0]))):
         pass
     results = {
-        "all_reduce": (group.all_reduce(trial.put(given[rank])), given.sum(0)),
-        "broadcast": (group.broadcast(trial.put(given[rank])), given[0]),
-        "all_gather": (group.all_gather(trial.put(given[rank])), given),
+        "all_reduce": (group.all_reduce(checker.put(inputs[rank])), inputs.sum(0)),
+        "broadcast": (group.broadcast(checker.put(inputs[rank])), inputs[0]),
+        "all_gather": (group.all_gather(checker.put(inputs[rank])), inputs),
         "all_to_all": (exchanged, torch.cat([parts[rank] for parts in sent])),
-        "shift": (shifted, given[rank - 1]),
+        "shift": (shifted, inputs[rank - 1]),
     }
     for name, (actual, expected) in results.items():
         try:
-            trial.compare(actual, expected)
+            checker.compare(actual, expected)
         except AssertionError as error:
             raise AssertionError(f"{name}: {error}") from None
 
 
-def try_attention_layer(mesh: Mesh, platform: Platform, trial: Trial) -> None:
-    """With an odd length and heads that Ulysses does not divide, then with a rank that has no rows."""
+def try_attention_layer(mesh: Mesh, platform: Platform, checker: Trial) -> None:
+    """Check an odd length with heads that Ulysses does not divide, and then a rank that has no tokens."""
     ranks, ulysses, results = mesh.sequence.size, mesh.ulysses.size, []
-    for batch, rows, own_heads in ((2, 4 * ranks + 1, ulysses + 1), (1, max(ranks - 1, 1), ulysses)):
+    for batch, num_tokens, own_heads in ((2, 4 * ranks + 1, ulysses + 1), (1, max(ranks - 1, 1), ulysses)):
         inner = own_heads * mesh.tensor.size * _HEAD_DIM
-        x, qkv = trial.random(batch, rows, _WIDTH), trial.random(3, inner, _WIDTH, scale=_WIDTH**-0.5)
-        inputs = [trial.put(each) for each in (x, qkv, trial.random(_WIDTH, inner, scale=inner**-0.5))]
+        x, qkv = checker.random(batch, num_tokens, _WIDTH), checker.random(3, inner, _WIDTH, scale=_WIDTH**-0.5)
+        inputs = [checker.put(each) for each in (x, qkv, checker.random(_WIDTH, inner, scale=inner**-0.5))]
         results.append([_attention_layer(each, platform, *inputs) for each in (mesh, Mesh())])
-    for actual, expected in results:  # Only now, so that a rank that fails leaves none waiting.
-        trial.compare(actual, expected.cpu().float())
+    for actual, expected in results:  # Compare last, so that a failing rank leaves no other waiting.
+        checker.compare(actual, expected.cpu().float())
 
 
 def _attention_layer(mesh: Mesh, platform: Platform, x: Tensor, qkv: Tensor, out: Tensor) -> Tensor:
@@ -58,17 +92,17 @@ def _attention_layer(mesh: Mesh, platform: Platform, x: Tensor, qkv: Tensor, out
     return whole(summed, 1, length, mesh.sequence)
 
 
-def try_tiles(mesh: Mesh, platform: Platform, trial: Trial) -> None:
-    """Of unequal shapes, with more of them than ranks and with fewer."""
+def try_tiles(mesh: Mesh, platform: Platform, checker: Trial) -> None:
+    """Check tiles of unequal shapes, with more tiles than ranks and with fewer."""
     group, counts = mesh.vae, (2 * mesh.vae.size + 1, mesh.vae.size - 1)
-    picture, kernel = trial.put(trial.random(1, 3, 7, 5 * counts[0])), trial.put(trial.random(2, 3, 3, 3))
+    image, kernel = checker.put(checker.random(1, 3, 7, 5 * counts[0])), checker.put(checker.random(2, 3, 3, 3))
 
     def decode(index: int) -> Tensor:
-        return F.conv2d(picture[..., index % 2 :, 4 * index : 4 * index + 5 + index % 3], kernel)
+        return F.conv2d(image[..., index % 2 :, 4 * index : 4 * index + 5 + index % 3], kernel)
 
     expected = spread(decode, counts[0], Group())
     results = [(spread(decode, count, group), count) for count in counts]
     results += [(spread(decode, count, group, everywhere=False), 0 if group.rank else count) for count in counts]
     for tiles, count in results:
         for actual, exact in zip(tiles, expected[:count], strict=True):
-            trial.compare(actual, exact.cpu().float())
+            checker.compare(actual, exact.cpu().float())

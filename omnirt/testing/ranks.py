@@ -1,4 +1,4 @@
-"""Ranks as threads on one device, so that a split model can be tested on any platform. Only one runs at a time."""
+"""Runs ranks as threads on one device, one at a time, so that a parallel model can be tested on any platform."""
 
 import contextlib
 import threading
@@ -16,62 +16,66 @@ T = TypeVar("T")
 _Key = tuple[object, ...]
 
 
-class _Room:
-    """Where the ranks leave tensors for each other."""
+class _Rendezvous:
+    """Where the ranks exchange tensors. It detects a deadlock instead of hanging."""
 
     def __init__(self, size: int) -> None:
-        self.turn = threading.Condition()  # held by the rank that runs
-        self.left: defaultdict[_Key, dict[int, Tensor]] = defaultdict(dict)
-        self._present = size
+        self.lock = threading.Condition()  # held by the rank that is running
+        self.mailboxes: defaultdict[_Key, dict[int, Tensor]] = defaultdict(dict)  # each by sending rank
+        self._num_alive = size
         self._waiting: list[Callable[[], bool]] = []
 
     def wait_for(self, ready: Callable[[], bool]) -> None:
-        with self.turn:
+        with self.lock:
             self._waiting.append(ready)
-            self.turn.notify_all()
-            self.turn.wait_for(lambda: ready() or self._stuck())
+            self.lock.notify_all()
+            self.lock.wait_for(lambda: ready() or self._deadlocked())
             self._waiting.remove(ready)
         if not ready():
             raise RuntimeError("another rank has gone, or is in another collective")
 
-    def _stuck(self) -> bool:
-        return len(self._waiting) == self._present and not any(ready() for ready in self._waiting)
+    def _deadlocked(self) -> bool:
+        return len(self._waiting) == self._num_alive and not any(ready() for ready in self._waiting)
 
     def leave(self) -> None:
-        with self.turn:
-            self._present -= 1
-            self.turn.notify_all()
+        with self.lock:
+            self._num_alive -= 1
+            self.lock.notify_all()
 
     def groups(self, thread: int) -> GroupOf:
-        made: Counter[_Key] = Counter()
+        num_groups: Counter[_Key] = Counter()
 
         def group_of(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
             if thread not in members:
                 return None
-            made[key := tuple(members)] += 1
-            rank, size = members.index(thread), len(members)
-            device, host = (_Rank(self, (key, made[key], line), rank, size) for line in ("device", "host"))
+            key, rank, size = tuple(members), members.index(thread), len(members)
+            num_groups[key] += 1
+            device = _ThreadCollectives(self, (key, num_groups[key], "device"), rank, size)
+            host = _ThreadCollectives(self, (key, num_groups[key], "host"), rank, size)
             return Group(rank, size, device if tensors else None, host if messages else None)
 
         return group_of
 
 
-class _Rank:
-    """Every collective is an exchange of parts."""
+class _ThreadCollectives:
+    """Implements every collective as an all-to-all through the rendezvous."""
 
-    def __init__(self, room: _Room, line: _Key, rank: int, size: int) -> None:
-        self._room, self._line, self._rank, self._size, self._begun = room, line, rank, size, 0
+    def __init__(self, rendezvous: _Rendezvous, channel: _Key, rank: int, size: int) -> None:
+        self._rendezvous, self._channel = rendezvous, channel
+        self._rank, self._size = rank, size
+        self._num_calls = 0
 
     def _post(self, kind: str, parts: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        self._begun += 1
-        room, key = self._room, (self._line, self._begun, kind)
+        """Send one part to each rank. Calling the result waits for a part from each."""
+        self._num_calls += 1
+        mailboxes, key = self._rendezvous.mailboxes, (self._channel, self._num_calls, kind)
         for rank, part in enumerate(parts):
-            room.left[*key, rank][self._rank] = part.clone()
+            mailboxes[*key, rank][self._rank] = part.clone()
 
         def take() -> list[Tensor]:
-            room.wait_for(lambda: len(room.left[*key, self._rank]) == self._size)
-            given = room.left.pop((*key, self._rank))
-            return [given[rank] for rank in range(self._size)]
+            self._rendezvous.wait_for(lambda: len(mailboxes[*key, self._rank]) == self._size)
+            received = mailboxes.pop((*key, self._rank))
+            return [received[rank] for rank in range(self._size)]
 
         return take
 
@@ -96,7 +100,7 @@ class _Rank:
 
     def shift(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
         take = self._post("shift", [sent] * self._size)
-        received.fill_(torch.nan)  # as a transfer that is under way may leave it
+        received.fill_(torch.nan)  # A real transfer in progress may leave anything here.
 
         def wait() -> None:
             received.copy_(take()[self._rank - 1])
@@ -105,58 +109,58 @@ class _Rank:
 
 
 @contextlib.contextmanager
-def _others(room: _Room, size: int, run: Callable[[int], None]) -> Iterator[None]:
-    """The body is rank 0."""
+def _start_other_ranks(rendezvous: _Rendezvous, size: int, run: Callable[[int], None]) -> Iterator[None]:
+    """Run ranks 1 and up in threads. The body of the `with` is rank 0."""
 
-    def attend(rank: int) -> None:
-        with room.turn:
+    def run_rank(rank: int) -> None:
+        with rendezvous.lock:
             try:
                 run(rank)
             finally:
-                room.leave()
+                rendezvous.leave()
 
-    threads = [threading.Thread(target=attend, args=[rank], daemon=True) for rank in range(1, size)]
+    threads = [threading.Thread(target=run_rank, args=[rank], daemon=True) for rank in range(1, size)]
     try:
-        with room.turn:
+        with rendezvous.lock:
             for thread in threads:
                 thread.start()
             yield
     finally:
-        room.leave()
+        rendezvous.leave()
         for thread in threads:
             thread.join()
 
 
 @contextlib.contextmanager
 def ranks(size: int, follow: Callable[[Group], None]) -> Iterator[Group]:
-    """Rank 0's group, while each of the others runs `follow`."""
-    room = _Room(size)
-    groups = [group for rank in range(size) if (group := room.groups(rank)(range(size)))]
+    """Yield rank 0's group, while every other rank runs `follow`."""
+    rendezvous = _Rendezvous(size)
+    groups = [group for rank in range(size) if (group := rendezvous.groups(rank)(range(size)))]
 
     def run(rank: int) -> None:
         with contextlib.suppress(RankLost):
             follow(groups[rank])
 
-    with _others(room, size, run):
+    with _start_other_ranks(rendezvous, size, run):
         yield groups[0]
 
 
 def on_mesh(parallel_config: ParallelConfig, work: Callable[[Mesh], T]) -> list[T]:
-    """What `work` returns on each rank, in inference mode. Ranks that wait for each other in vain raise `RankLost`."""
-    room, members = _Room(parallel_config.ranks), range(parallel_config.ranks)
+    """Run `work` on each rank in inference mode, and return the results. Deadlocked ranks raise `RankLost`."""
+    rendezvous, members = _Rendezvous(parallel_config.ranks), range(parallel_config.ranks)
     results: dict[int, T] = {}
     errors: list[BaseException] = []
 
     def run(rank: int) -> None:
         try:
-            mesh = make_mesh(parallel_config, members, room.groups(rank))
+            mesh = make_mesh(parallel_config, members, rendezvous.groups(rank))
             assert mesh is not None
             with torch.inference_mode():
                 results[rank] = work(mesh)
         except BaseException as error:
             errors.append(error)
 
-    with _others(room, parallel_config.ranks, run):
+    with _start_other_ranks(rendezvous, parallel_config.ranks, run):
         run(0)
     if errors:
         raise errors[0]

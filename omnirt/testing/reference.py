@@ -1,4 +1,4 @@
-"""The least that a platform can be: the reference ops and the base runner, on the host."""
+"""The smallest possible platform: the reference ops and the base runner, on the host."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`python -m omnirt.worker DEVICE FOLDER`: one process of a worker. Its launch comes on stdin, whose end ends it."""
+"""`python -m omnirt.worker DEVICE FOLDER`: one worker process. It reads its config from stdin, and exits at EOF."""
 
 import itertools
 import logging
@@ -17,12 +17,12 @@ from omnirt.importing import gc_paused
 
 logger = logging.getLogger("omnirt.worker")
 
-# The slowest of what nearly every model needs. A process that was started early imports them while it waits.
-_LIKELY = ("transformers", "transformers.models.auto.tokenization_auto", "transformers.activations")
+# The slowest imports that nearly every model needs. A prespawned process imports them while it waits for its config.
+_PRELOADED = ("transformers", "transformers.models.auto.tokenization_auto", "transformers.activations")
 
 
-def _or_exit(task: Callable[[], None]) -> NoReturn:
-    """A worker with one of its threads gone would hang its callers; a dead one is noticed and replaced."""
+def _run_then_exit(task: Callable[[], None]) -> NoReturn:
+    """End the process with any of its threads: a dead worker is restarted, while a half-dead one hangs its callers."""
     try:
         task()
     except BaseException:
@@ -31,21 +31,22 @@ def _or_exit(task: Callable[[], None]) -> NoReturn:
     os._exit(0)
 
 
-def _in_background(task: Callable[[], None]) -> None:
-    threading.Thread(target=_or_exit, args=[task], daemon=True).start()
+def _start_thread(task: Callable[[], None]) -> None:
+    threading.Thread(target=_run_then_exit, args=[task], daemon=True).start()
 
 
-def _outlive_nobody(folder: str, encoded_launch: Future[bytes]) -> None:
-    # Not through `sys.stdin`, whose lock a forked child would inherit.
+def _watch_stdin(folder: str, encoded_config: Future[bytes]) -> None:
+    """Read the config, then wait for EOF, which means that the engine has gone."""
     line = b""
-    while piece := os.read(sys.stdin.fileno(), 2**16):
-        if (line := line + piece).endswith(b"\n"):
-            encoded_launch.set_result(bytes.fromhex(line.decode()))
+    while piece := os.read(sys.stdin.fileno(), 2**16):  # Not `sys.stdin.read`: a forked child would inherit its lock.
+        line += piece
+        if line.endswith(b"\n"):
+            encoded_config.set_result(bytes.fromhex(line.decode()))
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(encoded_launch: Future[bytes]) -> None:
-    # Imported late: the thread that watches the engine must already run during these seconds.
+def _serve(encoded_config: Future[bytes]) -> None:
+    # These imports take seconds, and the thread that watches stdin must already be running by then.
     with gc_paused():
         import msgspec
         import zmq
@@ -60,47 +61,48 @@ def _serve(encoded_launch: Future[bytes]) -> None:
         from omnirt.worker.loop import StepLoop
         from omnirt.worker.router import Router
 
-        for name in itertools.takewhile(lambda _: not encoded_launch.done(), _LIKELY):
+        for name in itertools.takewhile(lambda _: not encoded_config.done(), _PRELOADED):
             hide_broken_backends()
             import_module(name)
 
-    launch, context = msgspec.msgpack.decode(encoded_launch.result(), type=WorkerConfig), zmq.Context()
-    notices = sockets.connect(context, launch.notices, launch.secret)
-    inbox, endpoint = sockets.listen(context, launch.host, f"inbox-{launch.process}", launch.secret)
-    unpack = sockets.Unpacker[WorkerCommand](WorkerCommand, launch.host.shared_folder)
-    numbers = itertools.count()
+    config = msgspec.msgpack.decode(encoded_config.result(), type=WorkerConfig)
+    context = zmq.Context()
+    events = sockets.connect(context, config.notices, config.secret)
+    inbox, endpoint = sockets.listen(context, config.host, f"inbox-{config.process}", config.secret)
+    unpack = sockets.Unpacker[WorkerCommand](WorkerCommand, config.host.shared_folder)
+    sequence = itertools.count()
 
-    def send(notice: WorkerEvent) -> None:
-        sockets.send(notices, (next(numbers), notice))
+    def send(event: WorkerEvent) -> None:
+        sockets.send(events, (next(sequence), event))
 
-    def listen() -> None:
+    def receive_commands() -> None:
         while True:
             loop.handle(unpack(sockets.receive(inbox)))
 
-    woken = threading.Event()
+    wake = threading.Event()
     try:
-        hosted = load_stages(launch, send, woken.set, lambda cause: loop.give_up(cause))
+        loaded = load_stages(config, send, wake.set, lambda cause: loop.fail_worker(cause))
     except Exception as error:
         if not isinstance(error, OmnirtError):
             logger.exception("loading failed")
         send(WorkerFailed(str(error)))
         threading.Event().wait()  # The engine reads the cause, and then ends this process.
-    loop = StepLoop(Router(hosted.stages, hosted.link_to, PeerSender(context, launch.host, launch.secret)), send)
-    send(WorkerReady(Address(endpoint, launch.host)))
-    timeouts = {stage.stage: stage.stall_timeout_s for stage in launch.stages}
-    _in_background(listen)
-    _in_background(partial(loop.relay, woken))
-    _in_background(partial(loop.watch, timeouts, launch.edge_timeout_s))
-    for follower in hosted.followers:
-        _in_background(partial(follower.serve, loop.device))
+    loop = StepLoop(Router(loaded.stages, loaded.make_feeder, PeerSender(context, config.host, config.secret)), send)
+    send(WorkerReady(Address(endpoint, config.host)))
+    stall_timeouts_s = {stage.stage: stage.stall_timeout_s for stage in config.stages}
+    _start_thread(receive_commands)
+    _start_thread(partial(loop.relay_outputs, wake))
+    _start_thread(partial(loop.run_watchdog, stall_timeouts_s, config.edge_timeout_s))
+    for rank_worker in loaded.rank_workers:
+        _start_thread(partial(rank_worker.serve, loop.device_lock))
     loop.run()
 
 
 def main(device: str, folder: str) -> None:
     logs.configure(f"worker {device}")
-    encoded_launch: Future[bytes] = Future()
-    _in_background(partial(_outlive_nobody, folder, encoded_launch))
-    _or_exit(partial(_serve, encoded_launch))
+    encoded_config: Future[bytes] = Future()
+    _start_thread(partial(_watch_stdin, folder, encoded_config))
+    _run_then_exit(partial(_serve, encoded_config))
 
 
 if __name__ == "__main__":

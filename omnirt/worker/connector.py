@@ -1,4 +1,4 @@
-"""The two ends of an edge between processes. Output arrives whole and in order, or its request fails."""
+"""Flow control on an edge between two processes. Output arrives complete and in order, or its request fails."""
 
 import time
 from collections import deque
@@ -14,95 +14,108 @@ from omnirt.protocol.stage import StageOutput
 from omnirt.protocol.worker import Ack, Address, ChunkBatch, Host, Peer, StageChunk
 from omnirt.worker import sockets
 
-WINDOW_BYTES = 8 * 2**20  # of one request's output, sent and not yet taken
+WINDOW_BYTES = 8 * 2**20  # of one request's output that is sent and not yet consumed; beyond it, the request pauses
 _ITEM_BYTES = 256
+_SOCKET_IDLE_S = 60.0  # A restarted worker has a new address, and ZeroMQ would retry the old one forever.
 
 
-def size_of(output: StageOutput) -> int:
+def estimate_size(output: StageOutput) -> int:
     tensors = (value for item in output.items for value in astuple(item) if isinstance(value, Tensor))
     return _ITEM_BYTES * (1 + len(output.items)) + sum(tensor.nbytes for tensor in tensors)
 
 
 class Sender:
+    """The sending end for one sub-request. It numbers the chunks, and pauses the request while the window is full."""
+
     def __init__(self, sink: Peer, serial: int, scheduling: SchedulingState) -> None:
-        self.sink, self._serial, self._pace = sink, serial, scheduling
-        self._sent = self._received = self._untaken_bytes = self._backlog = 0
-        self._untaken: deque[int] = deque()  # their sizes
-        self._moved_at = 0.0
-        self._epoch = self._epoch_began = 0  # the latter counts outputs
+        self.sink = sink
+        self._serial = serial
+        self._scheduling = scheduling
+        self._num_sent = self._num_received = self._backlog = 0
+        self._unconsumed_sizes: deque[int] = deque()
+        self._unconsumed_bytes = 0
+        self._last_progress_at = 0.0
+        self._epoch = 0
+        self._epoch_start = 0  # `_num_sent` after the epoch's first chunk; earlier acks describe dropped audio
 
     @property
     def delivered(self) -> bool:
-        return self._received == self._sent
+        return self._num_received == self._num_sent
 
-    def send(self, output: StageOutput, size: int) -> StageChunk:
+    def make_chunk(self, output: StageOutput, size: int) -> StageChunk:
         if self.delivered:
-            self._moved_at = time.monotonic()
-        self._untaken.append(size)
-        self._untaken_bytes += size
-        self._pace.paused = self._untaken_bytes > WINDOW_BYTES
-        self._sent += 1
+            self._last_progress_at = time.monotonic()
+        self._unconsumed_sizes.append(size)
+        self._unconsumed_bytes += size
+        self._scheduling.paused = self._unconsumed_bytes > WINDOW_BYTES
+        self._num_sent += 1
         if output.epoch > self._epoch:
-            self._epoch, self._epoch_began = output.epoch, self._sent
-        return StageChunk(self.sink.sub_request_id, self._serial, self._sent - 1, output)
+            self._epoch, self._epoch_start = output.epoch, self._num_sent
+        return StageChunk(self.sink.sub_request_id, self._serial, self._num_sent - 1, output)
 
-    def note(self, receipt: Ack) -> None:
+    def handle_ack(self, ack: Ack) -> None:
         now = time.monotonic()
-        if receipt.received > self._received or receipt.backlog < self._backlog:
-            self._moved_at = now
-        self._received, self._backlog = receipt.received, receipt.backlog
-        while self._sent - len(self._untaken) < receipt.taken:
-            self._untaken_bytes -= self._untaken.popleft()
-        self._pace.paused = self._untaken_bytes > WINDOW_BYTES
-        if receipt.buffered_s is not None and receipt.received >= self._epoch_began:
-            self._pace.told(receipt.buffered_s, receipt.queued_s, now)
-            if receipt.backlog and self._pace.near_underrun(now):  # More input would not help the listener.
-                self._pace.take_turns(now)
+        if ack.received > self._num_received or ack.backlog < self._backlog:
+            self._last_progress_at = now
+        self._num_received, self._backlog = ack.received, ack.backlog
+        while self._num_sent - len(self._unconsumed_sizes) < ack.consumed:
+            self._unconsumed_bytes -= self._unconsumed_sizes.popleft()
+        self._scheduling.paused = self._unconsumed_bytes > WINDOW_BYTES
+        if ack.buffered_s is not None and ack.received >= self._epoch_start:
+            self._scheduling.sync_playback(ack.buffered_s, ack.queued_s, now)
+            if ack.backlog and self._scheduling.near_underrun(now):  # More input would not prevent the underrun.
+                self._scheduling.reset_deadline(now)
 
-    def check(self, timeout_s: float) -> None:
-        if (self._pace.paused or not self.delivered) and time.monotonic() - self._moved_at > timeout_s:
+    def check_timeout(self, timeout_s: float) -> None:
+        if (self._scheduling.paused or not self.delivered) and time.monotonic() - self._last_progress_at > timeout_s:
             cause = "took no input" if self.delivered else "could not be reached by the stage before it"
             raise EngineError(f"it {cause} for {timeout_s:g} s")
 
 
 class Receiver:
+    """The receiving end for one sub-request. It checks the order of the chunks, and acknowledges them."""
+
     def __init__(self, source: Peer, scheduling: SchedulingState) -> None:
-        self.source, self._pace = source, scheduling
-        self._received = self._taken = self._epoch = 0
-        self._told: tuple[int, int, float | None] = (0, 0, None)
+        self.source = source
+        self._scheduling = scheduling
+        self._num_received = self._num_consumed = self._epoch = 0
+        self._acked_received = 0
+        self._acked_playback: tuple[int, float | None] = (0, None)  # backlog and underrun time
 
-    def receive(self, carry: StageChunk) -> None:
-        if carry.index != self._received:
+    def receive(self, chunk: StageChunk) -> None:
+        if chunk.index != self._num_received:
             raise EngineError("some of its input was lost on the way")
-        self._received += 1
-        if carry.output.epoch > self._epoch:
-            self._epoch = carry.output.epoch
-            self._pace.interrupted(time.monotonic())
+        self._num_received += 1
+        if chunk.output.epoch > self._epoch:
+            self._epoch = chunk.output.epoch
+            self._scheduling.interrupt(time.monotonic())
 
-    def receipt(self, backlog: int) -> Ack | None:
-        """If there is news."""
-        self._taken, underrun_at = self._taken if backlog else self._received, self._pace.underrun_at
-        if (news := (self._received, backlog, underrun_at)) == self._told:
+    def make_ack(self, backlog: int) -> Ack | None:
+        """Return an ack if anything has changed since the last one."""
+        if not backlog:
+            self._num_consumed = self._num_received
+        underrun_at, queued_s = self._scheduling.underrun_at, self._scheduling.queued_s
+        playback_changed = (backlog, underrun_at) != self._acked_playback
+        if not playback_changed and self._num_received == self._acked_received:
             return None
-        buffered_s = None if underrun_at is None or news[1:] == self._told[1:] else underrun_at - time.monotonic()
-        self._told = news
-        return Ack(self.source.sub_request_id, self._received, self._taken, backlog, buffered_s, self._pace.queued_s)
-
-
-_IDLE_S = 60.0  # A restarted worker has a new address, and its old one would be tried for ever.
+        self._acked_received, self._acked_playback = self._num_received, (backlog, underrun_at)
+        buffered_s = underrun_at - time.monotonic() if underrun_at is not None and playback_changed else None
+        return Ack(self.source.sub_request_id, self._num_received, self._num_consumed, backlog, buffered_s, queued_s)
 
 
 class PeerSender:
+    """Sends batches of messages to other worker processes, with one socket per peer."""
+
     def __init__(self, context: zmq.Context[Any], host: Host, secret: str | None) -> None:
         self._context, self._host, self._secret = context, host, secret
-        self._sockets: dict[Address, tuple[zmq.Socket[Any], float]] = {}
+        self._sockets: dict[Address, tuple[zmq.Socket[Any], float]] = {}  # with the time of last use
 
     def __call__(self, address: Address, messages: list[StageChunk | Ack]) -> None:
         now = time.monotonic()
         if address in self._sockets:
             socket = self._sockets[address][0]
         else:
-            for idle in [other for other, (_, used) in self._sockets.items() if now - used > _IDLE_S]:
+            for idle in [other for other, (_, used_at) in self._sockets.items() if now - used_at > _SOCKET_IDLE_S]:
                 self._sockets.pop(idle)[0].close()
             socket = sockets.connect(self._context, address.endpoint, self._secret)
         self._sockets[address] = socket, now

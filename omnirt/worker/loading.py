@@ -1,4 +1,4 @@
-"""Builds a process's stages, and runs each once so that the first caller finds it warm."""
+"""Loads a process's stages, and warms each up with a dummy run."""
 
 import ctypes
 import gc
@@ -25,149 +25,152 @@ from omnirt.runner.input_processor import StageFeeder
 from omnirt.runner.stage import Stage, dummy_run
 from omnirt.runner.tensor_parallel import ShardWorker
 from omnirt.worker.config import WorkerConfig, WorkerStageConfig
-from omnirt.worker.profiling import Measured, fit, measure
+from omnirt.worker.profiling import ProfiledModel, fit, measure
+from omnirt.worker.router import MakeFeeder
 
-_WARM_STEPS = 3
+_WARM_UP_STEPS = 3
 
-GiveUp = Callable[[str], None]
-
-
-@dataclass(frozen=True, slots=True)
-class Hosted:
-    stages: dict[int, Stage]  # in the pipeline's order
-    followers: list[ShardWorker | DiffusionWorker]  # its ranks of stages that another process leads
-    link_to: Callable[[int, Payload], StageFeeder]
+FailWorker = Callable[[str], None]
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
-    """What this process holds of a stage."""
+class LoadedStages:
+    stages: dict[int, Stage]  # those whose rank 0 is this process, in pipeline order
+    rank_workers: list[ShardWorker | DiffusionWorker]  # for those whose rank 0 is another process
+    make_feeder: MakeFeeder
 
-    settings: WorkerStageConfig
-    spec: StageSpec  # split, quantized and arranged
+
+@dataclass(frozen=True, slots=True)
+class _LocalStage:
+    """This process's rank of a stage, before it is loaded."""
+
+    config: WorkerStageConfig
+    spec: StageSpec  # with tensor parallelism, quantization and the diffusion config applied
     setup: StageSetup
     mesh: Mesh
 
     @property
-    def leads(self) -> bool:
+    def is_driver(self) -> bool:
         return not self.mesh.whole.rank
 
     @property
-    def unmeasured_bytes(self) -> int:
-        """What must stay free for its steps, if the worker does not measure them."""
-        if self.leads and not self.settings.diffusion_config:
+    def reserved_bytes(self) -> int:
+        """The estimated memory of its steps, if the worker does not profile them."""
+        if self.is_driver and not self.config.diffusion_config:
             return 0
-        scheduler_config = self.setup.scheduler_config
-        return self.spec.working_bytes(
-            self.setup.dtype, scheduler_config.slots, scheduler_config.max_num_batched_tokens
-        )
+        limits = self.setup.scheduler_config
+        return self.spec.working_bytes(self.setup.dtype, limits.slots, limits.max_num_batched_tokens)
 
 
 def load_stages(
-    launch: WorkerConfig, announce: Callable[[StageLoaded], None], wake: Callable[[], None], give_up: GiveUp
-) -> Hosted:
+    config: WorkerConfig, report: Callable[[StageLoaded], None], wake: Callable[[], None], fail_worker: FailWorker
+) -> LoadedStages:
     with gc_paused():
-        platform, specs = load_platform(launch.platform), list(open_pipeline(launch.sources).stages)
-    parts = {
-        settings.stage: _part_of(specs[settings.stage], settings, mesh, platform, wake)
-        for settings, mesh in _own_stages(launch, platform)
+        platform = load_platform(config.platform)
+        specs = list(open_pipeline(config.sources).stages)
+    local_stages = {
+        stage_config.stage: _configure(specs[stage_config.stage], stage_config, mesh, platform, wake)
+        for stage_config, mesh in _join_meshes(config, platform)
     }
-    # A runtime of its own loads on one core, mostly without the GIL, so it can do that beside the others.
+    # A host stage has its own runtime, which loads on one core and mostly without the GIL, so it loads concurrently.
     pool = ThreadPoolExecutor(1)
-    aside = {index: pool.submit(_lead, part, give_up) for index, part in parts.items() if part.spec.on_host}
+    futures = {
+        index: pool.submit(_load_driver, local, fail_worker)
+        for index, local in local_stages.items()
+        if local.spec.on_host
+    }
     pool.shutdown(wait=False)
-    led: dict[int, Stage | Measured] = {}
-    followers = []
-    for index, part in parts.items():
-        if part.leads:
-            led[index], seconds = aside[index].result() if index in aside else _lead(part, give_up)
-            announce(StageLoaded(index, seconds, part.spec.describe(part.setup)))
+    drivers: dict[int, Stage | ProfiledModel] = {}
+    rank_workers = []
+    for index, local in local_stages.items():
+        if local.is_driver:
+            drivers[index], seconds = futures[index].result() if index in futures else _load_driver(local, fail_worker)
+            report(StageLoaded(index, seconds, local.spec.describe(local.setup)))
         else:
-            followers.append(_follow(part, give_up))
-        return_free_memory()
-    stages = _with_caches(led, parts, platform)
-    # The collector need never walk the libraries and weights again, which would pause every stream.
-    gc.freeze()
-    return Hosted(
-        stages,
-        followers,
-        lambda stage, options: StageFeeder(specs[stage].input_processor(options), parts[stage].settings.streams_input),
-    )
+            rank_workers.append(_load_rank_worker(local, fail_worker))
+        trim_heap()
+    stages = _allocate_caches(drivers, local_stages, platform)
+    gc.freeze()  # A collection that walked the libraries and weights would pause every stream.
+
+    def make_feeder(stage: int, options: Payload) -> StageFeeder:
+        return StageFeeder(specs[stage].input_processor(options), local_stages[stage].config.streams_input)
+
+    return LoadedStages(stages, rank_workers, make_feeder)
 
 
-def _own_stages(launch: WorkerConfig, platform: Platform) -> list[tuple[WorkerStageConfig, Mesh]]:
-    own = [(settings, Mesh()) for settings in launch.stages if settings.processes == [launch.process]]
-    if split := [settings for settings in launch.stages if len(settings.processes) > 1]:
-        group_of = join(f"{launch.host.folder}/ranks", launch.process, launch.processes, platform)
-        for settings in split:
-            if settings.diffusion_config:
-                mesh = make_mesh(settings.diffusion_config.parallel_config, settings.processes, group_of)
+def _join_meshes(config: WorkerConfig, platform: Platform) -> list[tuple[WorkerStageConfig, Mesh]]:
+    """Return the stages that this process has a rank of, joining the process groups of the parallel ones."""
+    local = [(stage, Mesh()) for stage in config.stages if stage.processes == [config.process]]
+    if parallel := [stage for stage in config.stages if len(stage.processes) > 1]:
+        group_of = join(f"{config.host.folder}/ranks", config.process, config.processes, platform)
+        for stage in parallel:
+            if stage.diffusion_config:
+                mesh = make_mesh(stage.diffusion_config.parallel_config, stage.processes, group_of)
             else:
-                mesh = Mesh(group) if (group := group_of(settings.processes)) else None
-            own += [(settings, mesh)] if mesh else []
-    return sorted(own, key=lambda pair: pair[0].stage)
+                mesh = Mesh(group) if (group := group_of(stage.processes)) else None
+            if mesh:
+                local.append((stage, mesh))
+    return sorted(local, key=lambda pair: pair[0].stage)
 
 
-def _part_of(
-    spec: StageSpec, settings: WorkerStageConfig, mesh: Mesh, platform: Platform, wake: Callable[[], None]
-) -> _Part:
+def _configure(
+    spec: StageSpec, config: WorkerStageConfig, mesh: Mesh, platform: Platform, wake: Callable[[], None]
+) -> _LocalStage:
     spec = spec.split(mesh.whole) if mesh.whole.size > 1 else spec
-    spec = spec.quantized() if settings.int8 else spec
-    if isinstance(spec, DiffusionSpec) and settings.diffusion_config:
-        spec = spec.configured(settings.diffusion_config)
-    setup = StageSetup(
-        platform, getattr(torch, settings.dtype), settings.scheduler_config, wake, settings.stall_timeout_s
-    )
-    return _Part(settings, spec, setup, mesh)
+    spec = spec.quantized() if config.int8 else spec
+    if isinstance(spec, DiffusionSpec) and config.diffusion_config:
+        spec = spec.configured(config.diffusion_config)
+    setup = StageSetup(platform, getattr(torch, config.dtype), config.scheduler_config, wake, config.stall_timeout_s)
+    return _LocalStage(config, spec, setup, mesh)
 
 
-def _lead(part: _Part, give_up: GiveUp) -> tuple[Stage | Measured, float]:
-    """With the seconds that it took."""
-    began, spec, setup = time.monotonic(), part.spec, part.setup
-    loaded: Stage | Measured
-    if rank := _painting_rank(part, give_up):
-        loaded = setup.runner(DenoisingModel(rank))
+def _load_driver(local: _LocalStage, fail_worker: FailWorker) -> tuple[Stage | ProfiledModel, float]:
+    """Load rank 0 of a stage, and return it with the seconds that loading took."""
+    started_at, spec, setup = time.monotonic(), local.spec, local.setup
+    loaded: Stage | ProfiledModel
+    if diffusion_worker := _load_diffusion_worker(local, fail_worker):
+        loaded = setup.runner(DenoisingModel(diffusion_worker))
     elif setup.platform.dedicated_memory and (inputs := spec.profile_inputs(setup.scheduler_config)):
         loaded = measure(spec, setup, inputs)
     else:
-        loaded = _warm(spec, spec.build(setup))
-    return loaded, time.monotonic() - began
+        loaded = _warm_up(spec, spec.build(setup))
+    return loaded, time.monotonic() - started_at
 
 
-def _follow(part: _Part, give_up: GiveUp) -> ShardWorker | DiffusionWorker:
-    """The leader's cache is as planned, or smaller."""
-    platform, dtype, scheduler_config = part.setup.platform, part.setup.dtype, part.setup.scheduler_config
-    return _painting_rank(part, give_up) or ShardWorker(
-        part.spec.load_shard(platform, dtype), platform, dtype, scheduler_config
-    )
+def _load_rank_worker(local: _LocalStage, fail_worker: FailWorker) -> ShardWorker | DiffusionWorker:
+    """Load a rank other than 0. It allocates the planned KV cache, which the driver's never exceeds."""
+    if diffusion_worker := _load_diffusion_worker(local, fail_worker):
+        return diffusion_worker
+    platform, dtype = local.setup.platform, local.setup.dtype
+    return ShardWorker(local.spec.load_shard(platform, dtype), platform, dtype, local.setup.scheduler_config)
 
 
-def _painting_rank(part: _Part, give_up: GiveUp) -> DiffusionWorker | None:
-    if not isinstance(part.spec, DiffusionSpec):
+def _load_diffusion_worker(local: _LocalStage, fail_worker: FailWorker) -> DiffusionWorker | None:
+    if not isinstance(local.spec, DiffusionSpec):
         return None
-    studio = LoadContext(part.setup.platform, part.setup.dtype, part.spec.diffusion_config, part.mesh)
-    return DiffusionWorker(part.spec.load_pipeline(studio), part.mesh, part.setup.platform, give_up)
+    context = LoadContext(local.setup.platform, local.setup.dtype, local.spec.diffusion_config, local.mesh)
+    return DiffusionWorker(local.spec.load_pipeline(context), local.mesh, local.setup.platform, fail_worker)
 
 
-def _with_caches(
-    led: Mapping[int, Stage | Measured], parts: Mapping[int, _Part], platform: Platform
+def _allocate_caches(
+    drivers: Mapping[int, Stage | ProfiledModel], local_stages: Mapping[int, _LocalStage], platform: Platform
 ) -> dict[int, Stage]:
-    """The measured models share the memory that is left once all weights are loaded."""
-    stages = {index: stage for index, stage in led.items() if not isinstance(stage, Measured)}
-    if measured := {index: model for index, model in led.items() if isinstance(model, Measured)}:
-        reserved = sum(part.unmeasured_bytes for part in parts.values())
-        for index, stage in zip(measured, fit(platform, list(measured.values()), reserved), strict=True):
-            stages[index] = _warm(parts[index].spec, stage)
+    """Divide the memory that is left after all weights are loaded among the profiled models' KV caches."""
+    stages = {index: stage for index, stage in drivers.items() if not isinstance(stage, ProfiledModel)}
+    if profiled := {index: model for index, model in drivers.items() if isinstance(model, ProfiledModel)}:
+        reserved = sum(local.reserved_bytes for local in local_stages.values())
+        for index, stage in zip(profiled, fit(platform, list(profiled.values()), reserved), strict=True):
+            stages[index] = _warm_up(local_stages[index].spec, stage)
     return dict(sorted(stages.items()))
 
 
-def _warm(spec: StageSpec, stage: Stage) -> Stage:
+def _warm_up(spec: StageSpec, stage: Stage) -> Stage:
     if (update := spec.warm_up_input()) is not None:
-        dummy_run(stage, [update], SamplingParams(seed=0), _WARM_STEPS)
+        dummy_run(stage, [update], SamplingParams(seed=0), _WARM_UP_STEPS)
     return stage
 
 
-def return_free_memory() -> None:
-    """glibc keeps the many buffers that loading used, unless asked."""
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc otherwise keeps the many buffers that loading used."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,4 +1,4 @@
-"""Fits the KV caches to a device's memory, by measuring what weights and steps really take. The plan only estimates."""
+"""Sizes the KV caches from a profile run on the device, since the memory plan only estimates."""
 
 import logging
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from omnirt.units import size
 
 logger = logging.getLogger(__name__)
 
-_MARGIN = 0.03  # of the device: graphs, kernels that are loaded later, and fragmentation
-_COSTLIEST = SamplingParams(top_p=0.5, max_tokens=1, logprobs=1, seed=0)
+_MARGIN = 0.03  # of the device's memory, for graphs, lazily loaded kernels and fragmentation
+_PROFILE_SAMPLING = SamplingParams(top_p=0.5, max_tokens=1, logprobs=1, seed=0)  # the most memory-hungry options
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
-    """A loaded model that has no cache yet."""
+class ProfiledModel:
+    """A loaded model that has no KV cache yet."""
 
     name: str
     model: StageModel
@@ -29,43 +29,43 @@ class Measured:
     peak_bytes: int
 
     @property
-    def least_blocks(self) -> int:
+    def min_blocks(self) -> int:
         return -(-self.setup.scheduler_config.max_model_len // self.setup.platform.block_size)
 
 
-def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> Measured:
+def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> ProfiledModel:
+    """Load a model, and measure the peak memory of its largest step with a minimal KV cache."""
     platform, planned = setup.platform, setup.scheduler_config
     model = spec.load(platform, setup.dtype)
     assert isinstance(model, AutoregressiveModel)
-    rows = max(planned.max_model_len, planned.max_num_batched_tokens)
-    blocks = min(planned.kv_blocks, rows // platform.block_size + 1 + len(inputs))
+    num_tokens = max(planned.max_model_len, planned.max_num_batched_tokens)
+    blocks = min(planned.kv_blocks, num_tokens // platform.block_size + 1 + len(inputs))
     stage = replace(setup, scheduler_config=replace(planned, kv_blocks=blocks, graphs=False, step_s=None)).runner(model)
     steps = 1 + -(-len(inputs) // model.encode_batch)
-    peak = platform.peak_memory(lambda: dummy_run(stage, inputs, _COSTLIEST, steps))
+    peak = platform.peak_memory(lambda: dummy_run(stage, inputs, _PROFILE_SAMPLING, steps))
     if peak is None:
         peak = spec.working_bytes(setup.dtype, planned.slots, planned.max_num_batched_tokens)
-    return Measured(spec.name, model, setup, model.kv_shape.bytes_per_token(setup.dtype) * platform.block_size, peak)
+    block_bytes = model.kv_shape.bytes_per_token(setup.dtype) * platform.block_size
+    return ProfiledModel(spec.name, model, setup, block_bytes, peak)
 
 
-def fit(platform: Platform, models: Sequence[Measured], reserved: int = 0) -> list[Stage]:
-    """A stage for each, with its planned cache or as much of it as there is room for beside `reserved` bytes."""
+def fit(platform: Platform, models: Sequence[ProfiledModel], reserved: int = 0) -> list[Stage]:
+    """Build each model's stage with its planned KV cache, or shrink all caches to leave `reserved` bytes free."""
     free, total = platform.memory()
-    steps = reserved + sum(each.peak_bytes for each in models) + int(_MARGIN * total)
-    least = sum(each.least_blocks * each.block_bytes for each in models)
-    planned = sum(each.setup.scheduler_config.kv_blocks * each.block_bytes for each in models)
-    if steps + least > free:
+    step_bytes = reserved + sum(model.peak_bytes for model in models) + int(_MARGIN * total)
+    min_bytes = sum(model.min_blocks * model.block_bytes for model in models)
+    planned_bytes = sum(model.setup.scheduler_config.kv_blocks * model.block_bytes for model in models)
+    if step_bytes + min_bytes > free:
         raise ConfigError(
-            f"with the weights loaded, {size(free)} of {platform.name} is free; steps need {size(steps)} and one "
-            f"context {size(least)}; lower max_model_len, max_num_seqs or max_num_batched_tokens"
+            f"with the weights loaded, {size(free)} of {platform.name} is free; steps need {size(step_bytes)} and one "
+            f"context {size(min_bytes)}; lower max_model_len, max_num_seqs or max_num_batched_tokens"
         )
-    share = 1 if steps + planned <= free else (free - steps - least) / (planned - least)
+    share = 1 if step_bytes + planned_bytes <= free else (free - step_bytes - min_bytes) / (planned_bytes - min_bytes)
     stages: list[Stage] = []
-    for each in models:
-        scheduler_config = each.setup.scheduler_config
-        blocks = each.least_blocks + int(share * (scheduler_config.kv_blocks - each.least_blocks))
-        cache = size(blocks * each.block_bytes) + (", less than planned" if blocks < scheduler_config.kv_blocks else "")
-        logger.info("%s: its largest step took %s; KV %s", each.name, size(each.peak_bytes), cache)
-        stages.append(
-            replace(each.setup, scheduler_config=replace(scheduler_config, kv_blocks=blocks)).runner(each.model)
-        )
+    for model in models:
+        planned = model.setup.scheduler_config
+        blocks = model.min_blocks + int(share * (planned.kv_blocks - model.min_blocks))
+        cache = size(blocks * model.block_bytes) + (", less than planned" if blocks < planned.kv_blocks else "")
+        logger.info("%s: its largest step took %s; KV %s", model.name, size(model.peak_bytes), cache)
+        stages.append(replace(model.setup, scheduler_config=replace(planned, kv_blocks=blocks)).runner(model.model))
     return stages

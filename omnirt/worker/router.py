@@ -1,4 +1,4 @@
-"""Carries each leg through the stages of one process and on to the next, and says which stage goes next."""
+"""Routes each sub-request's output to its next stage, to the next process or to the engine."""
 
 import logging
 import time
@@ -29,252 +29,270 @@ from omnirt.protocol.worker import Ack, AddRequest, Address, StageChunk, StepRep
 from omnirt.runner.execute import failure_of
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.runner.stage import Stage
-from omnirt.worker.connector import Receiver, Sender, size_of
+from omnirt.worker.connector import Receiver, Sender, estimate_size
 
 logger = logging.getLogger(__name__)
 
-Send = Callable[[Address, list[StageChunk | Ack]], None]
+MakeFeeder = Callable[[int, Payload], StageFeeder]  # from a stage and its input processor's options
+SendToPeer = Callable[[Address, list[StageChunk | Ack]], None]
 
-_FOR_EDGES = frozenset({HiddenStates, StageMetadata})
-_OWN_RANK = attrgetter("scheduling.own_rank")
+_INTERNAL_ITEMS = frozenset({HiddenStates, StageMetadata})  # for the next stage, never for the caller
+_BASE_LEVEL = attrgetter("scheduling.base_level")
 
 
 @dataclass(slots=True)
-class _Leg:
-    start: AddRequest
+class _SubRequestState:
+    id: str
+    command: AddRequest
     scheduling: SchedulingState
-    inlet: Receiver | None
-    outlet: Sender | None
-    unfinished: set[int]
-    emitting: set[int]
-    last: int  # stage
-    prepared: object = None  # only kept alive
-    epochs: dict[int, int] = field(default_factory=dict)  # by stage, of its latest output
-    links: dict[int, tuple[StageFeeder, int]] = field(
-        default_factory=dict
-    )  # from a stage: its link, and the next stage
-    held: list[Update | StageOutput] | None = field(default_factory=list)  # input that came before the leg began
+    receiver: Receiver | None  # if the previous stage is in another process
+    sender: Sender | None  # if the next one is
+    stages: list[int]
+    unfinished_stages: set[int]
+    emitting_stages: set[int]
+    prepared: object = None  # the results of `prepare`, kept alive until the sub-request ends
+    epochs: dict[int, int] = field(default_factory=dict)  # of each stage's latest output
+    feeders: dict[int, tuple[StageFeeder, int]] = field(default_factory=dict)  # by producing stage, with its consumer
+    early_input: list[Update | StageOutput] | None = field(default_factory=list)  # None once it has started
 
 
 class Router:
-    def __init__(self, stages: Mapping[int, Stage], link_to: Callable[[int, Payload], StageFeeder], send: Send) -> None:
+    """Holds the sub-requests of one process, and moves their data between its stages."""
+
+    def __init__(self, stages: Mapping[int, Stage], make_feeder: MakeFeeder, send_to_peer: SendToPeer) -> None:
         self.stages = stages
-        self.carried = 0  # outputs so far
-        self._link_to, self._send = link_to, send
-        self._sub_requests: dict[str, _Leg] = {}
-        self._fed: dict[str, _Leg] = {}  # by another process
-        self._requests = self._serial = 0
-        self._audience, self._policy = StreamTracker(), SchedulingPolicy()
-        self._early: list[StageChunk] = []  # for legs whose `AddRequest` is still on its way from the engine
+        self.num_routed = 0  # stage outputs so far
+        self._make_feeder = make_feeder
+        self._send_to_peer = send_to_peer
+        self._policy = SchedulingPolicy()
+        self._stream_tracker = StreamTracker()
+        self._sub_requests: dict[str, _SubRequestState] = {}
+        self._receiving: dict[str, _SubRequestState] = {}  # those with a receiver
+        self._num_requests = 0  # those without a sender, so that each request counts in one process
+        self._last_serial = 0
+        self._early_chunks: list[StageChunk] = []  # their `AddRequest` is still on its way from the engine
         self._outputs: list[tuple[int, StageOutput]] = []
         self._ended: list[str] = []
-        self._parcels: dict[Address, list[StageChunk | Ack]] = defaultdict(list)
-        self._sizes: dict[tuple[Address, int], int] = defaultdict(int)
+        self._peer_messages: dict[Address, list[StageChunk | Ack]] = defaultdict(list)
+        self._peer_bytes: dict[tuple[Address, int], int] = defaultdict(int)
 
     def __len__(self) -> int:
         return len(self._sub_requests)
 
-    def expect(self, start: AddRequest) -> None:
-        """Note a leg, so that it can be fed and aborted while it is being prepared."""
-        audience = self._audience if start.playback_speed else None
-        scheduling = SchedulingState(audience, start.playback_speed or 1, start.request_class, self._policy)
-        inlet = Receiver(start.source, scheduling) if start.source else None
-        outlet = Sender(start.sink, start.serial, scheduling) if start.sink else None
-        stages, emitting = (
-            {hop.stage for hop in start.stage_requests},
-            {hop.stage for hop in start.stage_requests if hop.emits},
+    def expect(self, command: AddRequest) -> None:
+        """Register a sub-request, so that it can take input and be aborted while it is being prepared."""
+        tracker = self._stream_tracker if command.playback_speed else None
+        speed = command.playback_speed or 1
+        scheduling = SchedulingState(time.monotonic(), command.request_class, self._policy, tracker, speed)
+        stages = [stage_request.stage for stage_request in command.stage_requests]
+        sub = _SubRequestState(
+            command.sub_request_id,
+            command,
+            scheduling,
+            Receiver(command.source, scheduling) if command.source else None,
+            Sender(command.sink, command.serial, scheduling) if command.sink else None,
+            stages,
+            unfinished_stages=set(stages),
+            emitting_stages={stage_request.stage for stage_request in command.stage_requests if stage_request.emits},
         )
-        leg = self._sub_requests[start.sub_request_id] = _Leg(
-            start, scheduling, inlet, outlet, stages, emitting, start.stage_requests[-1].stage
-        )
-        self._requests += outlet is None
-        if inlet:
-            self._fed[start.sub_request_id] = leg
-        early, self._early, self._serial = self._early, [], start.serial
-        for carry in early:
-            self.receive(carry)
+        self._sub_requests[sub.id] = sub
+        self._num_requests += sub.sender is None
+        if sub.receiver:
+            self._receiving[sub.id] = sub
+        self._last_serial = command.serial
+        early_chunks, self._early_chunks = self._early_chunks, []
+        for chunk in early_chunks:
+            self.receive(chunk)
 
-    def begin(self, name: str, prepared: object = None) -> None:
-        if (leg := self._sub_requests.get(name)) is None:
+    def begin(self, sub_request_id: str, prepared: object = None) -> None:
+        """Submit a prepared sub-request to its stages."""
+        if (sub := self._sub_requests.get(sub_request_id)) is None:
             return
-        leg.prepared = prepared
-        stage_requests = leg.start.stage_requests
-        for before, hop in zip([leg.start.source, *stage_requests], stage_requests, strict=False):
+        sub.prepared = prepared
+        stage_requests = sub.command.stage_requests
+        for previous, stage_request in zip([sub.command.source, *stage_requests], stage_requests, strict=False):
+            stage = stage_request.stage
             try:
-                if before is not None and hop.processor_options is not None:
-                    leg.links[before.stage] = self._link_to(hop.stage, hop.processor_options), hop.stage
-                self.stages[hop.stage].submit(name, hop.sampling, leg.scheduling, hop.hidden_from)
-                for update in hop.updates:
-                    self.stages[hop.stage].update(name, update)
+                if previous is not None and stage_request.processor_options is not None:
+                    sub.feeders[previous.stage] = self._make_feeder(stage, stage_request.processor_options), stage
+                self.stages[stage].submit(sub.id, stage_request.sampling, sub.scheduling, stage_request.hidden_from)
+                for update in stage_request.updates:
+                    self.stages[stage].update(sub.id, update)
             except Exception as error:
-                self.fail(name, hop.stage, error)
+                self.fail(sub.id, stage, error)
                 return
-        leg.start = replace(
-            leg.start, stage_requests=[replace(hop, updates=[], processor_options=None) for hop in stage_requests]
-        )
-        held, leg.held = leg.held or [], None
-        for given in held:
-            self.feed(name, given)
+        # The stages own the input from here on, so do not keep its tensors alive.
+        stripped = [replace(stage_request, updates=[], processor_options=None) for stage_request in stage_requests]
+        sub.command = replace(sub.command, stage_requests=stripped)
+        early_input, sub.early_input = sub.early_input or [], None
+        for message in early_input:
+            self.feed(sub.id, message)
 
-    def feed(self, name: str, given: Update | StageOutput) -> None:
-        """An update from the engine, or the output of the leg before."""
-        if (leg := self._sub_requests.get(name)) is None:
+    def feed(self, sub_request_id: str, message: Update | StageOutput) -> None:
+        """Give the first stage an update from the engine, or an output of the previous process."""
+        if (sub := self._sub_requests.get(sub_request_id)) is None:
             return
-        if leg.held is not None:
-            leg.held.append(given)
-        elif isinstance(given, StageOutput):
-            assert leg.inlet is not None
-            self._cross(leg, leg.inlet.source.stage, given)
+        if sub.early_input is not None:
+            sub.early_input.append(message)
+        elif isinstance(message, StageOutput):
+            assert sub.receiver is not None
+            self._feed_next_stage(sub, sub.receiver.source.stage, message)
         else:
-            if isinstance(given, ReplacePrompt) or (isinstance(given, Append) and given.interrupts):
-                leg.scheduling.interrupted(time.monotonic())
-            self.stages[leg.start.stage_requests[0].stage].update(name, given)
+            if isinstance(message, ReplacePrompt) or (isinstance(message, Append) and message.interrupts):
+                sub.scheduling.interrupt(time.monotonic())
+            self.stages[sub.stages[0]].update(sub.id, message)
 
     def receive(self, message: StageChunk | Ack) -> None:
-        leg = self._sub_requests.get(message.sub_request_id)
+        """Handle a message from another worker process."""
+        sub = self._sub_requests.get(message.sub_request_id)
         if isinstance(message, Ack):
-            if leg and leg.outlet:
-                leg.outlet.note(message)
-                if leg.outlet.delivered and leg.last not in leg.unfinished:
-                    self.conclude(message.sub_request_id)
-        elif leg and leg.inlet:
+            if sub and sub.sender:
+                sub.sender.handle_ack(message)
+                if sub.sender.delivered and sub.stages[-1] not in sub.unfinished_stages:
+                    self.finish(sub.id)
+        elif sub and sub.receiver:
             try:
-                leg.inlet.receive(message)
+                sub.receiver.receive(message)
             except EngineError as error:
-                self.fail(message.sub_request_id, leg.start.stage_requests[0].stage, error)
-            self.feed(message.sub_request_id, message.output)
-        elif message.serial >= self._serial:
-            self._early.append(message)
+                self.fail(sub.id, sub.stages[0], error)
+            self.feed(sub.id, message.output)
+        elif message.serial >= self._last_serial:
+            self._early_chunks.append(message)
 
-    def conclude(self, name: str) -> None:
-        if leg := self._sub_requests.get(name):
-            self._cut_off(leg, leg.unfinished)
-            self.abort(name)
-            self._ended.append(name)
+    def finish(self, sub_request_id: str) -> None:
+        """End a sub-request normally, and report the usage of the stages that are still running it."""
+        if sub := self._sub_requests.get(sub_request_id):
+            self._stop_unfinished_stages(sub)
+            self.abort(sub.id)
+            self._ended.append(sub.id)
 
-    def reclassify(self, name: str, request_class: RequestClass) -> None:
-        if leg := self._sub_requests.get(name):
-            leg.scheduling.reclassify(request_class)
+    def reclassify(self, sub_request_id: str, request_class: RequestClass) -> None:
+        if sub := self._sub_requests.get(sub_request_id):
+            sub.scheduling.reclassify(request_class)
 
-    def abort(self, name: str) -> None:
-        if leg := self._sub_requests.pop(name, None):
-            self._fed.pop(name, None)
-            leg.scheduling.ended()
-            self._requests -= leg.outlet is None
-            for hop in leg.start.stage_requests:
-                self.stages[hop.stage].abort(name)
+    def abort(self, sub_request_id: str) -> None:
+        """Remove a sub-request from this process and all its stages, and report nothing."""
+        if sub := self._sub_requests.pop(sub_request_id, None):
+            self._receiving.pop(sub.id, None)
+            sub.scheduling.end_answer()
+            self._num_requests -= sub.sender is None
+            for stage in sub.stages:
+                self.stages[stage].abort(sub.id)
 
-    def fail(self, name: str, stage: int, error: Exception) -> None:
-        if leg := self._sub_requests.get(name):
-            self._carry(leg, stage, StageOutput(name, leg.epochs.get(stage, 0), finish=failure_of(error)))
+    def fail(self, sub_request_id: str, stage: int, error: Exception) -> None:
+        if sub := self._sub_requests.get(sub_request_id):
+            self._route(sub, stage, StageOutput(sub.id, sub.epochs.get(stage, 0), finish=failure_of(error)))
 
     def check_edges(self, timeout_s: float) -> None:
-        for name, outlet in [(name, leg.outlet) for name, leg in self._sub_requests.items() if leg.outlet]:
-            try:
-                outlet.check(timeout_s)
-            except EngineError as error:
-                self.fail(name, outlet.sink.stage, error)
+        """Fail the sub-requests whose next process has taken no output for `timeout_s`."""
+        for sub in list(self._sub_requests.values()):
+            if sub.sender:
+                try:
+                    sub.sender.check_timeout(timeout_s)
+                except EngineError as error:
+                    self.fail(sub.id, sub.sender.sink.stage, error)
 
     def by_urgency(self) -> list[int]:
-        """The stages that have work, in the order of service."""
+        """Return the stages that have work, the most urgent first."""
         priorities = {index: priority for index, stage in self.stages.items() if (priority := stage.priority())}
-        return self._policy.order(priorities)
+        return self._policy.order_stages(priorities)
 
     def collect(self, step: tuple[int, float] | None = None) -> StepReport:
-        """Pass all new output down its edges, and return what the engine should see of it."""
+        """Route all new stage output and return the engine's report. `step` is the stage that ran, and its time."""
         for index, stage in self.stages.items():
             try:
                 polled = stage.poll()
             except EngineError as error:
                 raise EngineError(f"stage {index}: {error}") from error
-            self.carried += len(polled)
+            self.num_routed += len(polled)
             for output in polled:
-                if leg := self._sub_requests.get(output.request_id):
-                    self._carry(leg, index, output)
-        transfers = self._post() if self._fed or self._parcels else []
-        outputs, ended, self._outputs, self._ended = self._outputs, self._ended, [], []
+                if sub := self._sub_requests.get(output.request_id):
+                    self._route(sub, index, output)
+        transfers = self._flush_to_peers() if self._receiving or self._peer_messages else []
+        outputs, self._outputs = self._outputs, []
+        ended, self._ended = self._ended, []
         loads = {index: stage.load() for index, stage in self.stages.items()}
         if step:
-            self._policy.charge(*step, set(map(_OWN_RANK, self._sub_requests.values())))
-        stream_cost = self._audience.review(step and step[1])
-        return StepReport(outputs, self._requests, loads, step, ended, transfers, stream_cost)
+            self._policy.record_step(*step, set(map(_BASE_LEVEL, self._sub_requests.values())))
+        stream_cost = self._stream_tracker.collect_cost(step and step[1])
+        return StepReport(outputs, self._num_requests, loads, step, ended, transfers, stream_cost)
 
-    def _post(self) -> list[Transfer]:
-        for name, leg in self._fed.items():
-            assert leg.inlet is not None
-            # A leg that is itself held up takes nothing more, so that the wait reaches the first stage.
-            backlog = sum(self.stages[hop.stage].backlog(name) for hop in leg.start.stage_requests)
-            if receipt := leg.inlet.receipt(backlog + len(leg.held or ()) + leg.scheduling.paused):
-                self._parcels[leg.inlet.source.address].append(receipt)
-        seconds = {}
-        while self._parcels:
-            began, (address, messages) = time.monotonic(), self._parcels.popitem()
-            self._send(address, messages)
-            seconds[address] = time.monotonic() - began
-        transfers = [Transfer(stage, size, seconds[address]) for (address, stage), size in self._sizes.items()]
-        self._sizes.clear()
-        return transfers
-
-    def _carry(self, leg: _Leg, stage: int, output: StageOutput) -> None:
+    def _route(self, sub: _SubRequestState, stage: int, output: StageOutput) -> None:
+        finish, is_last = output.finish, stage == sub.stages[-1]
         if output.epoch:
-            leg.epochs[stage] = output.epoch
-        if finish := output.finish:
-            self._note_finish(leg, stage, finish)
-        if stage in leg.emitting:
-            shown = output
+            sub.epochs[stage] = output.epoch
+        if finish:
+            self._record_finish(sub, stage, finish)
+        # To the engine.
+        if stage in sub.emitting_stages:
+            visible = output
             for item in output.items:
-                if type(item) in _FOR_EDGES:
-                    shown = replace(output, items=[item for item in output.items if type(item) not in _FOR_EDGES])
+                if type(item) in _INTERNAL_ITEMS:
+                    visible = replace(output, items=[i for i in output.items if type(i) not in _INTERNAL_ITEMS])
                     break
-            self._outputs.append((stage, shown))
+            self._outputs.append((stage, visible))
         elif finish or output.turn:
             self._outputs.append((stage, replace(output, items=[])))
+        # To the next stage, here or in another process.
         if finish and finish.failed:
-            self.abort(leg.start.sub_request_id)
-        elif stage != leg.last:
-            self._cross(leg, stage, output)
-        elif leg.outlet:
-            address, size = leg.outlet.sink.address, size_of(output)
-            self._parcels[address].append(leg.outlet.send(output, size))
-            self._sizes[address, stage] += size
+            self.abort(sub.id)
+        elif not is_last:
+            self._feed_next_stage(sub, stage, output)
+        elif sub.sender:
+            address, size = sub.sender.sink.address, estimate_size(output)
+            self._peer_messages[address].append(sub.sender.make_chunk(output, size))
+            self._peer_bytes[address, stage] += size
         elif finish:
-            self.conclude(leg.start.sub_request_id)
-        if leg.start.playback_speed:
-            self._keep_pace(leg, stage, output)
-        if (output.turn and stage == leg.last) or (finish and leg.start.sub_request_id not in self._sub_requests):
-            leg.scheduling.ended()
+            self.finish(sub.id)
+        if sub.command.playback_speed:
+            self._track_playback(sub, output, is_last)
+        if (output.turn and is_last) or (finish and sub.id not in self._sub_requests):
+            sub.scheduling.end_answer()
 
-    def _note_finish(self, leg: _Leg, stage: int, finish: Finish) -> None:
-        leg.unfinished.discard(stage)
+    def _feed_next_stage(self, sub: _SubRequestState, stage: int, output: StageOutput) -> None:
+        if stage in sub.feeders:
+            feeder, consumer = sub.feeders[stage]
+            try:
+                for update in feeder.carry(output):
+                    self.stages[consumer].update(sub.id, update)
+            except Exception as error:
+                self.fail(sub.id, consumer, error)
+
+    def _record_finish(self, sub: _SubRequestState, stage: int, finish: Finish) -> None:
+        sub.unfinished_stages.discard(stage)
         if finish.reason == "error":
-            about = {"fields": {"request_id": leg.start.request_id, "stage": stage}}
-            logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=about)
-        elif not finish.failed and stage == leg.last:
-            self._cut_off(leg, leg.unfinished)
+            extra = {"fields": {"request_id": sub.command.request_id, "stage": stage}}
+            logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=extra)
+        elif not finish.failed and stage == sub.stages[-1]:
+            self._stop_unfinished_stages(sub)
 
-    def _keep_pace(self, leg: _Leg, stage: int, output: StageOutput) -> None:
+    def _stop_unfinished_stages(self, sub: _SubRequestState) -> None:
+        for stage in sorted(sub.unfinished_stages):
+            finish = Finish("length", usage=self.stages[stage].abort(sub.id) or Usage())
+            self._outputs.append((stage, StageOutput(sub.id, sub.epochs.get(stage, 0), finish=finish)))
+        sub.unfinished_stages.clear()
+
+    def _track_playback(self, sub: _SubRequestState, output: StageOutput, is_last: bool) -> None:
         for item in output.items:
             if isinstance(item, AudioChunk):
-                leg.scheduling.heard(len(item.samples) / item.sample_rate, time.monotonic())
-        if not leg.outlet:
-            leg.scheduling.queued(
-                self.stages[leg.last].backlog(leg.start.sub_request_id), stage == leg.last and bool(output.end)
-            )
+                sub.scheduling.record_audio(len(item.samples) / item.sample_rate, time.monotonic())
+        if not sub.sender:
+            sub.scheduling.record_backlog(self.stages[sub.stages[-1]].backlog(sub.id), is_last and bool(output.end))
 
-    def _cross(self, leg: _Leg, stage: int, output: StageOutput) -> None:
-        if stage in leg.links:
-            link, consumer = leg.links[stage]
-            try:
-                for update in link.carry(output):
-                    self.stages[consumer].update(leg.start.sub_request_id, update)
-            except Exception as error:
-                self.fail(leg.start.sub_request_id, consumer, error)
-
-    def _cut_off(self, leg: _Leg, stages: set[int]) -> None:
-        for stage in sorted(stages):
-            usage = self.stages[stage].abort(leg.start.sub_request_id) or Usage()
-            finish = Finish("length", usage=usage)
-            self._outputs.append(
-                (stage, StageOutput(leg.start.sub_request_id, leg.epochs.get(stage, 0), finish=finish))
-            )
-        stages.clear()
+    def _flush_to_peers(self) -> list[Transfer]:
+        """Send the queued chunks and any new acks."""
+        for sub in self._receiving.values():
+            assert sub.receiver is not None
+            backlog = sum(self.stages[stage].backlog(sub.id) for stage in sub.stages) + len(sub.early_input or ())
+            # A paused sub-request always reports a backlog, so that backpressure reaches the first stage.
+            if ack := sub.receiver.make_ack(backlog + sub.scheduling.paused):
+                self._peer_messages[sub.receiver.source.address].append(ack)
+        seconds = {}
+        while self._peer_messages:
+            address, messages = self._peer_messages.popitem()
+            started_at = time.monotonic()
+            self._send_to_peer(address, messages)
+            seconds[address] = time.monotonic() - started_at
+        transfers = [Transfer(stage, size, seconds[address]) for (address, stage), size in self._peer_bytes.items()]
+        self._peer_bytes.clear()
+        return transfers

@@ -53,7 +53,7 @@ def test_broken_package_is_named_and_auto_goes_on_without_it(target, cause, capl
 
 
 @no_accelerator
-def test_auto_explains_an_unused_card_only_on_a_machine_that_has_one(tmp_path, monkeypatch, caplog):
+def test_auto_explains_an_unused_device_only_on_a_machine_that_has_one(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(discovery, "_DRIVER_FILES", {"cuda": tmp_path / "absent", "npu": tmp_path})
     assert load_platform("auto").name == "cpu"
     assert len(caplog.messages) == 1 and caplog.messages[0].startswith("Not using npu: torch_npu is not installed")
@@ -64,7 +64,7 @@ def test_auto_explains_an_unused_card_only_on_a_machine_that_has_one(tmp_path, m
 @pytest.mark.parametrize(
     ("device", "cause"), [("cuda", "is built without CUDA; install a CUDA"), ("npu", "torch_npu is not installed; ")]
 )
-def test_absent_device_is_one_line_and_never_a_stand_in(command, device, cause):
+def test_absent_device_is_one_line_and_never_an_emulation(command, device, cause):
     done = subprocess.run([*OMNIRT, command, "--device", device], capture_output=True, text=True)
     lines = [line for line in done.stderr.splitlines() if not line.endswith("Starting omnirt")]
     assert (done.returncode, done.stdout, len(lines)) == (1, "", 1) and cause in lines[0]
@@ -110,9 +110,9 @@ def old_driver():
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """torch as a CUDA build that finds one card, until a test takes something away."""
+    """torch as a CUDA build that finds one GPU, until a test takes something away."""
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    answers = {"is_available": True, "device_count": 1, "get_device_capability": (8, 0), "get_device_name": "Card"}
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": (8, 0), "get_device_name": "Tesla"}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -126,7 +126,7 @@ def gpu(monkeypatch):
         ("is_available", old_driver, {}, r"is too old\); install an NVIDIA driver for CUDA 13.0$"),
         ("is_available", lambda: False, {}, "no NVIDIA GPU or driver was found; check nvidia-smi"),
         ("is_available", lambda: False, {"CUDA_VISIBLE_DEVICES": "7"}, "with CUDA_VISIBLE_DEVICES='7'; correct"),
-        ("get_device_capability", lambda: (7, 5), {}, "Card has compute capability 7.5, and omnirt needs 8.0"),
+        ("get_device_capability", lambda: (7, 5), {}, "Tesla has compute capability 7.5, and omnirt needs 8.0"),
         ("is_available", lambda: True, {"PATH": "", "CC": ""}, "Triton needs a C compiler"),
     ],
 )

@@ -15,7 +15,7 @@ from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
         torch.empty(0, 5),
     ],
 )
-def test_tensors_arrive_unchanged_in_rows_and_payloads(tensor):
+def test_tensors_arrive_unchanged_in_inputs_and_payloads(tensor):
     sent = Append(TokenInputs([1], [MultiModalItem(tensor, b"key", 0, 1)]), {"nested": [tensor]})
     received = serialization.Decoder(Update).decode(serialization.encode(sent))
     torch.testing.assert_close(received.inputs.media[0].data, tensor, atol=0, rtol=0)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec import Struct
 
+from omnirt.core.request import StepOutput
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import KvShape
 from omnirt.protocol.stage import (
@@ -22,7 +23,7 @@ from omnirt.protocol.stage import (
     TextDelta,
     TokenInputs,
 )
-from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, StepOutput
+from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel
 from omnirt.runner.model_runner import ModelRunner
 from omnirt.runner.sampler import SamplerOutput
 from omnirt.testing.reference import ReferencePlatform
@@ -34,7 +35,7 @@ class SmallBlocks(ReferencePlatform):
     block_size = 2
 
 
-class RunsAhead(SmallBlocks):
+class Asynchronous(SmallBlocks):
     asynchronous = True
 
 
@@ -47,8 +48,8 @@ def next_token(cells):
     return hash(tuple(cells)) % 2
 
 
-class Ledger(AutoregressiveModel):
-    """Stores each row in the cache. Each token's text spells out what the cache held, and the payload."""
+class CacheEchoModel(AutoregressiveModel):
+    """Stores each token in the cache. A generated token's text lists what the cache held, and the payload."""
 
     payload_type, takes_snapshots, kv_shape = Labels, True, KvShape(1, 1, 1)
 
@@ -65,34 +66,34 @@ class Ledger(AutoregressiveModel):
 
     def forward(self, batch):
         cells, cache = batch.token_ids.float(), batch.cache[0].keys
-        for row, values in batch.embeddings:
-            cells[row : row + len(values)] = values
+        for index, values in batch.embeddings:
+            cells[index : index + len(values)] = values
         cache.view(-1)[batch.attention.slots] = cells
         hidden = torch.full((len(cells), CONTEXT), -1.0)
-        for span, table, length in zip(
+        for request, table, length in zip(
             batch.slices, batch.attention.block_tables, batch.attention.context_lengths, strict=True
         ):
-            hidden[span.tokens, :length] = cache[table].flatten()[:length]
+            hidden[request.tokens, :length] = cache[table].flatten()[:length]
         return hidden
 
     def sample(self, hidden, states):
-        read = [row[row >= 0].int().tolist() for row in hidden]
-        drawn = SamplerOutput(torch.tensor([*map(next_token, read)]), torch.zeros(1), ReferencePlatform())
-        return AsyncStepOutput(drawn, partial(self.conclude, states, read))
+        read = [index[index >= 0].int().tolist() for index in hidden]
+        sampled = SamplerOutput(torch.tensor([*map(next_token, read)]), torch.zeros(1), ReferencePlatform())
+        return AsyncStepOutput(sampled, partial(self.resolve, states, read))
 
-    def conclude(self, states, read, tokens):
-        decisions = []
+    def resolve(self, states, read, tokens):
+        outputs = []
         for state, cells, token in zip(states, read, tokens, strict=True):
             state["left"] -= 1
             text = TextDelta(f"{cells} {state['labels']}", token)
-            going = {"token": token} if state["left"] else {"end": "stop"}
-            decisions.append(StepOutput([text], generated=1, **going))
-        return decisions
+            outcome = {"token": token} if state["left"] else {"end": "stop"}
+            outputs.append(StepOutput([text], generated=1, **outcome))
+        return outputs
 
 
 @dataclass
 class Expected:
-    """What a request must give in its current epoch, worked out with no cache and no scheduler."""
+    """The output that a request must give in its current epoch, computed with no cache and no scheduler."""
 
     epoch: int = 0
     cells: list = field(default_factory=list)
@@ -100,10 +101,10 @@ class Expected:
     texts: list = field(default_factory=list)
     closed: bool = False
 
-    def add(self, rows, payload):
+    def add(self, inputs, payload):
         self.payload = payload
-        cells = list(rows.token_ids)
-        for media in rows.media:
+        cells = list(inputs.token_ids)
+        for media in inputs.media:
             cells[media.offset : media.offset + media.length] = media.data.int().tolist()
         for _ in range(ANSWER if cells else 0):
             self.cells += cells
@@ -114,7 +115,7 @@ class Expected:
 
 
 @st.composite
-def rows(draw):
+def inputs(draw):
     token_ids = draw(st.lists(st.integers(0, 1), min_size=1, max_size=7))
     if draw(st.booleans()):
         return TokenInputs(token_ids)
@@ -131,31 +132,31 @@ picks = st.integers(0, 99)
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.live, self.flying, self.count = {}, [], 0
+        self.live, self.in_flight, self.count = {}, [], 0
         self.choose(SmallBlocks)
 
-    @initialize(platform=st.sampled_from([SmallBlocks, RunsAhead]))
+    @initialize(platform=st.sampled_from([SmallBlocks, Asynchronous]))
     def choose(self, platform):
-        self.runner = ModelRunner(Ledger(), platform(), SchedulerConfig(3, 5, CONTEXT, 10), torch.float32)
+        self.runner = ModelRunner(CacheEchoModel(), platform(), SchedulerConfig(3, 5, CONTEXT, 10), torch.float32)
 
     def pick(self, number, only_open=False):
         names = [name for name, expected in self.live.items() if not (only_open and expected.closed)]
         return (name := names[number % len(names)], self.live[name]) if names else (None, None)
 
-    @rule(rows=rows(), payload=payloads)
-    def add(self, rows, payload):
+    @rule(inputs=inputs(), payload=payloads)
+    def add(self, inputs, payload):
         self.count += 1
         self.live[name := str(self.count)] = Expected()
         self.runner.submit(name, SamplingParams())
-        self.runner.update(name, Append(rows, payload))
-        self.live[name].add(rows, payload)
+        self.runner.update(name, Append(inputs, payload))
+        self.live[name].add(inputs, payload)
 
-    @rule(number=picks, rows=rows(), payload=payloads)
-    def append(self, number, rows, payload):
+    @rule(number=picks, inputs=inputs(), payload=payloads)
+    def append(self, number, inputs, payload):
         name, expected = self.pick(number, only_open=True)
         if name:
-            self.runner.update(name, Append(rows, payload))
-            expected.add(rows, expected.payload | payload)
+            self.runner.update(name, Append(inputs, payload))
+            expected.add(inputs, expected.payload | payload)
 
     @rule(number=picks, payload=payloads)
     def snapshot(self, number, payload):
@@ -165,12 +166,12 @@ class Machine(RuleBasedStateMachine):
             expected.add(TokenInputs(), payload)
 
     @precondition(lambda self: self.live)
-    @rule(number=picks, rows=rows(), payload=payloads)
-    def replace(self, number, rows, payload):
+    @rule(number=picks, inputs=inputs(), payload=payloads)
+    def replace(self, number, inputs, payload):
         name, old = self.pick(number)
-        self.runner.update(name, ReplacePrompt(rows, payload))
+        self.runner.update(name, ReplacePrompt(inputs, payload))
         self.live[name] = Expected(old.epoch + 1)
-        self.live[name].add(rows, payload)
+        self.live[name].add(inputs, payload)
 
     @rule(number=picks)
     def end_input(self, number):
@@ -189,17 +190,17 @@ class Machine(RuleBasedStateMachine):
     @rule(number=picks)
     def preempt(self, number):
         if holders := [r for r in self.runner._requests.values() if r.allocation and not r.allocation.in_flight]:
-            self.runner._kv_cache_manager._preempt(holders[number % len(holders)])
+            self.runner._scheduler.admission._preempt(holders[number % len(holders)])
 
     @rule()
     def start_step(self):
         if step := self.runner.start_step():
-            self.flying.append(step)
+            self.in_flight.append(step)
 
-    @precondition(lambda self: self.flying)
+    @precondition(lambda self: self.in_flight)
     @rule(number=picks)
     def finish_step(self, number):
-        step = self.flying.pop(number % len(self.flying))
+        step = self.in_flight.pop(number % len(self.in_flight))
         self.runner.run_step(step)
         self.runner.finish_step(step)
 
@@ -207,7 +208,7 @@ class Machine(RuleBasedStateMachine):
     def run(self, count):
         for _ in range(count):
             self.start_step()
-            if self.flying:
+            if self.in_flight:
                 self.finish_step(-1)
 
     @invariant()
@@ -225,24 +226,24 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_block_is_in_exactly_one_place(self):
-        scheduler = self.runner._kv_cache_manager
-        kv_cache_manager = {r.allocation for r in self.runner._requests.values() if r.allocation}
-        kv_cache_manager |= {work.allocation for step in self.flying for work in step}
-        held, pool = Counter(block for allocation in kv_cache_manager for block in allocation.blocks), scheduler.pool
-        assert pool._holders == [held[block] for block in range(pool.size)]
-        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.size))
-        assert scheduler.slots_used == len(kv_cache_manager) <= 3
+        manager, pool = self.runner._kv_cache_manager, self.runner._kv_cache_manager.pool
+        allocations = {r.allocation for r in self.runner._requests.values() if r.allocation}
+        allocations |= {scheduled.allocation for step in self.in_flight for scheduled in step}
+        references = Counter(block for allocation in allocations for block in allocation.blocks)
+        assert pool._ref_counts == [references[block] for block in range(pool.num_blocks)]
+        assert sorted([*references, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
+        assert manager.slots_used == len(allocations) <= 3
 
     @invariant()
-    def pending_rows_are_those_not_computed(self):
-        assert all(r.pending == len(r.history) - r.computed for r in self.runner._requests.values())
+    def pending_tokens_are_those_not_computed(self):
+        assert all(r.num_pending == len(r.history) - r.num_computed for r in self.runner._requests.values())
 
     def teardown(self):
         self.output_is_current_and_right()
         for _ in self.live:
             self.end_input(0)
         for _ in range(2000):
-            if not (self.live or self.flying):
+            if not (self.live or self.in_flight):
                 break
             self.run(1)
             self.output_is_current_and_right()

@@ -1,4 +1,4 @@
-"""Backends that the contract must fail."""
+"""Backends with deliberate faults, which the contract must catch."""
 
 import math
 import os
@@ -15,7 +15,7 @@ class Faulty(ReferencePlatform):
     name = "faulty"
 
 
-class OverridesARule(Faulty):
+class OverridesAFinalMethod(Faulty):
     def runner_class(self):
         class Faster(ModelRunner):
             def finish_step(self, step):
@@ -24,7 +24,7 @@ class OverridesARule(Faulty):
         return Faster
 
 
-class ReplacesARuleLater(Faulty):
+class PatchesAFinalMethod(Faulty):
     def runner_class(self):
         class Faster(ModelRunner):
             def __init__(self, *arguments):
@@ -65,14 +65,14 @@ class KeepsTheMask(InvertsAMask):
         return ~hidden
 
 
-class LosesItsSecondCard(KeepsTheMask):
+class LosesItsSecondDevice(KeepsTheMask):
     def device_count(self):
-        if os.environ.get("FAULTY_CARD") == "1":
-            raise ConfigError("card 1 is off")
-        return 1 if "FAULTY_CARD" in os.environ else 2
+        if os.environ.get("FAULTY_DEVICE") == "1":
+            raise ConfigError("device 1 is off")
+        return 1 if "FAULTY_DEVICE" in os.environ else 2
 
     def visibility(self, devices):
-        return {"FAULTY_CARD": str(devices[0])}
+        return {"FAULTY_DEVICE": str(devices[0])}
 
 
 class LogsInBaseTwo(Faulty):

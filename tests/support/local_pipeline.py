@@ -1,4 +1,4 @@
-"""A whole pipeline in this process: the worker's router, with its steps taken by hand."""
+"""Runs a whole pipeline in this process: the worker's router, stepped by the test."""
 
 from collections import defaultdict
 from functools import partial
@@ -14,6 +14,8 @@ from omnirt.worker.router import Router
 
 
 class Routed:
+    """Records every stage's output and the second stage's input. `rows` is the token budget of a step."""
+
     def __init__(self, pipeline, platform, dtype, models=None, rows=256, context=1024, blocks=None, slots=8, **more):
         self.models = models or [spec.load(platform, dtype) for spec in pipeline.stages]
         scheduler_config = SchedulerConfig(
@@ -29,12 +31,12 @@ class Routed:
             stage.poll = partial(self._overheard, stage.poll)
         self._media, self._read = defaultdict(list), defaultdict(list)
         if len(self.stages) > 1:
-            self.stages[1].update = partial(self._given, self.stages[1].update)
+            self.stages[1].update = partial(self._record_input, self.stages[1].update)
 
-    def _given(self, take, name, update):
+    def _record_input(self, deliver, name, update):
         self._media[name] += update.inputs.media if isinstance(update, Append) else []
         self._read[name] += update.payload.get("tokens", []) if isinstance(update, Append | Snapshot) else []
-        take(name, update)
+        deliver(name, update)
 
     def _overheard(self, poll):
         outputs = poll()
@@ -42,12 +44,12 @@ class Routed:
             self._items[output.request_id] += output.items
         return outputs
 
-    def start(self, name, route):
-        self._router.expect(AddRequest(name, route))
+    def start(self, name, stage_requests):
+        self._router.expect(AddRequest(name, stage_requests))
         self._router.begin(name)
 
     def step(self, *stages):
-        """One step of the most urgent of these stages, or of all. False if none had anything to do."""
+        """Run one step of the most urgent of `stages` (default: all). Return False if none had work."""
         due = [index for index in self._router.by_urgency() if not stages or index in stages]
         for stage in map(self.stages.get, due):
             if (step := stage.start_step()) is not None:
@@ -64,7 +66,7 @@ class Routed:
         for _ in range(10_000):
             if not self.step(*stages):
                 return
-        raise AssertionError("the stages never came to rest")
+        raise AssertionError("the stages still have work")
 
     def idle(self):
         return not len(self._router) and not any(s.load().running or s.load().blocks_used for s in self.stages.values())
@@ -76,11 +78,11 @@ class Routed:
         return [frame for item in self._items[name] if isinstance(item, Frames) for frame in item.data.tolist()]
 
     def hidden(self, name):
-        """What the second stage was given as media."""
+        """Return the hidden states that the second stage received as media."""
         return torch.cat([torch.empty(0), *(media.data.cpu() for media in self._media[name])])
 
     def read(self, name):
-        """The tokens that the second stage was given to speak."""
+        """Return the tokens that the second stage received to speak."""
         return self._read[name]
 
     def audio(self, name):

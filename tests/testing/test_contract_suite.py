@@ -11,13 +11,13 @@ import pytest
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.testing.contract import Contract
 from omnirt.testing.emulation.registration import registered
-from omnirt.testing.rig import Rig
+from omnirt.testing.harness import Harness
 from tests.support.faulty_backends import (
     InvertsAMask,
     KeepsTheMask,
     LogsInBaseTwo,
-    OverridesARule,
-    ReplacesARuleLater,
+    OverridesAFinalMethod,
+    PatchesAFinalMethod,
     SkipsAKvRelease,
 )
 from tests.support.paths import ROOT
@@ -28,24 +28,31 @@ def run(*arguments, **options):
     return subprocess.run([*OMNIRT, "check", *arguments], capture_output=True, text=True, **options)
 
 
-def test_backend_that_overrides_a_core_method_fails():
+def test_backend_that_overrides_a_final_method_fails():
     with pytest.raises(TypeError, match=r"Faster overrides ModelRunner\.finish_step"):
-        Contract().test_runner_inherits_the_rules(Rig(OverridesARule()))
+        Contract().test_runner_inherits_the_rules(Harness(OverridesAFinalMethod()))
     with pytest.raises(AssertionError, match="the runner replaces abort"):
-        Contract().test_runner_inherits_the_rules(Rig(ReplacesARuleLater()))
+        Contract().test_runner_inherits_the_rules(Harness(PatchesAFinalMethod()))
 
 
 @pytest.mark.parametrize("way", ["finish", "abort"])
 def test_backend_that_skips_a_kv_release_fails(way):
     with pytest.raises(AssertionError, match=r"\(0, 1\)"):
-        Contract().test_every_way_out_returns_blocks_slot_and_state(Rig(SkipsAKvRelease()), way)
+        Contract().test_every_way_out_returns_blocks_slot_and_state(Harness(SkipsAKvRelease()), way)
 
 
 def test_backend_that_inverts_a_mask_fails_and_passes_with_it_the_right_way():
-    rule = Contract().test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch
+    check = Contract().test_logits_in_every_dtype_match_the_reference_alone_and_in_a_batch
     with pytest.raises(AssertionError, match="not close"):
-        rule(Rig(InvertsAMask()))
-    rule(Rig(KeepsTheMask()))
+        check(Harness(InvertsAMask()))
+    check(Harness(KeepsTheMask()))
+
+
+def test_check_names_each_part_of_the_contract():
+    done = run("--device", "cpu", "--only", "contract:", "--json")
+    parts = {"the runner", "input", "resources", "batches", "ranks", "meshes"}
+    assert done.returncode == 0
+    assert {row["name"] for row in json.loads(done.stdout)["checks"]} == {f"contract: {part}" for part in parts}
 
 
 def test_check_of_a_faulty_backend_names_the_failure_and_exits_non_zero():
@@ -58,13 +65,13 @@ def test_check_of_a_faulty_backend_names_the_failure_and_exits_non_zero():
 
 
 def test_backend_with_a_wrong_log_sum_exp_fails_where_there_is_a_ring():
-    rule, rig = Contract().test_split_attention_gives_one_ranks_result, Rig(LogsInBaseTwo())
+    check, harness = Contract().test_split_attention_gives_one_ranks_result, Harness(LogsInBaseTwo())
     with pytest.raises(AssertionError, match="off by"):
-        rule(rig, ParallelConfig(ulysses=2, ring=2))
-    rule(rig, ParallelConfig(ulysses=2))
+        check(harness, ParallelConfig(ulysses=2, ring=2))
+    check(harness, ParallelConfig(ulysses=2))
 
 
-def test_check_over_ranks_fails_what_a_backends_own_wrong_collective_or_log_sum_exp_spoils():
+def test_check_over_ranks_catches_a_backends_wrong_collective_and_log_sum_exp():
     with registered("faulty", "tests.support.faulty_backends:ReversesAnExchangeToo"):
         done = run("--device", "faulty", "--ranks", "2", "--only", "2 ranks", "--json", cwd=ROOT)
     rows = {row["name"].removeprefix("2 ranks: "): row for row in json.loads(done.stdout)["checks"]}
@@ -83,11 +90,11 @@ def test_check_over_ranks_passes_on_the_cpu(ranks, meshes):
 
 @pytest.mark.slow
 def test_check_over_ranks_names_the_rank_that_cannot_start():
-    with registered("faulty", "tests.support.faulty_backends:LosesItsSecondCard"):
+    with registered("faulty", "tests.support.faulty_backends:LosesItsSecondDevice"):
         done = run("--device", "faulty", "--ranks", "2", "--only", "2 ranks", cwd=ROOT)
     failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.returncode == 1 and len(failures) == 5
-    assert all("not finished; rank 1:" in line and "card 1 is off" in line for line in failures)
+    assert all("not finished; rank 1:" in line and "device 1 is off" in line for line in failures)
 
 
 @pytest.mark.slow

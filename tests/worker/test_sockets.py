@@ -29,16 +29,16 @@ def test_tensors_arrive_whole_and_leave_nothing_behind(context, way):
         secret, ip = (sockets.new_secret(), "127.0.0.1") if way == "tcp" else (None, None)
         host = Host("here", ip, str(folder), str(shared / "gone" if way == "no shared memory" else shared))
         inbox, endpoint = sockets.listen(context, host, "inbox", secret)
-        post = PeerSender(context, Host("there") if way == "tcp" else host, secret)
-        post(Address(endpoint, host), MESSAGES)
+        send = PeerSender(context, Host("there") if way == "tcp" else host, secret)
+        send(Address(endpoint, host), MESSAGES)
         frames = inbox.recv_multipart(copy=False)
         in_shared_memory = way == "shared memory"
         assert (sum(map(len, frames)) < 1000, any(shared.iterdir())) == (in_shared_memory, in_shared_memory)
-        parcel = sockets.Unpacker(ChunkBatch, host.shared_folder)(frames)
+        batch = sockets.Unpacker(ChunkBatch, host.shared_folder)(frames)
         assert not [fd for fd in Path("/proc/self/fd").iterdir() if fd.resolve().parent == shared]
         assert not any(shared.iterdir())
-    for carry, tensor in zip(parcel.messages, TENSORS, strict=True):
-        torch.testing.assert_close(carry.output.items[0].states, tensor, atol=0, rtol=0)
+    for chunk, tensor in zip(batch.messages, TENSORS, strict=True):
+        torch.testing.assert_close(chunk.output.items[0].states, tensor, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("guess", [None, sockets.new_secret()], ids=["none", "wrong"])

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use: its affinity, and the limits of its cgroups (v1 or v2)."""
+"""The cores and memory that this process may use, given its affinity and its cgroup limits (v1 or v2)."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _SPIN_COUNT = 4000
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores within the affinity mask and the CPU quota.
+    """Count the physical cores within the affinity mask and the CPU quota.
 
     Two hyperthreads share one core's multipliers, and threads beyond a quota are throttled in the middle of a step.
     """
@@ -24,7 +24,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def thread_environment() -> dict[str, str]:
-    """For a process that has all the cores. Only what the user has not set."""
+    """Return the OpenMP variables for a process that has all the cores, leaving out any that the user has set."""
     environment = {}
     if not os.environ.get("OMP_NUM_THREADS"):
         environment["OMP_NUM_THREADS"] = str(usable_cores())
@@ -34,9 +34,9 @@ def thread_environment() -> dict[str, str]:
 
 
 def share_cores(shares: Sequence[int], count: int, root: Path = _ROOT) -> tuple[frozenset[int] | None, int]:
-    """The processors of these of `count` equal shares, and how many threads they are good for.
+    """Divide the cores into `count` equal shares, and return the CPUs and thread count of the given `shares`.
 
-    With fewer cores than shares nothing is pinned: whichever stage has work should find a core that is free.
+    With fewer cores than shares nothing is pinned, so that whichever stage has work can use a free core.
     """
     cores, threads = _cores(root), max(1, usable_cores(root) * len(shares) // count)
     if len(shares) == count or len(cores) < count:
@@ -46,7 +46,7 @@ def share_cores(shares: Sequence[int], count: int, root: Path = _ROOT) -> tuple[
 
 
 def usable_memory(root: Path = _ROOT) -> tuple[int, int]:
-    """Free and total bytes. File pages count as free, since the kernel drops them before it enforces a limit."""
+    """Return free and total bytes. File pages count as free, since the kernel drops them before it enforces a limit."""
     machine = psutil.virtual_memory()
     free, total = machine.available, machine.total
     for group in _cgroups(root, "memory"):
@@ -58,7 +58,7 @@ def usable_memory(root: Path = _ROOT) -> tuple[int, int]:
 
 
 def _cores(root: Path) -> list[list[int]]:
-    """The processors of each physical core in the affinity mask; none where the system has no mask."""
+    """Return the CPUs of each physical core in the affinity mask, or nothing if the system has no mask."""
     cores: dict[str | int, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -80,7 +80,7 @@ def _file_bytes(group: Path) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's groups and their ancestors, whose limits all apply. In a container only the top may exist."""
+    """Yield this process's cgroups and their ancestors, whose limits all apply. A container may have only the top."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -89,7 +89,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Leaves out `max` and `-1`, which mean no limit."""
+    """Read a file's integers, skipping `max` and `-1`, which mean no limit."""
     return [int(word) for word in _read(path).split() if word.isdigit()]
 
 

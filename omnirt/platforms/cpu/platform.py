@@ -1,4 +1,4 @@
-"""The CPU: native kernels where they were built and the processor has their instructions, torch elsewhere."""
+"""The CPU platform: native kernels if they were built and the processor supports them, and torch otherwise."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,7 +14,6 @@ from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
 from omnirt.kernels.operands import DecoderLayer, KvLayer, PagedBatch
 from omnirt.platforms.cpu.host import share_cores, thread_environment, usable_cores, usable_memory
-from omnirt.platforms.cpu.runner import CpuRunner
 from omnirt.runner.model_runner import ModelRunner
 
 _KERNELS_VARIABLE = "OMNIRT_CPU_KERNELS"
@@ -22,7 +21,7 @@ _SESSIONS_PER_CORE = 2  # with a small cascade on AVX2
 
 
 def _choose_library() -> tuple[Library | None, str]:
-    """The kernels that were asked for, else the fastest that can run; or None and the reason."""
+    """Load the requested kernels, or else the fastest that can run. On failure, return None and the reason."""
     forced = os.environ.get(_KERNELS_VARIABLE)
     if forced == "torch":
         return None, f"{_KERNELS_VARIABLE} is torch"
@@ -38,6 +37,10 @@ def _choose_library() -> tuple[Library | None, str]:
     return None, reason
 
 
+class CpuRunner(ModelRunner):
+    """Overrides nothing: the kernels read the default metadata, and graphs would save nothing on a fused step."""
+
+
 class CpuPlatform(Platform):
     name = "cpu"
     block_size = abi.BLOCK
@@ -47,7 +50,7 @@ class CpuPlatform(Platform):
 
     def __init__(self) -> None:
         self._library, self._why_torch = _choose_library()
-        # The AVX2 product rounds no activations, so it is a true float32 one for weights that bfloat16 holds exactly.
+        # The AVX2 kernel rounds no activations, so it is exact in float32 for weights that bfloat16 can represent.
         self._exact = load_library(AVX2) if self._library else None
 
     @property
@@ -77,7 +80,7 @@ class CpuPlatform(Platform):
         return f"cpu, native {self._library.title} kernels"
 
     def confinement(self, devices: Sequence[int], in_use: Sequence[int]) -> Confinement:
-        """A device is an equal share of the cores."""
+        """A CPU device is an equal share of the cores."""
         environment = self.worker_environment()
         cpus, threads = share_cores([sorted(in_use).index(device) for device in devices], len(in_use))
         if "OMP_NUM_THREADS" in environment:

@@ -1,4 +1,4 @@
-"""Paged attention by the FlashAttention that vLLM ships, where that is installed."""
+"""Paged attention with the FlashAttention that vLLM ships, if vLLM is installed."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ class FlashAttention:
         return dtype is not torch.float32 and head_dim % 8 == 0 and head_dim <= 256
 
     def __call__(self, queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
-        # By keyword, because releases insert arguments.
+        # Keyword arguments only, because new releases insert positional ones.
         return self._attend(
             q=queries,
             k=cache.keys,

@@ -14,13 +14,17 @@ from omnirt.kernels.operands import Experts, KvLayer, PagedBatch
 from omnirt.kernels.triton import activation, attention, cache, moe, norm, rope
 from omnirt.platforms.accelerator import Accelerator
 from omnirt.platforms.cuda.flash import FlashAttention
-from omnirt.platforms.cuda.runner import CudaRunner
+from omnirt.runner.graph_runner import GraphRunner
 from omnirt.runner.model_runner import ModelRunner
+
+
+class CudaRunner(GraphRunner):
+    """Overrides nothing: every kernel reads its lengths from the device, so any backbone replays as captured."""
 
 
 class CudaPlatform(Accelerator):
     name = "cuda"
-    block_size = 16  # the least that FlashAttention takes, and so the finest prefix hits
+    block_size = 16  # FlashAttention's minimum, which gives the finest prefix cache hits
     collective_backend = "nccl"
     ray_resource = "GPU"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
@@ -69,10 +73,10 @@ class CudaPlatform(Accelerator):
 
     @cached_property
     def _flash(self) -> FlashAttention | None:
-        """Looked for on first use, which spares the front end the import of vLLM."""
+        """Looked up on first use, so that the front end never imports vLLM."""
         return FlashAttention.find()
 
     def _record(self, pool: object | None, paged: bool) -> tuple[Any, AbstractContextManager[object]]:
         graph = self._api.CUDAGraph()
-        # By default a CUDA call from any other thread would spoil the capture.
+        # In the default mode, a CUDA call from any other thread would abort the capture.
         return graph, self._api.graph(graph, pool=pool, capture_error_mode="thread_local")

@@ -1,1 +1,3 @@
 """Huawei Ascend NPUs."""
+
+VISIBILITY = "ASCEND_RT_VISIBLE_DEVICES"

@@ -1,4 +1,4 @@
-"""Opens the Ascend platform, or says in one line why it cannot run. It is quick where torch_npu is absent."""
+"""Opens the Ascend platform, or says in one line why it cannot run. It imports no kernels unless there is an NPU."""
 
 import os
 import re
@@ -8,8 +8,8 @@ import torch
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, first_line
+from omnirt.platforms.npu import VISIBILITY
 
-VISIBILITY = "ASCEND_RT_VISIBLE_DEVICES"
 _TOO_OLD = re.compile(r"Ascend(310|910(Pro|Premium)?[AB]\b)")  # An A2 is a 910B with a digit after it.
 
 
@@ -17,7 +17,7 @@ def open_npu() -> Platform:
     try:
         import torch_npu  # noqa: F401
     except Exception as error:
-        raise ConfigError(_broken(error)) from error
+        raise ConfigError(_explain_import_error(error)) from error
     api: Any = vars(torch)["npu"]
     visible = os.environ.get(VISIBILITY)
     if visible and not _well_formed(visible):
@@ -41,7 +41,7 @@ def _well_formed(visible: str) -> bool:
     return bool(ids) and ids == sorted(set(ids))
 
 
-def _broken(error: BaseException) -> str:
+def _explain_import_error(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
         return "torch_npu is not installed; install CANN and omnirt's `npu` extra, or use --device cpu"
     return (

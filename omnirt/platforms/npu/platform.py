@@ -1,19 +1,43 @@
 """Ascend A2 and A3: the vendor's ops through torch_npu, and plain torch where their limits exclude a shape."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch_npu
 
+from omnirt.device.platform import KvShape
 from omnirt.errors import ConfigError
 from omnirt.kernels.ascend import activation, attention, moe, norm, rope
+from omnirt.kernels.ascend.attention import fused_paging, most_blocks
 from omnirt.platforms.accelerator import Accelerator
-from omnirt.platforms.npu.driver import VISIBILITY
-from omnirt.platforms.npu.runner import NpuRunner
+from omnirt.platforms.npu import VISIBILITY
+from omnirt.runner.graph_runner import GraphRunner
+from omnirt.runner.interfaces import Backbone
 from omnirt.runner.model_runner import ModelRunner
+
+
+class NpuRunner(GraphRunner):
+    """Replays graphs whose attention op takes its lengths from the host."""
+
+    platform: Accelerator
+    _wait_for_replay: Callable[[], None] | None = None
+
+    def can_capture(self, backbone: Backbone, shape: KvShape) -> bool:
+        """Only the vendor's attention can be replayed, since the fallback's shapes depend on the lengths."""
+        addressable = self.scheduler_config.kv_blocks < most_blocks(shape.kv_heads, shape.head_dim)
+        return addressable and fused_paging(self.dtype, backbone.heads, shape.kv_heads, shape.head_dim)
+
+    def replay(self, graph: Any, context_lengths: list[int]) -> None:
+        # Capture freezes the host lengths, so each replay sends them again. They travel on their own stream, and
+        # would overtake a replay that is still running.
+        if self._wait_for_replay:
+            self._wait_for_replay()
+        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": context_lengths}])
+        graph.replay()
+        self._wait_for_replay = self.platform.record_event()
 
 
 class NpuPlatform(Accelerator):
@@ -54,8 +78,8 @@ class NpuPlatform(Accelerator):
         return super().visibility(sorted(devices))  # The driver finds no device in a list that descends.
 
     def worker_environment(self) -> dict[str, str]:
-        # HCCL has deadlines of its own, whatever a process group's is: 120 s to connect, which it does in a first
-        # collective, and half an hour for each. The server notices a rank that is stuck.
+        # HCCL ignores a process group's timeout and has its own: 120 s to connect, in the first collective, and half an
+        # hour per collective. They are lifted because the server detects a stuck rank itself.
         longest = {"HCCL_CONNECT_TIMEOUT": "7200", "HCCL_EXEC_TIMEOUT": "0"}
         return {variable: os.environ.get(variable, value) for variable, value in longest.items()}
 

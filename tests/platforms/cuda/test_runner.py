@@ -7,10 +7,10 @@ import torch
 
 from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.pipelines.registry import Sources, open_pipeline
-from omnirt.platforms.cuda.runner import CudaRunner
+from omnirt.platforms.cuda.platform import CudaRunner
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
-from omnirt.testing.rig import Rig
+from omnirt.testing.harness import Harness
 from tests.support.device_models import assert_logits_match_the_cpus, stage_of
 from tests.support.server import SMOLLM
 
@@ -24,10 +24,10 @@ def replays(monkeypatch):
 
 
 def test_decodes_are_padded_to_a_bucket_and_write_only_their_own_slots(platform, replays):
-    rig = Rig(platform)
-    stage = rig.actor(slots=4, blocks=3, context=rig.block)
+    harness = Harness(platform)
+    stage = harness.decoder_stage(slots=4, blocks=3, context=harness.block_size)
     for n in range(3):
-        stage.submit(str(n), Append(rig.prompt(2 + n, n)), EndInput(), max_tokens=2)
+        stage.submit(str(n), Append(harness.prompt(2 + n, n)), EndInput(), max_tokens=2)
     stage.drain()
     assert replays == [[3, 4, 5, 1], [4, 5, 6, 1]]
     written = stage.runner.cache[0].values.flatten(2).ne(0).any(2).sum(1).tolist()
@@ -37,11 +37,11 @@ def test_decodes_are_padded_to_a_bucket_and_write_only_their_own_slots(platform,
 def test_graphs_are_captured_at_start_up_and_not_again(platform, monkeypatch):
     captures, capture = [], platform.capture
     monkeypatch.setattr(platform, "capture", lambda step, paged: captures.append(capture(step, paged)) or captures[-1])
-    rig = Rig(platform)
-    stage = rig.actor(slots=3)
+    harness = Harness(platform)
+    stage = harness.decoder_stage(slots=3)
     stage.runner.warm_up()
     for n in range(3):
-        stage.submit(str(n), Append(rig.prompt(2, n)), EndInput(), max_tokens=1 + n)
+        stage.submit(str(n), Append(harness.prompt(2, n)), EndInput(), max_tokens=1 + n)
     stage.drain()
     assert [len(captured.output) for captured in captures] == [3, 2, 1]
 

@@ -12,10 +12,10 @@ from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.stage import Append, EndInput, SamplingParams
 from omnirt.runner.stage import dummy_run
 from omnirt.testing.emulation import npu
-from omnirt.testing.rig import Rig
+from omnirt.testing.harness import Harness
 from omnirt.worker.profiling import fit, measure
 
-pytestmark = pytest.mark.skipif(not npu.installed(), reason="it resizes the emulated card")
+pytestmark = pytest.mark.skipif(not npu.installed(), reason="it resizes the emulated device")
 PLANNED = SchedulerConfig(max_num_seqs=2, max_num_batched_tokens=256, max_model_len=512, kv_blocks=400)
 
 
@@ -41,7 +41,7 @@ def leave(monkeypatch, free):
 
 def test_peak_follows_the_size_of_a_step(measured):
     measured()  # The mask is made once.
-    small, large = (measured(SchedulerConfig(2, rows, 512, 400)).peak_bytes for rows in (64, 512))
+    small, large = (measured(SchedulerConfig(2, step_tokens, 512, 400)).peak_bytes for step_tokens in (64, 512))
     assert 6 * small < large < 10 * small
 
 
@@ -49,7 +49,7 @@ def test_cache_is_the_planned_one_if_it_fits(platform, measured):
     assert fit(platform, [measured()])[0].scheduler_config == PLANNED
 
 
-def test_caches_shrink_together_until_the_heaviest_step_fits(platform, measured, monkeypatch, caplog):
+def test_caches_shrink_together_until_the_largest_step_fits(platform, measured, monkeypatch, caplog):
     caplog.set_level("INFO")
     models = [measured(), measured()]
     leave(monkeypatch, 400 * models[0].block_bytes)
@@ -61,7 +61,7 @@ def test_caches_shrink_together_until_the_heaviest_step_fits(platform, measured,
     dummy_run(first, measured.inputs, SamplingParams(top_p=0.5), 3)
 
 
-def test_card_without_room_for_one_context_is_refused(platform, measured, monkeypatch):
+def test_device_without_room_for_one_context_is_refused(platform, measured, monkeypatch):
     model = measured()
     leave(monkeypatch, model.peak_bytes + 3 * model.block_bytes)
     with pytest.raises(ConfigError, match=r"of npu is free; steps need .* lower max_model_len"):
@@ -83,8 +83,8 @@ def test_failed_step_ends_the_stage_only_if_the_device_stays_broken(platform, mo
     def fault():
         raise RuntimeError("device error 507015\nmore")
 
-    rig = Rig(platform)
-    stage, failing = rig.actor(), Append(rig.prompt(3), {"failing": True})
+    harness = Harness(platform)
+    stage, failing = harness.decoder_stage(), Append(harness.prompt(3), {"failing": True})
     stage.submit("passing", failing, EndInput())
     stage.drain()
     assert stage.finish("passing").failed

@@ -9,12 +9,12 @@ from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.models.whisper.spec import dummy_input
 from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.platforms.npu.runner import NpuRunner
+from omnirt.platforms.npu.platform import NpuRunner
 from omnirt.protocol.inputs import ImageInput, TranscriptionParams
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.emulation import npu
 from omnirt.testing.emulation.npu import hardware
-from omnirt.testing.rig import Rig
+from omnirt.testing.harness import Harness
 from tests.support.device_models import assert_logits_match_the_cpus, stage_of
 from tests.support.server import SMOLLM, SMOLVLM, WHISPER_TINY
 
@@ -47,10 +47,10 @@ def test_what_the_vendors_attention_cannot_take_runs_eagerly_on_torch(platform, 
 
 @emulated
 def test_decodes_are_replayed_and_go_wrong_on_stale_lengths(platform, monkeypatch):
-    rig = Rig(platform, torch.bfloat16)
-    expected, replay = rig.alone(rig.prompt(5), max_tokens=6), NpuRunner.replay
+    harness = Harness(platform, torch.bfloat16)
+    expected, replay = harness.generate_alone(harness.prompt(5), max_tokens=6), NpuRunner.replay
     monkeypatch.setattr(NpuRunner, "replay", lambda self, graph, lengths: replay(self, graph, [6] * len(lengths)))
-    stale = rig.alone(rig.prompt(5), max_tokens=6)
+    stale = harness.generate_alone(harness.prompt(5), max_tokens=6)
     assert stale[:2] == expected[:2] and stale != expected
 
 
@@ -134,7 +134,7 @@ def test_visible_devices_are_listed_in_ascending_order(platform):
     assert platform.visibility([1, 0]) == {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}
 
 
-def test_task_queue_that_forbids_graphs_names_both_ways_out(platform, monkeypatch):
+def test_task_queue_that_forbids_graphs_names_both_remedies(platform, monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(ConfigError, match="set it to 1, or use --enforce-eager"):
-        Rig(platform, torch.bfloat16).actor().runner.warm_up()
+        Harness(platform, torch.bfloat16).decoder_stage().runner.warm_up()

@@ -1,0 +1,70 @@
+"""Builds the small stages and inputs that the contract runs on the platform under test."""
+
+import atexit
+import random
+from functools import cache
+from typing import Any
+
+import torch
+
+from omnirt.core.scheduler import SchedulerConfig
+from omnirt.device.platform import Platform
+from omnirt.layers.decoder import Decoder
+from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.tiny import write_decoder
+from omnirt.protocol.stage import Append, EndInput, MultiModalItem, TokenInputs, Update
+from omnirt.runner.interfaces import StageModel
+from omnirt.scratch import Scratch
+from omnirt.testing.driver import Driver
+from omnirt.testing.toy_models import ToyDecoder
+
+
+@cache
+def tiny_decoder(family: str) -> Checkpoint:
+    folder = Scratch()
+    atexit.register(folder.close)
+    return Checkpoint(str(write_decoder(folder.path, family)))
+
+
+class Harness:
+    """Builds stages around toy models, and random inputs for them. The default dtype is float32, if supported."""
+
+    def __init__(self, platform: Platform, dtype: torch.dtype | None = None) -> None:
+        self.platform = platform
+        self.dtype = dtype or (torch.float32 if torch.float32 in platform.dtypes() else platform.dtypes()[0])
+        self.block_size = platform.block_size
+        checkpoint = tiny_decoder("qwen3")
+        self._decoder = Decoder(checkpoint.config, Weights(checkpoint, platform, self.dtype))
+        self.vocab_size, self.width = self._decoder.embedding.shape
+
+    def decoder_stage(
+        self, slots: int = 8, step_tokens: int = 512, blocks: int = 64, context: int | None = None
+    ) -> Driver:
+        """Return an autoregressive stage around a `ToyDecoder`."""
+        context = context or min(blocks * self.block_size, max(8 * self.block_size, 256))
+        scheduler_config = SchedulerConfig(slots, step_tokens, context, blocks)
+        return Driver(ToyDecoder(self.platform, self._decoder), self.platform, scheduler_config, self.dtype)
+
+    def stepwise(self, model: StageModel, slots: int = 8) -> Driver:
+        return Driver(model, self.platform, SchedulerConfig(slots, 512), self.dtype)
+
+    def prompt(self, length: int, seed: int = 0, image: int | None = None) -> TokenInputs:
+        """Return random tokens. `image` seeds a media item that covers all of them but the first and last."""
+        token_ids = random.Random(seed).choices(range(self.vocab_size), k=length)
+        if image is None:
+            return TokenInputs(token_ids)
+        item = MultiModalItem(self.noise(length - 2, image), bytes([image]), 1, length - 2)
+        return TokenInputs(token_ids, [item])
+
+    def noise(self, num_tokens: int, seed: int) -> torch.Tensor:
+        return torch.randn(num_tokens, self.width, generator=torch.Generator().manual_seed(seed))
+
+    def generate_alone(self, *inputs: TokenInputs | Update, **sampling: Any) -> list[int]:
+        """Return the tokens that a request generates alone in a new stage."""
+        stage = self.decoder_stage()
+        updates = [Append(each) if isinstance(each, TokenInputs) else each for each in inputs]
+        stage.submit("alone", *updates, EndInput(), **sampling)
+        stage.drain()
+        assert not stage.finish("alone").failed
+        return stage.tokens("alone")
