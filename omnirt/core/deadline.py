@@ -26,6 +26,11 @@ class SchedulingState:
     While the client plays audio, `deadline` equals `underrun_at`. Otherwise it is the round-robin deadline.
     """
 
+    __slots__ = (  # Every scheduling pass reads these for every request.
+        *("_allowance", "_current_chunk_s", "_last_chunk_s", "_playback_speed", "_policy", "_tracker"),
+        *("base_level", "deadline", "live", "margin_s", "paused", "queued_s", "request_class", "underrun_at"),
+    )
+
     def __init__(
         self,
         now: float,

@@ -147,14 +147,13 @@ class Scheduler:
                 continue
             if scheduling.base_level is not first_level or scheduling.underrun_at:
                 mixed_levels = True
-            if request.num_pending > 1:
+            if request.num_pending == 1:
+                if scheduling.underrun_at and scheduling.far_ahead(now, count_queued=self._traits.has_kv):
+                    far_ahead.append(request)
+                else:
+                    decodes.append(request)
+            elif request.num_pending:
                 prefills.append(request)
-            elif not request.num_pending:
-                continue
-            elif scheduling.underrun_at and scheduling.far_ahead(now, count_queued=self._traits.has_kv):
-                far_ahead.append(request)
-            else:
-                decodes.append(request)
         if mixed_levels:
             decodes, prefills = self._protect_urgent(decodes if decodes or prefills else far_ahead, prefills, now)
         if len(decodes) + len(prefills) > self._max_requests or not self._traits.has_kv:  # Else order has no effect.
@@ -196,7 +195,12 @@ class Scheduler:
         others_can_run = len(next_media) < len(requests)
         if others_can_run and (request.scheduling.live or now - self._last_decode_at > _MAX_DECODE_DELAY_S):
             return []
-        scheduled = _schedule_request(request, request.num_computed, next_media[request], samples=False)
+        allocation, start, media = request.allocation, request.num_computed, next_media[request]
+        assert allocation is not None
+        allocation.in_flight = True
+        scheduled = ScheduledRequest(
+            request, allocation, request.state, None, start, start, [], media, False, _NO_OUTPUT
+        )
         scheduled.encode_budget_s = self._encode_budget_s
         return [scheduled]
 
@@ -216,14 +220,14 @@ class Scheduler:
         encoder_budget = 0 if self._encode_budget_s else self._traits.encode_batch
         step: Step = []
         for request in decodes + prefills:
-            history, start = request.history, request.num_computed
+            allocation, history, start = request.allocation, request.history, request.num_computed
+            assert allocation is not None
             length = len(history.token_ids)
             end = length if request.num_pending <= token_budget else start + token_budget
             media: Sequence[MultiModalItem] = ()
             if history.has_media:
-                assert request.allocation is not None
                 media = history.media_in(start, end)
-                unencoded = request.allocation.unencoded(media)
+                unencoded = allocation.unencoded(media)
                 if len(unencoded) > encoder_budget:  # Stop before the first item that the encoder cannot take.
                     deferred = unencoded[encoder_budget]
                     end, media = deferred.offset, media[: media.index(deferred)]
@@ -235,7 +239,15 @@ class Scheduler:
                     break  # This chunk would only delay the first token of a prefill that completes in this step.
                 if length - end <= _FINAL_CHUNKS * self._traits.batch_size:
                     self._finishing_prefill_id = request.id
-            step.append(_schedule_request(request, end, media, end == length))
+            allocation.in_flight = True
+            tokens = history.token_ids[start:end]
+            scheduled = ScheduledRequest(
+                request, allocation, request.state, request.input, start, end, tokens, media, end == length, _NO_OUTPUT
+            )
+            if allocation.overlapped:  # The previous step has already computed this token.
+                scheduled.hidden, scheduled.last_index = allocation.overlapped
+                allocation.overlapped = None
+            step.append(scheduled)
             token_budget -= end - start or 1
             if not token_budget or len(step) == self._max_requests:
                 break
@@ -253,21 +265,6 @@ class Scheduler:
         if scheduled.end < len(scheduled.allocation.blocks) * self._traits.block_size:
             return True
         return len(scheduled.token_ids) == 1 and self.kv_cache_manager.extend(scheduled.allocation, scheduled.end + 1)
-
-
-def _schedule_request(request: Request, end: int, media: Sequence[MultiModalItem], samples: bool) -> ScheduledRequest:
-    """Put a request's tokens up to position `end` in flight."""
-    allocation, start = request.allocation, request.num_computed
-    assert allocation is not None
-    allocation.in_flight = True
-    token_ids = request.history.token_ids[start:end]
-    scheduled = ScheduledRequest(
-        request, allocation, request.state, request.input, start, end, token_ids, media, samples, _NO_OUTPUT
-    )
-    if allocation.overlapped and token_ids:
-        scheduled.hidden, scheduled.last_index = allocation.overlapped
-        allocation.overlapped = None
-    return scheduled
 
 
 def _free_encoder_outputs(scheduled: ScheduledRequest) -> None:

@@ -48,6 +48,7 @@ class _SubRequestState:
     receiver: Receiver | None  # if the previous stage is in another process
     sender: Sender | None  # if the next one is
     stages: list[int]
+    last_stage: int
     unfinished_stages: set[int]
     emitting_stages: set[int]
     prepared: object = None  # the results of `prepare`, kept alive until the sub-request ends
@@ -92,6 +93,7 @@ class Router:
             Receiver(command.source, scheduling) if command.source else None,
             Sender(command.sink, command.serial, scheduling) if command.sink else None,
             stages,
+            last_stage=stages[-1],
             unfinished_stages=set(stages),
             emitting_stages={stage_request.stage for stage_request in command.stage_requests if stage_request.emits},
         )
@@ -148,7 +150,7 @@ class Router:
         if isinstance(message, Ack):
             if sub and sub.sender:
                 sub.sender.handle_ack(message)
-                if sub.sender.delivered and sub.stages[-1] not in sub.unfinished_stages:
+                if sub.sender.delivered and sub.last_stage not in sub.unfinished_stages:
                     self.finish(sub.id)
         elif sub and sub.receiver:
             try:
@@ -218,7 +220,7 @@ class Router:
         return StepReport(outputs, self._num_requests, loads, step, ended, transfers, stream_cost)
 
     def _route(self, sub: _SubRequestState, stage: int, output: StageOutput) -> None:
-        finish, is_last = output.finish, stage == sub.stages[-1]
+        finish, is_last = output.finish, stage == sub.last_stage
         if output.epoch:
             sub.epochs[stage] = output.epoch
         if finish:
@@ -263,7 +265,7 @@ class Router:
         if finish.reason == "error":
             extra = {"fields": {"request_id": sub.command.request_id, "stage": stage}}
             logger.error("stage %d failed a request: %s", stage, finish.traceback or finish.message, extra=extra)
-        elif not finish.failed and stage == sub.stages[-1]:
+        elif not finish.failed and stage == sub.last_stage:
             self._stop_unfinished_stages(sub)
 
     def _stop_unfinished_stages(self, sub: _SubRequestState) -> None:
@@ -277,7 +279,7 @@ class Router:
             if isinstance(item, AudioChunk):
                 sub.scheduling.record_audio(len(item.samples) / item.sample_rate, time.monotonic())
         if not sub.sender:
-            sub.scheduling.record_backlog(self.stages[sub.stages[-1]].backlog(sub.id), is_last and bool(output.end))
+            sub.scheduling.record_backlog(self.stages[sub.last_stage].backlog(sub.id), is_last and bool(output.end))
 
     def _flush_to_peers(self) -> list[Transfer]:
         """Send the queued chunks and any new acks."""
