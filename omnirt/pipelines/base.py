@@ -26,6 +26,7 @@ from omnirt.protocol.inputs import (
 from omnirt.protocol.stage import Payload, SamplingParams, StageRequest, Update
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.runner.interfaces import StageModel
+from omnirt.runner.model_runner import ModelRunner
 from omnirt.runner.stage import Stage
 from omnirt.runner.tensor_parallel import Shard
 
@@ -45,7 +46,7 @@ class StageSetup:
 
     def runner(self, model: StageModel) -> Stage:
         """Wrap a model in the platform's runner, and warm it up."""
-        runner = self.platform.runner_class()(model, self.platform, self.scheduler_config, self.dtype)
+        runner: ModelRunner = self.platform.runner_class()(model, self.platform, self.scheduler_config, self.dtype)
         runner.warm_up()
         return runner
 

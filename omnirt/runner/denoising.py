@@ -14,13 +14,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from msgspec import Struct
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
 from omnirt.errors import EngineError, OmnirtError, first_line
 from omnirt.parallel.group import RankLost
 from omnirt.parallel.mesh import Mesh
 from omnirt.protocol import serialization
 from omnirt.protocol.stage import OutputItem, SamplingParams, from_payload
-from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from omnirt.testing.toy_models import ToyDecoder
 
 
 @cache
-def tiny_decoder(family: str) -> Checkpoint:
+def tiny_decoder(family: str = "qwen3") -> Checkpoint:
     folder = Scratch()
     atexit.register(folder.close)
     return Checkpoint(str(write_decoder(folder.path, family)))
@@ -34,7 +34,7 @@ class Harness:
         self.platform = platform
         self.dtype = dtype or (torch.float32 if torch.float32 in platform.dtypes() else platform.dtypes()[0])
         self.block_size = platform.block_size
-        checkpoint = tiny_decoder("qwen3")
+        checkpoint = tiny_decoder()
         self._decoder = Decoder(checkpoint.config, Weights(checkpoint, platform, self.dtype))
         self.vocab_size, self.width = self._decoder.embedding.shape
 

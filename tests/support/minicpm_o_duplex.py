@@ -206,14 +206,16 @@ def assert_new_turn_replaces_the_talkers(folder, platform, in_flight):
         driver.step(TALKER)
     if in_flight:
         talker.run_step(step := talker.start_step())
-        assert request.allocation.encoded and step[0].output.items
+        assert request.allocation.encoder_outputs and step[0].output.items
     old, epoch = request.allocation, request.epoch
-    with mock.patch.object(talker._kv_cache_manager, "free", wraps=talker._kv_cache_manager.free) as free:
+    with mock.patch.object(
+        talker._kv_cache_manager, "free_allocation", wraps=talker._kv_cache_manager.free_allocation
+    ) as free:
         cut_off(driver)
         if in_flight:
             assert talker.load().blocks_used and not free.called
             talker.finish_step(step)
-        assert not (talker.load().blocks_used or talker.load().running or old.encoded)
+        assert not (talker.load().blocks_used or talker.load().running or old.encoder_outputs)
         (codes, (audio,)), (expected, (wanted,)) = last_turn(driver), last_turn(unhurried)
     free.assert_called_once_with(old)
     assert request.epoch == epoch + 2 and codes.equal(expected)  # the interruption, and the new turn

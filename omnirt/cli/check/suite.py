@@ -12,7 +12,7 @@ from omnirt.cli.check.ranks import read_mesh_result, run_ranks
 from omnirt.device.platform import Platform
 from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.contract import Contract
-from omnirt.testing.rig import tiny_decoder
+from omnirt.testing.harness import tiny_decoder
 
 _QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
 

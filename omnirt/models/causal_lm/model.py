@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Linear, Platform
 from omnirt.layers.decoder import Decoder
 from omnirt.protocol.stage import (
@@ -26,7 +27,6 @@ from omnirt.runner.interfaces import (
     ForwardBatch,
     NoPayload,
     StageInput,
-    StepOutput,
     run_to_end,
 )
 from omnirt.runner.sampler import SamplerState, gather_logprobs, sample_tokens

@@ -7,29 +7,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.common.mel import log_mel, normalize_mel
+from omnirt.models.common.mel import DYNAMIC_RANGE, HOP_LENGTH, N_FFT, SAMPLE_RATE, log_mel, normalize_mel
 
-SAMPLE_RATE = 16000
-HOP = 160
 SEGMENT_SAMPLES = 30 * SAMPLE_RATE  # the most that the encoder takes at once
 FRAMES_PER_TOKEN = 10
 UNIT_FRAMES, UNIT_AUDIO_TOKENS = 100, 10  # of a second
 MARGIN = 2  # frames on each side of a session's unit, for the convolutions; the first has none before it
-_FFT = 400
-_DYNAMIC_RANGE = 8  # powers of ten below the peak
 # In samples: a session starts with silence, and its newest samples wait for the next unit.
 _LEADING_SILENCE, _HELD_BACK = 560, 80
 _FLOOR_AFTER, _DROPPED_AT_ONCE = 5 * SAMPLE_RATE, 10 * SAMPLE_RATE
 
 
 def clip_tokens(samples: int) -> int:
-    return (math.ceil(samples / HOP) + 1) // FRAMES_PER_TOKEN
+    return (math.ceil(samples / HOP_LENGTH) + 1) // FRAMES_PER_TOKEN
 
 
 def clip_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
     """[bins, frames] of at most `SEGMENT_SAMPLES` samples, as if padded with silence to that length."""
-    mel = _log_mel(np.pad(samples, (0, min(2 * _FFT, SEGMENT_SAMPLES - len(samples)))), bins)
-    return normalize_mel(mel[:, : math.ceil(len(samples) / HOP)], float(mel.max()) - _DYNAMIC_RANGE)
+    mel = _log_mel(np.pad(samples, (0, min(2 * N_FFT, SEGMENT_SAMPLES - len(samples)))), bins)
+    return normalize_mel(mel[:, : math.ceil(len(samples) / HOP_LENGTH)], float(mel.max()) - DYNAMIC_RANGE)
 
 
 class StreamingMel:
@@ -52,9 +48,9 @@ class StreamingMel:
         if self._peak is None:
             mel, self._peak = _log_mel(samples, self._bins), -math.inf
         else:
-            mel = _log_mel(samples[-frames * HOP - 2 * HOP :], self._bins)[:, -frames:]
+            mel = _log_mel(samples[-frames * HOP_LENGTH - 2 * HOP_LENGTH :], self._bins)[:, -frames:]
         self._peak = max(self._peak, float(mel[:, :-1].max()))
-        floor = max(self._peak, float(mel[:, -1].max())) - _DYNAMIC_RANGE if len(samples) >= _FLOOR_AFTER else -math.inf
+        floor = max(self._peak, float(mel[:, -1].max())) - DYNAMIC_RANGE if len(samples) >= _FLOOR_AFTER else -math.inf
         return normalize_mel(mel[:, -frames:-1], floor)
 
 

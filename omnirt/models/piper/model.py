@@ -13,9 +13,10 @@ import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from omnirt.core.request import StepOutput
 from omnirt.pipelines.speech_input import TextPiece
 from omnirt.protocol.stage import AudioChunk, OutputItem, Payload, SamplingParams, from_payload
-from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StageInput, StepwiseModel
 from omnirt.text.alignment import align
 from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 

@@ -123,7 +123,9 @@ class VllmStage:
         if hidden_from is not None:
             raise EngineError("vLLM gives no hidden states; run this stage on omnirt's engine")
         end_tokens = resolve_end_tokens(sampling, self._end_tokens)
-        self._requests[request_id] = _Request(request_id, sampling, end_tokens, scheduling or SchedulingState())
+        self._requests[request_id] = _Request(
+            request_id, sampling, end_tokens, scheduling or SchedulingState(time.monotonic())
+        )
 
     def update(self, request_id: str, update: Update) -> None:
         if (request := self._requests.get(request_id)) is None:  # It finished while this update was on its way.

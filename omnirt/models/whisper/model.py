@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape, Platform
 from omnirt.media.vad import FRAME
 from omnirt.models.whisper import language, vad
@@ -30,7 +31,6 @@ from omnirt.runner.interfaces import (
     ForwardBatch,
     RequestSlice,
     StageInput,
-    StepOutput,
     run_to_end,
 )
 from omnirt.runner.sampler import SamplerState, sample_tokens

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from omnirt.media.vad import FRAME, Samples, SequenceVad
+from omnirt.media.encode import Samples
+from omnirt.media.vad import FRAME, SequenceVad
 
 Span = tuple[int, int]  # start and end in samples; the end is exclusive
 

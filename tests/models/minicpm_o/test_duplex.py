@@ -168,7 +168,7 @@ def test_window_keeps_the_prefix_and_the_latest_whole_units_and_encodes_nothing_
             driver.drain()
         assert stream.call_count == 1
         lengths.append(len(driver.request("session").history))
-    windowed, everything = driver.request("session").history.rows(), whole.request("session").history.rows()
+    windowed, everything = driver.request("session").history.to_inputs(), whole.request("session").history.to_inputs()
     prefix = everything.token_ids.index(Token.UNIT)
     assert min(lengths[13:]) > 224 - 13 and max(lengths) <= 256 + 11 < len(everything.token_ids)
     assert (
@@ -229,7 +229,7 @@ def test_rollover_holds_a_last_unit_whose_codes_alone_outlast_the_talker(on_cpu)
     sampler.params = SamplingParams(sampler.params.temperature, logit_bias={6561: -100.0})
     driver.say("session", ENDS, stages=(THINKER, TALKER))
     assert not driver.finishes and len(driver.codes("session")) > 100 and driver.sent_windows()[-1]["last"]
-    assert driver.request("session", TALKER).history.rows().media[0].offset == 0
+    assert driver.request("session", TALKER).history.to_inputs().media[0].offset == 0
 
 
 def test_instructions_that_leave_a_session_no_room_are_refused(on_cpu):

@@ -204,7 +204,7 @@ def test_nothing_grows_from_turn_to_turn(talker):
     for number in range(4):
         stage.feed_and_drain("a", turn(number, [19, 19, 19], number))
         request, pool = stage.runner._requests["a"], stage.runner._kv_cache_manager.pool
-        sizes.add((stage.holds(), len(request.history), request.state.sampler.accepted, len(pool._block_of)))
+        sizes.add((stage.holds(), len(request.history), request.state.sampler.accepted, len(pool._block_by_hash)))
     assert len(sizes) == 1
 
 

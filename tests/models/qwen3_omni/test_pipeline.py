@@ -90,9 +90,9 @@ def test_preemption_in_either_decoder_changes_nothing(pipeline, stages, expected
         while len(generated("a")) < 3:
             routed.step(stage)
         runner = routed.stages[stage]
-        runner._kv_cache_manager._preempt(runner._requests["a"])
+        runner._scheduler.admission._preempt(runner._requests["a"])
         pool = runner._kv_cache_manager.pool
-        pool.free(pool.take(8))  # Nothing of it is left to be found again.
+        pool.free(pool.allocate(8))  # Nothing of it is left to be found again.
     routed.drain()
     assert_equal(routed, "a", expected(kind))
     for usage in (routed.finishes["a"][stage].usage for stage in (THINKER, TALKER)):

@@ -16,7 +16,6 @@ stage_defaults:
   max_model_len: 1024
   mm_processor_kwargs: {size: {longest_edge: 1024}}
 """
-QUESTION = {"type": "text", "text": "What colour is this?"}
 pytestmark = pytest.mark.slow
 
 

@@ -4,11 +4,12 @@ import json
 
 import torch
 
+from omnirt.core.request import StepOutput
 from omnirt.pipelines.base import StageSpec
 from omnirt.pipelines.speech_input import TextPiece
 from omnirt.pipelines.tts import TTSPipeline
 from omnirt.protocol.stage import AudioChunk, EndInput, Snapshot, StageRequest, to_payload
-from omnirt.runner.interfaces import StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StepwiseModel
 
 
 def write_beep(folder, seed):

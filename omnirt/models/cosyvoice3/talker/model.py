@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Linear, Platform
 from omnirt.errors import InvalidRequestError
 from omnirt.layers.decoder import Decoder
@@ -28,7 +29,7 @@ from omnirt.protocol.stage import (
     from_payload,
     to_payload,
 )
-from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput, StepOutput
+from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput
 from omnirt.runner.sampler import (
     SamplerOutput,
     SamplerState,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
 from omnirt.errors import EngineError
 from omnirt.models.common.token2wav.voices import VoiceFeatures
@@ -13,7 +14,7 @@ from omnirt.models.cosyvoice3.payloads import TokenChunk
 from omnirt.models.cosyvoice3.vocoder.flow import MAX_FRAMES, Flow
 from omnirt.models.cosyvoice3.vocoder.hift import HiFT, HiFTCache
 from omnirt.protocol.stage import AudioChunk, SamplingParams
-from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 BATCH_SIZE = 8
 

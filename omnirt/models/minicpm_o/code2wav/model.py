@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch.nn.functional as F
 
+from omnirt.core.request import StepOutput
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.models.common.token2wav.voices import VoiceCache, VoiceFeatures, VoiceRecording
 from omnirt.models.minicpm_o.code2wav.config import LOOK_AHEAD, MIN_NEW_CODES, SAMPLE_RATE, WINDOW
@@ -13,7 +14,7 @@ from omnirt.models.minicpm_o.code2wav.hift import HiFT, HiFTInput, HiFTOverlap
 from omnirt.models.minicpm_o.code2wav.voices import VoicePromptCache
 from omnirt.models.minicpm_o.payloads import CodeWindow
 from omnirt.protocol.stage import AudioChunk, Payload, SamplingParams, from_payload
-from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StageInput, StepwiseModel
 from omnirt.runner.sampler import resolve_seed
 
 BATCH_SIZE = 8

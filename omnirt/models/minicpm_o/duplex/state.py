@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import DuplexLimits, ThinkerTokens
 from omnirt.models.minicpm_o.thinker.processor import concat_inputs, is_image
@@ -23,7 +24,6 @@ from omnirt.protocol.stage import (
     from_payload,
     to_payload,
 )
-from omnirt.runner.interfaces import StepOutput
 from omnirt.text.detokenizer import Detokenizer
 
 MAX_UNIT_TOKENS = 20  # that the thinker generates in one unit, the terminator included

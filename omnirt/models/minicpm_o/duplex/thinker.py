@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
 from omnirt.models.causal_lm.model import GenerationState
 from omnirt.models.minicpm_o.config import Token, read_bad_tokens
@@ -19,7 +20,7 @@ from omnirt.models.minicpm_o.thinker.processor import link_audio_segments
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.pipelines.base import StageSetup
 from omnirt.protocol.stage import MultiModalItem, SamplingParams
-from omnirt.runner.interfaces import AsyncStepOutput, StageInput, StepOutput
+from omnirt.runner.interfaces import AsyncStepOutput, StageInput
 from omnirt.runner.sampler import (
     LogitsProcessor,
     PenalizeToken,

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
 from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import TtsConfig
 from omnirt.models.minicpm_o.payloads import TalkerCondition, TalkerTurnEnd
 from omnirt.protocol.stage import Frames, MultiModalItem, SamplingParams, StageMetadata, TokenInputs, to_payload
-from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput, StepOutput
+from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput
 from omnirt.runner.sampler import (
     LogitsProcessor,
     SamplerOutput,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.models.causal_lm.model import CausalLM, GenerationState
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import ThinkerInput, ThinkerTokens
@@ -27,7 +28,7 @@ from omnirt.protocol.stage import (
     from_payload,
     to_payload,
 )
-from omnirt.runner.interfaces import AsyncStepOutput, StageInput, StepOutput
+from omnirt.runner.interfaces import AsyncStepOutput, StageInput
 from omnirt.runner.sampler import SamplerState
 from omnirt.text.detokenizer import Detokenizer
 

@@ -7,11 +7,12 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.code2wav.network import Code2WavConfig, Code2WavNetwork
 from omnirt.protocol.stage import AudioChunk, SamplingParams
-from omnirt.runner.interfaces import StageInput, StepOutput, StepwiseModel
+from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 SAMPLE_RATE = 24000
 CHUNK_FRAMES = (4, 8, 16, 25)  # Chunks are padded to these. They are few, since a device plans each shape anew.

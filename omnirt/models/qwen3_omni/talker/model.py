@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape, Linear
 from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.mrope import MRopePositions, batch_positions
 from omnirt.models.qwen3_omni.talker.code_predictor import CodePredictor
 from omnirt.protocol.stage import EndReason, Frames, MultiModalItem, OutputItem, SamplingParams, TokenInputs
-from omnirt.runner.interfaces import AutoregressiveModel, Backbone, ForwardBatch, StageInput, StepOutput
+from omnirt.runner.interfaces import AutoregressiveModel, Backbone, ForwardBatch, StageInput
 from omnirt.runner.sampler import SamplerState, sample_tokens
 
 # Speech takes about four frames a text token. It is cut off after 4 s plus 1.2 s for each token.

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from omnirt.core.request import StepOutput
 from omnirt.kernels.operands import KvLayer, PagedBatch
 from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
@@ -19,7 +20,7 @@ from omnirt.models.causal_lm.model import CausalLM, GenerationState
 from omnirt.models.qwen3_omni.mrope import MRopePositions, batch_positions
 from omnirt.parallel.group import Group
 from omnirt.protocol.stage import HiddenStates, MultiModalItem, SamplingParams, StageMetadata, TokenInputs, to_payload
-from omnirt.runner.interfaces import ForwardBatch, StageInput, StepOutput
+from omnirt.runner.interfaces import ForwardBatch, StageInput
 
 HIDDEN_CACHE_TOKENS = 2**15  # 42 minutes of audio
 
