@@ -24,8 +24,8 @@ import uvloop
 
 from benchmarks.cascade import CASCADE, VOICES, asking, spoken_questions
 from benchmarks.servers import Server, serving
-from omnirt.cli.bench.outcome import PCM_BYTES_PER_SECOND, read_chat, refusal
 from omnirt.cli.bench.report import underruns
+from omnirt.cli.bench.responses import PCM_BYTES_PER_SECOND, describe_http_error, read_chat
 from omnirt.cli.bench.workloads import Workload
 
 FIRST_SOUND_S = 2.0
@@ -74,7 +74,7 @@ async def _unpaced(server: Server, bodies: Sequence[bytes]) -> tuple[float, floa
     began = time.perf_counter()
     replies = await asyncio.gather(*(server.endpoint.exchange(_ROUTE, body) for body in whole))
     seconds = time.perf_counter() - began
-    if failure := next(filter(None, (refusal(reply) or reply.failure for reply in replies)), None):
+    if failure := next(filter(None, (describe_http_error(reply) or reply.failure for reply in replies)), None):
         raise SystemExit(f"a request failed, so there is no figure: {failure}")
     sounds = [base64.b64decode(json.loads(reply.body)["choices"][0]["message"]["audio"]["data"]) for reply in replies]
     speech_s = sum(map(len, sounds)) / PCM_BYTES_PER_SECOND

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.libraries import ASR, LLM, REPLY_TOKENS, TTS, InTurn, load_voice, speak
 from benchmarks.servers import OMNIRT_SERVE, Server, serving
 from benchmarks.table import print_table
-from omnirt.cli.bench.report import Report
+from omnirt.cli.bench.report import BenchReport
 from omnirt.cli.bench.workloads import Workload
 
 VOICES = ("en_US-john-medium", "en_US-ljspeech-medium")
@@ -95,12 +95,12 @@ def session_server(warm_up: Sequence[bytes]) -> Iterator[Server]:
 
 
 def in_sessions(warm_up: Sequence[bytes], questions: Sequence[bytes], crowd: Sequence[bytes]) -> dict[str, float]:
-    def alone(server: Server, commits: bool) -> list[Report]:
+    def alone(server: Server, commits: bool) -> list[BenchReport]:
         """A session for each question, since the libraries are given no history either."""
         loads = [Workload("realtime", None, REPLY_TOKENS, VOICES[:1], [question], commits) for question in questions]
         return [server.load(load, requests=1, concurrency=1) for load in loads]
 
-    def first_sound(reports: Sequence[Report]) -> float:
+    def first_sound(reports: Sequence[BenchReport]) -> float:
         return median(report.first_audio_s.median for report in reports if report.first_audio_s)
 
     # Two servers, so that no question is found in the prefix cache.

@@ -34,7 +34,7 @@ from omnirt.models.minimax_h3.pipeline import H3Latents
 from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.models.minimax_h3.text_encoder import LAYERS
 from omnirt.models.minimax_h3.tiny import CLASSES, tiny_configs, write_minimax_h3
-from omnirt.parallel.group import join
+from omnirt.parallel.group import init_distributed
 from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
@@ -140,7 +140,7 @@ def run_rank(rank: int, cores: list[int], folder: Path, inputs: H3Inputs, option
     os.sched_setaffinity(0, {cores[rank]})
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    dtype, new_group = getattr(torch, options.dtype), join(str(folder / "store"), rank, 2, CpuPlatform())
+    dtype, new_group = getattr(torch, options.dtype), init_distributed(str(folder / "store"), rank, 2, CpuPlatform())
     meshes = {name: make_mesh(parallel_config, [0, 1], new_group) for name, parallel_config in PARALLEL_CONFIGS.items()}
     parallel = {name: Omnirt(folder, dtype, PARALLEL_CONFIGS[name], mesh) for name, mesh in meshes.items()}
     single = {} if rank else {DIFFUSERS: Diffusers(folder, dtype), ONE: Omnirt(folder, dtype, ParallelConfig(), Mesh())}

@@ -32,14 +32,15 @@ from torch import Tensor
 
 from benchmarks.libraries import LLM
 from benchmarks.servers import OMNIRT_SERVE, serving
-from omnirt.cli.bench.outcome import read_chat
-from omnirt.cli.bench.wire import Endpoint, Reply
+from omnirt.cli.bench.http_client import Endpoint, HttpResponse
+from omnirt.cli.bench.responses import read_chat
 from omnirt.cli.bench.workloads import Workload
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import KvShape
 from omnirt.models.causal_lm.model import CausalLM
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, StageRequest, TokenInputs
 from omnirt.protocol.worker import AddRequest, Host, StepReport, WorkerEvent
 from omnirt.text.grammar.matcher import GrammarCompiler
 from omnirt.worker import sockets
@@ -124,7 +125,7 @@ def step_ms(tokenizer: Tokenizer, text: list[int], streams: int, cold: bool) -> 
 
 def steps(repeats: int = 5) -> dict[str, float]:
     tokenizer = Tokenizer.from_pretrained(LLM)
-    pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parent.parent / "docs").rglob("*.md"))
     text = tokenizer.encode("".join(page.read_text() for page in pages)).ids
     gc.freeze()  # as a worker does once it has loaded
     rows = {}
@@ -135,8 +136,8 @@ def steps(repeats: int = 5) -> dict[str, float]:
     return rows
 
 
-async def _send(endpoint: Endpoint, route: str, bodies: Iterator[bytes], streams: int) -> list[Reply]:
-    async def caller() -> list[Reply]:
+async def _send(endpoint: Endpoint, route: str, bodies: Iterator[bytes], streams: int) -> list[HttpResponse]:
+    async def caller() -> list[HttpResponse]:
         return [await endpoint.exchange(route, body) for body in bodies]
 
     return list(itertools.chain(*await asyncio.gather(*(caller() for _ in range(streams)))))

@@ -23,9 +23,8 @@ from benchmarks.servers import OMNIRT_SERVE, Server, serving
 from benchmarks.soak.cases import Case, chat, speech, transcription
 from benchmarks.soak.client import Manner, post
 from benchmarks.table import print_table
-from omnirt.cli.bench.outcome import PCM_BYTES_PER_SECOND
-from omnirt.cli.bench.recordings import to_pcm
-from omnirt.cli.bench.turn import CallError, Turn
+from omnirt.cli.bench.realtime import RealtimeClientError, TurnTimer, to_pcm
+from omnirt.cli.bench.responses import PCM_BYTES_PER_SECOND
 from omnirt.media.encode import encode_audio
 
 PARAGRAPH = (
@@ -91,7 +90,7 @@ async def beside(server: Server, running: Sequence[Load]) -> AsyncIterator[Count
 
 async def call(server: Server, question: bytes) -> tuple[float, int]:
     """Seconds from the question's last sample to the first sound of the answer, and the answer's underruns."""
-    turn, settings = Turn(), {"type": "realtime", "max_output_tokens": REPLY_TOKENS, "ignore_eos": True, "seed": 1}
+    turn, settings = TurnTimer(), {"type": "realtime", "max_output_tokens": REPLY_TOKENS, "ignore_eos": True, "seed": 1}
     async with server.endpoint.realtime(server.model) as socket, asyncio.timeout(_TURN_S):
         await socket.send(json.dumps({"type": "session.update", "session": settings}))
         clock, sound, first_at = time.perf_counter(), io.BytesIO(question), None
@@ -107,7 +106,7 @@ async def call(server: Server, question: bytes) -> tuple[float, int]:
             frame = base64.b64encode(sound.read(len(_FRAME)).ljust(len(_FRAME), b"\0")).decode()
             await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": frame}))
     if turn.outcome.failure or first_at is None:
-        raise CallError(turn.outcome.failure)
+        raise RealtimeClientError(turn.outcome.failure)
     underruns, underrun_at = 0, turn.outcome.audio[0][0]
     for arrival, seconds in turn.outcome.audio:
         underruns, underrun_at = underruns + (arrival > underrun_at), max(arrival, underrun_at) + seconds
@@ -123,7 +122,7 @@ async def delays(server: Server, running: Sequence[Load], questions: Sequence[by
     figures, turns = dict[str, float](), []
     async with beside(server, running) as statuses:
         for question in questions:
-            with suppress(CallError, TimeoutError):
+            with suppress(RealtimeClientError, TimeoutError):
                 turns.append(await call(server, to_pcm(question)))
         if turns:
             figures["Call: first sound, median, s"] = median(delay for delay, _ in turns)

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from omnirt.cli.bench.load import choose_model, measure
-from omnirt.cli.bench.report import Report
-from omnirt.cli.bench.wire import Endpoint
+from omnirt.cli.bench.http_client import Endpoint
+from omnirt.cli.bench.report import BenchReport
+from omnirt.cli.bench.runner import choose_model, measure
 from omnirt.cli.bench.workloads import Workload
 
 OMNIRT_SERVE = [sys.executable, "-m", "omnirt", "serve"]
@@ -40,7 +40,7 @@ class Server:
     model: str
     ready_s: float
 
-    def load(self, workload: Workload, *, requests: int, concurrency: int, seed: int | None = None) -> Report:
+    def load(self, workload: Workload, *, requests: int, concurrency: int, seed: int | None = None) -> BenchReport:
         report = measure(self.endpoint, self.model, workload, requests=requests, concurrency=concurrency, seed=seed)
         if report.failures:
             raise SystemExit(f"requests failed, so there is no figure:\n{report}")

@@ -14,7 +14,7 @@ from benchmarks.bandwidth import read_rate
 from benchmarks.checkpoints import large, small, weight_bytes
 from benchmarks.peers import LLAMA_CPP, OURS, VLLM, Launch, LlamaCpp, Vllm
 from benchmarks.servers import Server, serving
-from omnirt.cli.bench.report import Report
+from omnirt.cli.bench.report import BenchReport
 from omnirt.cli.bench.workloads import Workload
 
 _TEMPLATE_ROOM = 64  # tokens
@@ -102,7 +102,7 @@ def measure(load: Load, sides: Sides, rounds: int) -> dict[str, Any]:
     return {"streams": load.streams, "requests": load.requests, "arguments": flags, "rounds": taken, **limit}
 
 
-def require_equal_work(reports: dict[str, Report], output_tokens: int) -> None:
+def require_equal_work(reports: dict[str, BenchReport], output_tokens: int) -> None:
     """By each server's own count, so a different template, tokenizer or early end shows."""
     prompt_tokens = reports[OURS].prompt_tokens
     for side, report in reports.items():
@@ -113,7 +113,7 @@ def require_equal_work(reports: dict[str, Report], output_tokens: int) -> None:
             )
 
 
-def _figures(report: Report) -> dict[str, float]:
+def _figures(report: BenchReport) -> dict[str, float]:
     if report.first_token_s is None:
         raise SystemExit("a server streamed no text, so its first token cannot be timed")
     return {

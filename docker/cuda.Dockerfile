@@ -1,7 +1,7 @@
 # docker build -f docker/cuda.Dockerfile -t omnirt-cuda .
 # docker run --gpus all -p 8000:8000 -e OMNIRT_API_KEY -v omnirt-cache:/root/.cache -v omnirt-data:/root/.local/share omnirt-cuda
 #
-# The server listens on every address, so give it a key; docs/access.md says how to keep one without a key to this machine.
+# The server listens on every address, so give it a key; docs/reference/access.md says how to keep one without a key to this machine.
 #
 # torch's wheels bring CUDA's libraries, and the container runtime brings the driver. The image is not the slim one
 # because Triton compiles its launchers at run time, with gcc and Python's headers.

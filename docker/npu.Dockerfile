@@ -1,5 +1,5 @@
 # docker build -f docker/npu.Dockerfile -t omnirt-npu .
-# docs/devices.md has the devices and driver folders that `docker run` must pass in.
+# docs/reference/devices.md has the devices and driver folders that `docker run` must pass in.
 #
 # For an Atlas A3, give --build-arg CHIP=a3. On x86-64, torch_npu wants torch's CPU build, so name the index that has it:
 # --build-arg PIP_EXTRA_INDEX_URL=...

@@ -1,4 +1,4 @@
-"""The public names for the author of a platform. docs/platforms.md is the guide."""
+"""The public names for the author of a platform. docs/reference/platforms.md is the guide."""
 
 from omnirt.device.collectives import TorchCollectives
 from omnirt.device.platform import Confinement, KvShape, Platform, VaeTile

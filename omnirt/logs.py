@@ -97,3 +97,8 @@ def _capture_output(handler: logging.Handler) -> None:
     sys.stderr = _LoggingStream("stderr", sys.stderr, handler)
     sys.excepthook = lambda _, error, __: logger.critical("the process failed", exc_info=error)
     threading.excepthook = lambda args: logger.error("a thread failed", exc_info=args.exc_value)
+
+
+def format_bytes(count: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

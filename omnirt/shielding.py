@@ -24,6 +24,6 @@ async def run_shielded(work: Awaitable[T]) -> T:
     return future.result()
 
 
-async def in_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def to_thread_shielded(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `call` in a thread, shielded, so that a cancelled caller cannot remove files that the thread still uses."""
     return await run_shielded(asyncio.to_thread(call, *args, **kwargs))

@@ -98,17 +98,17 @@ def tiny_h3(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dits(tmp_path_factory):
-    from tests.support.diffusion.dits import CLASSES, write_dit
+    from tests.support.diffusion.dits import DIT_CONFIGS, write_dit
 
-    return {name: write_dit(name, tmp_path_factory.mktemp(name)) for name in CLASSES}
+    return {name: write_dit(name, tmp_path_factory.mktemp(name)) for name in DIT_CONFIGS}
 
 
 @pytest.fixture(scope="session")
 def tiny_pipeline(tmp_path_factory):
     """Gives the folder of a tiny Qwen-Image, Flux or Wan, by name."""
-    from tests.support.diffusion.adapter import writing_once
+    from tests.support.diffusion.adapter import checkpoint_factory
 
-    return writing_once(tmp_path_factory)
+    return checkpoint_factory(tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pytest
 from benchmarks.record import Record, hardware
 from benchmarks.targets import judge
 from benchmarks.text import require_equal_work
-from omnirt.cli.bench.outcome import Outcome
-from omnirt.cli.bench.report import summarise
+from omnirt.cli.bench.report import summarize
+from omnirt.cli.bench.responses import RequestResult
 
 
 def text_row(sides):
@@ -47,8 +47,8 @@ def test_an_unfinished_search_for_callers_counts_against_omnirt():
 
 @pytest.mark.parametrize(("read", "written"), [(149, 128), (150, 127)])
 def test_sides_that_did_different_work_are_not_compared(read, written):
-    ours = summarise([Outcome(prompt_tokens=150, output_tokens=128)], 1)
-    theirs = summarise([Outcome(prompt_tokens=read, output_tokens=written)], 1)
+    ours = summarize([RequestResult(prompt_tokens=150, output_tokens=128)], 1)
+    theirs = summarize([RequestResult(prompt_tokens=read, output_tokens=written)], 1)
     with pytest.raises(SystemExit, match=f"vLLM read {read} tokens and wrote {written}"):
         require_equal_work({"omnirt": ours, "vLLM": theirs}, 128)
 

@@ -19,7 +19,7 @@ from benchmarks.soak.ledger import UNCOUNTED, Check, Ledger
 from benchmarks.soak.probe import Probe
 from benchmarks.soak.requests import Requests
 from benchmarks.soak.session import TURN, hold_session
-from omnirt.cli.bench.wire import Endpoint
+from omnirt.cli.bench.http_client import Endpoint
 from omnirt.worker.loop import IDLE_S
 
 KV_TOKENS = 2048

@@ -14,7 +14,7 @@ from websockets.exceptions import WebSocketException
 from benchmarks.soak.cases import Subject
 from benchmarks.soak.ledger import UNCOUNTED, Check, Ending, Ledger
 from benchmarks.soak.replies import Expected, Output
-from omnirt.cli.bench.wire import Endpoint
+from omnirt.cli.bench.http_client import Endpoint
 
 TURN = "realtime turn"
 _HEARD = "conversation.item.input_audio_transcription"

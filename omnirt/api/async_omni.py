@@ -21,7 +21,7 @@ from omnirt.engine.outputs import (
     to_speech,
     to_transcript,
 )
-from omnirt.engine.planning.deployment import resolve_deployment, sources_required
+from omnirt.engine.planning.deployment import require_sources, resolve_deployment
 from omnirt.engine.requests.chat_utils import Conversation
 from omnirt.engine.requests.sampling import Sampling
 from omnirt.engine.requests.validation import validate
@@ -30,7 +30,7 @@ from omnirt.media.fetch import UrlPolicy
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.diffusion import Attachment
 from omnirt.protocol.inputs import ChatOptions, InlineVoice, ReasoningEffort, SpeechOptions, TranscriptionParams
-from omnirt.protocol.stage import AudioChunk, TextDelta
+from omnirt.protocol.outputs import AudioChunk, TextDelta
 from omnirt.services.diffusion import ImageGenerationRequest, VideoGenerationRequest
 from omnirt.services.runtime import Runtime
 
@@ -69,7 +69,7 @@ class AsyncOmni:
         self._deployment, sources = resolve_deployment(
             name, config, self._platform.name, overrides, llm_engine=llm_engine
         )
-        self._sources = sources_required(self._deployment, sources)
+        self._sources = require_sources(self._deployment, sources)
         self._policy = UrlPolicy(allow_private_media_urls, Path(root) if root else None)
         self._data_dir = None if data_dir is None else Path(data_dir).absolute()
         self._running: Runtime | None = None
@@ -198,7 +198,7 @@ class AsyncOmni:
         efforts = get_args(ReasoningEffort)
         if options.reasoning_effort not in (None, *efforts):
             raise InvalidRequestError(f"it must be one of {', '.join(efforts)}", "reasoning_effort")
-        options = replace(options, sampling=validate(Sampling, sampling or {}).given())
+        options = replace(options, sampling=validate(Sampling, sampling or {}).explicit_values())
         return self._runtime.engine.chat(validate(Conversation, {"messages": messages}).messages, options)
 
 

@@ -13,7 +13,7 @@ from omnirt.errors import ConfigError
 
 if TYPE_CHECKING:
     from omnirt.config.schema import Deployment
-    from omnirt.pipelines.registry import Sources
+    from omnirt.pipelines.builder import ModelSources
 
 
 def _flag(text: str, *names: str, panel: str = "Deployment") -> Any:
@@ -77,7 +77,7 @@ class DeploymentFlags:
         bool, _flag("Ignored: a checkpoint's Python is never run.", "--trust-remote-code", panel=_COMPAT)
     ] = False
 
-    def resolve(self, device: str) -> "tuple[Deployment, Sources | None]":
+    def resolve(self, device: str) -> "tuple[Deployment, ModelSources | None]":
         """Combine the flags with the deploy file, and find the models that they name."""
         from omnirt.engine.planning.deployment import resolve_deployment
 

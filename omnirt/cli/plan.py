@@ -9,7 +9,7 @@ import typer
 from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
 from omnirt.compat import vllm_omni
 from omnirt.errors import ConfigError
-from omnirt.units import size
+from omnirt.logs import format_bytes
 
 if TYPE_CHECKING:
     from omnirt.engine.planning.memory import MemoryPlan, StagePlan
@@ -27,9 +27,9 @@ def plan(
     """Print the deployment that `serve` would load, and its memory plan. Loads no weights and needs no device."""
     import yaml
 
-    from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
+    from omnirt.engine.planning.devices import DryRunAccelerator, DryRunPlatform
     from omnirt.engine.planning.memory import make_plan
-    from omnirt.pipelines.registry import open_pipeline
+    from omnirt.pipelines.builder import build_pipeline
     from omnirt.platforms.discovery import load_platform, platform_names
 
     try:
@@ -43,7 +43,7 @@ def plan(
     if device_memory:
         accelerator = platform is None or platform.dedicated_memory
         platform = (DryRunAccelerator if accelerator else DryRunPlatform)(device_memory * 2**30)
-    memory = make_plan(open_pipeline(sources), deployment, platform) if sources else None
+    memory = make_plan(build_pipeline(sources), deployment, platform) if sources else None
     resolved = deployment.resolved(len(memory.stages) if memory else None)
     refused = [str(key) for key in deployment.find_ignored_keys() if key.kind == "unsupported"]
     if as_json:
@@ -55,14 +55,14 @@ def plan(
     print(yaml.safe_dump(resolved, sort_keys=False), end="")
     comments = [f"ignored: {line}" for line in deployment.ignored_keys]
     if memory:
-        comments += describe(memory)
+        comments += describe_plan(memory)
     else:
         comments += ["this file names no model, so `serve` needs one", *(f"`serve` refuses {line}" for line in refused)]
     for line in comments:
         print(f"# {line}")
 
 
-def describe(memory: "MemoryPlan") -> list[str]:
+def describe_plan(memory: "MemoryPlan") -> list[str]:
     """Summarize a plan in lines for a person to read."""
     placement = memory.placement
     lines = [f"ignored: {line}" for line in placement.ignored_keys]
@@ -80,17 +80,21 @@ def describe(memory: "MemoryPlan") -> list[str]:
         lines.append(f"realtime sessions: {memory.sessions.count} at once{context}; change this with --max-sessions")
     for budget in memory.budgets:
         title = f"memory plan for {budget.name}" if show_devices else "memory plan"
-        free = "the device is not here to check" if budget.free_bytes is None else f"{size(budget.free_bytes)} free"
-        lines.append(f"{title}: {size(budget.total_bytes)} needed, {free}")
+        free = (
+            "the device is not here to check"
+            if budget.free_bytes is None
+            else f"{format_bytes(budget.free_bytes)} free"
+        )
+        lines.append(f"{title}: {format_bytes(budget.total_bytes)} needed, {free}")
     return lines
 
 
 def _describe_stage(stage: "StagePlan") -> str:
     engine = "" if stage.engine == "omnirt" else f" on {stage.engine}"
     weights = "int8 weights" if stage.int8 else "weights"
-    parts = [f"{weights} {size(stage.weight_bytes)}", f"working memory {size(stage.working_bytes)}"]
+    parts = [f"{weights} {format_bytes(stage.weight_bytes)}", f"working memory {format_bytes(stage.working_bytes)}"]
     if stage.kv_bytes:
-        parts += [f"KV cache {size(stage.kv_bytes)}", f"context {stage.scheduler_config.max_model_len} tokens"]
+        parts += [f"KV cache {format_bytes(stage.kv_bytes)}", f"context {stage.scheduler_config.max_model_len} tokens"]
     requests = stage.scheduler_config.max_num_seqs
     parts.append("1 request at a time" if requests == 1 else f"{requests} requests at once")
     if not stage.on_device:

@@ -12,7 +12,7 @@ from typer import BadParameter, Exit, Option
 
 from omnirt import logs
 from omnirt.cli.flags import DeploymentFlags, with_deployment_flags
-from omnirt.cli.plan import describe
+from omnirt.cli.plan import describe_plan
 from omnirt.config.schema import INIT_TIMEOUT_S
 from omnirt.errors import ConfigError, OmnirtError
 from omnirt.importing import gc_paused
@@ -69,19 +69,19 @@ def serve(
     os.environ[logs.FORMAT_VARIABLE] = log_format
     logs.configure("")
     logger.info("Starting omnirt")
-    from omnirt.engine.workers.prespawn import adopt_or_dismiss, prespawn_worker
+    from omnirt.engine.workers.process import prespawn_worker, reconcile_prespawned
 
     with _log_failure(log_format), prespawn_worker() as prespawned, ExitStack() as stack:
         # The heavy imports come after the worker has been spawned, so that both processes import torch at once.
         with gc_paused():
-            from omnirt.engine.planning.deployment import sources_required
+            from omnirt.engine.planning.deployment import require_sources
             from omnirt.platforms.discovery import load_platform
 
             platform = load_platform(flags.device)
             deployment, sources = flags.resolve(platform.name)
             for line in deployment.ignored_keys:
                 logger.warning("Ignored: %s", line)
-            adopt_or_dismiss(prespawned, deployment, platform)
+            reconcile_prespawned(prespawned, deployment, platform)
 
             import uvloop
 
@@ -93,7 +93,7 @@ def serve(
             stack.enter_context(exporting_spans(otlp_traces_endpoint))
             server_socket = stack.enter_context(run.bind(host, port))
             runtime = Runtime(
-                sources_required(deployment, sources),
+                require_sources(deployment, sources),
                 deployment,
                 platform,
                 policy=UrlPolicy(allow_private_media_urls, allowed_local_media_path),
@@ -102,7 +102,7 @@ def serve(
                 init_timeout_s=init_timeout,
                 prespawned=prespawned,
             )
-        for line in describe(runtime.engine.memory_plan):
+        for line in describe_plan(runtime.engine.memory_plan):
             logger.info(line.capitalize()[0] + line[1:])
         url_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         if ":" in url_host:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from omnirt.errors import ConfigError
-from omnirt.pipelines.families import all_families
+from omnirt.pipelines.registry import all_families
 
 _WRITERS = {name: writer for family in all_families() for name, writer in family.tiny.items()}
 

@@ -127,7 +127,7 @@ class SamplingDefaults(_Section):
     ignore_eos: bool | None = None
     min_tokens: Count | None = None
 
-    def given(self) -> dict[str, Any]:
+    def explicit_values(self) -> dict[str, Any]:
         """Return the sampling parameters that are set, without unknown keys."""
         return self.model_dump(include=set(type(self).model_fields), exclude_none=True)
 

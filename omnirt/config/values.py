@@ -55,3 +55,17 @@ DType = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValid
 Devices = Annotated[str, BeforeValidator(_parse_devices)]
 OneOrMore = Annotated[list[_Item], BeforeValidator(_to_list)]
 Table = Annotated[dict[str, _Item], BeforeValidator(_drop_nulls)]
+
+
+MAX_DEPTH = 100
+
+
+def is_too_deep(data: object) -> bool:
+    """Whether `data` nests beyond the limit. pydantic, `json` and `deepcopy` each fail at some greater depth."""
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
+            return False
+    return any(isinstance(item, dict | list) for item in level)

@@ -13,7 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
-from omnirt.config.nesting import DEEPEST, too_deep
+from omnirt.config.values import MAX_DEPTH, is_too_deep
 from omnirt.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
@@ -88,8 +88,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def to_json_data(data: object) -> Any:
     """Copy `data` into JSON types, so that it can be validated, sent and printed. Raises `ValueError` otherwise."""
     copy = json.loads(json.dumps(data, default=str))
-    if too_deep(copy):
-        raise ValueError(f"it nests more than {DEEPEST} deep")
+    if is_too_deep(copy):
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
     if surrogate := re.search("[\ud800-\udfff]", json.dumps(copy, ensure_ascii=False)):
         raise ValueError(f"{surrogate[0]!a} is half of a character")
     return copy

@@ -13,18 +13,10 @@ from msgspec import Struct
 
 from omnirt.core.deadline import SchedulingState
 from omnirt.core.token_history import TokenHistory
-from omnirt.protocol.payload import Tensor
-from omnirt.protocol.stage import (
-    EndReason,
-    Finish,
-    MultiModalItem,
-    OutputItem,
-    Payload,
-    SamplingParams,
-    TokenInputs,
-    Update,
-    Usage,
-)
+from omnirt.protocol.outputs import EndReason, Finish, OutputItem, Usage
+from omnirt.protocol.payload import Payload, Tensor
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs, Update
 
 
 @dataclass(eq=False, slots=True)

@@ -60,7 +60,7 @@ class LayerStack(Protocol):
 class Platform(ABC):
     """A kind of device. If it cannot run, its constructor raises `ConfigError` with the cause and a hint.
 
-    The members that docs/platforms.md lists are public. These serve omnirt's own platforms, and may change:
+    The members that docs/reference/platforms.md lists are public. These serve omnirt's own platforms, and may change:
     `cached_share`, `convolving_dtype`, `fuse_layers`, `host_threads`, `int8_linear`, `max_sessions`.
     """
 

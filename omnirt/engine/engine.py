@@ -13,7 +13,7 @@ from omnirt.engine.model_info import describe_model
 from omnirt.engine.observability.metrics import Metrics
 from omnirt.engine.outputs import Events
 from omnirt.engine.planning.memory import make_plan
-from omnirt.engine.planning.sessions import slots
+from omnirt.engine.planning.sessions import stage_slots
 from omnirt.engine.requests.admission import (
     AdmissionController,
     AdmissionRequest,
@@ -25,25 +25,26 @@ from omnirt.engine.requests.chat_utils import MediaLoader, MessageParam, file_si
 from omnirt.engine.requests.input_processor import InputProcessor, VoiceResolver
 from omnirt.engine.requests.stream import RequestManager, RequestStream
 from omnirt.engine.requests.stream_admission import StreamAdmission
-from omnirt.engine.workers.executor import Executor
-from omnirt.engine.workers.launch import process_specs
+from omnirt.engine.workers.executor import Executor, make_process_specs
 from omnirt.engine.workers.pool import WorkerPool
-from omnirt.engine.workers.process import Processes
-from omnirt.media.protocol import Probed, ProbeJob
-from omnirt.pipelines.base import DuplexProcessor, Pipeline
-from omnirt.pipelines.registry import Sources
+from omnirt.engine.workers.process import WorkerProcesses
+from omnirt.media.protocol import MediaInfo, ProbeFile
+from omnirt.pipelines.base import Pipeline
+from omnirt.pipelines.builder import ModelSources
 from omnirt.protocol.diffusion import Medium
 from omnirt.protocol.inputs import (
     AudioInput,
     ChatInput,
     ChatOptions,
+    DuplexProcessor,
     ImageInput,
     InlineVoice,
     ReferenceAudio,
     SpeechOptions,
     TranscriptionParams,
 )
-from omnirt.protocol.stage import Payload, StageRequest
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.stage import StageRequest
 from omnirt.worker.sockets import new_secret
 
 logger = logging.getLogger(__name__)
@@ -59,14 +60,14 @@ class Engine:
     def __init__(
         self,
         pipeline: Pipeline,
-        sources: Sources,
+        sources: ModelSources,
         deployment: Deployment,
         platform: Platform,
         media: MediaLoader,
         voices: VoiceResolver,
         name: str | None,
         init_timeout_s: float,
-        prespawned: Processes | None,
+        prespawned: WorkerProcesses | None,
     ) -> None:
         """Plan memory and placement. The engine starts and closes `media`."""
         self._pipeline, self._media, self._voices = pipeline, media, voices
@@ -85,14 +86,15 @@ class Engine:
 
         secret = new_secret() if self._executor.ip else None
         processes = [
-            process_specs(worker, plan, deployment, sources, platform.name, secret) for worker in plan.placement.workers
+            make_process_specs(worker, plan, deployment, sources, platform.name, secret)
+            for worker in plan.placement.workers
         ]
         streams = StreamAdmission()
         self._workers = WorkerPool(
             plan, self._executor, processes, init_timeout_s, self.metrics, _core_stages(pipeline), streams.record_cost
         )
         tasks = dict[str, int](pipeline.tasks.items())
-        task_slots = {task: slots(deployment, stage) for task, stage in tasks.items()}
+        task_slots = {task: stage_slots(deployment, stage) for task, stage in tasks.items()}
         self._admission = AdmissionController(
             self.limits, self.info.max_sessions, task_slots, streams, self._workers, self.metrics
         )
@@ -256,7 +258,7 @@ class Engine:
     async def load_image(self, url: str, detail: str | None) -> ImageInput:
         return await self._media.load_image(url, detail)
 
-    async def probe_media(self, job: ProbeJob) -> Probed:
+    async def probe_media(self, job: ProbeFile) -> MediaInfo:
         return await self._media.decoder.probe(job)
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -271,7 +273,7 @@ def _core_stages(pipeline: Pipeline) -> list[int]:
 
 
 def _open_executor(
-    deployment: Deployment, platform: Platform, timeout_s: float, prespawned: Processes | None
+    deployment: Deployment, platform: Platform, timeout_s: float, prespawned: WorkerProcesses | None
 ) -> Executor:
     if deployment.executor == "local":
         return Executor(platform, prespawned)

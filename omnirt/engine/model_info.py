@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from omnirt.engine.planning.memory import MemoryPlan
-from omnirt.engine.planning.sessions import LEAST_SHARE
+from omnirt.engine.planning.sessions import MIN_SESSION_TOKENS
 from omnirt.pipelines.base import Pipeline
 from omnirt.protocol.inputs import Modality, Task
 
@@ -41,7 +41,7 @@ class ModelInfo:
 
 
 def describe_model(name: str, pipeline: Pipeline, plan: MemoryPlan) -> ModelInfo:
-    prompt_tasks = ("chat", "speech") if pipeline.speaker_reads_prompt else ("chat",)
+    prompt_tasks = ("chat", "speech") if pipeline.talker_reads_prompt else ("chat",)
     prompt_stages = [plan.stages[stage] for task, stage in pipeline.tasks.items() if task in prompt_tasks]
     prompt_stages = [stage for stage in prompt_stages if stage.scheduler_config.max_model_len]
     kv_tokens = min((stage.kv_tokens for stage in prompt_stages), default=0)
@@ -51,16 +51,16 @@ def describe_model(name: str, pipeline: Pipeline, plan: MemoryPlan) -> ModelInfo
         stages=tuple(StageInfo(stage.name, stage.model, stage.scheduler_config.max_model_len) for stage in plan.stages),
         tasks=pipeline.tasks,
         inputs=pipeline.inputs,
-        input_rate=pipeline.input_rate,
+        input_rate=pipeline.input_sample_rate,
         end_to_end=pipeline.end_to_end,
         natively_duplex=pipeline.natively_duplex,
         can_reason=any(spec.can_reason() for spec in pipeline.stages),
         speaks_in_tokens=speech_stage is not None and pipeline.stages[speech_stage].kv_shape is not None,
-        clones_voices=bool(pipeline.reference_rate),
+        clones_voices=bool(pipeline.reference_sample_rate),
         needs_transcript=pipeline.needs_transcript,
         takes_instructions=pipeline.takes_instructions,
-        normalizes=pipeline.normalizes,
+        normalizes=pipeline.normalizes_text,
         max_sessions=plan.sessions.count,
         session_context=min((stage.scheduler_config.max_model_len for stage in prompt_stages), default=0),
-        session_kv_tokens=max(LEAST_SHARE, kv_tokens // plan.sessions.count),
+        session_kv_tokens=max(MIN_SESSION_TOKENS, kv_tokens // plan.sessions.count),
     )

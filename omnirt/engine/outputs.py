@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from omnirt.protocol.stage import (
+from omnirt.protocol.outputs import (
     AudioChunk,
     EndReason,
     Finish,

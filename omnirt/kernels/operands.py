@@ -13,7 +13,7 @@ from torch import Tensor
 _ALIGNMENT = 4  # int32 words. Triton compiles a kernel again for each pointer that is not aligned to 16 bytes.
 
 
-def packed(typecode: str, numbers: list[int]) -> "array[int]":
+def pack_array(typecode: str, numbers: list[int]) -> "array[int]":
     """Pack a list into an array. `struct` does it faster than `array` or NumPy, and many times faster than torch."""
     return array(typecode, struct.pack(f"{len(numbers)}{typecode}", *numbers))
 
@@ -71,7 +71,7 @@ class BatchLayout:
             padding = -len(part) % _ALIGNMENT
             head += part + [0] * padding
             sizes += len(part), padding
-        words = packed("i", head)
+        words = pack_array("i", head)
         for table in self.block_tables:
             words.extend(table)
             if len(table) < width:

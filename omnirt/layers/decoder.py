@@ -59,19 +59,19 @@ def kv_shape(config: Any, group: Group | None = None) -> KvShape:
     """Return the shape of the KV cache on one rank of `group`."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = config.num_key_value_heads
-    return KvShape(config.num_hidden_layers, (group or Group()).over(heads).share(heads, "KV heads"), head_dim)
+    return KvShape(config.num_hidden_layers, (group or Group()).for_heads(heads).divide(heads, "KV heads"), head_dim)
 
 
 def layer_parameters(config: Any, group: Group, with_experts: bool = True) -> int:
     """Count the parameters in one rank's shard of the layers' matrices."""
-    heads, shape = group.share(config.num_attention_heads, "heads"), kv_shape(config, group)
+    heads, shape = group.divide(config.num_attention_heads, "heads"), kv_shape(config, group)
     total = 2 * shape.layers * (heads + shape.kv_heads) * shape.head_dim
     for layer in range(shape.layers):
         if experts := expert_count(config, layer):
-            total += 3 * with_experts * experts * group.share(config.moe_intermediate_size, "channels of an expert")
-            total += 3 * group.share(shared_expert_size(config), "channels of the shared expert")
+            total += 3 * with_experts * experts * group.divide(config.moe_intermediate_size, "channels of an expert")
+            total += 3 * group.divide(shared_expert_size(config), "channels of the shared expert")
         else:
-            total += 3 * group.share(config.intermediate_size, "channels")
+            total += 3 * group.divide(config.intermediate_size, "channels")
     return int(total * config.hidden_size)
 
 
@@ -95,7 +95,7 @@ class Decoder:
         self.reductions = 2 * shape.layers  # all-reduces per forward pass
         self.width: int = config.hidden_size
         self.widest = self.width  # of an input; a subclass may take extra columns
-        self.heads = group.share(config.num_attention_heads, "heads")
+        self.heads = group.divide(config.num_attention_heads, "heads")
         self.embedding = torch.empty(0)
         if embeds and not group.rank:
             self.embedding = weights.tensor(f"{prefix}embed_tokens.weight", config.vocab_size, self.width)
@@ -114,7 +114,7 @@ class Decoder:
             self._stacks.append((slice(first, end), fused or UnfusedStack(layers, platform, group)))
             del layers
 
-    def whole(self) -> Backbone:
+    def as_backbone(self) -> Backbone:
         """Return the backbone that a model on rank 0 calls, which also drives the other ranks."""
         return self if self.group.size == 1 else DriverBackbone(self)
 

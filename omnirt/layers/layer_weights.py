@@ -24,7 +24,7 @@ def shared_expert_size(config: Any) -> int:
 def load_layer(config: Any, head_dim: int, weights: Weights, prefix: str, layer: int, group: Group) -> DecoderLayer:
     prefix, width = f"{prefix}layers.{layer}.", config.hidden_size
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    kv_group = group.over(kv_heads)
+    kv_group = group.for_heads(kv_heads)
 
     def shard(name: str, shape: tuple[int, ...], axis: int, owner: Group = group) -> Tensor:
         return owner.shard(weights.tensor(prefix + name, *shape), axis).contiguous()
@@ -60,8 +60,8 @@ def load_layer(config: Any, head_dim: int, weights: Weights, prefix: str, layer:
         gate = weights.tensor(f"{prefix}mlp.shared_expert_gate.weight", 1, width)
         shared = SharedExpert(mlp("mlp.shared_expert", channels), gate)
     return DecoderLayer(
-        heads=group.share(heads, "heads"),
-        kv_heads=kv_group.share(kv_heads, "KV heads"),
+        heads=group.divide(heads, "heads"),
+        kv_heads=kv_group.divide(kv_heads, "KV heads"),
         head_dim=head_dim,
         eps=config.rms_norm_eps,
         attention_norm=weights.tensor(f"{prefix}input_layernorm.weight", width),

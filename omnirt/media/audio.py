@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.container import Track, bounded_duration, open_track
-from omnirt.media.encode import Samples
-from omnirt.media.protocol import AudioJob, StereoJob
+from omnirt.media.protocol import DecodeAudio, DecodeStereo, Samples
 
 # Lossy codecs pad a clip to whole frames, which must not push one of exactly the limit over it.
 _PADDING_S = 0.15
@@ -66,7 +65,7 @@ def min_duration(data: bytes | Path, max_seconds: float) -> float:
         ) - _padding_allowance(track)
 
 
-def decode_audio(data: bytes | Path, command: AudioJob) -> Samples:
+def decode_audio(data: bytes | Path, command: DecodeAudio) -> Samples:
     """Decode to mono samples in [-1, 1] at the command's rate."""
     min_duration(data, command.max_seconds)
     samples, mixes = _decode_mono(data, command, repeat(np.False_))
@@ -79,7 +78,7 @@ def decode_audio(data: bytes | Path, command: AudioJob) -> Samples:
 
 
 def _decode_mono(
-    data: bytes | Path, command: AudioJob, flips: Iterator[NDArray[np.bool_] | np.bool_]
+    data: bytes | Path, command: DecodeAudio, flips: Iterator[NDArray[np.bool_] | np.bool_]
 ) -> tuple[Samples, list[_Downmix]]:
     pieces = [np.empty(0, np.float32)]
     mixes = []
@@ -149,7 +148,7 @@ class _AudioRun(NamedTuple):
     format: str
 
 
-def decode_stereo(data: bytes, command: StereoJob) -> Samples:
+def decode_stereo(data: bytes, command: DecodeStereo) -> Samples:
     """Decode a time range to [2, samples], with silence in the gaps of the track."""
     stereo, end = np.zeros((2, command.samples), np.float32), 0
     surround = False
@@ -173,7 +172,7 @@ def decode_stereo(data: bytes, command: StereoJob) -> Samples:
     return stereo[:, :end].clip(-1, 1)
 
 
-def _frames_with_runs(track: Track, command: StereoJob) -> Iterator[tuple[_AudioRun, av.AudioFrame]]:
+def _frames_with_runs(track: Track, command: DecodeStereo) -> Iterator[tuple[_AudioRun, av.AudioFrame]]:
     """Yield each frame up to the end of the range, with the run that it belongs to."""
     stop_s = command.start_s + command.samples / command.sample_rate + _FILTER_S
     run, position_s = None, 0.0

@@ -21,19 +21,19 @@ from omnirt.media.image import decode_image, decode_resized_image
 from omnirt.media.probe import probe
 from omnirt.media.protocol import (
     MESSAGE_LENGTHS,
-    AudioJob,
+    DecodeAudio,
+    DecodeClip,
     DecodeFailure,
     DecodeImage,
     DecoderCommand,
+    DecodeResizedImage,
     DecodeResult,
     DecoderReply,
+    DecodeStereo,
     FileCommand,
-    FootageJob,
     MeasureAudio,
     PartialResult,
-    ProbeJob,
-    StereoJob,
-    StillJob,
+    ProbeFile,
     pack_header,
 )
 from omnirt.media.video import decode_video
@@ -50,19 +50,19 @@ def _run(
                 data = Path(os.fsdecode(command.path)).read_bytes()
             except OSError as error:
                 return DecodeFailure(error.strerror or str(error), "io_error"), []
-        if isinstance(command, ProbeJob):
+        if isinstance(command, ProbeFile):
             return probe(data, command), []
-        if isinstance(command, StillJob):
+        if isinstance(command, DecodeResizedImage):
             pixels = decode_resized_image(data, command)
             return DecodeResult(pixels.shape), [pixels]
-        if isinstance(command, FootageJob):
+        if isinstance(command, DecodeClip):
             for frame in decode_clip(data, command):
                 _send(channel, PartialResult(), [frame])
             return DecodeResult((0,)), []
-        if isinstance(command, StereoJob):
+        if isinstance(command, DecodeStereo):
             samples = decode_stereo(data, command)
             return DecodeResult(samples.shape), [samples] if samples.size else []
-        if isinstance(command, AudioJob):
+        if isinstance(command, DecodeAudio):
             samples = decode_audio(_audio_source(command, data), command)
             return DecodeResult(samples.shape), [samples]
         if isinstance(command, MeasureAudio):
@@ -80,7 +80,7 @@ def _run(
         return DecodeFailure(f"the file{size} could not be decoded: {cause}", "invalid_media"), []
 
 
-def _audio_source(command: AudioJob | MeasureAudio, data: bytes) -> bytes | Path:
+def _audio_source(command: DecodeAudio | MeasureAudio, data: bytes) -> bytes | Path:
     return Path(os.fsdecode(command.path)) if command.path else data
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from omnirt.errors import InvalidRequestError
 from omnirt.media.image import SIDEWAYS
-from omnirt.media.protocol import FootageJob
+from omnirt.media.protocol import DecodeClip
 from omnirt.media.video import (
     ROUNDING_S,
     FrameConverter,
@@ -49,7 +49,7 @@ def sample_times(timeline: Timeline, start_s: float, fps: float) -> list[float]:
     return list(np.repeat(times, repeats.clip(0)))
 
 
-def decode_clip(data: bytes, command: FootageJob) -> Iterator[Pixels]:
+def decode_clip(data: bytes, command: DecodeClip) -> Iterator[Pixels]:
     """Yield each frame. Scaling costs several times as much as decoding, so it runs on a thread pool."""
     timeline = scan_video(data, command.max_seconds, command.max_pixels)
     times = sample_times(timeline, command.start_s, command.fps)[: command.frames]
@@ -79,7 +79,7 @@ class _PerThread(threading.local):
 
 
 class _Scaler:
-    def __init__(self, command: FootageJob, transpose: Image.Transpose | None) -> None:
+    def __init__(self, command: DecodeClip, transpose: Image.Transpose | None) -> None:
         self._command, self._transpose = command, transpose
         self._local = _PerThread()
         # An HDR converter's tables take seconds to build, so the threads share one.

@@ -17,27 +17,27 @@ from numpy.typing import NDArray
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.protocol import (
     MESSAGE_LENGTHS,
-    AudioJob,
+    DecodeAudio,
+    DecodeClip,
     DecodeFailure,
     DecodeImage,
     DecoderCommand,
+    DecodeResizedImage,
     DecodeResult,
     DecoderReply,
+    DecodeStereo,
     DecodeVideo,
     FileCommand,
-    FootageJob,
     MeasureAudio,
+    MediaInfo,
     PartialResult,
-    Probed,
-    ProbeJob,
-    StereoJob,
-    StillJob,
+    ProbeFile,
     pack_header,
 )
 from omnirt.media.video import VideoFrames
 from omnirt.shielding import run_shielded
 
-ReplyT = TypeVar("ReplyT", DecodeResult, Probed)
+ReplyT = TypeVar("ReplyT", DecodeResult, MediaInfo)
 
 _REPLIES: msgspec.msgpack.Decoder[DecoderReply | PartialResult] = msgspec.msgpack.Decoder(DecoderReply | PartialResult)
 _NO_DESTINATION = memoryview(b"")
@@ -139,10 +139,10 @@ class MediaDecoder:
 
     async def audio(self, data: bytes | Path, *, sample_rate: int, max_seconds: float) -> NDArray[np.float32]:
         """Decode to mono samples in [-1, 1] at `sample_rate`."""
-        _, body = await self._decode(DecodeResult, AudioJob(sample_rate, max_seconds, _path(data)), data)
+        _, body = await self._decode(DecodeResult, DecodeAudio(sample_rate, max_seconds, _path(data)), data)
         return body.view(np.float32)
 
-    async def least_seconds(self, data: bytes | Path, *, max_seconds: float) -> float:
+    async def min_duration(self, data: bytes | Path, *, max_seconds: float) -> float:
         """Return a lower bound on the audio's duration, at a small part of the cost of decoding it."""
         reply, _ = await self._decode(DecodeResult, MeasureAudio(max_seconds, _path(data)), data)
         return reply.duration
@@ -160,22 +160,22 @@ class MediaDecoder:
         reply, body = await self._decode(DecodeResult, command, data)
         return VideoFrames(list(body.reshape(reply.shape)), reply.times, reply.duration)
 
-    async def probe(self, command: ProbeJob) -> Probed:
-        reply, _ = await self._decode(Probed, command)
+    async def probe(self, command: ProbeFile) -> MediaInfo:
+        reply, _ = await self._decode(MediaInfo, command)
         return reply
 
-    async def still(self, command: StillJob) -> NDArray[np.uint8]:
+    async def resized_image(self, command: DecodeResizedImage) -> NDArray[np.uint8]:
         """Decode to upright sRGB pixels of exactly the command's size, [height, width, 3]."""
         reply, body = await self._decode(DecodeResult, command)
         return body.reshape(reply.shape)
 
-    async def footage(self, command: FootageJob) -> NDArray[np.uint8]:
+    async def clip(self, command: DecodeClip) -> NDArray[np.uint8]:
         """Decode to [frames, height, width, 3]. Each frame is received straight into that array."""
         frames = np.empty((command.frames, command.size[1], command.size[0], 3), np.uint8)
         await self._decode(DecodeResult, command, destination=frames.reshape(-1).data)
         return frames
 
-    async def stereo(self, command: StereoJob) -> NDArray[np.float32]:
+    async def stereo(self, command: DecodeStereo) -> NDArray[np.float32]:
         """Decode to [2, samples] in [-1, 1]. A track that ends early gives fewer samples, or none."""
         reply, body = await self._decode(DecodeResult, command)
         return body.view(np.float32).reshape(reply.shape)

@@ -13,9 +13,9 @@ import soxr
 from numpy.typing import NDArray
 
 from omnirt.errors import InvalidRequestError
+from omnirt.media.protocol import Samples
 
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
-Samples = NDArray[np.float32]
 
 CONTENT_TYPES: dict[AudioFormat, str] = {
     "mp3": "audio/mpeg",
@@ -57,7 +57,7 @@ def resample(samples: Samples, input_rate: int, output_rate: int) -> Samples:
     return samples if input_rate == output_rate else np.asarray(soxr.resample(samples, input_rate, output_rate))
 
 
-class AudioEncoder:
+class AudioStreamEncoder:
     """Encodes one streamed response: join what `push` and `finish` return. Use it from one thread at a time."""
 
     def __init__(self, format: AudioFormat, *, input_rate: int, output_rate: int, speed: float = 1.0) -> None:

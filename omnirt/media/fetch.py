@@ -47,12 +47,12 @@ async def fetch(
     url: str, *, policy: UrlPolicy, max_bytes: int, timeout_s: float, limit_key: str = "max_media_bytes"
 ) -> bytes:
     """Read a `data:`, http(s) or `file:` URL. `timeout_s` covers the whole transfer, redirects included."""
-    with naming_limit(limit_key):
+    with cite_limit_key(limit_key):
         return await _fetch(url, policy, max_bytes, timeout_s)
 
 
 @contextmanager
-def naming_limit(key: str) -> Iterator[None]:
+def cite_limit_key(key: str) -> Iterator[None]:
     """Add the config key that set the limit to a `too_large` error raised inside the block."""
     try:
         yield

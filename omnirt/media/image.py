@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.protocol import DecodeImage, Size, StillJob
+from omnirt.media.protocol import DecodeImage, DecodeResizedImage, Size
 
 # Pillow knows many more, among them EPS, for which it runs Ghostscript. JPEG includes MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -35,7 +35,7 @@ def decode_image(data: bytes, command: DecodeImage) -> NDArray[np.uint8]:
     return np.asarray(_render(source, size))
 
 
-def decode_resized_image(data: bytes, command: StillJob) -> NDArray[np.uint8]:
+def decode_resized_image(data: bytes, command: DecodeResizedImage) -> NDArray[np.uint8]:
     """Decode to an exact size. Scaling comes last and cropping after it, which gives the same pixels as diffusers."""
     with _open_image(data, command.max_pixels) as source:
         source.load()

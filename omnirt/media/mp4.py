@@ -41,7 +41,7 @@ class Mp4Writer:
         if sample_rate:
             self._audio = self._container.add_stream("aac", sample_rate, layout="stereo", bit_rate=_AAC_BIT_RATE)
 
-    def set_sound(self, samples: NDArray[np.float32]) -> None:
+    def set_audio(self, samples: NDArray[np.float32]) -> None:
         """Set the whole track, [1 or 2 channels, samples], before the first frame. It is cut or padded to fit."""
         if not np.isfinite(samples).all():
             raise EngineError("the model's audio is not finite; try another --dtype")

@@ -8,22 +8,22 @@ from omnirt.media.audio import open_audio
 from omnirt.media.clip import display_times, sample_times
 from omnirt.media.container import Track, bounded_duration, track_kinds
 from omnirt.media.image import SIDEWAYS, display_size, is_image
-from omnirt.media.protocol import Probed, ProbeJob
+from omnirt.media.protocol import MediaInfo, ProbeFile
 from omnirt.media.video import display_transpose, frames_at, pixel_aspect, scan_video
 
 
-def probe(data: bytes, command: ProbeJob) -> Probed:
+def probe(data: bytes, command: ProbeFile) -> MediaInfo:
     if command.kind == "image" or (command.kind is None and is_image(data)):
-        return Probed("image", *display_size(data, command.max_pixels))
+        return MediaInfo("image", *display_size(data, command.max_pixels))
     kinds = track_kinds(data, command.kind or "an image, video or audio")
     if command.kind == "video" or (command.kind is None and "video" in kinds):
         return _probe_video(data, command, "audio" in kinds)
     with open_audio(data) as track:
         seconds = bounded_duration("audio", _audio_durations(track), command.max_seconds, 0)
-    return Probed("audio", seconds=seconds - command.start_s, has_sound=True)
+    return MediaInfo("audio", seconds=seconds - command.start_s, has_audio=True)
 
 
-def _probe_video(data: bytes, command: ProbeJob, has_audio: bool) -> Probed:
+def _probe_video(data: bytes, command: ProbeFile, has_audio: bool) -> MediaInfo:
     timeline = scan_video(data, command.max_seconds, command.max_pixels)
     with frames_at(data, timeline.packets, [timeline.start], command.max_pixels) as (track, frames):
         first = next(frames)
@@ -36,7 +36,7 @@ def _probe_video(data: bytes, command: ProbeJob, has_audio: bool) -> Probed:
     peak_fps = 1 / float(gaps.min()) if gaps.size else mean_fps
     seconds = timeline.duration - command.start_s
     count = len(sample_times(timeline, command.start_s, command.fps)) if seconds > 0 else 0
-    return Probed("video", width, height, seconds, count, mean_fps, peak_fps, timeline.start, has_audio)
+    return MediaInfo("video", width, height, seconds, count, mean_fps, peak_fps, timeline.start, has_audio)
 
 
 def _audio_durations(track: Track) -> Iterator[float]:

@@ -8,14 +8,16 @@ import struct
 from typing import Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 MESSAGE_LENGTHS = struct.Struct("<IQ")
 
-Kind = Literal["image", "video", "audio"]
+MediaKind = Literal["image", "video", "audio"]
 Size = tuple[int, int]  # width, height
 
 
-class AudioJob(msgspec.Struct, tag=True):
+class DecodeAudio(msgspec.Struct, tag=True):
     sample_rate: int
     max_seconds: float
     path: bytes | None = None  # a file to read incrementally, in place of the body
@@ -39,10 +41,10 @@ class DecodeVideo(msgspec.Struct, tag=True):
     longest_edge: int
 
 
-class Probed(msgspec.Struct, frozen=True, tag=True):
+class MediaInfo(msgspec.Struct, frozen=True, tag=True):
     """What a file holds. The size is the display size, and `seconds` and `frames` count from `start_s`."""
 
-    kind: Kind
+    kind: MediaKind
     width: float = 0
     height: float = 0
     seconds: float = 0.0
@@ -50,28 +52,28 @@ class Probed(msgspec.Struct, frozen=True, tag=True):
     mean_fps: float = 0.0
     peak_fps: float = 0.0
     origin_s: float = 0.0  # the first frame's time on the file's clock
-    has_sound: bool = False
+    has_audio: bool = False
 
 
 class FileCommand(msgspec.Struct, tag=True):
     path: bytes
 
 
-class ProbeJob(FileCommand):
-    kind: Kind | None  # None detects it from the content
+class ProbeFile(FileCommand):
+    kind: MediaKind | None  # None detects it from the content
     start_s: float
     fps: float
     max_seconds: float  # of the whole file
     max_pixels: int
 
 
-class StillJob(FileCommand):
+class DecodeResizedImage(FileCommand):
     size: Size
     crop: bool  # crop to the aspect ratio of `size`, instead of stretching
     max_pixels: int
 
 
-class FootageJob(FileCommand):
+class DecodeClip(FileCommand):
     start_s: float
     fps: float
     frames: int
@@ -82,7 +84,7 @@ class FootageJob(FileCommand):
     max_side: int
 
 
-class StereoJob(FileCommand):
+class DecodeStereo(FileCommand):
     start_s: float
     samples: int  # at most
     sample_rate: int
@@ -106,10 +108,15 @@ class DecodeFailure(msgspec.Struct, tag=True):
     code: str
 
 
-DecoderCommand = AudioJob | MeasureAudio | DecodeImage | DecodeVideo | ProbeJob | StillJob | FootageJob | StereoJob
-DecoderReply = DecodeResult | Probed | DecodeFailure
+DecoderCommand = (
+    DecodeAudio | MeasureAudio | DecodeImage | DecodeVideo | ProbeFile | DecodeResizedImage | DecodeClip | DecodeStereo
+)
+DecoderReply = DecodeResult | MediaInfo | DecodeFailure
 
 
 def pack_header(header: DecoderCommand | DecoderReply | PartialResult, body_size: int) -> bytes:
     packed = msgspec.msgpack.encode(header)
     return MESSAGE_LENGTHS.pack(len(packed), body_size) + packed
+
+
+Samples = NDArray[np.float32]

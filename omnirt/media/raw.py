@@ -8,7 +8,7 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from omnirt.media.encode import Samples
+from omnirt.media.protocol import Samples
 
 RawCodec = Literal["pcm_s16le", "pcm_f32le", "pcm_mulaw", "pcm_alaw"]
 G711_RATE = 8000
@@ -46,7 +46,7 @@ class RawDecoder:
         return tail
 
 
-def compand(pcm: bytes, codec: RawCodec) -> bytes:
+def encode_g711(pcm: bytes, codec: RawCodec) -> bytes:
     """Encode 16-bit samples as G.711."""
     return bytes(_g711_encode_table(codec)[np.frombuffer(pcm, "<u2")])
 

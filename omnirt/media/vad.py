@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from omnirt.errors import ConfigError, first_line
-from omnirt.media.encode import Samples
+from omnirt.media.protocol import Samples
 
-RATE, FRAME = 16000, 512
+VAD_SAMPLE_RATE, VAD_FRAME_SAMPLES = 16000, 512
 _CONTEXT = 64  # samples before each frame
 
 
@@ -21,7 +21,7 @@ class VadModel:
         file = Path(path).expanduser() if path else _packaged_model("silero_vad.onnx")
         try:
             self.session = _load_session(file)
-            Vad(self).speech(np.zeros(FRAME, np.float32))
+            Vad(self).speech(np.zeros(VAD_FRAME_SAMPLES, np.float32))
         except Exception as error:
             raise ConfigError(f"{file} is not a Silero VAD model in ONNX form: {first_line(error)}") from error
 
@@ -35,8 +35,12 @@ class Vad:
         self._context = np.zeros(_CONTEXT, np.float32)
 
     def speech(self, frame: Samples) -> float:
-        """Return the probability that the stream's next `FRAME` samples are speech."""
-        inputs = {"input": np.concatenate([self._context, frame])[None], "state": self._state, "sr": np.array(RATE)}
+        """Return the probability that the stream's next `VAD_FRAME_SAMPLES` samples are speech."""
+        inputs = {
+            "input": np.concatenate([self._context, frame])[None],
+            "state": self._state,
+            "sr": np.array(VAD_SAMPLE_RATE),
+        }
         probability, self._state = self._session.run(None, inputs)
         self._context = frame[-_CONTEXT:]
         return float(probability[0, 0])

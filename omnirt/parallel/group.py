@@ -32,10 +32,10 @@ class Group:
     size: int = 1
     device: Collectives | None = None
     host: Collectives | None = None  # for control messages, which must not wait for the device's queue
-    reductions: int = 0  # all-reduces so far
+    num_all_reduces: int = 0  # all-reduces so far
     shift_pending: bool = False  # stays true if the body of a ring shift raises
 
-    def share(self, count: int, what: str) -> int:
+    def divide(self, count: int, what: str) -> int:
         """Return each rank's part of `count`, which must divide evenly. `what` names the things in the error."""
         if count % self.size:
             raise ConfigError(f"{count} {what} cannot be split over {self.size} ranks")
@@ -43,10 +43,10 @@ class Group:
 
     def shard(self, weight: Tensor, dim: int) -> Tensor:
         """Return this rank's slice of `weight` along `dim`, as a view."""
-        width = self.share(weight.shape[dim], "channels")
+        width = self.divide(weight.shape[dim], "channels")
         return weight.narrow(dim, self.rank * width, width)
 
-    def over(self, count: int) -> "Group":
+    def for_heads(self, count: int) -> "Group":
         """Return the group that shards `count` heads. With fewer heads than ranks, neighbours replicate one."""
         return self if self.size % count else Group(self.rank * count // self.size, count)
 
@@ -57,7 +57,7 @@ class Group:
             if partial.numel():
                 with _guarded(self.device) as collectives:
                     collectives.all_reduce(partial)
-            self.reductions += 1
+            self.num_all_reduces += 1
         return partial
 
     def broadcast(self, tensor: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class Group:
         return received
 
     @contextmanager
-    def shifting(self, sent: Tensor, received: Tensor) -> Iterator[None]:
+    def ring_shift(self, sent: Tensor, received: Tensor) -> Iterator[None]:
         """Send to the next rank and receive from the previous one while the body runs. It may only read `sent`."""
         with _guarded(self.device) as collectives:
             wait = collectives.shift(received, sent)
@@ -112,7 +112,7 @@ class Group:
         with _guarded(self.device):
             wait()
 
-    def announce(self, message: bytes = b"") -> bytes:
+    def broadcast_bytes(self, message: bytes = b"") -> bytes:
         """Return rank 0's message on every rank. Large data should use `broadcast_buffers`."""
         if self.size == 1:
             return message
@@ -126,7 +126,7 @@ class Group:
 
     def broadcast_buffers(self, buffers: Sequence[memoryview] = ()) -> list[memoryview]:
         """Return rank 0's buffers on every rank. Writable buffers are not copied on either side."""
-        header = self.announce(msgspec.msgpack.encode([buffer.nbytes for buffer in buffers]))
+        header = self.broadcast_bytes(msgspec.msgpack.encode([buffer.nbytes for buffer in buffers]))
         if self.rank:
             sizes = msgspec.msgpack.decode(header)
             buffers = [torch.empty(size, dtype=torch.uint8).numpy().data for size in sizes]
@@ -137,7 +137,7 @@ class Group:
                     collectives.broadcast(data)
         return list(buffers)
 
-    def gather(self, text: str) -> list[str]:
+    def all_gather_text(self, text: str) -> list[str]:
         """Return each rank's short string on every rank. A long one is truncated."""
         texts = bytearray(self.size * _TEXT_BYTES)
         local = text.encode(errors="replace")[:_TEXT_BYTES]
@@ -164,7 +164,7 @@ def _guarded(collectives: Collectives | None) -> Iterator[Collectives]:
         raise RankLost(first_line(error)) from error
 
 
-class GroupOf(Protocol):
+class GroupFactory(Protocol):
     def __call__(self, members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
         """Create a group of the processes in `members`, which is sorted. Non-members get None.
 
@@ -172,7 +172,7 @@ class GroupOf(Protocol):
         """
 
 
-def join(store: str, process: int, count: int, platform: Platform) -> GroupOf:
+def init_distributed(store: str, process: int, count: int, platform: Platform) -> GroupFactory:
     """Rendezvous through the file `store`. Every process must then create the same groups in the same order."""
     torch.distributed.init_process_group("gloo", f"file://{store}", _NO_TIMEOUT, rank=process, world_size=count)
 

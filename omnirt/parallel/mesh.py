@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from msgspec import Struct
 
-from omnirt.parallel.group import Group, GroupOf
+from omnirt.parallel.group import Group, GroupFactory
 
 
 class ParallelConfig(Struct, frozen=True):
@@ -32,7 +32,7 @@ class ParallelConfig(Struct, frozen=True):
 class Mesh:
     """The groups that one rank belongs to. `tensor`, `ulysses`, `ring` and `sequence` carry no host messages."""
 
-    whole: Group = field(default_factory=Group)  # every rank of the stage
+    world: Group = field(default_factory=Group)  # every rank of the stage
     tensor: Group = field(default_factory=Group)  # shards the DiT's weights
     ulysses: Group = field(default_factory=Group)
     ring: Group = field(default_factory=Group)
@@ -41,7 +41,7 @@ class Mesh:
     vae: Group = field(default_factory=Group)  # splits the VAE's tiles
 
 
-def make_mesh(config: ParallelConfig, members: Sequence[int], new_group: GroupOf) -> Mesh | None:
+def make_mesh(config: ParallelConfig, members: Sequence[int], new_group: GroupFactory) -> Mesh | None:
     """Create a stage's groups. Every process must call this, and those outside `members` get None."""
     # Tensor parallelism communicates most, so its ranks are adjacent.
     grid = torch.tensor(members).view(config.ring, config.ulysses, config.tensor)

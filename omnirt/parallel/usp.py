@@ -11,7 +11,7 @@ from torch import Tensor
 from omnirt.device.platform import Platform
 from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import Mesh
-from omnirt.parallel.sequence import pad_to
+from omnirt.parallel.sharding import pad_to
 
 
 def usp_attention(
@@ -73,7 +73,7 @@ def _ring_attention(
     next_kv, merged = torch.empty_like(kv), None
     for step in range(ring.size):
         tokens = lengths[(ring.rank - step) % ring.size]
-        with ring.shifting(kv, next_kv) if step < ring.size - 1 else nullcontext():
+        with ring.ring_shift(kv, next_kv) if step < ring.size - 1 else nullcontext():
             if tokens and queries.shape[1]:  # Kernels disagree on the log-sum-exp of an empty sequence.
                 keys, values = kv[:, :, :tokens]
                 merged = _merge(merged, *platform.dense_attention_with_lse(queries, keys, values, scale))

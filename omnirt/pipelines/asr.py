@@ -6,7 +6,8 @@ import numpy as np
 
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
-from omnirt.protocol.stage import EndInput, SamplingParams, StageRequest, Update
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, StageRequest, Update
 
 ASR_SAMPLE_RATE = 16000
 

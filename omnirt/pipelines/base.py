@@ -17,13 +17,15 @@ from omnirt.protocol.inputs import (
     AudioInput,
     ChatInput,
     DuplexConfig,
-    ImageInput,
+    DuplexProcessor,
     Modality,
     SpeechInput,
     Task,
     TranscriptionParams,
 )
-from omnirt.protocol.stage import Payload, SamplingParams, StageRequest, Update
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import StageRequest, Update
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.runner.interfaces import StageModel
 from omnirt.runner.model_runner import ModelRunner
@@ -31,7 +33,7 @@ from omnirt.runner.stage import Stage
 from omnirt.runner.tensor_parallel import Shard
 
 # OpenAI's voice names, which unmodified clients send.
-STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
+OPENAI_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class StageSetup:
     wake: Callable[[], None]  # asks the worker to poll the stage soon; non-blocking and thread-safe
     stall_timeout_s: float = STALL_TIMEOUT_S  # for an external engine; the worker times its own stages' steps
 
-    def runner(self, model: StageModel) -> Stage:
+    def make_runner(self, model: StageModel) -> Stage:
         """Wrap a model in the platform's runner, and warm it up."""
         runner: ModelRunner = self.platform.runner_class()(model, self.platform, self.scheduler_config, self.dtype)
         runner.warm_up()
@@ -57,7 +59,7 @@ class StageSpec(ABC):
     name: str
     kv_shape: KvShape | None = None
     max_context = 0
-    needs_whole_context = False  # `max_model_len` cannot be lowered
+    needs_full_context = False  # `max_model_len` cannot be lowered
     vocab_size = 0
     fixed_dtype: torch.dtype | None = None
     on_host = False  # It runs on the host in a runtime of its own, and uses no device.
@@ -69,7 +71,7 @@ class StageSpec(ABC):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
-    def split(self, group: Group) -> Self:
+    def shard(self, group: Group) -> Self:
         """Return the spec of one tensor-parallel rank of `group`, or this one if the stage cannot be sharded."""
         return self
 
@@ -103,7 +105,7 @@ class StageSpec(ABC):
 
     def build(self, setup: StageSetup) -> Stage:
         """Load the model and wrap it in the platform's runner. A spec implements `load` or overrides this."""
-        return setup.runner(self.load(setup.platform, setup.dtype))
+        return setup.make_runner(self.load(setup.platform, setup.dtype))
 
     def describe(self, setup: StageSetup) -> str:
         """Say what runs the stage, for the start-up log."""
@@ -129,24 +131,6 @@ class StageSpec(ABC):
         raise ConfigError(f"no stage can feed the {self.name} stage")
 
 
-class DuplexProcessor(ABC):
-    """Builds the inputs of one session with a full-duplex model, which takes audio in fixed-length units.
-
-    The first stage ends each unit with "length" while its turn goes on, and else with "stop".
-    """
-
-    unit_s: float
-    stage_requests: list[StageRequest]  # open for the whole session
-
-    @abstractmethod
-    def unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Update:
-        """Build the first stage's input for the next `unit_s` seconds. Calls come in order, one at a time."""
-
-    @abstractmethod
-    def interrupt(self) -> Update:
-        """Build the update that makes the first stage end its turn and listen, and the later stages stop speaking."""
-
-
 class Pipeline(ABC):
     """A list of stages, and the preprocessing that turns a request into a `StageRequest` for each stage it uses.
 
@@ -157,18 +141,18 @@ class Pipeline(ABC):
     stages: Sequence[StageSpec]
     tasks: Mapping[Task, int]  # by task, the stage that a request's sampling parameters apply to
     inputs: frozenset[Modality]
-    input_rate: int  # the sample rate of input audio
-    image_edge: int  # the longest side in pixels; larger images are scaled down as they are decoded
-    video_edge: int | None = None  # the same for video frames, if it differs
-    speaker_reads_prompt = False  # If so, a conversation must fit in the speech stage's context too.
+    input_sample_rate: int  # the sample rate of input audio
+    max_image_size: int  # the longest side in pixels; larger images are scaled down as they are decoded
+    max_video_frame_size: int | None = None  # the same for video frames, if it differs
+    talker_reads_prompt = False  # If so, a conversation must fit in the speech stage's context too.
     end_to_end = False  # Its chat model takes audio itself, where a cascade's reads a transcript.
     natively_duplex = False
     duplex_sampling: Sequence[Mapping[str, Any]] = ()  # by stage, in place of its `default_sampling`
-    reference_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
+    reference_sample_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
     reference_seconds = (1.0, 30.0)  # the minimum and maximum length of reference audio
     needs_transcript = True  # of reference audio
     takes_instructions = False
-    normalizes = False  # Whether text is normalised before it is spoken.
+    normalizes_text = False  # Whether text is normalised before it is spoken.
 
     @abstractmethod
     def warm_up(self) -> None:

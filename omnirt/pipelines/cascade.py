@@ -20,14 +20,16 @@ from omnirt.protocol.inputs import (
     Task,
     TranscriptionParams,
 )
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, StageRequest
 
 
 class CascadePipeline(Pipeline):
     """A pipeline of independent models. A stage's id is its position among those that are present."""
 
-    input_rate = ASR_SAMPLE_RATE
-    normalizes = True
+    input_sample_rate = ASR_SAMPLE_RATE
+    normalizes_text = True
 
     def __init__(
         self,
@@ -40,17 +42,17 @@ class CascadePipeline(Pipeline):
         self._asr, self._llm, self._tts = asr, llm, tts
         self.stages, self.tasks = [], {}
         self.inputs = frozenset({"text"})
-        self.image_edge = llm.image_edge if llm else 0
+        self.max_image_size = llm.max_image_size if llm else 0
         if asr:
             self._add_stages("transcription", asr)
             self.inputs |= {"audio"}
         if llm:
             self._add_stages("chat", llm)
-            if llm.image_edge:
+            if llm.max_image_size:
                 self.inputs |= {"image", "video"}
         if tts:
             self._add_stages("speech", *tts.stages)
-            self.reference_rate, self.takes_instructions = tts.reference_rate, tts.takes_instructions
+            self.reference_sample_rate, self.takes_instructions = tts.reference_sample_rate, tts.takes_instructions
         if diffusion:
             self._add_stages(diffusion.medium, diffusion)
         self.name = (llm or self.stages[0]).checkpoint.source
@@ -67,7 +69,7 @@ class CascadePipeline(Pipeline):
         if self._asr:
             self._asr.warm_up()
         if self._llm:
-            images = [ImageInput(np.zeros((1, 1, 3), np.uint8))] if self.image_edge else []
+            images = [ImageInput(np.zeros((1, 1, 3), np.uint8))] if self.max_image_size else []
             self._llm.render(ChatInput([ChatMessage("user", [*images, "Hello"])]))
         if self._tts:
             self._tts.warm_up()
@@ -110,7 +112,7 @@ class CascadePipeline(Pipeline):
 
     def voice_language(self, name: str) -> str | None:
         assert self._tts is not None
-        return self._tts.language(name)
+        return self._tts.voice_language(name)
 
     def token_bytes(self, token_id: int) -> bytes:
         assert self._llm is not None

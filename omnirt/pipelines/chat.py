@@ -11,27 +11,16 @@ from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput, ReasoningEffort
-from omnirt.protocol.stage import (
-    Append,
-    Constraint,
-    MultiModalItem,
-    OutputItem,
-    Payload,
-    ReasoningFormat,
-    SamplingParams,
-    Segment,
-    StageRequest,
-    TokenInputs,
-    Update,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import OutputItem, Segment
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.sampling import Constraint, ReasoningFormat, SamplingParams
+from omnirt.protocol.stage import Append, MultiModalItem, StageRequest, TokenInputs, Update
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.text import detokenizer, tool_prompt
-from omnirt.text.chat_renderer import ChatRendering, ChatTemplate, ContentFormat
+from omnirt.text.chat_template import ChatRendering, ChatTemplate, ContentFormat
 from omnirt.text.grammar.builder import build_constraint
 from omnirt.text.grammar.matcher import GrammarPayload
-from omnirt.text.prompt_tokenizer import Prompt, PromptTokenizer, split
+from omnirt.text.prompt_tokenizer import Prompt, PromptTokenizer, split_prompt
 from omnirt.text.tool_parser import TOOL_TAGS
 
 _BAN_BIAS = -100.0
@@ -48,13 +37,13 @@ class ChatSpec(StageSpec):
     """Base class for the spec of a stage that answers chats. A vision model overrides `_expand_images`."""
 
     name = "llm"
-    image_edge = 0  # the longest side of an input image, in pixels; 0 for a model that takes none
+    max_image_size = 0  # the longest side of an input image, in pixels; 0 for a model that takes none
     _content_format: ContentFormat = "string"
 
     def __init__(self, checkpoint: Checkpoint, text_config: Any) -> None:
         super().__init__(checkpoint)
         self._config = text_config
-        self._generation = checkpoint.json("generation_config.json", required=False)
+        self._generation_config = checkpoint.json("generation_config.json", required=False)
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
@@ -71,7 +60,7 @@ class ChatSpec(StageSpec):
 
     def default_sampling(self) -> dict[str, Any]:
         names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        return {name: self._generation[name] for name in names if self._generation.get(name) is not None}
+        return {name: self._generation_config[name] for name in names if self._generation_config.get(name) is not None}
 
     def default_effort(self, chat: ChatInput) -> ReasoningEffort | None:
         """Turn reasoning off for a spoken answer, whose client would wait in silence. None defers to the template."""
@@ -81,7 +70,7 @@ class ChatSpec(StageSpec):
         return self.chat_template.reasoning_tags is not None
 
     def end_tokens(self) -> set[int]:
-        eos = self._generation.get("eos_token_id", getattr(self._config, "eos_token_id", None))
+        eos = self._generation_config.get("eos_token_id", getattr(self._config, "eos_token_id", None))
         tokens = [*(eos if isinstance(eos, list) else [eos]), self.checkpoint.tokenizer.eos_token_id]
         return {token for token in tokens if token is not None}
 
@@ -119,7 +108,7 @@ class ChatSpec(StageSpec):
 
     def _build_prompt(self, rendering: ChatRendering) -> PromptTemplate:
         prompt, media = self._expand_images(*rendering.prompt())
-        pieces = split(prompt, rendering.audio_placeholder)
+        pieces = split_prompt(prompt, rendering.audio_placeholder)
         parts = (part for message in rendering.chat.messages for part in message.parts)
         if len(pieces) - 1 != sum(isinstance(part, AudioInput) for part in parts):
             raise InvalidRequestError("the model's chat template drops or repeats a message with audio", "messages")
@@ -149,7 +138,7 @@ class ChatSpec(StageSpec):
 
     def _build_constraint(self, chat: ChatInput, reasoning: ReasoningFormat) -> Constraint | None:
         template, tools = self.chat_template, chat.tools
-        if tools and not tools.functions and tools.choice != "required" and tools.only is None:
+        if tools and not tools.functions and tools.choice != "required" and tools.forced_function is None:
             tools = None
         if tools is None and chat.json_schema is None:
             return None

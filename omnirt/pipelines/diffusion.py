@@ -13,7 +13,7 @@ from omnirt.device.platform import Platform
 from omnirt.parallel.mesh import Mesh, ParallelConfig
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.diffusion import DiffusionParams, Medium, OutputSpec
-from omnirt.protocol.stage import Payload
+from omnirt.protocol.payload import Payload
 from omnirt.runner.denoising import DiffusionPipeline
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from omnirt.pipelines.asr import ASRSpec
 from omnirt.pipelines.base import Pipeline
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
-from omnirt.protocol.stage import SamplingParams, StageRequest
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import StageRequest
 
 
 class OmniPipeline(Pipeline):

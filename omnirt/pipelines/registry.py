@@ -1,185 +1,100 @@
-"""Builds a pipeline from the models that a user named."""
+"""The model registry: finds the family that serves a checkpoint, without importing any family's code.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+Each package under `omnirt.models` declares a `FAMILY` in its `__init__.py`. The command line reads these declarations
+for its help, so neither they nor this module may import torch.
+"""
 
-from msgspec import Struct
-from msgspec.structs import replace
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from omnirt.errors import ConfigError
-from omnirt.loader.checkpoint import Checkpoint
-from omnirt.pipelines.base import Pipeline
-from omnirt.pipelines.cascade import CascadePipeline
-from omnirt.pipelines.families import DefaultDeployment, Family, all_families, family_for_engine, find_family
-from omnirt.pipelines.omni import OmniPipeline
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
 
-_CASCADE_ROLES = ("asr", "llm", "tts")  # in stage order; each is also a flag
-_VLLM_HINT = "a chat model may run with --llm-engine vllm"
+if TYPE_CHECKING:
+    from omnirt.loader.checkpoint import Checkpoint
+
+FamilyRole = Literal["asr", "llm", "tts", "omni", "diffusion"]
+
+DIFFUSERS_INDEXES = ("modular_model_index.json", "model_index.json")
 
 
-class Sources(Struct, frozen=True):
-    """The models to serve: folders, hub ids or `ID@REVISION`. `model` takes the role that its family has."""
+@dataclass(frozen=True)
+class DefaultDeployment:
+    """The deploy file that a model gets when it is served alone, without `--deploy-config`."""
 
-    model: str | None = None
-    asr: str | None = None
-    llm: str | None = None
-    tts: str | None = None
-    voice: str | None = None
-    vllm: dict[int, dict[str, Any]] = {}  # engine arguments, by the id of each stage that vLLM runs
-    pronunciations: dict[str, str] = {}
-
-    def by_flag(self) -> dict[str, str]:
-        return {flag: source for flag in (*_CASCADE_ROLES, "model") if (source := getattr(self, flag))}
+    path: Path
+    use_platform_sections: bool = True  # False if they were planned for a model of another size
 
 
-class _NamedModel(NamedTuple):
-    checkpoint: Checkpoint
-    family: Family | None
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A model family: which checkpoints it serves, and where its code is.
 
-    @property
-    def role(self) -> str | None:
-        return self.family.role if self.family else None
+    The role decides which class `target` must extend, and how it is constructed:
 
-    def create(self, *args: object) -> Any:
-        assert self.family is not None
-        return self.family.create(self.checkpoint, *args)
-
-
-def open_pipeline(sources: Sources) -> Pipeline:
-    """Build the pipeline. This reads configs but no weights."""
-    models = _find_models(sources)
-    if sources.pronunciations and not any(model.role == "tts" for model in models.values()):
-        raise ConfigError("pronunciations are set, but only a --tts model takes them")
-    # vLLM may run an omni model as a cascade's chat model.
-    if any(model.role == "omni" and (flag == "model" or not sources.vllm) for flag, model in models.items()):
-        return _build_omni(models, sources)
-    return _build_cascade(models, sources)
-
-
-def pin_revisions(sources: Sources, revision: str | None = None) -> Sources:
-    """Pin each hub model to a commit, so that every worker loads the same files even if a branch moves.
-
-    `revision` applies to `model`, or else to the only model that is on the hub.
+    - asr: `ASRSpec(checkpoint)`
+    - llm: `ChatSpec(checkpoint)`, or `ChatSpec(checkpoint, engine_args)` for an external engine
+    - tts: `TTSPipeline(checkpoint, pronunciations)`
+    - omni: `OmniPipeline(checkpoint, default_voice)`
+    - diffusion: `DiffusionSpec(checkpoint)`
     """
-    by_flag = sources.by_flag()
-    if revision is not None:
-        flags = ["model"] if sources.model else [flag for flag in by_flag if not Checkpoint(by_flag[flag]).folder]
-        if len(flags) != 1:
-            hint = "write each one's as --llm ID@REVISION" if flags else "a folder has none"
-            raise ConfigError(f"--revision is for one model on the hub, and this cascade has {len(flags)}; {hint}")
-        source = by_flag[flags[0]]
-        if source != Checkpoint(source).source:
-            raise ConfigError(f"{source} and --revision both give a revision; leave one out")
-        by_flag[flags[0]] = f"{source}@{revision}"
-    for flag, source in by_flag.items():
-        checkpoint = Checkpoint(source)
-        find_family(checkpoint)  # The commit is known once a file has been read.
-        by_flag[flag] = checkpoint.pinned
-    return replace(sources, **by_flag)
+
+    name: str  # as error messages show it
+    role: FamilyRole
+    target: str  # "module:Class", imported when a checkpoint needs it
+    model_types: tuple[str, ...] = ()  # the values of `model_type` in config.json that it serves
+    # Recognises a checkpoint by its other files. Unless the second argument is true, it must download none.
+    matches: "Callable[[Checkpoint, bool], bool] | None" = None
+    fallback: bool = False  # tried after the other families of its role
+    engine: str = "omnirt"  # A family for an external engine is selected by a stage's `engine` setting instead.
+    requires: Mapping[str, str] = field(default_factory=dict)  # modules that `target` imports, and their pip extras
+    deployment: "DefaultDeployment | Callable[[Checkpoint], DefaultDeployment] | None" = None
+    tiny: Mapping[str, str] = field(default_factory=dict)  # `omnirt tiny NAME` calls "module:function"(folder, seed)
+    example: str | None = None  # a hub id to suggest in error messages
+
+    def create(self, checkpoint: "Checkpoint", *args: object) -> Any:
+        """Import `target` and construct it."""
+        for module, extra in self.requires.items():
+            if find_spec(module) is None:
+                raise ConfigError(f"{checkpoint.source} needs {module}: pip install '.[{extra}]' in a clone")
+        return pkgutil.resolve_name(self.target)(checkpoint, *args)
 
 
-def default_deployment(sources: Sources) -> DefaultDeployment | None:
-    """The family's deploy file, if one model is served alone. An omni model may have an ASR model beside it."""
-    models = _find_models(sources)
-    if "model" in models and models["model"].role == "omni":
-        models.pop("asr", None)
-    if len(models) != 1:
-        return None
-    ((flag, (checkpoint, family)),) = models.items()
-    if family is None or flag not in ("model", family.role):
-        return None
-    return family.deployment(checkpoint) if callable(family.deployment) else family.deployment
+@cache
+def all_families() -> tuple[Family, ...]:
+    """Every declared family, in the order in which they are tried."""
+    root = import_module("omnirt.models")
+    packages = [import_module(f"{root.__name__}.{module.name}") for module in pkgutil.iter_modules(root.__path__)]
+    families: list[Family] = [package.FAMILY for package in packages if hasattr(package, "FAMILY")]
+    return tuple(sorted(families, key=lambda family: (get_args(FamilyRole).index(family.role), family.fallback)))
 
 
-def cascade_roles(sources: Sources) -> list[str]:
-    """The roles that the cascade fills, in stage order. Only the last, `tts`, may have several stages."""
-    return list(_assign_roles(_find_models(sources)))
+def find_family(checkpoint: "Checkpoint") -> Family | None:
+    """The family that serves a checkpoint, if any does."""
+    # Cached files come first: a model that has no config.json must start without asking the hub for one.
+    if family := _match_files(checkpoint, download=False):
+        return family
+    if model_type := checkpoint.json("config.json", required=False).get("model_type"):
+        return next((family for family in all_families() if model_type in family.model_types), None)
+    return _match_files(checkpoint, download=True)
 
 
-def diffusion_stage_id(sources: Sources) -> int | None:
-    """The id of the diffusion stage, which follows the cascade's stages, or None if there is none."""
-    models = _find_models(sources)
-    if not any(model.role == "diffusion" for model in models.values()):
-        return None
-    cascade = _assign_roles(models).values()
-    return sum(len(model.create(NO_PRONUNCIATIONS).stages) if model.role == "tts" else 1 for model in cascade)
+def family_for_engine(engine: str) -> Family:
+    return next(family for family in all_families() if family.engine == engine)
 
 
-def _find_models(sources: Sources) -> dict[str, _NamedModel]:
-    """Each model with its family, by the flag that named it."""
-    models = {}
-    for flag, source in sources.by_flag().items():
-        checkpoint = Checkpoint(source)
-        models[flag] = _NamedModel(checkpoint, find_family(checkpoint))
-        if models[flag].role == "diffusion" and flag != "model":
-            cause = "this model generates images or video; name it without a flag"
-            raise ConfigError(f"--{flag} {checkpoint.source}: {cause}")
-    return models
+def diffusers_class(checkpoint: "Checkpoint", download: bool, indexes: Sequence[str] = DIFFUSERS_INDEXES) -> str | None:
+    """The pipeline class that a diffusers checkpoint names, or None if it has none of these index files."""
+    for index in indexes:
+        if checkpoint.find(index, download):
+            return str(checkpoint.json(index).get("_class_name"))
+    return None
 
 
-def _assign_roles(models: Mapping[str, _NamedModel]) -> dict[str, _NamedModel]:
-    """The cascade's models by role, in stage order."""
-    by_role: dict[str, _NamedModel] = {}
-    for flag, model in models.items():
-        role, source = model.role, model.checkpoint.source
-        if role == "diffusion":
-            continue
-        if role not in _CASCADE_ROLES:  # It may still be a chat model that vLLM serves, if it has a config.
-            model.checkpoint.file("config.json")
-            role = "llm" if flag == "model" else flag
-        if flag not in (role, "model"):
-            raise ConfigError(f"--{flag} {source}: this model belongs under --{role}")
-        if role in by_role:
-            raise ConfigError(f"{source} and --{role} both give the {role} model; leave one out")
-        by_role[role] = model
-    return {role: by_role[role] for role in _CASCADE_ROLES if role in by_role}
-
-
-def _build_cascade(models: Mapping[str, _NamedModel], sources: Sources) -> CascadePipeline:
-    parts = {}
-    for stage_id, (role, model) in enumerate(_assign_roles(models).items()):
-        if role == "llm" and stage_id in sources.vllm:
-            parts[role] = family_for_engine("vllm").create(model.checkpoint, sources.vllm[stage_id])
-        elif model.role == "tts":
-            parts[role] = model.create(Pronunciations(sources.pronunciations))
-        else:
-            _check_text_model(model)
-            parts[role] = model.create()
-    if "model" in models and models["model"].role == "diffusion":
-        parts["diffusion"] = models["model"].create()
-    cascade = CascadePipeline(voice=sources.voice, **parts)
-    for stage_id, stage in enumerate(cascade.stages):
-        if stage_id in sources.vllm and stage.engine != "vllm":
-            raise ConfigError(
-                f"stage {stage_id} ({stage.name}) has engine: vllm, which runs only chat models; "
-                "set it on the llm stage alone, as --llm-engine vllm does"
-            )
-    return cascade
-
-
-def _check_text_model(model: _NamedModel) -> None:
-    config, source = model.checkpoint.json("config.json"), model.checkpoint.source
-    if model.role not in _CASCADE_ROLES:
-        served = ", ".join(family.name for family in all_families() if family.engine == "omnirt")
-        raise ConfigError(
-            f"{source} is a model of type {config.get('model_type')!r}; omnirt serves {served}; {_VLLM_HINT}"
-        )
-    if config.get("quantization_config"):
-        raise ConfigError(f"{source} is quantised; serve its full-precision checkpoint; {_VLLM_HINT}")
-
-
-def _build_omni(models: Mapping[str, _NamedModel], sources: Sources) -> OmniPipeline:
-    flag, omni = next((flag, model) for flag, model in models.items() if model.role == "omni")
-    source = omni.checkpoint.source
-    if flag != "model" or models.keys() - {"model", "asr"} or sources.vllm:
-        raise ConfigError(f"{source} is a whole pipeline; name it alone, or with --asr, and no vLLM")
-    if omni.checkpoint.json("config.json").get("quantization_config"):
-        raise ConfigError(f"{source} is quantised; serve its full-precision checkpoint")
-    pipeline: OmniPipeline = omni.create(sources.voice)
-    if asr := models.get("asr"):
-        if asr.role != "asr":
-            examples = " or ".join(family.example or family.name for family in all_families() if family.role == "asr")
-            raise ConfigError(f"--asr {asr.checkpoint.source}: this is not a speech recognition model; try {examples}")
-        pipeline.add_asr(asr.create())
-    return pipeline
+def _match_files(checkpoint: "Checkpoint", download: bool) -> Family | None:
+    return next((family for family in all_families() if family.matches and family.matches(checkpoint, download)), None)

@@ -1,61 +1,27 @@
 """The input processor of a TTS stage: cuts streaming text into clauses, and removes their markup."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct
 
-from omnirt.protocol.stage import OutputItem, Payload, ReplacePrompt, Snapshot, TextDelta, Update, to_payload
+from omnirt.protocol.outputs import OutputItem, TextDelta
+from omnirt.protocol.payload import Payload, to_payload
+from omnirt.protocol.stage import ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
-from omnirt.text.markup import without_markup
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
-from omnirt.text.segmenter import CONTEXT, GAP, is_between_plain_words, is_end
-
-MIN_CLAUSE_BYTES = 10
+from omnirt.text.segmenter import (
+    CONTEXT_CHARS,
+    GAP,
+    MIN_CLAUSE_BYTES,
+    is_between_plain_words,
+    is_boundary,
+)
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations, without_markup
 
 # Sizes are in UTF-8 bytes, which track speaking time across scripts better than characters do. The first piece is
 # short, so that audio starts soon. Later ones may be longer, since more audio is buffered while they are synthesised.
 _FULL_CLAUSE_BYTES = 80
 _FIRST_LIMIT_BYTES, _FULL_LIMIT_BYTES = 44, 240
 _MAX_PIECE_CHARACTERS = 300
-
-Granularity = Literal["none", "sentence", "clause"]
-
-
-class SentenceSplitter:
-    """Splits streaming text into whole sentences or clauses, and leaves their text unchanged."""
-
-    def __init__(self, granularity: Granularity, language: str | None = None) -> None:
-        self._granularity, self._language = granularity, language
-        self.held = ""
-        self._search_from = 0
-
-    def write(self, text: str) -> list[str]:
-        """Add text, and return the pieces that it completes."""
-        self.held = text = (self.held + text).lstrip()
-        if self._granularity == "none":
-            return []
-        pieces = []
-        start, search_from = 0, len(text.rstrip())
-        for gap in GAP.finditer(text, self._search_from):
-            before = text[max(start, gap.start() - CONTEXT) : gap.start()]
-            after = text[gap.end() : gap.end() + CONTEXT]
-            allow_clause = self._granularity == "clause" and len(before.encode()) >= MIN_CLAUSE_BYTES
-            ends_here = is_end(before, gap[0], after, self._language, allow_clause)
-            if ends_here is None:  # More text is needed to tell.
-                search_from = gap.start()
-                break
-            if ends_here:
-                pieces.append(text[start : gap.start()])
-                start = gap.end()
-        self.held, self._search_from = text[start:], search_from - start
-        return pieces
-
-    def end(self) -> list[str]:
-        """Flush the remaining text."""
-        pieces = [*self.write(" "), self.held.strip()]  # The space completes the last word.
-        self.held, self._search_from = "", 0
-        return [piece for piece in pieces if piece]
 
 
 class TextPiece(Struct, frozen=True):
@@ -96,7 +62,7 @@ class SpeechInputProcessor(StageInputProcessor):
         self._clear()
         return [ReplacePrompt()]
 
-    def sizes(self) -> tuple[int, int]:
+    def piece_sizes(self) -> tuple[int, int]:
         """The sizes in bytes from which the next piece may end at a clause, and at any word."""
         clause_bytes = min(_FULL_CLAUSE_BYTES, max(MIN_CLAUSE_BYTES, self._sent_bytes))
         return clause_bytes, min(_FULL_LIMIT_BYTES, _FIRST_LIMIT_BYTES + 3 * self._sent_bytes)
@@ -105,7 +71,7 @@ class SpeechInputProcessor(StageInputProcessor):
         """Remove what should not be spoken from a piece."""
         return without_markup(text)
 
-    def updates(self, text: str, text_end: int) -> list[Update]:
+    def make_updates(self, text: str, text_end: int) -> list[Update]:
         """Build the stage's input for a cleaned piece."""
         return [Snapshot({**self.options, **to_payload(TextPiece(text, text_end))})]
 
@@ -116,14 +82,14 @@ class SpeechInputProcessor(StageInputProcessor):
     def _next_cut(self) -> tuple[int, str] | None:
         """The next piece's length, and a suffix that keeps a cut in mid-clause from sounding like a full stop."""
         text = self._buffer = self._buffer.lstrip()
-        clause_bytes, limit_bytes = self.sizes()
+        clause_bytes, limit_bytes = self.piece_sizes()
         gaps = list(GAP.finditer(text, 0, _MAX_PIECE_CHARACTERS))
         for gap in gaps:
-            before, after = text[: gap.start()], text[gap.end() : gap.end() + CONTEXT]
+            before, after = text[: gap.start()], text[gap.end() : gap.end() + CONTEXT_CHARS]
             if self._pronunciations.may_continue(before):
                 continue
             size = len(before.encode())
-            ends_here = is_end(before, gap[0], after, self._language, size >= clause_bytes)
+            ends_here = is_boundary(before, gap[0], after, self._language, size >= clause_bytes)
             if ends_here is None:  # More text is needed to tell.
                 return None
             if ends_here:
@@ -143,4 +109,4 @@ class SpeechInputProcessor(StageInputProcessor):
         if not any(character.isalnum() for character in piece):
             return []
         self._sent_bytes += len(piece.encode())
-        return self.updates(piece + suffix, self._received_characters - len(self._buffer))
+        return self.make_updates(piece + suffix, self._received_characters - len(self._buffer))

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import SamplingParams, StageRequest
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import StageRequest
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 
 class TTSPipeline(ABC):
@@ -17,7 +18,7 @@ class TTSPipeline(ABC):
     """
 
     stages: Sequence[StageSpec]
-    reference_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
+    reference_sample_rate = 0  # the sample rate of reference audio; 0 if it cannot clone voices
     takes_instructions = False
 
     @abstractmethod
@@ -44,7 +45,7 @@ class TTSPipeline(ABC):
     @abstractmethod
     def set_default_voice(self, name: str) -> None: ...
 
-    def language(self, voice: str) -> str | None:
+    def voice_language(self, voice: str) -> str | None:
         """The voice's language, such as `de_DE`, if it speaks only one."""
         return None
 

@@ -1,5 +1,6 @@
 """A request's inputs: the options that callers give the engine, and the validated inputs that it gives a pipeline."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,7 +9,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import StageRequest, Update
 
 Modality = Literal["text", "audio", "image", "video"]
 Task = Literal["chat", "speech", "transcription", "image", "video"]
@@ -87,7 +89,7 @@ class Tools:
 
     functions: Sequence[Function]
     choice: Literal["auto", "required", "none"] = "auto"
-    only: str | None = None  # the function that must be called
+    forced_function: str | None = None  # the function that must be called
     parallel: bool = True
 
 
@@ -157,6 +159,24 @@ class DuplexConfig:
     instructions: str
     voice: str | ReferenceAudio | None  # None asks for text only
     context: int  # the first stage's context length
-    listens: int = 0  # The model listens to this many units before it may speak.
+    listen_units: int = 0  # The model listens to this many units before it may speak.
     window: int | Literal["auto"] | None = None  # The first stage drops its oldest units beyond this many tokens.
     rollover: bool = False  # A turn may outlast the talker's context.
+
+
+class DuplexProcessor(ABC):
+    """Builds the inputs of one session with a full-duplex model, which takes audio in fixed-length units.
+
+    The first stage ends each unit with "length" while its turn goes on, and else with "stop".
+    """
+
+    unit_s: float
+    stage_requests: list[StageRequest]  # open for the whole session
+
+    @abstractmethod
+    def make_unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Update:
+        """Build the first stage's input for the next `unit_s` seconds. Calls come in order, one at a time."""
+
+    @abstractmethod
+    def interrupt(self) -> Update:
+        """Build the update that makes the first stage end its turn and listen, and the later stages stop speaking."""

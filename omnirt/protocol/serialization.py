@@ -31,7 +31,7 @@ def encode(message: object, buffers: list[memoryview] | None = None) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=pack)
 
 
-class Decoder(Generic[T]):
+class MessageDecoder(Generic[T]):
     """Decodes messages of one type. It is not thread-safe."""
 
     def __init__(self, message_type: Any) -> None:

@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
-from omnirt.protocol.stage import RequestClass, StageLoad, StageOutput, StageRequest, Update
+from omnirt.protocol.outputs import StageLoad, StageOutput
+from omnirt.protocol.stage import RequestClass, StageRequest, Update
 
-PULSE_S = 0.5  # seconds between heartbeats
+HEARTBEAT_S = 0.5  # seconds between heartbeats
 
 
 class StreamCost(Struct, frozen=True, array_like=True):

@@ -20,7 +20,9 @@ from omnirt.errors import EngineError, OmnirtError, first_line
 from omnirt.parallel.group import RankLost
 from omnirt.parallel.mesh import Mesh
 from omnirt.protocol import serialization
-from omnirt.protocol.stage import OutputItem, SamplingParams, from_payload
+from omnirt.protocol.outputs import OutputItem
+from omnirt.protocol.payload import from_payload
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 logger = logging.getLogger(__name__)
@@ -67,14 +69,14 @@ class DiffusionWorker:
         """`on_fatal` gets the worker restarted. It is called from any thread, and need not return."""
         self._pipeline, self._mesh, self._platform, self._on_fatal = pipeline, mesh, platform, on_fatal
         self._requests: dict[int, StepIterator] = {}
-        self._decoder = serialization.Decoder[_Step | _Close](_Step | _Close)
+        self._decoder = serialization.MessageDecoder[_Step | _Close](_Step | _Close)
 
     def execute(self, command: _Step | _Close) -> list[OutputItem] | None:
         """On the driver: broadcast `command` to the other ranks, and run it here."""
-        if self._mesh.whole.size > 1:
+        if self._mesh.world.size > 1:
             tensors: list[memoryview] = []
             message = serialization.encode(command, tensors)
-            self._mesh.whole.broadcast_buffers([memoryview(message), *tensors])
+            self._mesh.world.broadcast_buffers([memoryview(message), *tensors])
         return self._step(command) if isinstance(command, _Step) else self._close(command)
 
     def serve(self, device_lock: AbstractContextManager[object]) -> None:
@@ -83,7 +85,7 @@ class DiffusionWorker:
             self._serve_one(device_lock)
 
     def _serve_one(self, device_lock: AbstractContextManager[object]) -> None:
-        message, *tensors = self._mesh.whole.broadcast_buffers()
+        message, *tensors = self._mesh.world.broadcast_buffers()
         command = self._decoder.decode(message, tensors)
         if isinstance(command, _Close):
             self._close(command)
@@ -109,18 +111,18 @@ class DiffusionWorker:
             items = next(self._requests[command.key], None)
             self._synchronize()
         except Exception as error:
-            if self._mesh.whole.size > 1:
+            if self._mesh.world.size > 1:
                 self._report_error(error)
             raise
-        if self._mesh.whole.size > 1:
-            for rank, cause in enumerate(self._mesh.whole.gather("")):
+        if self._mesh.world.size > 1:
+            for rank, cause in enumerate(self._mesh.world.all_gather_text("")):
                 if cause:
                     raise EngineError(f"rank {rank}: {cause}")
         return items
 
     def _report_error(self, error: Exception) -> None:
         """Tell the other ranks. If they are blocked in a collective with this one, only a restart frees them."""
-        group, cause = self._mesh.whole, f"{type(error).__name__}: {first_line(error)}"
+        group, cause = self._mesh.world, f"{type(error).__name__}: {first_line(error)}"
         if not isinstance(error, OmnirtError):
             logger.exception("rank %d failed in a step", group.rank)
         restart = partial(self._on_fatal, f"rank {group.rank}: {cause}")
@@ -130,7 +132,7 @@ class DiffusionWorker:
         timer.daemon = True
         timer.start()
         self._synchronize()
-        group.gather(cause)
+        group.all_gather_text(cause)
         timer.cancel()
 
     def _synchronize(self) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from omnirt.core.request import ScheduledRequest, StepOutput
 from omnirt.device.platform import Platform
 from omnirt.errors import InvalidRequestError, OmnirtError
-from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch, packed
-from omnirt.protocol.stage import Finish
+from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch, pack_array
+from omnirt.protocol.outputs import Finish
 from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StepwiseModel
 
 _Batch = Sequence[ScheduledRequest]
@@ -121,7 +121,7 @@ class StepExecutor(Struct, frozen=True):
         return outputs
 
     def _upload(self, numbers: list[int]) -> Tensor:
-        return self.platform.upload(torch.frombuffer(packed("q", numbers), dtype=torch.int64))
+        return self.platform.upload(torch.frombuffer(pack_array("q", numbers), dtype=torch.int64))
 
     def _build_attention(self, batch: _Batch, starts: list[int], ends: list[int]) -> PagedBatch:
         block_tables: list[Sequence[int]] = [s.allocation.blocks for s in batch]
@@ -153,7 +153,7 @@ def _run_isolated(phase: Callable[[_Batch], None], step: _Batch, batch: _Batch) 
         return step
     except Exception as error:
         if len(batch) == 1:
-            batch[0].output = StepOutput(failure=failure_of(error))
+            batch[0].output = StepOutput(failure=error_to_finish(error))
     # Retry outside the handler, so that the failed attempt's tensors have been freed.
     if len(batch) > 1:
         for scheduled in batch:
@@ -161,7 +161,7 @@ def _run_isolated(phase: Callable[[_Batch], None], step: _Batch, batch: _Batch) 
     return [s for s in step if not s.output.failure]
 
 
-def failure_of(error: Exception) -> Finish:
+def error_to_finish(error: Exception) -> Finish:
     """Describe an error as text only, since a traceback object would keep the step's tensors alive."""
     if isinstance(error, InvalidRequestError):
         return Finish("invalid", error.cause, error.param)

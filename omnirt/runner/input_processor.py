@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from omnirt.protocol.stage import EndInput, EndTurn, OutputItem, StageOutput, Update
+from omnirt.protocol.outputs import OutputItem, StageOutput
+from omnirt.protocol.stage import EndInput, EndTurn, Update
 
 
 class StageInputProcessor(ABC):
@@ -35,7 +36,7 @@ class StageFeeder:
         self._epoch = 0
         self._buffered: list[OutputItem] = []
 
-    def carry(self, output: StageOutput) -> list[Update]:
+    def feed(self, output: StageOutput) -> list[Update]:
         """Return the next stage's updates for one upstream output."""
         if output.epoch < self._epoch:
             return []

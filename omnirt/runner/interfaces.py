@@ -17,7 +17,10 @@ from torch import Tensor
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape
 from omnirt.kernels.operands import KvLayer, PagedBatch
-from omnirt.protocol.stage import HiddenStates, MultiModalItem, OutputItem, Payload, SamplingParams, TokenInputs
+from omnirt.protocol.outputs import HiddenStates, OutputItem
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.sampler import SamplerOutput
 
 PayloadT = TypeVar("PayloadT")

@@ -21,24 +21,11 @@ from omnirt.core.token_history import TokenHistory
 from omnirt.device.platform import Platform
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
-from omnirt.protocol.stage import (
-    Append,
-    EndInput,
-    EndTurn,
-    Finish,
-    HiddenStates,
-    Payload,
-    ReplacePrompt,
-    SamplingParams,
-    Snapshot,
-    StageLoad,
-    StageOutput,
-    TokenInputs,
-    Update,
-    Usage,
-    from_payload,
-)
-from omnirt.runner.execute import StepExecutor, execute_stepwise, failure_of
+from omnirt.protocol.outputs import Finish, HiddenStates, StageLoad, StageOutput, Usage
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, EndTurn, ReplacePrompt, Snapshot, TokenInputs, Update
+from omnirt.runner.execute import StepExecutor, error_to_finish, execute_stepwise
 from omnirt.runner.interfaces import AutoregressiveModel, ForwardBatch, StageInput, StageModel, StepwiseModel
 
 
@@ -201,7 +188,7 @@ class ModelRunner:
             try:
                 self._apply_update(request, request.updates.popleft())
             except Exception as error:
-                self._finish_request(request, failure_of(error))
+                self._finish_request(request, error_to_finish(error))
 
     @final
     def _apply_update(self, request: Request, update: Update) -> None:
@@ -259,7 +246,7 @@ class ModelRunner:
                 return request.num_pending > 0
             self._handle_full_context(request)
         except Exception as error:
-            self._finish_request(request, failure_of(error))
+            self._finish_request(request, error_to_finish(error))
         return False
 
     @final

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnirt.device.platform import Platform
-from omnirt.protocol.stage import Logprob, SamplingParams
+from omnirt.protocol.outputs import Logprob
+from omnirt.protocol.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _GROUP_SIZE = 256
@@ -32,10 +33,10 @@ class SamplerState:
         "_penalizes_prompt",
         "_seed",
         "_seen",
-        "accepted",
         "greedy",
+        "has_penalties",
+        "num_sampled",
         "params",
-        "penalized",
         "plain",
         "recent",
     )
@@ -47,33 +48,33 @@ class SamplerState:
         """
         self.params, self._penalizes_prompt = params, penalizes_prompt
         self.greedy = params.temperature < _GREEDY_BELOW
-        self.penalized = bool(
+        self.has_penalties = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty or params.logit_bias
         )
         # A plain request's logits go to the sampler as they are: no logprobs, grammar or minimum length.
         self.plain = params.logprobs is None and params.constraint is None and not params.min_tokens
-        self.accepted = 0
+        self.num_sampled = 0
         self.recent: deque[int] = deque(maxlen=window)
         self._seed = resolve_seed(params)
         self._counts: Counter[int] = Counter()
         self._seen: set[int] = set()
 
-    def note_prompt(self, token_ids: Iterable[int]) -> None:
+    def add_prompt(self, token_ids: Iterable[int]) -> None:
         """Include prompt tokens in the repetition penalty."""
         if self._penalizes_prompt and self.params.repetition_penalty != 1:
             self._seen.update(token_ids)
 
     def accept(self, token_id: int) -> None:
         """Record a sampled token, and move on to the next random numbers."""
-        self.accepted += 1
+        self.num_sampled += 1
         self.recent.append(token_id)
-        if self.penalized:
+        if self.has_penalties:
             self._counts[token_id] += 1
             self._seen.add(token_id)
 
     def skip(self) -> None:
         """Move on to the next random numbers, and keep the sampled token out of every penalty."""
-        self.accepted += 1
+        self.num_sampled += 1
 
     def penalize(self, logits: Tensor, platform: Platform) -> None:
         """Apply the repetition penalty and then `shift` to this request's row, in place."""
@@ -94,9 +95,9 @@ class SamplerState:
             amounts = torch.tensor(list(shifts.values()), dtype=logits.dtype)
             logits.index_add_(0, platform.upload(torch.tensor(list(shifts))), platform.upload(amounts))
 
-    def noise(self, size: int, stream: int) -> np.ndarray:
+    def gumbel_noise(self, size: int, stream: int) -> np.ndarray:
         """Gumbel noise that depends only on the seed, the number of accepted tokens and `stream`."""
-        return np.random.default_rng([self._seed, self.accepted, stream]).gumbel(size=size).astype(np.float32)
+        return np.random.default_rng([self._seed, self.num_sampled, stream]).gumbel(size=size).astype(np.float32)
 
 
 def resolve_seed(params: SamplingParams) -> int:
@@ -127,14 +128,14 @@ LogitsProcessor = Callable[[Tensor, Sequence[SamplerState], Platform], None]
 def apply_penalties(logits: Tensor, samplers: Sequence[SamplerState], platform: Platform) -> None:
     """The standard processor: repetition, presence and frequency penalties, and the logit bias."""
     for row, sampler in enumerate(samplers):
-        if sampler.penalized:
+        if sampler.has_penalties:
             sampler.penalize(logits[row], platform)
 
 
 def apply_shifts(logits: Tensor, samplers: Sequence[SamplerState], platform: Platform) -> None:
     """`apply_penalties` without the repetition penalty, for a rule that has its own."""
     for row, sampler in enumerate(samplers):
-        if sampler.penalized:
+        if sampler.has_penalties:
             sampler.shift(logits[row], platform)
 
 
@@ -320,7 +321,7 @@ def _gumbel_max(weights: Tensor, samplers: Sequence[SamplerState], platform: Pla
         weights = F.pad(weights, (0, padding))
     grouped = weights.unflatten(1, (-1, _GROUP_SIZE))
     groups = grouped.shape[1]
-    noise = torch.from_numpy(np.stack([sampler.noise(groups + _GROUP_SIZE, stream) for sampler in samplers]))
+    noise = torch.from_numpy(np.stack([sampler.gumbel_noise(groups + _GROUP_SIZE, stream) for sampler in samplers]))
     noise = platform.upload(noise)
     group = (grouped.sum(2).log() + noise[:, :groups]).argmax(1)
     members = grouped.gather(1, group[:, None, None].expand(-1, 1, _GROUP_SIZE))[:, 0]

@@ -7,7 +7,10 @@ from typing import Any, Protocol
 from omnirt.core.deadline import SchedulingState
 from omnirt.core.policy import Priority
 from omnirt.errors import EngineError
-from omnirt.protocol.stage import EndInput, Payload, SamplingParams, StageLoad, StageOutput, Update, Usage
+from omnirt.protocol.outputs import StageLoad, StageOutput, Usage
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, Update
 
 logger = logging.getLogger(__name__)
 

@@ -42,7 +42,7 @@ class DriverBackbone:
     def __call__(self, hidden: Tensor, positions: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         hidden, positions = hidden.contiguous(), positions.float().contiguous()
         header = msgspec.msgpack.encode((batch.host, hidden.shape[1], list(positions.shape)), enc_hook=list)
-        self._shard.group.announce(header)
+        self._shard.group.broadcast_bytes(header)
         return _run_in_lockstep(self._shard, hidden, positions, lambda: self._shard(hidden, positions, cache, batch))
 
 
@@ -61,7 +61,7 @@ class ShardWorker:
     def serve(self, device_lock: AbstractContextManager[object]) -> None:
         """Join each of the driver's forward passes, holding `device_lock` during the pass."""
         while True:
-            layout, width, positions_shape = _HEADER.decode(self._shard.group.announce())
+            layout, width, positions_shape = _HEADER.decode(self._shard.group.broadcast_bytes())
             with device_lock, torch.inference_mode():
                 try:
                     self._forward(layout, width, positions_shape)
@@ -83,16 +83,16 @@ def _run_in_lockstep(shard: Shard, hidden: Tensor, positions: Tensor, forward: C
     group, failure, result = shard.group, "", hidden
     group.broadcast(hidden)
     group.broadcast(positions)
-    last_reduction = group.reductions + shard.reductions
+    last_reduction = group.num_all_reduces + shard.reductions
     try:
         result = forward()
     except Exception as error:
         logger.exception("rank %d failed in a forward pass", group.rank)
         failure = f"{type(error).__name__}: {first_line(error)}"
     # A failed rank completes the remaining all-reduces with zeros, so that the others do not hang.
-    while group.reductions < last_reduction:
+    while group.num_all_reduces < last_reduction:
         group.all_reduce(hidden.flatten()[: len(hidden) * shard.width].view(-1, shard.width).zero_())
-    for rank, cause in enumerate(group.gather(failure)):
+    for rank, cause in enumerate(group.all_gather_text(failure)):
         if cause:
             raise EngineError(f"rank {rank}: {cause}")
     return result

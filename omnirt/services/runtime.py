@@ -10,9 +10,9 @@ from omnirt.device.platform import Platform
 from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import to_transcript
 from omnirt.engine.requests.chat_utils import MediaLoader
-from omnirt.engine.workers.process import Processes
+from omnirt.engine.workers.process import WorkerProcesses
 from omnirt.media.fetch import UrlPolicy
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.services.diffusion import DiffusionService
 from omnirt.services.videos.service import VideoService
@@ -28,7 +28,7 @@ class Runtime:
 
     def __init__(
         self,
-        sources: Sources,
+        sources: ModelSources,
         deployment: Deployment,
         platform: Platform,
         *,
@@ -36,10 +36,10 @@ class Runtime:
         name: str | None = None,
         data_dir: Path | None = None,
         init_timeout_s: float = INIT_TIMEOUT_S,
-        prespawned: Processes | None = None,
+        prespawned: WorkerProcesses | None = None,
     ) -> None:
         scratch.sweep()
-        pipeline, limits = open_pipeline(sources), deployment.limits
+        pipeline, limits = build_pipeline(sources), deployment.limits
         media = MediaLoader(pipeline, limits, policy)
         recordings = Recordings(pipeline, media.decoder, self._transcribe_reference)
         self.voices = VoiceLibrary(pipeline, recordings, limits, policy, data_dir, sources.voice)

@@ -9,16 +9,9 @@ from torch import Tensor
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import Platform
-from omnirt.protocol.stage import (
-    AudioChunk,
-    Finish,
-    HiddenStates,
-    OutputItem,
-    SamplingParams,
-    StageOutput,
-    TextDelta,
-    Update,
-)
+from omnirt.protocol.outputs import AudioChunk, Finish, HiddenStates, OutputItem, StageOutput, TextDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Update
 from omnirt.runner.interfaces import StageModel
 
 logger = logging.getLogger(__name__)
@@ -26,7 +19,7 @@ logger = logging.getLogger(__name__)
 _MAX_STEPS = 10_000
 
 
-class Driver:
+class StageDriver:
     """A model in its platform's runner, with helpers to submit requests, take steps and read the outputs."""
 
     def __init__(
@@ -86,7 +79,7 @@ class Driver:
         assert last.finish is not None and not any(output.finish for output in before)
         return last.finish
 
-    def holds(self) -> tuple[int, int]:
+    def slots_and_blocks(self) -> tuple[int, int]:
         """Return the number of slots and of KV blocks in use."""
         load = self.runner.load()
         return load.running, load.blocks_used

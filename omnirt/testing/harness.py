@@ -16,7 +16,7 @@ from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.protocol.stage import Append, EndInput, MultiModalItem, TokenInputs, Update
 from omnirt.runner.interfaces import StageModel
 from omnirt.scratch import Scratch
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from omnirt.testing.toy_models import ToyDecoder
 
 
@@ -40,14 +40,14 @@ class Harness:
 
     def decoder_stage(
         self, slots: int = 8, step_tokens: int = 512, blocks: int = 64, context: int | None = None
-    ) -> Driver:
+    ) -> StageDriver:
         """Return an autoregressive stage around a `ToyDecoder`."""
         context = context or min(blocks * self.block_size, max(8 * self.block_size, 256))
         scheduler_config = SchedulerConfig(slots, step_tokens, context, blocks)
-        return Driver(ToyDecoder(self.platform, self._decoder), self.platform, scheduler_config, self.dtype)
+        return StageDriver(ToyDecoder(self.platform, self._decoder), self.platform, scheduler_config, self.dtype)
 
-    def stepwise(self, model: StageModel, slots: int = 8) -> Driver:
-        return Driver(model, self.platform, SchedulerConfig(slots, 512), self.dtype)
+    def stepwise(self, model: StageModel, slots: int = 8) -> StageDriver:
+        return StageDriver(model, self.platform, SchedulerConfig(slots, 512), self.dtype)
 
     def prompt(self, length: int, seed: int = 0, image: int | None = None) -> TokenInputs:
         """Return random tokens. `image` seeds a media item that covers all of them but the first and last."""
@@ -68,3 +68,8 @@ class Harness:
         stage.drain()
         assert not stage.finish("alone").failed
         return stage.tokens("alone")
+
+
+def logit_bound(dtype: torch.dtype) -> float:
+    """Return the allowed error of a teacher-forced logit, as a fraction of the largest logit."""
+    return 1e-4 if dtype == torch.float32 else 0.05

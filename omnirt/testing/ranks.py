@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from omnirt.parallel.group import Group, GroupOf, RankLost
+from omnirt.parallel.group import Group, GroupFactory, RankLost
 from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class _Rendezvous:
             self._num_alive -= 1
             self.lock.notify_all()
 
-    def groups(self, thread: int) -> GroupOf:
+    def groups(self, thread: int) -> GroupFactory:
         num_groups: Counter[_Key] = Counter()
 
         def group_of(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
@@ -132,7 +132,7 @@ def _start_other_ranks(rendezvous: _Rendezvous, size: int, run: Callable[[int], 
 
 
 @contextlib.contextmanager
-def ranks(size: int, follow: Callable[[Group], None]) -> Iterator[Group]:
+def thread_ranks(size: int, follow: Callable[[Group], None]) -> Iterator[Group]:
     """Yield rank 0's group, while every other rank runs `follow`."""
     rendezvous = _Rendezvous(size)
     groups = [group for rank in range(size) if (group := rendezvous.groups(rank)(range(size)))]
@@ -145,7 +145,7 @@ def ranks(size: int, follow: Callable[[Group], None]) -> Iterator[Group]:
         yield groups[0]
 
 
-def on_mesh(parallel_config: ParallelConfig, work: Callable[[Mesh], T]) -> list[T]:
+def run_on_mesh(parallel_config: ParallelConfig, work: Callable[[Mesh], T]) -> list[T]:
     """Run `work` on each rank in inference mode, and return the results. Deadlocked ranks raise `RankLost`."""
     rendezvous, members = _Rendezvous(parallel_config.ranks), range(parallel_config.ranks)
     results: dict[int, T] = {}

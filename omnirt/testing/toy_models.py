@@ -13,7 +13,9 @@ from torch import Tensor
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
 from omnirt.layers.decoder import Decoder
-from omnirt.protocol.stage import AudioChunk, Frames, MultiModalItem, Progress, SamplingParams, TextDelta, TokenInputs
+from omnirt.protocol.outputs import AudioChunk, Frames, Progress, TextDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput, StepwiseModel
 from omnirt.runner.sampler import SamplerState, sample_tokens
 
@@ -64,7 +66,7 @@ class ToyDecoder(AutoregressiveModel[ToyDecoderPayload, _DecoderState]):
         self.states, self.encodings = ObjectCounter(), ObjectCounter()
         self.window: int | None = None  # if set, a full context slides to this many tokens
         self._platform = platform
-        self.backbone, self._decoder = decoder.whole(), decoder
+        self.backbone, self._decoder = decoder.as_backbone(), decoder
         self._head = platform.linear(decoder.embedding)
 
     def open(self, sampling: SamplingParams) -> _DecoderState:

@@ -1,162 +1,228 @@
-"""Keeps control tokens that appear in a caller's text from becoming control tokens of the prompt.
+"""Renders a conversation with a model's chat template, and probes the template for what it supports."""
 
-A chat template joins, cuts and quotes its input, so searching the input for whole tokens is not enough. Instead the
-template is rendered a second time, with substitutes for the characters that start or end a control token. Any control
-token in that rendering is the template's own.
-
-transformers' `sanitize_control_tokens` falls short: it skips keys, and misses a token that the template completes.
-"""
-
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+import secrets
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from omnirt.errors import InvalidRequestError
-from omnirt.text.prompt_tokenizer import PromptTokenizer, trie_pattern
-from omnirt.text.reasoning import find_reasoning_end_tags
-from omnirt.text.tool_parser import TOOL_CALL_START
+from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, Function, ImageInput, ReasoningEffort, ToolCall
+from omnirt.protocol.sampling import ReasoningFormat
+from omnirt.text import tool_prompt
+from omnirt.text.masking import ControlTokenGuard, Mask
+from omnirt.text.prompt_tokenizer import Prompt, PromptTokenizer
+from omnirt.text.reasoning import REASONING_TAGS
+from omnirt.text.tool_parser import TOOL_CALL_END, TOOL_CALL_START, TOOL_TAGS
 
-# Rare ideographs have no case, and unlike private-use characters they pass through `repr` as they are.
-_SUBSTITUTES = range(0x20000, 0x2A6D7)
-_ESCAPED_SUBSTITUTE = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")  # as `json.dumps` escapes one
-# Templates look these up, so they stay as they are even if a control token has the same name.
-_SCHEMA_KEYS = {"type", "function", "name", "description", "parameters", "properties", "required", "items", "arguments"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
+ContentFormat = Literal["string", "parts"]
+"""How a template takes a message's content: as one string, or as the typed parts of a vision model."""
 
-class Trusted(str):
-    """Text that omnirt adds to a message. Control tokens in it stay control tokens."""
-
-    __slots__ = ()
-
-
-class Joined(str):
-    """A concatenation that remembers which of its pieces are `Trusted`, which `+` and `str.join` would forget."""
-
-    pieces: tuple[str, ...]
-
-    def __new__(cls, *pieces: str) -> Self:
-        joined = super().__new__(cls, "".join(pieces))
-        joined.pieces = pieces
-        return joined
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates use either name
+_TYPICAL_TOKEN_CHARS, _MAX_TOKEN_CHARS = 8, 128  # generous bounds on a token's length
+_COUNT_CHUNK_CHARS = 2**14
+_PROBE_MESSAGE, _PROBE_FUNCTION = ChatMessage("user", ["Hello"]), Function("probe", "probe-description")
 
 
-class Mask:
-    """A filter on a caller's values before they reach the template. This base class changes nothing."""
+class ChatTemplate:
+    """A model's Jinja chat template and what it supports. `ChatRendering` applies it to one chat."""
 
-    def text(self, text: str, role: str = "") -> str:
-        return text
-
-    def data(self, value: Any) -> Any:
-        return value
-
-
-class ControlTokenGuard:
-    """Finds the control tokens that one chat template wrote into a rendered prompt."""
-
-    def __init__(self, tokenizer: PromptTokenizer, template: str) -> None:
-        self._tokenizer = tokenizer
-        tokens = tokenizer.control_tokens
-        # For each tag that ends a reasoning block: whether the template searches messages for it.
-        self.reasoning_ends = {
-            end: f"'{end}'" in template or f'"{end}"' in template for end in find_reasoning_end_tags(tokens)
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", source: str, max_context: int, content_format: ContentFormat
+    ) -> None:
+        self.source, self.content_format = source, content_format
+        self._tokenizer, self.max_context = tokenizer, max_context
+        self._named_templates = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+        backend = tokenizer.backend_tokenizer
+        self.prompt_tokenizer = PromptTokenizer(backend, "\n".join([source, *self._named_templates.values()]))
+        self.guard = ControlTokenGuard(self.prompt_tokenizer, source)
+        tags = (*TOOL_TAGS, *(tag for pair in REASONING_TAGS for tag in pair))
+        # The tool and reasoning tags that are single tokens of this vocabulary.
+        self.tag_tokens: dict[str, int] = {
+            tag: token for tag in tags if (token := backend.token_to_id(tag)) is not None
         }
-        self.delimiters = {char for token in tokens for char in (token[0], token[-1]) if not char.isalnum()}
-        words = [token for token in tokens if token[0].isalnum() or token[-1].isalnum()]
-        self.words = re.compile(trie_pattern(words)) if words else None  # tokens that lack a delimiter at one end
-        self.names = {_strip_brackets(token) for token in tokens} - _SCHEMA_KEYS - {""}
-
-    def parse(self, text: str, render: Callable[[Mask], str]) -> list[str | int]:
-        """Split `text`, the result of `render(Mask())`, into plain text and the template's own control tokens."""
-        mask = _SubstitutionMask(self, text)
-        masked = self._tokenizer.parse(render(mask))
-        restored = [mask.restore(piece) if isinstance(piece, str) else piece for piece in masked]
-        restored_text = self._tokenizer.text(restored)
-        if restored_text == text:
-            return restored
-        # The template acted on a masked character. Keep its result unless that changes the control tokens.
-        prompt = self._tokenizer.parse(text)
-        harmless = _control_ids(prompt) == _control_ids(restored) == _control_ids(self._tokenizer.parse(restored_text))
-        return prompt if harmless else restored
-
-
-class _SubstitutionMask(Mask):
-    """Replaces the characters that could form a control token, and restores them after rendering."""
-
-    def __init__(self, guard: ControlTokenGuard, rendered: str) -> None:
-        self._guard, self._rendered = guard, rendered
-        self._substitutes: dict[str, str] = {}
-
-    def text(self, text: str, role: str = "") -> str:
-        masked = self._mask(text)
-        if role != "assistant" or masked.startswith(TOOL_CALL_START):
-            return masked
-        # The model wrote the tags around its reasoning, and templates search for them to drop earlier reasoning.
-        for end, is_searched in self._guard.reasoning_ends.items():
-            start = end.replace("/", "")
-            if opened := masked.lstrip().startswith(self._mask(start)):
-                masked = masked.replace(self._mask(start), start, 1)
-            if opened or is_searched:  # The prompt may have opened it.
-                masked = masked.replace(self._mask(end), end, 1)
-        return masked
-
-    def data(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {
-                self._mask_key(key): (self._mask_key if key == "name" else self.data)(item)
-                for key, item in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self.data(item) for item in value]
-        return self._mask(value) if isinstance(value, str) else value
-
-    def restore(self, text: str) -> str:
-        for character, substitute in self._substitutes.items():
-            text = text.replace(substitute, character).replace(_json_escape(substitute), _json_escape(character))
-        return text
-
-    def _mask_key(self, key: Any) -> Any:
-        """Mask a key or a name, which some templates write as a tag and so complete to a control token."""
-        if isinstance(key, str) and _strip_brackets(key) in self._guard.names:
-            return "".join(map(self._substitute, key))
-        return self.data(key)
-
-    def _mask(self, text: str) -> str:
-        if isinstance(text, Trusted):
-            return text
-        if isinstance(text, Joined):
-            return "".join(map(self._mask, text.pieces))
-        if words := self._guard.words:
-            text = words.sub(lambda word: "".join(map(self._substitute, word[0])), text)
-        for delimiter in self._guard.delimiters:
-            if delimiter in text:
-                text = text.replace(delimiter, self._substitute(delimiter))
-        return text
-
-    def _substitute(self, character: str) -> str:
-        if character not in self._substitutes:
-            if (substitute := next(self._unused_substitutes, None)) is None:
-                cause = "the text holds nearly every character of CJK Extension B; send it in parts"
-                raise InvalidRequestError(cause, "messages")
-            self._substitutes[character] = substitute
-        return self._substitutes[character]
+        known = source + "".join(self.tag_tokens)
+        self.reasoning_tags = next((pair for pair in REASONING_TAGS if any(tag in known for tag in pair)), None)
 
     @cached_property
-    def _unused_substitutes(self) -> Iterator[str]:
-        used = set() if self._rendered.isascii() else set(self._rendered)
-        used |= {json.loads(f'"{escape}"') for escape in set(_ESCAPED_SUBSTITUTE.findall(self._rendered))}
-        return (character for character in map(chr, _SUBSTITUTES) if character not in used)
+    def supports_tools(self) -> bool:
+        """Whether the template shows functions and results, and writes a tool call in the syntax of our grammar."""
+        messages = [
+            _PROBE_MESSAGE,
+            ChatMessage("assistant", [], [ToolCall("a" * 9, "probe", '{"x": 1}')]),
+            ChatMessage("tool", ["probe-result"], tool_call_id="a" * 9),
+        ]
+        text = "".join(self._probe(messages, [_PROBE_FUNCTION]).split())
+        tool_call = f'{TOOL_CALL_START}{{"name":"probe","arguments":{{"x":1}}}}{TOOL_CALL_END}'
+        return all(expected in text for expected in (_PROBE_FUNCTION.description, tool_call, "probe-result"))
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        """Whether the template shows functions in any syntax, which means that the model was trained on tools."""
+        return _PROBE_FUNCTION.description in self._probe([_PROBE_MESSAGE], [_PROBE_FUNCTION])
+
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        on, off = (self._probe([_PROBE_MESSAGE], **dict.fromkeys(_THINKING_SWITCHES, value)) for value in (True, False))
+        return on != off
+
+    @cached_property
+    def instruction_role(self) -> str:
+        """The role of a message that carries our instructions: `system`, unless the template drops or rejects it."""
+        text = self._probe([ChatMessage("system", ["probe-system"]), _PROBE_MESSAGE])
+        return "system" if "probe-system" in text else "user"
+
+    def _probe(self, messages: Sequence[ChatMessage], functions: Sequence[Function] = (), /, **arguments: bool) -> str:
+        try:
+            return self.apply(messages, functions, arguments, "", Mask())
+        except InvalidRequestError:
+            return ""
+
+    def apply(
+        self,
+        messages: Sequence[ChatMessage],
+        functions: Sequence[Function],
+        arguments: Mapping[str, Any],
+        audio_placeholder: str,
+        mask: Mask,
+    ) -> str:
+        """Render `messages`, with every value from the caller passed through `mask`."""
+        source = self._named_templates.get("tool_use", self.source) if functions else self.source
+        try:
+            conversation = [self._format_message(message, audio_placeholder, mask) for message in messages]
+            masked = {name: mask.data(value) for name, value in arguments.items()}
+            options = {"add_generation_prompt": True, **masked, "tokenize": False}
+            if functions:
+                options["tools"] = mask.data([tool_prompt.tool_definition(function) for function in functions])
+            return str(self._tokenizer.apply_chat_template(conversation, chat_template=source or None, **options))
+        except InvalidRequestError:
+            raise
+        except Exception as error:
+            raise InvalidRequestError(f"the model's chat template refused them: {error}", "messages") from error
+
+    def _format_message(self, message: ChatMessage, audio_placeholder: str, mask: Mask) -> dict[str, Any]:
+        masked = [mask.text(part, message.role) if isinstance(part, str) else part for part in message.parts]
+        parts = [audio_placeholder if isinstance(part, AudioInput) else part for part in masked]
+        fields: dict[str, Any] = {"role": message.role}
+        if self.content_format == "parts":
+            fields["content"] = _typed_parts(parts)
+        else:
+            fields["content"] = "\n".join(part for part in parts if isinstance(part, str))
+        fields |= {name: mask.data(value) for name, value in tool_prompt.tool_fields(message).items()}
+        if message.reasoning:
+            fields["reasoning_content"] = mask.data(message.reasoning)
+        return fields
+
+    def check_length(self, text: str) -> None:
+        """Reject a text far beyond the context, counting it in chunks: tokenizing takes hundreds of bytes a token."""
+        context, tokens = self.max_context, 0
+        if len(text) <= _TYPICAL_TOKEN_CHARS * context:
+            return
+        for start in range(0, len(text), _COUNT_CHUNK_CHARS):
+            chunk = text[start : start + _COUNT_CHUNK_CHARS]
+            tokens += len(self._tokenizer.backend_tokenizer.encode_batch([chunk], add_special_tokens=False)[0])
+            if tokens > 2 * context:  # Chunk boundaries add tokens, but far fewer than this margin.
+                cause = f"over {tokens} tokens do not fit in the model's context of {context}; shorten the conversation"
+                raise InvalidRequestError(cause, "messages", "context_length_exceeded")
 
 
-def _strip_brackets(token: str) -> str:
-    """Return a token without its brackets: `im_end` for `<|im_end|>`."""
-    return token.strip("<>[]|｜/")
+class ChatRendering:
+    """One chat's prompt. The template is applied on first need, so that a request's cheaper checks can come first."""
+
+    def __init__(self, template: ChatTemplate, chat: ChatInput, default_effort: ReasoningEffort | None) -> None:
+        self._template, self.chat = template, chat
+        self.thinking = _resolve_thinking(chat, default_effort)
+        self.audio_placeholder = f"\ue000{secrets.token_hex(8)}\ue000"
+        self._messages: list[ChatMessage] = []
+        self._functions: Sequence[Function] = ()
+        self._text: str | None = None
+
+    def prompt(self) -> tuple[Prompt, list[ImageInput]]:
+        """Return the prompt, in which only the template's own control tokens are token ids, and its images in order."""
+        text = self._unmasked_text()
+        self._template.check_length(text)
+        images = [part for message in self._messages for part in message.parts if isinstance(part, ImageInput)]
+        return self._template.guard.parse(text, self._render), images
+
+    def reasoning_format(self) -> ReasoningFormat:
+        """Find whether the prompt leaves a reasoning block open, closed or up to the model.
+
+        This differs by request: some templates decide by the system message, or by the role of the last message.
+        """
+        if self._template.reasoning_tags is None:
+            return ReasoningFormat()
+        start, end = self._template.reasoning_tags
+        text = self._unmasked_text().rstrip()
+        if self.chat.template_arguments.get("continue_final_message"):
+            final_message = "".join(part for part in self.chat.messages[-1].parts if isinstance(part, str))
+            if final_message.lstrip().startswith(start) and end not in final_message:
+                return ReasoningFormat(start, end, "open")
+        if text.endswith(start):
+            return ReasoningFormat(start, end, "open")
+        closed = re.search(rf"{re.escape(end)}\s*(<\|\w+\|>)?$", text[-100:])  # A start-of-speech token may follow.
+        return ReasoningFormat(start, end, "none" if closed else "optional")
+
+    def _unmasked_text(self) -> str:
+        if self._text is None:
+            self._messages, self._functions = self._adapt_messages()
+            self._text = self._render(Mask())
+        return self._text
+
+    def _adapt_messages(self) -> tuple[list[ChatMessage], Sequence[Function]]:
+        """Return the messages and functions for the template, with what it has no field for moved into messages."""
+        template, chat = self._template, self.chat
+        size = sum(len(call.name) + len(call.arguments) for message in chat.messages for call in message.tool_calls)
+        size += sum(len(message.reasoning or "") for message in chat.messages)
+        if size > _MAX_TOKEN_CHARS * template.max_context:
+            cause = "the tool calls and the reasoning do not fit in the context"
+            raise InvalidRequestError(cause, "messages", "context_length_exceeded")
+        messages = tool_prompt.sort_tool_results(chat.messages)
+        functions = chat.tools.functions if chat.tools else ()
+        uses_tools = functions or any(message.tool_calls or message.role == "tool" for message in messages)
+        instructions = []
+        if uses_tools and not template.supports_tools:
+            if functions:
+                instructions.append(tool_prompt.tool_instructions(functions))
+            messages, functions = tool_prompt.flatten_tool_messages(messages), ()
+        if chat.json_schema is not None:
+            instructions.append(tool_prompt.schema_instructions(chat.json_schema))
+        if instructions:
+            messages = tool_prompt.add_instructions(messages, instructions, template.instruction_role)
+        return messages, functions
+
+    def _render(self, mask: Mask) -> str:
+        arguments = dict(self.chat.template_arguments)
+        if self.thinking is not None:
+            arguments = dict.fromkeys(_THINKING_SWITCHES, self.thinking) | arguments
+        if self.thinking and self.chat.reasoning_effort:
+            arguments = {"reasoning_effort": self.chat.reasoning_effort} | arguments
+        text = self._template.apply(self._messages, self._functions, arguments, self.audio_placeholder, mask)
+        if self.thinking is False and self._template.reasoning_tags:
+            start, end = self._template.reasoning_tags
+            if text.rstrip().endswith(start):  # The template has no switch and always opens the block, so close it.
+                return f"{text}\n{end}\n\n"
+        return text
 
 
-def _control_ids(prompt: list[str | int]) -> list[int]:
-    return [piece for piece in prompt if isinstance(piece, int)]
+def _resolve_thinking(chat: ChatInput, default_effort: ReasoningEffort | None) -> bool | None:
+    """Return whether the model should reason before it answers `chat`, or None to leave that to the template."""
+    for name in _THINKING_SWITCHES:
+        if name in chat.template_arguments:
+            return bool(chat.template_arguments[name])
+    effort = chat.reasoning_effort or default_effort
+    return None if effort is None else effort not in ("none", "minimal")
 
 
-def _json_escape(character: str) -> str:
-    return json.dumps(character)[1:-1]
+def _typed_parts(parts: list[str | ImageInput]) -> list[dict[str, str]]:
+    content: list[dict[str, str]] = []
+    for part in parts or [""]:
+        if isinstance(part, ImageInput):
+            content.append({"type": "image"})
+        elif content and content[-1]["type"] == "text":
+            content[-1]["text"] += f"\n{part}"
+        else:
+            content.append({"type": "text", "text": part})
+    return content

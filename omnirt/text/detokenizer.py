@@ -60,7 +60,7 @@ class Detokenizer:
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """Add a token, and return the text that can be sent."""
-        return self.release(self.characters(token_id), may_stop)
+        return self.release(self.decode_token(token_id), may_stop)
 
     def release(self, text: str, may_stop: bool = True) -> str:
         """Add decoded text, and return as much as is certain to come before any stop string."""
@@ -80,7 +80,7 @@ class Detokenizer:
         text, self._buffer = self._buffer, ""
         return text
 
-    def characters(self, token_id: int) -> str:
+    def decode_token(self, token_id: int) -> str:
         """Add a token and return the characters that it completes, without checking stop strings."""
         if not self._window and token_id < len(self._token_texts) and (text := self._token_texts[token_id]) is not None:
             return text

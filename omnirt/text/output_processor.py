@@ -2,15 +2,8 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from omnirt.protocol.stage import (
-    EndReason,
-    Logprob,
-    OutputItem,
-    ReasoningDelta,
-    SamplingParams,
-    TextDelta,
-    ToolCallDelta,
-)
+from omnirt.protocol.outputs import EndReason, Logprob, OutputItem, ReasoningDelta, TextDelta, ToolCallDelta
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.text.detokenizer import Detokenizer, TokenTexts
 from omnirt.text.reasoning import ReasoningParser
 from omnirt.text.tool_parser import ToolCallParser
@@ -50,7 +43,7 @@ class OutputProcessor:
             text, reasoning = self._flush_parsers()
             truncated = self._tool_parser and self._tool_parser.in_call
             return [TextDelta(text, token), *reasoning], "length" if truncated else "stop"
-        text = self._params.special_tags.get(token) or self._detokenizer.characters(token)
+        text = self._params.special_tags.get(token) or self._detokenizer.decode_token(token)
         reasoning = []
         if self._reasoning:
             reasoning_text, text = self._reasoning.push(text)

@@ -111,7 +111,7 @@ class _StrictTokenizer:
         return [token.id for character in spelling for token in self._tokenizer.model.tokenize(character)]
 
 
-def split(prompt: Prompt, separator: str | int) -> list[list[str | int]]:
+def split_prompt(prompt: Prompt, separator: str | int) -> list[list[str | int]]:
     """Split a prompt at each occurrence of a text or of a control token."""
     parts: list[list[str | int]] = [[]]
     for piece in prompt:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from omnirt.protocol.stage import END_THINK, THINK, ReasoningFormat
+from omnirt.protocol.sampling import END_THINK, THINK, ReasoningFormat
 
 REASONING_TAGS = (
     (THINK, END_THINK),

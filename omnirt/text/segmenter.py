@@ -5,6 +5,7 @@ final.
 """
 
 import re
+from typing import Literal
 
 import regex
 
@@ -16,9 +17,9 @@ from omnirt.text.abbreviations import (
     NON_FINAL_ABBREVIATIONS,
     SENTENCE_STARTERS,
 )
-from omnirt.text.markup import without_emoji
+from omnirt.text.speech_cleanup import without_emoji
 
-CONTEXT = 40  # characters examined on each side of a gap
+CONTEXT_CHARS = 40  # characters examined on each side of a gap
 # A candidate boundary. It matches only once the text after it has started.
 GAP = re.compile(r"(?<=\S)\s+(?=\S)|(?<=[。！？、；])(?=\w)|(?<=[，：])(?=\w)(?!(?<=\d.)\d)")
 # Languages that write an ordinal as a number and a full stop.
@@ -47,7 +48,7 @@ _OPEN_TAG = regex.compile(r"<[a-z?][\w:-]*(?:\s+[\w:-]+\s*=[^<>]*)?$")
 
 def ends_sentence(before: str, after: str, language: str | None = None) -> bool | None:
     """Whether the gap between the two texts ends a sentence. `language` is a code such as `de` or `de_DE`."""
-    before = without_emoji(before[-CONTEXT:]).rstrip().rstrip(_CLOSERS)
+    before = without_emoji(before[-CONTEXT_CHARS:]).rstrip().rstrip(_CLOSERS)
     if not _TERMINAL.match(before[-1:]) or after[0].islower():
         return False
     if before[-1] != "." or not (last := _LAST_WORD.search(before[:-1])):
@@ -60,8 +61,8 @@ def ends_sentence(before: str, after: str, language: str | None = None) -> bool 
     certain = _is_abbreviation(word, earlier) or _is_ordinal(word, before, base)
     if not certain and word != "I" and not (base in ("", "de") and _ORDINAL.fullmatch(word)):
         return True
-    if not (following := _NEXT_WORD.match(after[:CONTEXT])):
-        return None if len(after) < CONTEXT else True
+    if not (following := _NEXT_WORD.match(after[:CONTEXT_CHARS])):
+        return None if len(after) < CONTEXT_CHARS else True
     if len(following[1]) <= 2 and following[2] == ".":  # another initial, or the month of a date
         return False
     return following[1] in SENTENCE_STARTERS if certain else following[1] not in AFTER_AN_ORDINAL
@@ -92,16 +93,16 @@ def _is_ordinal(word: str, before: str, language: str) -> bool:
     return language in ORDINAL_STOP
 
 
-def is_end(before: str, gap: str, after: str, language: str | None, clauses: bool) -> bool | None:
+def is_boundary(before: str, gap: str, after: str, language: str | None, clauses: bool) -> bool | None:
     """Whether `gap` ends a line or a sentence, or with `clauses` a clause."""
     plain = before[-1].isalnum()
     if "\n" in gap:
-        return not ((plain and after[0].islower()) or _OPEN_TAG.search(before[-4 * CONTEXT :]))
+        return not ((plain and after[0].islower()) or _OPEN_TAG.search(before[-4 * CONTEXT_CHARS :]))
     if plain:
         return False
     if (is_sentence_end := ends_sentence(before, after, language)) is not False:
         return is_sentence_end
-    before = before[-CONTEXT:]
+    before = before[-CONTEXT_CHARS:]
     if not clauses or not before.rstrip(_CLOSERS).endswith(tuple(_CLAUSE_MARKS)) or _WEEKDAY.search(before):
         return False
     if after[0].isdecimal():  # "May 5, 2024", or a range
@@ -113,7 +114,47 @@ def is_end(before: str, gap: str, after: str, language: str | None, clauses: boo
 
 def is_between_plain_words(before: str, after: str) -> bool:
     """Whether a cut in mid-clause is sure not to split an amount, date, number, name, sum or tag."""
-    begins_a_name = after[0].isupper() and not before[-CONTEXT:].isupper()
+    begins_a_name = after[0].isupper() and not before[-CONTEXT_CHARS:].isupper()
     if not after[0].isalpha() or begins_a_name or _OPEN_TAG.search(before):
         return False
-    return bool(_PLAIN_WORDS.search(before[-2 * CONTEXT :]))
+    return bool(_PLAIN_WORDS.search(before[-2 * CONTEXT_CHARS :]))
+
+
+MIN_CLAUSE_BYTES = 10
+Granularity = Literal["none", "sentence", "clause"]
+
+
+class SentenceSplitter:
+    """Splits streaming text into whole sentences or clauses, and leaves their text unchanged."""
+
+    def __init__(self, granularity: Granularity, language: str | None = None) -> None:
+        self._granularity, self._language = granularity, language
+        self.buffer = ""
+        self._search_from = 0
+
+    def write(self, text: str) -> list[str]:
+        """Add text, and return the pieces that it completes."""
+        self.buffer = text = (self.buffer + text).lstrip()
+        if self._granularity == "none":
+            return []
+        pieces = []
+        start, search_from = 0, len(text.rstrip())
+        for gap in GAP.finditer(text, self._search_from):
+            before = text[max(start, gap.start() - CONTEXT_CHARS) : gap.start()]
+            after = text[gap.end() : gap.end() + CONTEXT_CHARS]
+            allow_clause = self._granularity == "clause" and len(before.encode()) >= MIN_CLAUSE_BYTES
+            ends_here = is_boundary(before, gap[0], after, self._language, allow_clause)
+            if ends_here is None:  # More text is needed to tell.
+                search_from = gap.start()
+                break
+            if ends_here:
+                pieces.append(text[start : gap.start()])
+                start = gap.end()
+        self.buffer, self._search_from = text[start:], search_from - start
+        return pieces
+
+    def end(self) -> list[str]:
+        """Flush the remaining text."""
+        pieces = [*self.write(" "), self.buffer.strip()]  # The space completes the last word.
+        self.buffer, self._search_from = "", 0
+        return [piece for piece in pieces if piece]

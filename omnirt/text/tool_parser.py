@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 
-from omnirt.protocol.stage import Constraint, ToolCallDelta
+from omnirt.protocol.outputs import ToolCallDelta
+from omnirt.protocol.sampling import Constraint
 from omnirt.text.reasoning import find_partial_tag
 
 TOOL_CALL_START, TOOL_CALL_END = "<tool_call>", "</tool_call>"

@@ -6,13 +6,13 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from omnirt.protocol.inputs import ChatMessage, Function, ToolCall
-from omnirt.text.chat_template import Joined, Trusted
+from omnirt.text.masking import JoinedText, TrustedText
 from omnirt.text.tool_parser import TOOL_CALL_END, TOOL_CALL_START, format_tool_call
 
 _ASK_FOR_OUTCOME = "Tell me the outcome in a plain sentence."
 
 
-def declared(function: Function) -> dict[str, Any]:
+def tool_definition(function: Function) -> dict[str, Any]:
     """Return a function in the form of OpenAI's `tools`, which templates take."""
     parameters = dict(function.parameters or {"type": "object", "properties": {}})
     definition = {"name": function.name, "description": function.description, "parameters": parameters}
@@ -71,8 +71,10 @@ def tool_instructions(functions: Sequence[Function]) -> str:
         f"A call has this form:\n{format_tool_call('function_name', json.dumps({'argument': 'value'}))}\n"
         "If no function fits, just answer."
     )
-    definitions = "\n".join(json.dumps(declared(function)["function"], ensure_ascii=False) for function in functions)
-    return Joined(Trusted("You can call these functions:\n<tools>\n"), definitions, Trusted(form))
+    definitions = "\n".join(
+        json.dumps(tool_definition(function)["function"], ensure_ascii=False) for function in functions
+    )
+    return JoinedText(TrustedText("You can call these functions:\n<tools>\n"), definitions, TrustedText(form))
 
 
 def schema_instructions(schema: Mapping[str, Any]) -> str:
@@ -81,16 +83,20 @@ def schema_instructions(schema: Mapping[str, Any]) -> str:
 
 def add_instructions(messages: Sequence[ChatMessage], paragraphs: Sequence[str], role: str) -> list[ChatMessage]:
     """Add `paragraphs` to the first message if it has `role`, or else in a new first message."""
-    text = Joined(*[piece for paragraph in paragraphs for piece in ("\n\n", paragraph)][1:])
+    text = JoinedText(*[piece for paragraph in paragraphs for piece in ("\n\n", paragraph)][1:])
     if not messages or messages[0].role != role:
         return [ChatMessage(role, [text]), *messages]
-    parts = [*messages[0].parts, Joined("\n", text)] if role == "system" else [Joined(text, "\n"), *messages[0].parts]
+    parts = (
+        [*messages[0].parts, JoinedText("\n", text)]
+        if role == "system"
+        else [JoinedText(text, "\n"), *messages[0].parts]
+    )
     return [ChatMessage(role, parts), *messages[1:]]
 
 
 def _call_as_text(call: ToolCall) -> str:
     inside = format_tool_call(call.name, call.arguments).removeprefix(TOOL_CALL_START).removesuffix(TOOL_CALL_END)
-    return Joined(Trusted(TOOL_CALL_START), inside, Trusted(TOOL_CALL_END))
+    return JoinedText(TrustedText(TOOL_CALL_START), inside, TrustedText(TOOL_CALL_END))
 
 
 def _call_field(call: ToolCall) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _serve(encoded_config: Future[bytes]) -> None:
 
     config = msgspec.msgpack.decode(encoded_config.result(), type=WorkerConfig)
     context = zmq.Context()
-    events = sockets.connect(context, config.notices, config.secret)
+    events = sockets.connect(context, config.events_endpoint, config.secret)
     inbox, endpoint = sockets.listen(context, config.host, f"inbox-{config.process}", config.secret)
     unpack = sockets.Unpacker[WorkerCommand](WorkerCommand, config.host.shared_folder)
     sequence = itertools.count()

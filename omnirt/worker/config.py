@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from omnirt.core.scheduler import SchedulerConfig
+from omnirt.pipelines.builder import ModelSources
 from omnirt.pipelines.diffusion import DiffusionConfig
-from omnirt.pipelines.registry import Sources
 from omnirt.protocol.worker import Host
 
 
@@ -22,12 +22,12 @@ class WorkerStageConfig(Struct, frozen=True):
 class WorkerConfig(Struct, frozen=True):
     """The configuration of one worker process, which it reads from stdin."""
 
-    sources: Sources
+    sources: ModelSources
     platform: str
     stages: list[WorkerStageConfig]  # of all the worker's processes
     processes: int
     edge_timeout_s: float
     secret: str | None
     process: int = 0
-    notices: str = ""  # the engine's endpoint for `WorkerEvent`s
+    events_endpoint: str = ""  # the engine's endpoint for `WorkerEvent`s
     host: Host = Host()

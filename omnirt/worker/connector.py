@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omnirt.core.deadline import SchedulingState
 from omnirt.errors import EngineError
-from omnirt.protocol.stage import StageOutput
+from omnirt.protocol.outputs import StageOutput
 from omnirt.protocol.worker import Ack, Address, ChunkBatch, Host, Peer, StageChunk
 from omnirt.worker import sockets
 

@@ -12,20 +12,21 @@ import torch
 
 from omnirt.device.platform import Platform
 from omnirt.importing import gc_paused
-from omnirt.parallel.group import join
+from omnirt.parallel.group import init_distributed
 from omnirt.parallel.mesh import Mesh, make_mesh
 from omnirt.pipelines.base import StageSetup, StageSpec
+from omnirt.pipelines.builder import build_pipeline
 from omnirt.pipelines.diffusion import DiffusionSpec, LoadContext
-from omnirt.pipelines.registry import open_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import Payload, SamplingParams
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.worker import StageLoaded
 from omnirt.runner.denoising import DenoisingModel, DiffusionWorker
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.runner.stage import Stage, dummy_run
 from omnirt.runner.tensor_parallel import ShardWorker
 from omnirt.worker.config import WorkerConfig, WorkerStageConfig
-from omnirt.worker.profiling import ProfiledModel, fit, measure
+from omnirt.worker.profiling import ProfiledModel, allocate_caches, profile_model
 from omnirt.worker.router import MakeFeeder
 
 _WARM_UP_STEPS = 3
@@ -51,7 +52,7 @@ class _LocalStage:
 
     @property
     def is_driver(self) -> bool:
-        return not self.mesh.whole.rank
+        return not self.mesh.world.rank
 
     @property
     def reserved_bytes(self) -> int:
@@ -67,7 +68,7 @@ def load_stages(
 ) -> LoadedStages:
     with gc_paused():
         platform = load_platform(config.platform)
-        specs = list(open_pipeline(config.sources).stages)
+        specs = list(build_pipeline(config.sources).stages)
     local_stages = {
         stage_config.stage: _configure(specs[stage_config.stage], stage_config, mesh, platform, wake)
         for stage_config, mesh in _join_meshes(config, platform)
@@ -102,7 +103,7 @@ def _join_meshes(config: WorkerConfig, platform: Platform) -> list[tuple[WorkerS
     """Return the stages that this process has a rank of, joining the process groups of the parallel ones."""
     local = [(stage, Mesh()) for stage in config.stages if stage.processes == [config.process]]
     if parallel := [stage for stage in config.stages if len(stage.processes) > 1]:
-        group_of = join(f"{config.host.folder}/ranks", config.process, config.processes, platform)
+        group_of = init_distributed(f"{config.host.folder}/ranks", config.process, config.processes, platform)
         for stage in parallel:
             if stage.diffusion_config:
                 mesh = make_mesh(stage.diffusion_config.parallel_config, stage.processes, group_of)
@@ -116,7 +117,7 @@ def _join_meshes(config: WorkerConfig, platform: Platform) -> list[tuple[WorkerS
 def _configure(
     spec: StageSpec, config: WorkerStageConfig, mesh: Mesh, platform: Platform, wake: Callable[[], None]
 ) -> _LocalStage:
-    spec = spec.split(mesh.whole) if mesh.whole.size > 1 else spec
+    spec = spec.shard(mesh.world) if mesh.world.size > 1 else spec
     spec = spec.quantized() if config.int8 else spec
     if isinstance(spec, DiffusionSpec) and config.diffusion_config:
         spec = spec.configured(config.diffusion_config)
@@ -129,9 +130,9 @@ def _load_driver(local: _LocalStage, fail_worker: FailWorker) -> tuple[Stage | P
     started_at, spec, setup = time.monotonic(), local.spec, local.setup
     loaded: Stage | ProfiledModel
     if diffusion_worker := _load_diffusion_worker(local, fail_worker):
-        loaded = setup.runner(DenoisingModel(diffusion_worker))
+        loaded = setup.make_runner(DenoisingModel(diffusion_worker))
     elif setup.platform.dedicated_memory and (inputs := spec.profile_inputs(setup.scheduler_config)):
-        loaded = measure(spec, setup, inputs)
+        loaded = profile_model(spec, setup, inputs)
     else:
         loaded = _warm_up(spec, spec.build(setup))
     return loaded, time.monotonic() - started_at
@@ -159,7 +160,7 @@ def _allocate_caches(
     stages = {index: stage for index, stage in drivers.items() if not isinstance(stage, ProfiledModel)}
     if profiled := {index: model for index, model in drivers.items() if isinstance(model, ProfiledModel)}:
         reserved = sum(local.reserved_bytes for local in local_stages.values())
-        for index, stage in zip(profiled, fit(platform, list(profiled.values()), reserved), strict=True):
+        for index, stage in zip(profiled, allocate_caches(platform, list(profiled.values()), reserved), strict=True):
             stages[index] = _warm_up(local_stages[index].spec, stage)
     return dict(sorted(stages.items()))
 

@@ -10,7 +10,7 @@ import psutil
 
 from omnirt.errors import EngineError
 from omnirt.protocol.worker import (
-    PULSE_S,
+    HEARTBEAT_S,
     AbortRequest,
     AddRequest,
     ChunkBatch,
@@ -91,7 +91,7 @@ class StepLoop:
         process = psutil.Process()
         num_routed = idle_beats = 0
         while True:
-            time.sleep(PULSE_S)
+            time.sleep(HEARTBEAT_S)
             with self._lock:
                 idle_beats = 0 if len(self._router) or num_routed != self._router.num_routed else idle_beats + 1
                 num_routed = self._router.num_routed
@@ -100,7 +100,7 @@ class StepLoop:
                 self._report()
                 self._send(Heartbeat(process.memory_info().rss))
                 self._work_available.notify()
-            if idle_beats * PULSE_S == IDLE_S:
+            if idle_beats * HEARTBEAT_S == IDLE_S:
                 trim_heap()
 
     def fail_worker(self, cause: str) -> None:
@@ -113,7 +113,7 @@ class StepLoop:
         stages = self._router.stages
         while True:
             # Ordering the stages takes a pass over all requests, which a single stage does not need.
-            for index in self._router.by_urgency() if len(stages) > 1 else stages:
+            for index in self._router.order_stages() if len(stages) > 1 else stages:
                 if (step := stages[index].start_step()) is not None:
                     self._report()
                     return index, step
@@ -124,13 +124,13 @@ class StepLoop:
                 self._work_available.wait()
 
     def _add_request(self, command: AddRequest) -> None:
-        self._router.expect(command)
+        self._router.add_request(command)
         # A step's temporary objects count towards the threshold, so each large step would trigger a collection.
         gc.set_threshold(_BASE_GC_THRESHOLD + _GC_OBJECTS_PER_REQUEST * len(self._router))
         stages = self._router.stages
         results = [stages[r.stage].prepared(r.prepare) for r in command.stage_requests if r.prepare is not None]
         if all(result is not None for result in results):
-            self._router.begin(command.sub_request_id, results)
+            self._router.start_request(command.sub_request_id, results)
         else:
             self._prepare_pool.submit(self._prepare_and_start, command)
 
@@ -147,7 +147,7 @@ class StepLoop:
                     self._router.fail(command.sub_request_id, stage_request.stage, error)
         with self._lock:
             del self._preparing[command.sub_request_id]
-            self._router.begin(command.sub_request_id, results)
+            self._router.start_request(command.sub_request_id, results)
             self._report()
             self._work_available.notify()
         trim_heap()

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
+from omnirt.logs import format_bytes
 from omnirt.pipelines.base import StageSetup, StageSpec
-from omnirt.protocol.stage import SamplingParams, Update
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Update
 from omnirt.runner.interfaces import AutoregressiveModel, StageModel
 from omnirt.runner.stage import Stage, dummy_run
-from omnirt.units import size
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +34,16 @@ class ProfiledModel:
         return -(-self.setup.scheduler_config.max_model_len // self.setup.platform.block_size)
 
 
-def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> ProfiledModel:
+def profile_model(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> ProfiledModel:
     """Load a model, and measure the peak memory of its largest step with a minimal KV cache."""
     platform, planned = setup.platform, setup.scheduler_config
     model = spec.load(platform, setup.dtype)
     assert isinstance(model, AutoregressiveModel)
     num_tokens = max(planned.max_model_len, planned.max_num_batched_tokens)
     blocks = min(planned.kv_blocks, num_tokens // platform.block_size + 1 + len(inputs))
-    stage = replace(setup, scheduler_config=replace(planned, kv_blocks=blocks, graphs=False, step_s=None)).runner(model)
+    stage = replace(setup, scheduler_config=replace(planned, kv_blocks=blocks, graphs=False, step_s=None)).make_runner(
+        model
+    )
     steps = 1 + -(-len(inputs) // model.encode_batch)
     peak = platform.peak_memory(lambda: dummy_run(stage, inputs, _PROFILE_SAMPLING, steps))
     if peak is None:
@@ -49,7 +52,7 @@ def measure(spec: StageSpec, setup: StageSetup, inputs: Sequence[Update]) -> Pro
     return ProfiledModel(spec.name, model, setup, block_bytes, peak)
 
 
-def fit(platform: Platform, models: Sequence[ProfiledModel], reserved: int = 0) -> list[Stage]:
+def allocate_caches(platform: Platform, models: Sequence[ProfiledModel], reserved: int = 0) -> list[Stage]:
     """Build each model's stage with its planned KV cache, or shrink all caches to leave `reserved` bytes free."""
     free, total = platform.memory()
     step_bytes = reserved + sum(model.peak_bytes for model in models) + int(_MARGIN * total)
@@ -57,15 +60,18 @@ def fit(platform: Platform, models: Sequence[ProfiledModel], reserved: int = 0) 
     planned_bytes = sum(model.setup.scheduler_config.kv_blocks * model.block_bytes for model in models)
     if step_bytes + min_bytes > free:
         raise ConfigError(
-            f"with the weights loaded, {size(free)} of {platform.name} is free; steps need {size(step_bytes)} and one "
-            f"context {size(min_bytes)}; lower max_model_len, max_num_seqs or max_num_batched_tokens"
+            f"with the weights loaded, {format_bytes(free)} of {platform.name} is free; "
+            f"steps need {format_bytes(step_bytes)} and one context {format_bytes(min_bytes)}; "
+            "lower max_model_len, max_num_seqs or max_num_batched_tokens"
         )
     share = 1 if step_bytes + planned_bytes <= free else (free - step_bytes - min_bytes) / (planned_bytes - min_bytes)
     stages: list[Stage] = []
     for model in models:
         planned = model.setup.scheduler_config
         blocks = model.min_blocks + int(share * (planned.kv_blocks - model.min_blocks))
-        cache = size(blocks * model.block_bytes) + (", less than planned" if blocks < planned.kv_blocks else "")
-        logger.info("%s: its largest step took %s; KV %s", model.name, size(model.peak_bytes), cache)
-        stages.append(replace(model.setup, scheduler_config=replace(planned, kv_blocks=blocks)).runner(model.model))
+        cache = format_bytes(blocks * model.block_bytes) + (", less than planned" if blocks < planned.kv_blocks else "")
+        logger.info("%s: its largest step took %s; KV %s", model.name, format_bytes(model.peak_bytes), cache)
+        stages.append(
+            replace(model.setup, scheduler_config=replace(planned, kv_blocks=blocks)).make_runner(model.model)
+        )
     return stages

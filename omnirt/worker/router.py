@@ -12,21 +12,11 @@ from msgspec.structs import replace
 from omnirt.core.deadline import SchedulingState, StreamTracker
 from omnirt.core.policy import SchedulingPolicy
 from omnirt.errors import EngineError
-from omnirt.protocol.stage import (
-    Append,
-    AudioChunk,
-    Finish,
-    HiddenStates,
-    Payload,
-    ReplacePrompt,
-    RequestClass,
-    StageMetadata,
-    StageOutput,
-    Update,
-    Usage,
-)
+from omnirt.protocol.outputs import AudioChunk, Finish, HiddenStates, StageMetadata, StageOutput, Usage
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.stage import Append, ReplacePrompt, RequestClass, Update
 from omnirt.protocol.worker import Ack, AddRequest, Address, StageChunk, StepReport, Transfer
-from omnirt.runner.execute import failure_of
+from omnirt.runner.execute import error_to_finish
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.runner.stage import Stage
 from omnirt.worker.connector import Receiver, Sender, estimate_size
@@ -80,7 +70,7 @@ class Router:
     def __len__(self) -> int:
         return len(self._sub_requests)
 
-    def expect(self, command: AddRequest) -> None:
+    def add_request(self, command: AddRequest) -> None:
         """Register a sub-request, so that it can take input and be aborted while it is being prepared."""
         tracker = self._stream_tracker if command.playback_speed else None
         speed = command.playback_speed or 1
@@ -106,7 +96,7 @@ class Router:
         for chunk in early_chunks:
             self.receive(chunk)
 
-    def begin(self, sub_request_id: str, prepared: object = None) -> None:
+    def start_request(self, sub_request_id: str, prepared: object = None) -> None:
         """Submit a prepared sub-request to its stages."""
         if (sub := self._sub_requests.get(sub_request_id)) is None:
             return
@@ -183,7 +173,7 @@ class Router:
 
     def fail(self, sub_request_id: str, stage: int, error: Exception) -> None:
         if sub := self._sub_requests.get(sub_request_id):
-            self._route(sub, stage, StageOutput(sub.id, sub.epochs.get(stage, 0), finish=failure_of(error)))
+            self._route(sub, stage, StageOutput(sub.id, sub.epochs.get(stage, 0), finish=error_to_finish(error)))
 
     def check_edges(self, timeout_s: float) -> None:
         """Fail the sub-requests whose next process has taken no output for `timeout_s`."""
@@ -194,7 +184,7 @@ class Router:
                 except EngineError as error:
                     self.fail(sub.id, sub.sender.sink.stage, error)
 
-    def by_urgency(self) -> list[int]:
+    def order_stages(self) -> list[int]:
         """Return the stages that have work, the most urgent first."""
         priorities = {index: priority for index, stage in self.stages.items() if (priority := stage.priority())}
         return self._policy.order_stages(priorities)
@@ -255,7 +245,7 @@ class Router:
         if stage in sub.feeders:
             feeder, consumer = sub.feeders[stage]
             try:
-                for update in feeder.carry(output):
+                for update in feeder.feed(output):
                     self.stages[consumer].update(sub.id, update)
             except Exception as error:
                 self.fail(sub.id, consumer, error)

@@ -38,7 +38,7 @@ def listen(context: zmq.Context[Any], host: Host, name: str, secret: str | None)
     return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
-def sender(context: zmq.Context[Any], endpoint: str, secret: str | None) -> zmq.Socket[Any]:
+def make_sender(context: zmq.Context[Any], endpoint: str, secret: str | None) -> zmq.Socket[Any]:
     """Create a sending socket for `endpoint`, without connecting it."""
     socket = _socket(context, zmq.PUSH)
     if secret and endpoint.startswith("tcp:"):
@@ -48,7 +48,7 @@ def sender(context: zmq.Context[Any], endpoint: str, secret: str | None) -> zmq.
 
 
 def connect(context: zmq.Context[Any], endpoint: str, secret: str | None) -> zmq.Socket[Any]:
-    socket = sender(context, endpoint, secret)
+    socket = make_sender(context, endpoint, secret)
     socket.connect(endpoint)
     return socket
 
@@ -97,7 +97,7 @@ class Unpacker(Generic[T]):
     """Decodes the frames of a message from `send`."""
 
     def __init__(self, message_type: Any, shared_folder: str | None = None) -> None:
-        self._decoder = serialization.Decoder[T](message_type)
+        self._decoder = serialization.MessageDecoder[T](message_type)
         self._shared_folder = shared_folder
 
     def __call__(self, frames: Sequence[zmq.Frame]) -> T:

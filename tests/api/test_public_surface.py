@@ -8,7 +8,7 @@ import omnirt
 from omnirt import AsyncOmni, Omni, backend
 from tests.support.paths import DOCS
 
-PYTHON, PLATFORMS = ((DOCS / f"{page}.md").read_text() for page in ("python", "platforms"))
+PYTHON, PLATFORMS = ((DOCS / f"reference/{page}.md").read_text() for page in ("python", "platforms"))
 
 
 def named(text):

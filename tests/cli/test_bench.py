@@ -13,9 +13,9 @@ import typer
 from typer.testing import CliRunner
 
 from omnirt.cli.bench.command import bench
-from omnirt.cli.bench.outcome import Outcome, read_chat
-from omnirt.cli.bench.report import Latency, summarise, underruns
-from omnirt.cli.bench.wire import Reply
+from omnirt.cli.bench.http_client import HttpResponse
+from omnirt.cli.bench.report import Latency, summarize, underruns
+from omnirt.cli.bench.responses import RequestResult, read_chat
 
 DONE = b"data: [DONE]\n\n"
 HALF_SECOND = bytes(24_000)
@@ -116,8 +116,8 @@ def test_underrun_occurs_only_once_the_buffer_is_empty(audio, gaps):
 
 
 def test_summary_leaves_failed_requests_out_of_every_figure():
-    good = [Outcome(None, first, 2, 10, 30, [(first, 1), (3, 1)]) for first in (1, 1.5, 2.5)]
-    report = summarise([*good, Outcome("cut", 0.1, 9, 9, 9, [(0.1, 1), (9, 1)])], duration_s=3)
+    good = [RequestResult(None, first, 2, 10, 30, [(first, 1), (3, 1)]) for first in (1, 1.5, 2.5)]
+    report = summarize([*good, RequestResult("cut", 0.1, 9, 9, 9, [(0.1, 1), (9, 1)])], duration_s=3)
     assert (report.output_tokens_per_s, report.audio_s_per_s, report.failures) == (30, 2, {"cut": 1})
     assert report.first_token_s == report.first_audio_s == Latency(median=1.5, p95=2.5)
     assert (report.underruns, report.underrun_s, report.requests_with_underruns) == (2, 1.5, 2)
@@ -137,7 +137,7 @@ def test_first_token_is_the_first_text_and_an_event_arrives_with_its_last_piece(
         WORDS[2],
         DONE.strip(),
     ]
-    outcome = read_chat(Reply(200, pieces=list(enumerate(pieces))), spoken=True)
+    outcome = read_chat(HttpResponse(200, pieces=list(enumerate(pieces))), spoken=True)
     assert (outcome.failure, outcome.first_token_s, outcome.audio) == (None, 2, [(3, 0.5)])
 
 
@@ -262,5 +262,7 @@ def test_unreachable_server_gives_one_line():
 
 
 def test_client_loads_neither_torch_nor_openai():
-    code = "import sys, omnirt.cli.bench.command, omnirt.cli.bench.load; print({'torch', 'openai'} & set(sys.modules))"
+    code = (
+        "import sys, omnirt.cli.bench.command, omnirt.cli.bench.runner; print({'torch', 'openai'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

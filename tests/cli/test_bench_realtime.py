@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from websockets.sync.server import serve
 
 from omnirt.cli.bench.command import bench
-from omnirt.cli.bench.turn import Turn
+from omnirt.cli.bench.realtime import TurnTimer
 from tests.support.server import LINDA, wait_until, wav
 
 STARTED, STOPPED = ({"type": f"input_audio_buffer.speech_{change}"} for change in ("started", "stopped"))
@@ -78,7 +78,7 @@ def server():
 
 
 def test_turn_is_timed_from_the_end_of_the_last_part_of_the_question():
-    turn = Turn()
+    turn = TurnTimer()
     events = [STARTED, STOPPED, created("a"), audio_delta("a", 9), STARTED, STOPPED, created("b"), audio_delta("a", 9)]
     for now, event in enumerate([*events, done("a", "cancelled"), audio_delta("b", 0.5), audio_delta("b", 2)]):
         turn.add(now, event)

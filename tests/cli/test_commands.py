@@ -23,7 +23,7 @@ def plan(*arguments):
 
 
 def test_help_and_the_early_worker_start_import_no_torch():
-    start = "from omnirt.engine.workers.prespawn import prespawn_worker"
+    start = "from omnirt.engine.workers.process import prespawn_worker"
     code = f"import sys, omnirt.cli.main; {start}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 
 from omnirt.cli.main import app
 from omnirt.config.loader import load_deployment
-from omnirt.engine.planning.deployment import resolve_deployment, sources_required
+from omnirt.engine.planning.deployment import require_sources, resolve_deployment
 from omnirt.engine.planning.memory import make_plan
-from omnirt.engine.workers.launch import process_specs
+from omnirt.engine.workers.executor import make_process_specs
 from omnirt.errors import ConfigError
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from tests.support.paths import SHARED
 from tests.support.server import LINDA, PIPER
 
@@ -96,7 +96,7 @@ def test_file_for_another_model_is_shown_but_never_serves_the_starter(tmp_path, 
     resolved = planned(tmp_path, f"{text}\nquantization: fp8")
     assert "memory_plan" not in resolved and resolved["refused"][0].startswith("quantization: 'fp8'")
     with pytest.raises(ConfigError, match="name the model to serve"):
-        sources_required(*resolve_deployment(None, tmp_path / "deploy.yaml", "cpu", {}))
+        require_sources(*resolve_deployment(None, tmp_path / "deploy.yaml", "cpu", {}))
 
 
 @pytest.mark.parametrize(("name", "model"), [("qwen3_omni_moe", "tiny_qwen3_omni"), ("cosyvoice3", "tiny_cosyvoice3")])
@@ -104,7 +104,7 @@ def test_sample_resolves_with_its_model(request, name, model):
     if not (file := SHARED / "deploy-samples" / f"{name}.yaml").exists():
         pytest.skip("../shared/deploy-samples is absent")
     deployment, sources = resolve_deployment(str(request.getfixturevalue(model)), file, "cuda", {})
-    assert len(open_pipeline(sources).stages) == len(deployment.stages)
+    assert len(build_pipeline(sources).stages) == len(deployment.stages)
 
 
 def test_qwen3_omni_without_a_talker_has_a_pipeline_of_its_own(tiny_qwen3_omni, tmp_path):
@@ -120,9 +120,11 @@ def test_qwen3_omni_without_a_talker_has_a_pipeline_of_its_own(tiny_qwen3_omni, 
 def test_stages_that_share_a_process_cannot_differ_in_a_variable(tiny_model):
     def environments(second):
         overrides = {0: {"env": {"A": "1"}}, 1: second}
-        deployment, sources = load_deployment(stage_overrides=overrides), Sources(llm=str(tiny_model), tts=PIPER)
-        plan = make_plan(open_pipeline(sources), deployment, None)
-        workers = [process_specs(worker, plan, deployment, sources, "cpu", None) for worker in plan.placement.workers]
+        deployment, sources = load_deployment(stage_overrides=overrides), ModelSources(llm=str(tiny_model), tts=PIPER)
+        plan = make_plan(build_pipeline(sources), deployment, None)
+        workers = [
+            make_process_specs(worker, plan, deployment, sources, "cpu", None) for worker in plan.placement.workers
+        ]
         return [spec.environment for (spec,) in workers]
 
     assert environments({"env": {"B": "2"}}) == [{"A": "1", "B": "2"}]

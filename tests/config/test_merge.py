@@ -33,7 +33,7 @@ def test_stage_defaults_change_only_in_the_keys_that_are_named(load, in_base, in
         0
     )
     assert (first.max_model_len, first.max_num_seqs, first.env) == (7, 2, {"A": "a", "B": "b"})
-    assert first.default_sampling_params.given() == {"seed": 1, "top_k": 3}
+    assert first.default_sampling_params.explicit_values() == {"seed": 1, "top_k": 3}
 
 
 def test_connectors_merge_deeply(load):
@@ -81,7 +81,11 @@ def test_null_clears_a_value(load):
     base = "dtype: half\n" + stage("max_num_seqs: 2, odd: 1, default_sampling_params: {seed: 1, top_k: 2}")
     deployment = load("dtype:\n" + stage("max_num_seqs: null, odd: ~, default_sampling_params: {seed: null}"), base)
     first = deployment.stage(0)
-    assert (first.dtype, first.max_num_seqs, first.default_sampling_params.given()) == ("auto", 32, {"top_k": 2})
+    assert (first.dtype, first.max_num_seqs, first.default_sampling_params.explicit_values()) == (
+        "auto",
+        32,
+        {"top_k": 2},
+    )
     assert deployment.ignored_keys == []
 
 
@@ -129,7 +133,7 @@ def test_stage_defaults_yield_to_the_stages_own_settings(load):
     defaults = "stage_defaults: {max_num_seqs: 2, default_sampling_params: {seed: 1}}\n"
     deployment = load(defaults + stage("max_num_seqs: 5, default_sampling_params: {top_k: 3}"))
     assert [deployment.stage(n).max_num_seqs for n in (0, 1)] == [5, 2]
-    assert deployment.stage(0).default_sampling_params.given() == {"seed": 1, "top_k": 3}
+    assert deployment.stage(0).default_sampling_params.explicit_values() == {"seed": 1, "top_k": 3}
 
 
 def test_flag_for_one_entry_keeps_the_others_and_none_is_not_given(load):

@@ -25,7 +25,7 @@ platforms:
 
 
 def documented(heading):
-    page = (ROOT / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/reference/deploy.md").read_text()
     return re.findall(r"^\| (`.*?) \| (.*?) \|", page.split(f"## {heading}\n")[1].split("\n## ")[0], re.MULTILINE)
 
 

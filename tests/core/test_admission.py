@@ -8,17 +8,9 @@ import torch
 from omnirt.core import admission
 from omnirt.core.deadline import SchedulingState
 from omnirt.core.scheduler import SchedulerConfig
-from omnirt.protocol.stage import (
-    Append,
-    EndInput,
-    MultiModalItem,
-    ReplacePrompt,
-    RequestClass,
-    SamplingParams,
-    Snapshot,
-    TokenInputs,
-)
-from omnirt.testing.driver import Driver
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, MultiModalItem, ReplacePrompt, RequestClass, Snapshot, TokenInputs
+from omnirt.testing.driver import StageDriver
 from omnirt.testing.harness import Harness
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.toy_models import ToyVocoder
@@ -34,7 +26,7 @@ def harness():
 
 def stage_of(harness, slots=8, blocks=64, model=None, **more):
     scheduler_config = SchedulerConfig(slots, 512, min(blocks, 32) * harness.block_size, blocks, **more)
-    return Driver(model or harness.decoder_stage().model, harness.platform, scheduler_config, harness.dtype)
+    return StageDriver(model or harness.decoder_stage().model, harness.platform, scheduler_config, harness.dtype)
 
 
 def submit(stage, name, request_class, *updates, max_tokens=4):
@@ -221,7 +213,7 @@ def test_prompt_and_encoder_are_cut_into_steps_between_which_a_turn_is_served(ha
     assert step_sizes(stage) == {"batch": 64}
     stage.drain()
     assert stage.tokens("batch") == harness.generate_alone(prompt, max_tokens=4)
-    assert (stage.holds(), model.encodings.alive) == ((0, 0), 0)
+    assert (stage.slots_and_blocks(), model.encodings.alive) == ((0, 0), 0)
 
 
 def test_encoder_that_fails_in_a_later_part_fails_only_its_request(harness):
@@ -235,4 +227,8 @@ def test_encoder_that_fails_in_a_later_part_fails_only_its_request(harness):
     submit(stage, "bad", BATCH, TokenInputs([1, 2], context=MultiModalItem(torch.zeros(1, harness.width))), EndInput())
     submit(stage, "good", BATCH, harness.prompt(4), EndInput())
     stage.drain()
-    assert (stage.finish("bad").reason, stage.finish("good").reason, stage.holds()) == ("error", "length", (0, 0))
+    assert (stage.finish("bad").reason, stage.finish("good").reason, stage.slots_and_blocks()) == (
+        "error",
+        "length",
+        (0, 0),
+    )

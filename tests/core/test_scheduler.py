@@ -6,7 +6,8 @@ import pytest
 from omnirt.core.deadline import SchedulingState
 from omnirt.core.request import Request
 from omnirt.core.scheduler import Scheduler, SchedulerConfig, StageTraits
-from omnirt.protocol.stage import Append, EndInput, MultiModalItem, SamplingParams, Snapshot, TokenInputs
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, MultiModalItem, Snapshot, TokenInputs
 from omnirt.testing.harness import Harness
 from omnirt.testing.reference import ReferencePlatform
 from omnirt.testing.toy_models import ToyVocoder

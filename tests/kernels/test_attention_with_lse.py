@@ -3,10 +3,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from omnirt.kernels import reference
-from omnirt.kernels.cpu import flash
+from omnirt.kernels.cpu import attention
 
 
-@pytest.mark.parametrize("kernels", [flash, reference], ids=["flash", "reference"])
+@pytest.mark.parametrize("kernels", [attention, reference], ids=["flash", "reference"])
 def test_long_context_never_has_all_its_scores_at_once(kernels, monkeypatch):
     monkeypatch.setattr(reference, "_MAX_SCORES", 2**18)
     queries, keys, values = torch.randn(3, 1, 1500, 8, 2, generator=torch.Generator().manual_seed(0)).mT

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from omnirt.kernels import reference
-from omnirt.kernels.cpu.norm import rms_norm
+from omnirt.kernels.cpu.ops import rms_norm
 
 
 @pytest.mark.parametrize("shape", [(1,), (0, 8), (3, 7), (2, 5, 64), (700, 201)])

@@ -10,10 +10,10 @@ from omnirt.config.loader import load_deployment
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 
 CPU = load_platform("cpu")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -24,7 +24,7 @@ def scaled(folder, scaling, family="qwen3", stated=160):
     config = json.loads(path.read_text())
     del config["rope_parameters"]
     path.write_text(json.dumps(config | {"rope_theta": 1e6, "rope_scaling": scaling}))
-    return open_pipeline(Sources(str(folder)))
+    return build_pipeline(ModelSources(str(folder)))
 
 
 @pytest.mark.parametrize(("family", "key"), [("qwen2", "type"), ("qwen3", "rope_type"), ("qwen3_moe", "rope_type")])
@@ -33,7 +33,7 @@ def test_whole_longer_context_is_planned_and_its_tokens_equal_transformers(tmp_p
     scheduler_config = make_plan(pipeline, load_deployment(), CPU).stages[0].scheduler_config
     assert scheduler_config.max_model_len == 512
     prompt = torch.randint(3, 259, (490,), generator=torch.Generator().manual_seed(0)).tolist()
-    stage = Driver(pipeline.stages[0].load(CPU, torch.float32), CPU, scheduler_config, torch.float32)
+    stage = StageDriver(pipeline.stages[0].load(CPU, torch.float32), CPU, scheduler_config, torch.float32)
     stage.submit("it", Append(TokenInputs(prompt)), EndInput(), max_tokens=20, ignore_eos=True)
     stage.drain()
 
@@ -71,6 +71,6 @@ def test_scaling_that_would_lose_the_base_frequency_is_refused(tmp_path):
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"rope_scaling": YARN}))
     with pytest.raises(ConfigError, match="move the keys of rope_scaling into rope_parameters"):
-        open_pipeline(Sources(str(tmp_path)))
+        build_pipeline(ModelSources(str(tmp_path)))
     path.write_text(json.dumps(config | {"rope_parameters": rope | YARN | {"factor": 32.0}}))
-    assert open_pipeline(Sources(str(tmp_path))).stages[0].max_context == 4096
+    assert build_pipeline(ModelSources(str(tmp_path))).stages[0].max_context == 4096

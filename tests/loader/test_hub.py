@@ -9,7 +9,7 @@ import pytest
 from omnirt.engine.planning.deployment import resolve_deployment
 from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from tests.support.mock_hub import MockHub
 from tests.support.server import JOHN, LINDA, PIPER, Server, wait_until
 
@@ -48,7 +48,7 @@ def push(hub, tiny_model, tmp_path):
 
 def start_model(source=MODEL, **options):
     """Read everything that start-up reads, and return the model's default temperature."""
-    (stage,) = open_pipeline(resolve_deployment(source, None, "cpu", {}, **options)[1]).stages
+    (stage,) = build_pipeline(resolve_deployment(source, None, "cpu", {}, **options)[1]).stages
     stage.download()
     return stage.default_sampling().get("temperature")
 
@@ -141,13 +141,13 @@ def test_vllm_is_given_the_folder_of_the_resolved_commit(hub, push, tmp_path):
     first = push(0.25)
     _, sources = resolve_deployment(None, None, "cpu", {"cascade": {"llm": MODEL}}, llm_engine="vllm", revision="main")
     (tmp_path / "cache/models--acme--chat/refs/main").write_text(push(0.5))
-    (stage,) = open_pipeline(sources).stages
+    (stage,) = build_pipeline(sources).stages
     assert (stage.engine, stage.checkpoint.file("config.json").parent.name) == ("vllm", first)
 
 
 def test_minicpm_o_reads_one_commit_in_every_stage(hub, tiny_minicpm_o):
     commit = hub.push(MODEL, tiny_minicpm_o, "v1")
-    assert [stage.checkpoint.commit for stage in open_pipeline(Sources(f"{MODEL}@v1")).stages] == [commit] * 3
+    assert [stage.checkpoint.commit for stage in build_pipeline(ModelSources(f"{MODEL}@v1")).stages] == [commit] * 3
 
 
 @pytest.fixture(scope="module")

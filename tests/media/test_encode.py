@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.encode import CONTENT_TYPES, AudioEncoder, check_sample_rate, encode_audio, resample
+from omnirt.media.encode import CONTENT_TYPES, AudioStreamEncoder, check_sample_rate, encode_audio, resample
 
 RATES = {"input_rate": 22_050, "output_rate": 24_000}
 DEMUXERS = {"mp3": "mp3", "opus": "ogg", "aac": "aac", "flac": "flac", "wav": "wav"}
@@ -18,7 +18,7 @@ def tone(rate, seconds=1.0):
 
 
 def stream(samples, format, cuts=(0, 1, 8, 700, 701, 5000, 13_001), **settings):
-    encoder = AudioEncoder(format, **RATES | settings)
+    encoder = AudioStreamEncoder(format, **RATES | settings)
     return b"".join([*(encoder.push(piece) for piece in np.split(samples, cuts)), encoder.finish()])
 
 
@@ -77,7 +77,7 @@ def test_a_whole_file_holds_exactly_its_samples_wherever_its_last_frame_ends(for
 
 @pytest.mark.parametrize("format", CONTENT_TYPES)
 def test_streaming_holds_back_little_audio(format):
-    early = AudioEncoder(format, **RATES).push(tone(22_050, 0.5))
+    early = AudioStreamEncoder(format, **RATES).push(tone(22_050, 0.5))
     held_back = 0.5 - len(play(early, format)) / 24_000
     assert held_back < (0.003 if format in ("pcm", "wav") else 0.12)
 
@@ -114,7 +114,7 @@ def test_speed_keeps_the_end_of_the_audio(speed):
 @pytest.mark.parametrize("speed", [0.2, 4.1, float("nan")])
 def test_a_speed_out_of_range_is_refused(speed):
     with pytest.raises(InvalidRequestError, match="speed"):
-        AudioEncoder("pcm", **RATES, speed=speed)
+        AudioStreamEncoder("pcm", **RATES, speed=speed)
 
 
 @pytest.mark.parametrize(("format", "rate"), [("opus", 44_100), ("mp3", 96_000), ("aac", 23_000), ("wav", 0)])

@@ -18,7 +18,7 @@ COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255), (1
 def write(path, frames, samples=None, fps=24, piece=17):
     with closing(Mp4Writer(path, frames.shape[2], frames.shape[1], fps, 0 if samples is None else RATE)) as writer:
         if samples is not None:
-            writer.set_sound(samples)
+            writer.set_audio(samples)
         for at in range(0, len(frames), piece):
             writer.write(frames[at : at + piece])
         writer.finish()

@@ -15,7 +15,7 @@ from omnirt.engine.planning.deployment import resolve_deployment
 from omnirt.engine.planning.memory import make_plan
 from omnirt.engine.planning.placement import make_placement
 from omnirt.pipelines.base import StageSetup
-from omnirt.pipelines.registry import open_pipeline
+from omnirt.pipelines.builder import build_pipeline
 from omnirt.testing.reference import ReferencePlatform
 from tests.support.server import OMNIRT, PIPER, WHISPER
 
@@ -24,7 +24,7 @@ TOKEN_BYTES = 2 * 2 * 2 * 64 * 4
 
 def open_model(model, settings=None, **flags):
     deployment, sources = resolve_deployment(str(model), None, "cpu", {}, settings, llm_engine="vllm", **flags)
-    return open_pipeline(sources), deployment
+    return build_pipeline(sources), deployment
 
 
 def plan_stage(model, dedicated=True, **settings):
@@ -58,7 +58,7 @@ def test_flag_finds_the_llm_stage_however_the_models_are_named(tiny_model, posit
     deployment, sources = resolve_deployment(
         cascade.pop(positional), None, "cpu", {"cascade": cascade}, llm_engine="vllm"
     )
-    assert [spec.engine for spec in open_pipeline(sources).stages] == ["omnirt", "vllm", "omnirt"]
+    assert [spec.engine for spec in build_pipeline(sources).stages] == ["omnirt", "vllm", "omnirt"]
     assert [stage.engine for stage in deployment.stages] == ["omnirt", "vllm", "omnirt"]
 
 
@@ -80,7 +80,7 @@ def test_keys_that_vllm_takes_are_ignored_only_at_other_stages(tiny_model, tmp_p
     deployment, sources = resolve_deployment(
         str(tiny_model), config, "cpu", {"cascade": {"tts": PIPER}}, shared, llm_engine="vllm"
     )
-    placement = make_placement(open_pipeline(sources).stages, deployment)
+    placement = make_placement(build_pipeline(sources).stages, deployment)
     assert [(worker.processes, worker.visible(0)) for worker in placement.workers] == [([0], [0, 1])]
     keys = [line.partition(":")[0] for line in (*deployment.ignored_keys, *placement.ignored_keys)]
     assert keys == ["stages[1].quantization", "stages[1].tensor_parallel_size"]
@@ -158,7 +158,9 @@ def test_plan_shows_the_engine_and_imports_no_vllm(tiny_model, broken_vllm):
 )
 def test_what_cannot_run_on_vllm_is_refused(tiny_model, model, settings, llm_engine, cause):
     with pytest.raises(ConfigError, match=cause):
-        open_pipeline(resolve_deployment(model or str(tiny_model), None, "cpu", {}, settings, llm_engine=llm_engine)[1])
+        build_pipeline(
+            resolve_deployment(model or str(tiny_model), None, "cpu", {}, settings, llm_engine=llm_engine)[1]
+        )
 
 
 def test_prompt_that_vllm_tokenized_anew_is_refused_if_its_text_became_a_control_token(tiny_model):

@@ -14,14 +14,14 @@ import torch
 
 from omnirt.parallel.group import RankLost
 from omnirt.parallel.mesh import ParallelConfig, make_mesh
-from omnirt.parallel.tiles import spread
+from omnirt.parallel.sharding import map_tiles
 from omnirt.protocol import serialization
-from omnirt.testing.ranks import on_mesh
+from omnirt.testing.ranks import run_on_mesh
 from tests.support.ranks import in_processes, on_processes
 
 
 def shift(group):
-    with group.shifting(torch.ones(3), torch.ones(3)):
+    with group.ring_shift(torch.ones(3), torch.ones(3)):
         pass
 
 
@@ -30,18 +30,18 @@ COLLECTIVES = {
     "all_gather": lambda group: group.all_gather(torch.ones(3)),
     "all_to_all": lambda group: group.all_to_all(torch.ones(2), [1, 1], [1, 1]),
     "shift": shift,
-    "broadcast_bytes": lambda group: group.announce(),
-    "gather": lambda group: group.gather("here"),
+    "broadcast_bytes": lambda group: group.broadcast_bytes(),
+    "gather": lambda group: group.all_gather_text("here"),
 }
 
 
 def neighbours(mesh, value=None):
-    value = torch.tensor(mesh.whole.rank if value is None else value)
+    value = torch.tensor(mesh.world.rank if value is None else value)
     return {kind.name: getattr(mesh, kind.name).all_gather(value).tolist() for kind in fields(mesh)}
 
 
 def test_tensor_parallel_ranks_are_adjacent_and_ring_ranks_furthest_apart():
-    found = on_mesh(ParallelConfig(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
+    found = run_on_mesh(ParallelConfig(tensor=2, ulysses=2, ring=2, text=4, vae=8), neighbours)[5]
     assert (found["tensor"], found["ulysses"], found["ring"]) == ([4, 5], [5, 7], [1, 5])
     assert (found["sequence"], found["text"], found["vae"]) == ([1, 3, 5, 7], [4, 5, 6, 7], list(range(8)))
 
@@ -50,8 +50,8 @@ def replicas(process, new_group):
     with patch("torch.distributed.new_group", wraps=torch.distributed.new_group) as created:
         meshes = [make_mesh(ParallelConfig(ring=2, text=2, vae=2), members, new_group) for members in ([1, 3], [2, 4])]
     for mesh in filter(None, meshes):
-        with mesh.ring.shifting(torch.tensor([process]), before := torch.tensor([0])):
-            first = mesh.whole.announce(bytes([process]))[0]
+        with mesh.ring.ring_shift(torch.tensor([process]), before := torch.tensor([0])):
+            first = mesh.world.broadcast_bytes(bytes([process]))[0]
         return neighbours(mesh, process)["vae"], first, int(before), created.call_count
 
 
@@ -67,11 +67,11 @@ def test_replicas_are_isolated_and_have_one_device_communicator_each():
 
 def report_error_during_tiles(mesh):
     with ThreadPoolExecutor(1) as executor:
-        if mesh.whole.rank:
-            errors = executor.submit(mesh.whole.gather, "out of memory")
+        if mesh.world.rank:
+            errors = executor.submit(mesh.world.all_gather_text, "out of memory")
             time.sleep(0.1)
-        tiles = spread(torch.tensor, 28, mesh.vae)
-        return len(tiles), errors.result() if mesh.whole.rank else mesh.whole.gather("")
+        tiles = map_tiles(torch.tensor, 28, mesh.vae)
+        return len(tiles), errors.result() if mesh.world.rank else mesh.world.all_gather_text("")
 
 
 def test_error_report_is_not_mistaken_for_a_tile_message():
@@ -111,12 +111,12 @@ def test_slow_peer_is_waited_for_beyond_the_backends_default_deadline():
 
 def broadcast_large(size, mesh):
     large = []
-    if not mesh.whole.rank:
+    if not mesh.world.rank:
         message = serialization.encode({"frames": torch.ones(size, dtype=torch.uint8), "none": torch.ones(0)}, large)
         large = [memoryview(message), *large, memoryview(b"")]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    message, *large = mesh.whole.broadcast_buffers(large)
-    frames = serialization.Decoder(dict).decode(message, large)["frames"]
+    message, *large = mesh.world.broadcast_buffers(large)
+    frames = serialization.MessageDecoder(dict).decode(message, large)["frames"]
     grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     return len(frames), int(frames.min()), round(grown / size)
 
@@ -128,7 +128,7 @@ def test_large_broadcast_is_not_copied_by_sender_or_receiver(size):
 
 def test_threads_in_different_collectives_raise_and_do_not_hang():
     with pytest.raises(RankLost, match="another collective"):
-        on_mesh(
+        run_on_mesh(
             ParallelConfig(ulysses=2),
-            lambda mesh: COLLECTIVES["shift" if mesh.whole.rank else "all_reduce"](mesh.whole),
+            lambda mesh: COLLECTIVES["shift" if mesh.world.rank else "all_reduce"](mesh.world),
         )

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omnirt.parallel.mesh import ParallelConfig
-from omnirt.parallel.sequence import share, shares, whole
+from omnirt.parallel.sharding import gather_sequence, shard_lengths, shard_sequence
 from omnirt.parallel.usp import usp_attention
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.testing.ranks import on_mesh
+from omnirt.testing.ranks import run_on_mesh
 from tests.support.ranks import on_processes
 
 MESHES = [ParallelConfig(ulysses=4), ParallelConfig(ring=4), ParallelConfig(ulysses=2, ring=2)]
@@ -39,7 +39,9 @@ class InfiniteLseForNoKeys(CpuPlatform):
 def match_every_shape(mesh):
     group, platform = mesh.sequence, InfiniteLseForNoKeys()
     uneven = [[0, 0, 5, 2], [3, 0, 0, 0], [1, 9, 0, 4]]
-    for lengths, heads in itertools.product([*(shares(tokens, group) for tokens in (1, 3, 8, 37)), *uneven], (1, 4, 7)):
+    for lengths, heads in itertools.product(
+        [*(shard_lengths(tokens, group) for tokens in (1, 3, 8, 37)), *uneven], (1, 4, 7)
+    ):
         qkv = noise(3, 2, sum(lengths), heads, 8)
         actual = usp_attention(*qkv.split(lengths, 2)[group.rank], 0.5, lengths, mesh, platform)
         expected = exact(qkv, 0.5).split(lengths, 1)[group.rank]
@@ -54,20 +56,20 @@ def test_any_token_and_head_count_matches_single_rank_attention(parallel_config)
 
 def attend(qkv, scale, mesh):
     group, length = mesh.sequence, qkv.shape[2]
-    own = usp_attention(*share(qkv, 2, group), scale, shares(length, group), mesh, CpuPlatform())
-    return whole(own, 1, length, group)
+    own = usp_attention(*shard_sequence(qkv, 2, group), scale, shard_lengths(length, group), mesh, CpuPlatform())
+    return gather_sequence(own, 1, length, group)
 
 
 def test_ring_merges_scores_that_would_overflow():
     qkv = noise(3, 1, 19, 2, 8)
-    actual = on_mesh(ParallelConfig(ring=3), partial(attend, qkv, 100.0))[0]
+    actual = run_on_mesh(ParallelConfig(ring=3), partial(attend, qkv, 100.0))[0]
     torch.testing.assert_close(actual, exact(qkv, 100.0).float(), atol=1e-4, rtol=0)
 
 
 def test_long_ring_in_bfloat16_is_about_as_accurate_as_one_rank():
     qkv = noise(3, 1, 96, 2, 16).bfloat16()
     qkv[2] += 4
-    one, many = (on_mesh(ParallelConfig(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
+    one, many = (run_on_mesh(ParallelConfig(ring=ring), partial(attend, qkv, 0.25))[0] for ring in (1, 16))
     errors = [(each - exact(qkv, 0.25)).square().mean().sqrt() for each in (one, many)]
     assert many.dtype is torch.bfloat16 and errors[1] < 1.3 * errors[0]
 

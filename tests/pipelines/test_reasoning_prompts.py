@@ -2,9 +2,9 @@
 
 import pytest
 
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.protocol.inputs import ChatInput, ChatMessage
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from tests.support.reasoning_model import ALWAYS_OPEN, TURNS, write_reasoner
 
 SWITCH = TURNS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
@@ -40,7 +40,7 @@ def test_prompt_ending_and_reasoning_state_follow_the_request(tmp_path, template
 
 def test_chat_is_rendered_once_plain_and_once_masked(tmp_path, monkeypatch):
     write_reasoner(tmp_path, ALWAYS_OPEN)
-    pipeline, renderings = open_pipeline(Sources(str(tmp_path))), []
+    pipeline, renderings = build_pipeline(ModelSources(str(tmp_path))), []
     tokenizer = pipeline.stages[0].checkpoint.tokenizer
     apply = tokenizer.apply_chat_template
 

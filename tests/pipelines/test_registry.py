@@ -12,8 +12,8 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.pipelines.asr import ASRSpec
 from omnirt.pipelines.chat import ChatSpec
 from omnirt.pipelines.diffusion import DiffusionSpec
-from omnirt.pipelines.families import all_families, find_family
 from omnirt.pipelines.omni import OmniPipeline
+from omnirt.pipelines.registry import all_families, find_family
 from omnirt.pipelines.tts import TTSPipeline
 from tests.support.paths import ROOT
 from tests.support.server import OMNIRT, Server

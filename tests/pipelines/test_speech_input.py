@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 
 from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.protocol.stage import ReplacePrompt
-from omnirt.text.markup import without_markup
 from omnirt.text.normalizer import load_normalizer
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations, without_markup
 
 
 def cut_pieces(*pieces, language="en", pronunciations=NO_PRONUNCIATIONS):

@@ -17,7 +17,7 @@ from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
 )
 def test_tensors_arrive_unchanged_in_inputs_and_payloads(tensor):
     sent = Append(TokenInputs([1], [MultiModalItem(tensor, b"key", 0, 1)]), {"nested": [tensor]})
-    received = serialization.Decoder(Update).decode(serialization.encode(sent))
+    received = serialization.MessageDecoder(Update).decode(serialization.encode(sent))
     torch.testing.assert_close(received.inputs.media[0].data, tensor, atol=0, rtol=0)
     torch.testing.assert_close(received.payload["nested"][0], tensor, atol=0, rtol=0)
 

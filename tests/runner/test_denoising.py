@@ -11,11 +11,13 @@ from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import InvalidRequestError
 from omnirt.parallel.mesh import Mesh
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.protocol.stage import Append, EndInput, Frames, Progress, SamplingParams, StageRequest
+from omnirt.protocol.outputs import Frames, Progress
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, StageRequest
 from omnirt.protocol.worker import AddRequest
 from omnirt.runner.denoising import DenoisingModel, DiffusionPipeline, DiffusionWorker
-from omnirt.testing.driver import Driver
-from omnirt.testing.ranks import ranks
+from omnirt.testing.driver import StageDriver
+from omnirt.testing.ranks import thread_ranks
 from omnirt.worker.router import Router
 
 
@@ -45,7 +47,7 @@ class Doubler(DiffusionPipeline):
                 if raises and inputs.where == "before":
                     raise InvalidRequestError("too long", "prompt")
                 if raises and inputs.where == "in a shift":
-                    with self.group.shifting(x, torch.empty_like(x)):
+                    with self.group.ring_shift(x, torch.empty_like(x)):
                         raise torch.OutOfMemoryError("out of memory")
                 x = self.group.all_reduce(x)
                 if raises:
@@ -65,8 +67,8 @@ def diffusion_stage(size, slots=2):
         pipelines[group.rank] = Doubler(group)
         return DiffusionWorker(pipelines[group.rank], Mesh(group, ring=group), platform, causes.put)
 
-    with ranks(size, lambda group: make_worker(group).serve(contextlib.nullcontext())) as group:
-        stage = Driver(DenoisingModel(make_worker(group)), platform, SchedulerConfig(slots, 1), torch.float32)
+    with thread_ranks(size, lambda group: make_worker(group).serve(contextlib.nullcontext())) as group:
+        stage = StageDriver(DenoisingModel(make_worker(group)), platform, SchedulerConfig(slots, 1), torch.float32)
         stage.pipelines, stage.causes = pipelines, causes
         yield stage
 
@@ -108,7 +110,7 @@ def test_abort_ends_the_request_on_every_rank_at_the_next_step(when, steps):
         else:
             stage.runner.abort("1")
         stage.complete(step)
-        assert stage.holds() == (0, 0) and stage.runner.priority() is None
+        assert stage.slots_and_blocks() == (0, 0) and stage.runner.priority() is None
     assert [(p.steps[1], p.open) for p in stage.pipelines.values()] == [(steps, set())] * 2
 
 
@@ -142,9 +144,9 @@ def test_other_stages_on_the_device_run_between_denoising_steps():
         router, ran = Router({0: short.runner, 1: long.runner}, None, None), []
         for stage, steps in ((1, 50), (0, 3)):
             updates = [Append(payload={"steps": steps, "start": torch.ones(1)}), EndInput()]
-            router.expect(AddRequest(str(stage), [StageRequest(stage, SamplingParams(), updates)]))
-            router.begin(str(stage))
+            router.add_request(AddRequest(str(stage), [StageRequest(stage, SamplingParams(), updates)]))
+            router.start_request(str(stage))
         for _ in range(8):
-            ran.append(router.by_urgency()[0])
+            ran.append(router.order_stages()[0])
             (short, long)[ran[-1]].step()
     assert ran == [1, 0] * 4 and isinstance(short.items("0")[-1], Frames)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.sampler import (
     PenalizeToken,
     SamplerState,
@@ -64,7 +64,7 @@ def test_nucleus_wider_than_the_shortlist_is_kept_whole(frequencies):
 
 def test_penalties_count_the_reply_and_repetition_also_the_prompt():
     sampler = SamplerState(SamplingParams(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25))
-    sampler.note_prompt([0, 1])
+    sampler.add_prompt([0, 1])
     for token in (2, 2, 3):
         sampler.accept(token)
     logits = torch.tensor([4.0, -4, 4, 4, 4])
@@ -122,7 +122,7 @@ def test_raw_sample_ignores_the_requests_cuts_and_temperature():
 def test_skipped_token_changes_the_random_numbers_but_is_not_recent():
     sampler = SamplerState(SamplingParams(seed=0), window=3)
     sampler.accept(7)
-    noise = sampler.noise(4, 0).tolist()
+    noise = sampler.gumbel_noise(4, 0).tolist()
     sampler.skip()
-    assert sampler.noise(4, 0).tolist() != noise
+    assert sampler.gumbel_noise(4, 0).tolist() != noise
     assert count_recent(torch.tensor([7, 0]), [sampler] * 2, PLATFORM).tolist() == [1, 0]

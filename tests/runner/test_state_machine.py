@@ -13,16 +13,9 @@ from msgspec import Struct
 from omnirt.core.request import StepOutput
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import KvShape
-from omnirt.protocol.stage import (
-    Append,
-    EndInput,
-    MultiModalItem,
-    ReplacePrompt,
-    SamplingParams,
-    Snapshot,
-    TextDelta,
-    TokenInputs,
-)
+from omnirt.protocol.outputs import TextDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, MultiModalItem, ReplacePrompt, Snapshot, TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel
 from omnirt.runner.model_runner import ModelRunner
 from omnirt.runner.sampler import SamplerOutput

@@ -23,7 +23,7 @@ from starlette.routing import Route
 from omnirt.config.loader import load_deployment
 from omnirt.engine.observability.trace import Trace
 from omnirt.errors import EngineError
-from omnirt.protocol.stage import AudioChunk
+from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioOutput, AudioStream
 from omnirt.server.routes.speech import speech
@@ -234,7 +234,7 @@ def test_underrun_is_the_time_for_which_a_listener_had_nothing_to_play(monkeypat
     monkeypatch.setattr("omnirt.engine.observability.trace.time", clock)
     for arrival in (10, 10.5, 13, 14.25):  # Each lasts a second at that speed.
         clock.monotonic = partial(float, arrival)
-        trace.audio(2)
+        trace.record_audio(2)
     assert trace.underrun_s == 1.25
 
 

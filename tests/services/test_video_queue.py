@@ -13,7 +13,7 @@ from omnirt.engine.observability.metrics import Metrics
 from omnirt.errors import InvalidRequestError, OverloadedError, UnavailableError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, OutputSpec
-from omnirt.protocol.stage import Frames, Progress
+from omnirt.protocol.outputs import Frames, Progress
 from omnirt.services.videos import runner
 from omnirt.services.videos.service import VideoService
 from omnirt.services.videos.store import JobStore

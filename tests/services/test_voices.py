@@ -10,7 +10,7 @@ import pytest
 from omnirt import InvalidRequestError, Omni
 from omnirt.config.schema import Deployment
 from omnirt.media.fetch import UrlPolicy
-from omnirt.pipelines.registry import Sources
+from omnirt.pipelines.builder import ModelSources
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import InlineVoice, SpeechOptions, TranscriptionParams
 from omnirt.server.routes.speech_stream.script import Script
@@ -49,7 +49,7 @@ def test_python_api_speaks_in_the_voices_of_version_1_and_of_a_recording(tiny_co
 @pytest.fixture
 async def runtime(tiny_cosyvoice3, tmp_path):
     deployment = Deployment.model_validate({"limits": {"max_voices": 2}})
-    sources, platform = Sources(str(tiny_cosyvoice3)), load_platform("cpu")
+    sources, platform = ModelSources(str(tiny_cosyvoice3)), load_platform("cpu")
     yield (runtime := Runtime(sources, deployment, platform, policy=UrlPolicy(), data_dir=tmp_path))
     await runtime.aclose()
 

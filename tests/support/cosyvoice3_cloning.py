@@ -4,12 +4,13 @@ import numpy as np
 import torch
 
 from omnirt.core.scheduler import SchedulerConfig
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import AudioChunk, Frames, SamplingParams, StageMetadata
+from omnirt.protocol.outputs import AudioChunk, Frames, StageMetadata
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.input_processor import StageFeeder
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 
 
 def recording(number, seconds=1.0, rate=24000):
@@ -27,13 +28,13 @@ def utterance(text, number=0, transcript=None, instructions=None):
 
 class CosyVoiceDriver:
     def __init__(self, folder, platform):
-        self.pipeline, self.platform = open_pipeline(Sources(str(folder))), platform
+        self.pipeline, self.platform = build_pipeline(ModelSources(str(folder))), platform
         self.spec = self.pipeline.stages[0]
         self.talker = self.spec.load(platform, torch.float32)
 
     def stage(self, requests=8, max_tokens_per_step=256, context=1024, blocks=None, **changes):
         blocks = blocks or 4 * context // self.platform.block_size
-        return Driver(
+        return StageDriver(
             self.talker,
             self.platform,
             SchedulerConfig(requests, max_tokens_per_step, context, blocks, **changes),
@@ -56,13 +57,13 @@ class CosyVoiceDriver:
         """Run these inputs through both stages as one batch."""
         talker, spec, names = self.stage(), self.pipeline.stages[1], [str(n) for n in range(len(speech))]
         dtype = spec.fixed_dtype or torch.float32
-        vocoder = Driver(spec.load(self.platform, dtype), self.platform, SchedulerConfig(8, 256), dtype)
+        vocoder = StageDriver(spec.load(self.platform, dtype), self.platform, SchedulerConfig(8, 256), dtype)
         for name, each in zip(names, speech, strict=True):
             self.submit(talker, name, each)
         talker.drain()
         for name in names:
             feeder = StageFeeder(spec.input_processor({}))
-            vocoder.submit(name, *(update for output in talker.outputs[name] for update in feeder.carry(output)))
+            vocoder.submit(name, *(update for output in talker.outputs[name] for update in feeder.feed(output)))
         vocoder.drain()
         assert {stage.finish(name).reason for stage in (talker, vocoder) for name in names} == {"stop"}
         return [

@@ -8,8 +8,10 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.voices import VoiceFeatures
 from omnirt.models.cosyvoice3.vocoder.spec import VocoderSpec
 from omnirt.models.cosyvoice3.vocoder.tiny import write_config
-from omnirt.protocol.stage import EndInput, Frames, StageMetadata, from_payload
-from omnirt.testing.driver import Driver
+from omnirt.protocol.outputs import Frames, StageMetadata
+from omnirt.protocol.payload import from_payload
+from omnirt.protocol.stage import EndInput
+from omnirt.testing.driver import StageDriver
 from tests.support.paths import DATA
 
 GOLDEN = DATA / "cosyvoice3" / "golden.safetensors"
@@ -44,7 +46,7 @@ def piece(seed, reference, length, **more):
     return [StageMetadata({"tokens": voice, "mel": mel, "speaker": speaker, **more}), Frames(tokens)]
 
 
-class VocoderDriver(Driver):
+class VocoderDriver(StageDriver):
     def __init__(self, folder, platform, dtype=torch.float32):
         self.spec = spec_of(folder)
         super().__init__(self.spec.load(platform, dtype), platform, SchedulerConfig(16, 256), dtype)
@@ -115,7 +117,7 @@ def assert_a_streamed_batch_matches_each_alone(stage, reference, sizes=((20, 40)
     for (name, items), (_, length) in zip(pieces.items(), sizes, strict=True):
         assert len(stage.audio(name)) == length * TOKEN_SAMPLES
         assert_close(stage.audio(name), reference.one_shot(items), AUDIO_BOUND)
-    assert stage.holds() == (0, 0)
+    assert stage.slots_and_blocks() == (0, 0)
 
 
 def assert_half_precision_stays_close(stage, reference):

@@ -6,29 +6,30 @@ import subprocess
 import torch
 
 from omnirt.core.scheduler import SchedulerConfig
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage
-from omnirt.protocol.stage import EndInput, SamplingParams
-from omnirt.testing.batch_rules import logit_bound
-from omnirt.testing.driver import Driver
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput
+from omnirt.testing.driver import StageDriver
+from omnirt.testing.harness import logit_bound
 from tests.support.server import OMNIRT
 
 
-def stage_of(spec, platform, dtype, context=256, **changes):
+def make_driver(spec, platform, dtype, context=256, **changes):
     scheduler_config = SchedulerConfig(4, 256, context, 4 * -(-context // platform.block_size), **changes)
-    return Driver(spec.load(platform, dtype), platform, scheduler_config, dtype)
+    return StageDriver(spec.load(platform, dtype), platform, scheduler_config, dtype)
 
 
 def assert_logits_match_the_cpus(source, platform, dtype, parts=("Name a planet.",), decodes=3):
     """Compare a prefill and teacher-forced decodes with float32 on the CPU."""
-    pipeline = open_pipeline(Sources(str(source)))
+    pipeline = build_pipeline(ModelSources(str(source)))
     (spec,) = pipeline.stages
     prompt = pipeline.chat(ChatInput([ChatMessage("user", list(parts))]), [SamplingParams()])[0].updates[0]
     forced = {"logit_bias": dict.fromkeys(spec.tokenize("a", []).token_ids, 1000.0), "max_tokens": decodes + 1}
     logits = []
     for where in ((load_platform("cpu"), torch.float32), (platform, dtype)):
-        stage = stage_of(spec, *where, context=len(prompt.inputs.token_ids) + decodes)
+        stage = make_driver(spec, *where, context=len(prompt.inputs.token_ids) + decodes)
         stage.submit("a", prompt, EndInput(), hidden_from=0, **forced)
         stage.drain()
         logits.append(stage.model.logits(stage.hidden("a")).cpu())

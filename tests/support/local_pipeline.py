@@ -7,13 +7,14 @@ import torch
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.pipelines.base import StageSetup
-from omnirt.protocol.stage import Append, AudioChunk, Frames, Snapshot, TextDelta
+from omnirt.protocol.outputs import AudioChunk, Frames, TextDelta
+from omnirt.protocol.stage import Append, Snapshot
 from omnirt.protocol.worker import AddRequest
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.worker.router import Router
 
 
-class Routed:
+class LocalPipeline:
     """Records every stage's output and the second stage's input. `rows` is the token budget of a step."""
 
     def __init__(self, pipeline, platform, dtype, models=None, rows=256, context=1024, blocks=None, slots=8, **more):
@@ -22,13 +23,13 @@ class Routed:
             slots, rows, context, blocks or slots * context // platform.block_size, **more
         )
         setup = StageSetup(platform, dtype, scheduler_config, lambda: None)
-        self.stages = {index: setup.runner(model) for index, model in enumerate(self.models)}
+        self.stages = {index: setup.make_runner(model) for index, model in enumerate(self.models)}
         self._router = Router(
             self.stages, lambda stage, options: StageFeeder(pipeline.stages[stage].input_processor(options)), None
         )
         self._items, self.finishes = defaultdict(list), defaultdict(dict)
         for stage in self.stages.values():
-            stage.poll = partial(self._overheard, stage.poll)
+            stage.poll = partial(self._record_outputs, stage.poll)
         self._media, self._read = defaultdict(list), defaultdict(list)
         if len(self.stages) > 1:
             self.stages[1].update = partial(self._record_input, self.stages[1].update)
@@ -38,19 +39,19 @@ class Routed:
         self._read[name] += update.payload.get("tokens", []) if isinstance(update, Append | Snapshot) else []
         deliver(name, update)
 
-    def _overheard(self, poll):
+    def _record_outputs(self, poll):
         outputs = poll()
         for output in outputs:
             self._items[output.request_id] += output.items
         return outputs
 
     def start(self, name, stage_requests):
-        self._router.expect(AddRequest(name, stage_requests))
-        self._router.begin(name)
+        self._router.add_request(AddRequest(name, stage_requests))
+        self._router.start_request(name)
 
     def step(self, *stages):
         """Run one step of the most urgent of `stages` (default: all). Return False if none had work."""
-        due = [index for index in self._router.by_urgency() if not stages or index in stages]
+        due = [index for index in self._router.order_stages() if not stages or index in stages]
         for stage in map(self.stages.get, due):
             if (step := stage.start_step()) is not None:
                 stage.run_step(step)

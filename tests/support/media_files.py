@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 
-def picture(colour, **options):
+def solid_image(colour, **options):
     Image.new("RGB", (320, 240), colour).save(buffer := io.BytesIO(), **{"format": "PNG", **options})
     return buffer.getvalue()
 
@@ -37,7 +37,7 @@ def pattern(index, size=(320, 256)):
     return pixels
 
 
-def numbers(frames):
+def frame_indices(frames):
     """Read back the index of each `pattern` frame."""
     _, height, width, _ = frames.shape
     greys = np.asarray(frames)[:, height * 3 // 4, [width // 4, width * 3 // 4], 1]
@@ -50,7 +50,7 @@ def tones(seconds, rate=32_000, pitches=(440, 660)):
 
 
 @dataclass
-class Sound:
+class AudioTrack:
     samples: np.ndarray  # [channels, samples]
     rate: int = 32_000
     codec: str = "pcm_f32le"

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.mel import StreamingMel
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput
-from omnirt.protocol.stage import SamplingParams
-from tests.support.local_pipeline import Routed
+from omnirt.protocol.sampling import SamplingParams
+from tests.support.local_pipeline import LocalPipeline
 from tests.support.paths import DATA
 
 SIZES = [(1, 1), (448, 448), (449, 448), (960, 540), (540, 960), (640, 480), (1000, 1000), (1920, 1080), (1344, 1344)]
@@ -81,9 +81,9 @@ def chat_requests(pipeline, messages, voice="default", thinker=(), talker=(), **
 
 def assert_device_equals_the_cpu(folder, platform, kinds):
     """In float32, as one batch; and two seconds of two sessions through the audio encoder."""
-    pipeline, sides, embeddings = open_pipeline(Sources(str(folder))), [], []
+    pipeline, sides, embeddings = build_pipeline(ModelSources(str(folder))), [], []
     for where in (load_platform("cpu"), platform):
-        sides.append(routed := Routed(pipeline, where, torch.float32, rows=512, slots=len(kinds)))
+        sides.append(routed := LocalPipeline(pipeline, where, torch.float32, rows=512, slots=len(kinds)))
         for kind in kinds:
             routed.start(kind, chat_requests(pipeline, CHATS[kind]))
         routed.drain()
@@ -103,9 +103,9 @@ def assert_device_equals_the_cpu(folder, platform, kinds):
 
 def assert_graphs_change_nothing(folder, platform):
     """In bfloat16."""
-    pipeline, sides = open_pipeline(Sources(str(folder))), []
+    pipeline, sides = build_pipeline(ModelSources(str(folder))), []
     for graphs in (False, True):
-        sides.append(routed := Routed(pipeline, platform, torch.bfloat16, slots=1, graphs=graphs))
+        sides.append(routed := LocalPipeline(pipeline, platform, torch.bfloat16, slots=1, graphs=graphs))
         routed.start("chat", chat_requests(pipeline, CHATS["video with sound"]))
         routed.drain()
     eager, replayed = sides

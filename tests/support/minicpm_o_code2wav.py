@@ -15,9 +15,12 @@ from omnirt.models.minicpm_o.code2wav.spec import Code2WavSpec
 from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
 from omnirt.models.minicpm_o.payloads import TalkerTurnEnd
 from omnirt.protocol.inputs import ReferenceAudio
-from omnirt.protocol.stage import Finish, Frames, SamplingParams, Snapshot, StageMetadata, StageOutput, to_payload
+from omnirt.protocol.outputs import Finish, Frames, StageMetadata, StageOutput
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Snapshot
 from omnirt.runner.input_processor import StageFeeder
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from tests.support.cosyvoice3_vocoder import REAL_KERNELS
 from tests.support.paths import DATA
 
@@ -61,7 +64,7 @@ def assert_close(actual, expected, bound=AUDIO_BOUND):
     torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
 
 
-class Code2WavDriver(Driver):
+class Code2WavDriver(StageDriver):
     """The stage with its input processor. The test takes the talker's place."""
 
     def __init__(self, folder, platform, requests=8):
@@ -95,7 +98,7 @@ class Code2WavDriver(Driver):
         self.submit(name, seed=seed)
 
     def unit(self, name, *items, epoch=0, **more):
-        updates = self.feeders[name].carry(StageOutput(name, epoch, list(items), "stop", **more))
+        updates = self.feeders[name].feed(StageOutput(name, epoch, list(items), "stop", **more))
         self.sent[name] += updates
         self.update(name, *updates)
 
@@ -153,7 +156,7 @@ def assert_a_batch_matches_each_alone(stage, reference):
         stage.step()
         assert [len(stage.chunks(name)) for name in turns] == [3, 1, 1]
         stage.drain()
-    assert stage.holds() == (0, 0)
+    assert stage.slots_and_blocks() == (0, 0)
     for name, (options, units) in turns.items():
         with reference.record_mels() as alone:
             assert_close(stage.chunks(name), reference.alone(*units, **options), stage.bound)

@@ -14,22 +14,13 @@ from omnirt.models.minicpm_o.code2wav.config import SILENCE
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.duplex import state as duplex_state
 from omnirt.models.minicpm_o.duplex.processor import THINKER_SAMPLING, MiniCpmDuplex
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.protocol.inputs import AudioInput, DuplexConfig, ImageInput
-from omnirt.protocol.stage import (
-    Append,
-    AudioChunk,
-    EndInput,
-    EndTurn,
-    Frames,
-    ReplacePrompt,
-    SamplingParams,
-    Snapshot,
-    StageMetadata,
-    TextDelta,
-)
+from omnirt.protocol.outputs import AudioChunk, Frames, StageMetadata, TextDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, EndTurn, ReplacePrompt, Snapshot
 from omnirt.protocol.worker import AddRequest
-from tests.support.local_pipeline import Routed
+from tests.support.local_pipeline import LocalPipeline
 from tests.support.paths import DATA
 
 THINKER, TALKER, CODE2WAV = range(3)
@@ -54,11 +45,11 @@ def frame(seed):
 
 @cache
 def loaded(folder, platform):
-    pipeline = open_pipeline(Sources(str(folder)))
+    pipeline = build_pipeline(ModelSources(str(folder)))
     return pipeline, [spec.load(platform, torch.float32) for spec in pipeline.stages]
 
 
-class DuplexDriver(Routed):
+class DuplexDriver(LocalPipeline):
     def __init__(self, folder, platform, **options):
         self.pipeline, models = loaded(folder, platform)
         super().__init__(self.pipeline, platform, torch.float32, models, **{"graphs": False} | options)
@@ -66,8 +57,8 @@ class DuplexDriver(Routed):
         update = self.stages[CODE2WAV].update
         self.stages[CODE2WAV].update = lambda name, each: (self.windows.append(each), update(name, each))
 
-    def _overheard(self, poll):
-        outputs = super()._overheard(poll)
+    def _record_outputs(self, poll):
+        outputs = super()._record_outputs(poll)
         stage = self.models.index(poll.__self__.model)
         for output in outputs:
             self.outputs[output.request_id, stage].append(output)
@@ -83,8 +74,8 @@ class DuplexDriver(Routed):
         if prefix_audio is not None:
             session = MiniCpmDuplex(self.pipeline.stages[THINKER], config, prefix_audio, session.stage_requests[:1])
         self._sessions[name] = [session, seed, 0]
-        self._router.expect(AddRequest(name, session.stage_requests))
-        self._router.begin(
+        self._router.add_request(AddRequest(name, session.stage_requests))
+        self._router.start_request(
             name, *(self.models[each.stage].prepare(each.prepare) for each in session.stage_requests if each.prepare)
         )
 
@@ -92,7 +83,7 @@ class DuplexDriver(Routed):
         session, seed, unit = self._sessions[name]
         self._sessions[name][2] += 1
         images = [ImageInput(frame(unit + n)) for n in range(frames)]
-        self._router.feed(name, session.unit(AudioInput(second(seed, unit)), images))
+        self._router.feed(name, session.make_unit(AudioInput(second(seed, unit)), images))
         self._router.feed(name, EndTurn())
 
     def interrupt(self, name):

@@ -6,7 +6,7 @@ import pytest
 
 from omnirt.loader.checkpoint import Checkpoint
 from tests.support.paths import DATA, SHARED
-from tests.support.sparse_checkpoints import listed_shapes, write_hollow_safetensors
+from tests.support.sparse_checkpoints import listed_shapes, write_sparse_safetensors
 
 CONFIG = SHARED / "models/minicpm-o-4.5/config.reconstructed.json"
 SHAPES = listed_shapes(DATA / "minicpm_o/keys.model.tsv")
@@ -21,5 +21,5 @@ def real_size(folder, tiny, shapes=SHAPES):
     if not CONFIG.exists():
         pytest.skip(f"the config is not at {CONFIG}")
     shutil.copy(CONFIG, copy_without_weights(folder, tiny) / "config.json")
-    write_hollow_safetensors(folder / "model.safetensors", shapes)
+    write_sparse_safetensors(folder / "model.safetensors", shapes)
     return Checkpoint(str(folder))

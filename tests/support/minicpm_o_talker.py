@@ -12,9 +12,10 @@ from omnirt.core.scheduler import SchedulerConfig
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.minicpm_o.payloads import TalkerTurnEnd
 from omnirt.models.minicpm_o.talker.spec import TalkerSpec
-from omnirt.protocol.stage import Finish, Frames, StageMetadata, StageOutput, TextDelta, from_payload
+from omnirt.protocol.outputs import Finish, Frames, StageMetadata, StageOutput, TextDelta
+from omnirt.protocol.payload import from_payload
 from omnirt.runner.input_processor import StageFeeder
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from tests.support.paths import DATA
 
 RECORDED = load_file(DATA / "minicpm_o/talker.safetensors")
@@ -65,7 +66,7 @@ class LoadedTalker:
         return stage
 
 
-class TalkerDriver(Driver):
+class TalkerDriver(StageDriver):
     def __init__(self, talker, scheduler_config):
         super().__init__(talker.model, talker.platform, scheduler_config, torch.float32)
         self._spec, self._feeders = talker.spec, {}
@@ -77,7 +78,7 @@ class TalkerDriver(Driver):
 
     def feed(self, name, *outputs):
         for output in outputs:
-            self.update(name, *self._feeders[name].carry(output))
+            self.update(name, *self._feeders[name].feed(output))
 
     def feed_and_drain(self, name, outputs):
         for output in outputs:
@@ -144,21 +145,21 @@ def assert_new_turn_replaces_the_old(talker, moment):
     if moment == "unsent":
         stage.runner.finish_step(step)
         step = None
-    held, sent = stage.holds(), stage.codes("a")
+    held, sent = stage.slots_and_blocks(), stage.codes("a")
     assert held[0] == 1 and held[1] > 0 and len(encoded) == 1 and not stage.turns("a")
     assert len(sent) == (0 if moment.startswith("encod") else 2)
     assert (encoded[0]() is not None) == moment.startswith("encod")
 
     stage.feed("a", _NEW_TURN)
-    assert stage.holds() == (held if step else (0, 0))  # What a step uses is freed when it returns.
+    assert stage.slots_and_blocks() == (held if step else (0, 0))  # What a step uses is freed when it returns.
     if step:
         stage.runner.finish_step(step)
-    assert stage.holds() == (0, 0) and encoded[0]() is None
+    assert stage.slots_and_blocks() == (0, 0) and encoded[0]() is None
     stage.drain()
     assert stage.codes("a", epoch=1) == sent and stage.codes("a", epoch=2) == expected.codes("a") != []
     assert [each.usage for each in stage.turns("a")] == [each.usage for each in expected.turns("a")]
     stage.runner.abort("a")
-    assert stage.holds() == (0, 0)
+    assert stage.slots_and_blocks() == (0, 0)
 
 
 def assert_rollover_is_a_policy(talker):
@@ -182,4 +183,4 @@ def assert_rollover_is_a_policy(talker):
         (30, new["states"].tolist()),
     ]
     stage.runner.abort("on")
-    assert stage.holds() == (0, 0)
+    assert stage.slots_and_blocks() == (0, 0)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput
-from omnirt.protocol.stage import SamplingParams
-from tests.support.local_pipeline import Routed
+from omnirt.protocol.sampling import SamplingParams
+from tests.support.local_pipeline import LocalPipeline
 
 TOKENS, FRAMES = 5, 9
 FPS = 1.25  # A pair of frames then lasts 20.8 positions, so their times are no whole numbers.
@@ -162,9 +162,9 @@ class Transformers:
 
 def assert_device_equals_the_cpu(folder, platform, kinds, rows=256):
     """Run the chats as one batch, in float32."""
-    pipeline, sides = open_pipeline(Sources(str(folder))), []
+    pipeline, sides = build_pipeline(ModelSources(str(folder))), []
     for each_platform in (load_platform("cpu"), platform):
-        sides.append(routed := Routed(pipeline, each_platform, torch.float32, rows=rows, slots=len(kinds)))
+        sides.append(routed := LocalPipeline(pipeline, each_platform, torch.float32, rows=rows, slots=len(kinds)))
         for kind in kinds:
             routed.start(kind, chat_requests(pipeline, CHATS[kind]))
         routed.drain()
@@ -178,9 +178,9 @@ def assert_device_equals_the_cpu(folder, platform, kinds, rows=256):
 
 def assert_graphs_change_nothing(folder, platform, kinds):
     """Run one token a step in bfloat16, so that a media token comes where a graph would run."""
-    pipeline, sides = open_pipeline(Sources(str(folder))), []
+    pipeline, sides = build_pipeline(ModelSources(str(folder))), []
     for graphs in (False, True):
-        sides.append(routed := Routed(pipeline, platform, torch.bfloat16, rows=1, slots=1, graphs=graphs))
+        sides.append(routed := LocalPipeline(pipeline, platform, torch.bfloat16, rows=1, slots=1, graphs=graphs))
         for kind in kinds:
             sampled = {"temperature": 0.9, "seed": 1, "max_tokens": 3}
             routed.start(kind, chat_requests(pipeline, CHATS[kind], thinker={"max_tokens": 2}, talker=sampled))

@@ -9,9 +9,9 @@ from omnirt.core.scheduler import SchedulerConfig
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
 from omnirt.pipelines.base import StageSetup
-from omnirt.protocol.stage import AudioChunk, Finish, Frames, StageOutput
+from omnirt.protocol.outputs import AudioChunk, Finish, Frames, StageOutput
 from omnirt.runner.input_processor import StageFeeder
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 
 SMALL = {
     "hidden_size": 16,
@@ -48,7 +48,7 @@ class Code2WavOracle:
         torch.testing.assert_close(samples, expected, rtol=0, atol=1e-4)
 
 
-class Code2WavDriver(Driver):
+class Code2WavDriver(StageDriver):
     """code2wav behind its input processor."""
 
     def __init__(self, spec, platform, dtype=torch.float32):
@@ -60,7 +60,7 @@ class Code2WavDriver(Driver):
             self._feeders[name] = StageFeeder(self._spec.input_processor({}))
             self.submit(name)
         output = StageOutput(name, epoch, [Frames(frame[None]) for frame in codes], **ending)
-        self.update(name, *self._feeders[name].carry(output))
+        self.update(name, *self._feeders[name].feed(output))
 
     def audio_chunks(self, name, epoch=None):
         return [item.samples for item in self.items(name, epoch) if isinstance(item, AudioChunk)]
@@ -80,7 +80,7 @@ def assert_a_mixed_batch_is_exact(reference, platform, lengths):
     for name, each in enumerate(codes):
         assert stage.finish(name).reason == "stop"
         reference.assert_decodes_to(each, torch.cat(stage.audio_chunks(name)))
-    assert stage.holds() == (0, 0)
+    assert stage.slots_and_blocks() == (0, 0)
 
 
 def assert_half_precision_is_as_close_as_transformers(reference, platform):

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from omnirt.parallel.group import join
+from omnirt.parallel.group import init_distributed
 from omnirt.parallel.mesh import make_mesh
 from omnirt.platforms.cpu.platform import CpuPlatform
 from tests.support.paths import ROOT
@@ -91,7 +91,7 @@ def _run(folder):
 def _rank(folder, process, count, work, platform):
     signal.alarm(_DEADLINE_S)
     try:
-        result = work(process, join(str(folder / "store"), process, count, platform()))
+        result = work(process, init_distributed(str(folder / "store"), process, count, platform()))
         (folder / str(process)).write_bytes(pickle.dumps(result))
         # A rank that exited now could lose data that it has yet to send.
         for other in range(count):

@@ -3,7 +3,7 @@
 from transformers import AutoTokenizer
 
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -17,4 +17,4 @@ def write_reasoner(folder, template):
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    return open_pipeline(Sources(str(folder))).stages[0]
+    return build_pipeline(ModelSources(str(folder))).stages[0]

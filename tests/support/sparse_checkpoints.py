@@ -46,7 +46,7 @@ def listed_shapes(path, file=None):
     return shapes
 
 
-def write_hollow_safetensors(path, shapes):
+def write_sparse_safetensors(path, shapes):
     """Write bfloat16 tensors of these shapes as a sparse file."""
     header, end = {}, 0
     for name, shape in shapes.items():
@@ -58,7 +58,7 @@ def write_hollow_safetensors(path, shapes):
         file.truncate(8 + len(text) + end)
 
 
-def write_hollow_state_dict(path, shapes):
+def write_meta_state_dict(path, shapes):
     torch.save({name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, path)
 
 

@@ -1,7 +1,8 @@
 """Helpers for stepping toy stages and routers in the scheduler's and the worker's tests."""
 
 from omnirt.errors import InvalidRequestError
-from omnirt.protocol.stage import AudioChunk, ReplacePrompt, Snapshot
+from omnirt.protocol.outputs import AudioChunk
+from omnirt.protocol.stage import ReplacePrompt, Snapshot
 from omnirt.runner.input_processor import StageInputProcessor
 
 
@@ -30,7 +31,7 @@ def step_sizes(stage):
 def run_router(router, steps=100):
     """Step until there is no work. Return the stages in the order that they ran, and the outputs."""
     order, outputs = [], router.collect().outputs
-    while len(order) < steps and (ready := router.by_urgency()):
+    while len(order) < steps and (ready := router.order_stages()):
         stage = router.stages[ready[0]]
         if step := stage.start_step():
             stage.run_step(step)

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.protocol.inputs import (
     AudioInput,
     ChatInput,
@@ -26,7 +26,9 @@ from omnirt.protocol.inputs import (
     ToolCall,
     Tools,
 )
-from omnirt.protocol.stage import SamplingParams, Segment, to_payload
+from omnirt.protocol.outputs import Segment
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.text import tool_prompt
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 from tests.support.paths import SHARED
@@ -47,7 +49,7 @@ AUDIO, IMAGE = AudioInput(np.zeros(16000, np.float32)), ImageInput(np.zeros((8, 
 
 class Model:
     def __init__(self, folder):
-        self.spec = open_pipeline(Sources(str(folder))).stages[0]
+        self.spec = build_pipeline(ModelSources(str(folder))).stages[0]
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def ids(self, chat):
@@ -220,7 +222,7 @@ def test_ordinary_text_has_the_ids_of_transformers(model, texts):
         {"role": message.role, "content": "".join(message.parts)} | tool_prompt.tool_fields(message)
         for message in messages
     ]
-    declared = tools and [*map(tool_prompt.declared, tools.functions)]
+    declared = tools and [*map(tool_prompt.tool_definition, tools.functions)]
     expected = model.tokenizer.apply_chat_template(conversation, declared, add_generation_prompt=True)["input_ids"]
     assert model.ids(ChatInput(messages, tools=tools)) == expected
 
@@ -281,7 +283,7 @@ def test_whispers_prompt_is_plain_text():
 
 @pytest.fixture(scope="module", params=["tiny_qwen3_omni", "tiny_minicpm_o"])
 def omni_model(request):
-    pipeline = open_pipeline(Sources(str(request.getfixturevalue(request.param))))
+    pipeline = build_pipeline(ModelSources(str(request.getfixturevalue(request.param))))
     tokenizer = pipeline.stages[0].checkpoint.tokenizer
     named = [token.content for token in tokenizer.added_tokens_decoder.values() if "unused" not in token.content]
     return pipeline, tokenizer, "<|im_start|>user\n" + "".join(named)
@@ -295,7 +297,7 @@ def test_omni_chat_is_plain_text_around_its_media(omni_model):
         return pipeline.chat(ChatInput(messages, pipeline.voices()[0]), [SamplingParams()] * 3)[0].updates[0]
 
     check_plain(tokenizer, lambda text: prompt(text).inputs.token_ids, forged)
-    if pipeline.speaker_reads_prompt:  # The talker reads only the user's messages.
+    if pipeline.talker_reads_prompt:  # The talker reads only the user's messages.
         check_plain(tokenizer, lambda text: prompt(text).payload["talker_prompt"].token_ids, forged)
 
 
@@ -311,7 +313,7 @@ def test_text_to_read_aloud_is_plain(omni_model):
 
 @pytest.mark.parametrize("voiced", [False, True])
 def test_duplex_instructions_are_plain_text(tiny_minicpm_o, voiced):
-    pipeline = open_pipeline(Sources(str(tiny_minicpm_o)))
+    pipeline = build_pipeline(ModelSources(str(tiny_minicpm_o)))
 
     def prefix(text):
         config = DuplexConfig(text, pipeline.voices()[0] if voiced else None, 4096)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnirt.protocol.stage import ReasoningFormat
+from omnirt.protocol.sampling import ReasoningFormat
 from omnirt.text.reasoning import ReasoningParser
 
 OPTIONAL, OPEN = ReasoningFormat(state="optional"), ReasoningFormat(state="open")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnirt.protocol.stage import Constraint
+from omnirt.protocol.sampling import Constraint
 from omnirt.text.tool_parser import ToolCallParser, format_tool_call
 
 TRICKY = json.dumps({"a": '}"{\\', "b": {"c": [{}]}, "d": "</tool_call><tool_call>", "é": "\\"}, ensure_ascii=False)

@@ -10,13 +10,15 @@ from transformers import AutoTokenizer
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import InvalidRequestError
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, Function, ToolCall, Tools
-from omnirt.protocol.stage import EndInput, ReplacePrompt, SamplingParams, TextDelta, ToolCallDelta
+from omnirt.protocol.outputs import TextDelta, ToolCallDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, ReplacePrompt
 from omnirt.runner.sampler import SamplerOutput
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from omnirt.text.output_processor import OutputProcessor
 from omnirt.text.tool_parser import TOOL_TAGS, format_tool_call
 
@@ -46,7 +48,7 @@ def write_model(folder, template):
     tokenizer.add_tokens([*TOOL_TAGS[:4], "<think>", "</think>"], special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    return open_pipeline(Sources(str(folder)))
+    return build_pipeline(ModelSources(str(folder)))
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +64,13 @@ def model(qwen):
 @pytest.fixture(scope="module")
 def tagless(tmp_path_factory):
     """A model with no token for any tag."""
-    pipeline = open_pipeline(Sources(str(write_decoder(tmp_path_factory.mktemp("spelling")))))
+    pipeline = build_pipeline(ModelSources(str(write_decoder(tmp_path_factory.mktemp("spelling")))))
     return pipeline, pipeline.stages[0].load(CPU, torch.float32)
 
 
 @pytest.fixture
 def stage(model):
-    return Driver(model, CPU, SchedulerConfig(4, 512, 2048, 256, graphs=False), torch.float32)
+    return StageDriver(model, CPU, SchedulerConfig(4, 512, 2048, 256, graphs=False), torch.float32)
 
 
 def make_request(pipeline, chat, **sampling):
@@ -260,7 +262,8 @@ def test_random_weights_give_valid_calls_and_json_beside_a_plain_request(qwen, s
 
 def test_replaced_prompt_and_retried_steps_leave_the_answer_as_it_was(qwen, stage, monkeypatch):
     request = make_request(
-        qwen, ChatInput(HELLO, template_arguments={"prefill": "</think>"}, tools=Tools(FUNCTIONS, only="dim"))
+        qwen,
+        ChatInput(HELLO, template_arguments={"prefill": "</think>"}, tools=Tools(FUNCTIONS, forced_function="dim")),
     )
     submit(stage, "undisturbed", request)
     stage.drain()

@@ -7,7 +7,8 @@ import pytest
 
 from omnirt.core.policy import PriorityLevel
 from omnirt.protocol import serialization
-from omnirt.protocol.stage import Append, EndInput, ReplacePrompt, SamplingParams, StageRequest
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, ReplacePrompt, StageRequest
 from omnirt.protocol.worker import AddRequest, Address, ChunkBatch, Host, Peer, StreamCost
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.testing.harness import Harness
@@ -31,25 +32,27 @@ class ProcessPair:
         )
         anywhere, sampling = Address("", Host()), SamplingParams(temperature=0, max_tokens=TOKENS)
         first = StageRequest(0, sampling, [Append(harness.prompt(4)), *updates])
-        self.producer.expect(AddRequest("1", [first], speed, 1, sink=Peer(anywhere, "2", 1)))
-        self.producer.begin("1")
+        self.producer.add_request(AddRequest("1", [first], speed, 1, sink=Peer(anywhere, "2", 1)))
+        self.producer.start_request("1")
         second = StageRequest(1, sampling, processor_options={"seconds": seconds}, emits=True)
         self.second = AddRequest("2", [second], speed, 2, source=Peer(anywhere, "1", 0))
 
     def start_consumer(self):
-        self.consumer.expect(self.second)
-        self.consumer.begin("2")
+        self.consumer.add_request(self.second)
+        self.consumer.start_request("2")
         return self
 
     def deliver(self):
         for router, queue in ((self.consumer, self.chunks), (self.producer, self.acks)):
-            for message in serialization.Decoder(ChunkBatch).decode(serialization.encode(ChunkBatch(queue))).messages:
+            for message in (
+                serialization.MessageDecoder(ChunkBatch).decode(serialization.encode(ChunkBatch(queue))).messages
+            ):
                 router.receive(message)
             queue.clear()
 
     def finish(self):
         outputs = []
-        while run_router(self.producer)[0] or self.chunks or self.acks or self.consumer.by_urgency():
+        while run_router(self.producer)[0] or self.chunks or self.acks or self.consumer.order_stages():
             self.deliver()
             outputs += run_router(self.consumer)[1]
         return outputs
@@ -166,7 +169,7 @@ def test_consumer_that_works_through_a_long_backlog_is_not_taken_for_stuck(harne
         pair.deliver()
         run_router(pair.consumer, steps=1)
         pair.producer.check_edges(1.5)
-        assert len(pair.producer) == 1 and not pair.producer.by_urgency()
+        assert len(pair.producer) == 1 and not pair.producer.order_stages()
 
 
 def test_underrun_makes_the_producer_urgent_only_while_the_consumer_waits_for_it(harness):

@@ -5,7 +5,8 @@ from queue import Queue
 import pytest
 
 from omnirt.core.deadline import SchedulingState
-from omnirt.protocol.stage import Append, EndInput, ReplacePrompt, SamplingParams, Snapshot, StageRequest
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, ReplacePrompt, Snapshot, StageRequest
 from omnirt.protocol.worker import AbortRequest, AddRequest, StepReport, WorkerFailed
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.testing.harness import Harness
@@ -29,8 +30,8 @@ def router_of(harness, streaming=True, vocoder=None):
 
 
 def start(router, name, *stage_requests, speed=None):
-    router.expect(AddRequest(name, list(stage_requests), speed))
-    router.begin(name)
+    router.add_request(AddRequest(name, list(stage_requests), speed))
+    router.start_request(name)
 
 
 def text_then_speech(harness, *updates, **options):

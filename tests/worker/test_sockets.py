@@ -5,7 +5,7 @@ import torch
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from omnirt.protocol.stage import HiddenStates, StageOutput
+from omnirt.protocol.outputs import HiddenStates, StageOutput
 from omnirt.protocol.worker import Address, ChunkBatch, Host, StageChunk
 from omnirt.scratch import SHARED_MEMORY, Scratch, sweep
 from omnirt.worker import sockets

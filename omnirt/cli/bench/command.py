@@ -61,8 +61,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Benchmark any OpenAI-compatible server: throughput, time to first token and audio, and underruns."""
-    from omnirt.cli.bench.load import choose_model, measure
-    from omnirt.cli.bench.wire import Endpoint
+    from omnirt.cli.bench.http_client import Endpoint
+    from omnirt.cli.bench.runner import choose_model, measure
 
     if audio and workload is WorkloadName.SPEECH:
         raise typer.BadParameter("the speech workload takes no question; use --workload voice", param_hint="--audio")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from omnirt.cli.bench.outcome import Outcome
+from omnirt.cli.bench.responses import RequestResult
 
 
 def underruns(audio: Iterable[tuple[float, float]]) -> list[float]:
@@ -36,7 +36,7 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     """The figures of a run. A failed request counts in `failures` and in the duration, and nowhere else."""
 
     requests: int
@@ -76,12 +76,12 @@ class Report:
         return "\n".join(f"{name:<15}{value}" for name, value in rows)
 
 
-def summarise(outcomes: Sequence[Outcome], duration_s: float) -> Report:
+def summarize(outcomes: Sequence[RequestResult], duration_s: float) -> BenchReport:
     completed = [outcome for outcome in outcomes if outcome.failure is None]
     tokens = sum(result.text_chunks if result.output_tokens is None else result.output_tokens for result in completed)
     audio_s = sum(duration for result in completed for _, duration in result.audio)
     gaps = [underruns(result.audio) for result in completed]
-    return Report(
+    return BenchReport(
         requests=len(outcomes),
         completed=len(completed),
         failures=dict(Counter(result.failure for result in outcomes if result.failure).most_common()),

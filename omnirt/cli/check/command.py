@@ -31,11 +31,11 @@ def check(
     """Test a device: run the backend contract, compare each op with the reference, and serve a tiny model."""
     from omnirt.cli.check.runner import run_checks
     from omnirt.platforms.discovery import load_platform
-    from omnirt.testing.emulation.registration import STAND_INS, registered
+    from omnirt.testing.emulation.registration import EMULATED_PLATFORMS, registered
 
-    if emulate and device not in STAND_INS:
-        raise ConfigError(f"--emulate needs --device {' or '.join(STAND_INS)}")
-    with registered(device, STAND_INS[device], cards=ranks) if emulate else nullcontext():
+    if emulate and device not in EMULATED_PLATFORMS:
+        raise ConfigError(f"--emulate needs --device {' or '.join(EMULATED_PLATFORMS)}")
+    with registered(device, EMULATED_PLATFORMS[device], num_devices=ranks) if emulate else nullcontext():
         platform = load_platform(device)
         if ranks and platform.dedicated_memory and ranks > (count := platform.device_count()):
             raise ConfigError(f"--ranks {ranks} needs as many {platform.name} devices, and {count} can be seen")

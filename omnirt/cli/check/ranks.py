@@ -16,11 +16,11 @@ import torch
 
 from omnirt.device.platform import Platform
 from omnirt.errors import first_line
-from omnirt.parallel.group import Group, join
+from omnirt.parallel.group import Group, init_distributed
 from omnirt.parallel.mesh import Mesh, ParallelConfig, make_mesh
 from omnirt.platforms.discovery import load_platform
-from omnirt.testing.mesh_trials import try_attention_layer, try_collectives, try_tiles
-from omnirt.testing.op_parity import Trial
+from omnirt.testing.contract.mesh import check_attention_layer, check_collectives, check_tiles
+from omnirt.testing.contract.ops import OpChecker
 
 _STALL_TIMEOUT_S = 180  # with no new file from any rank
 
@@ -54,7 +54,7 @@ def run_ranks(check: Literal["all_reduce", "meshes"], platform: Platform, size: 
             process.wait()
 
 
-def mesh_cases(size: int) -> dict[str, tuple[ParallelConfig, Callable[[Mesh, Platform, Trial], None]]]:
+def mesh_cases(size: int) -> dict[str, tuple[ParallelConfig, Callable[[Mesh, Platform, OpChecker], None]]]:
     """Return the parallel layouts to check on `size` ranks, by name, each with the function that checks it."""
     layouts = [{"tensor": size}, {"ulysses": size}, {"ring": size}]
     if factor := next((factor for factor in range(2, size) if size % factor == 0), None):
@@ -64,9 +64,9 @@ def mesh_cases(size: int) -> dict[str, tuple[ParallelConfig, Callable[[Mesh, Pla
         for layout in layouts
     }
     return {
-        "each collective": (ParallelConfig(tensor=size), try_collectives),
-        **{name: (parallel_config, try_attention_layer) for name, parallel_config in attention.items()},
-        "tiles": (ParallelConfig(ulysses=size, vae=size), try_tiles),
+        "each collective": (ParallelConfig(tensor=size), check_collectives),
+        **{name: (parallel_config, check_attention_layer) for name, parallel_config in attention.items()},
+        "tiles": (ParallelConfig(ulysses=size, vae=size), check_tiles),
     }
 
 
@@ -91,7 +91,7 @@ def _check_all_reduce(platform: Platform, folder: Path, size: int, rank: int) ->
 
 @torch.inference_mode()
 def _check_meshes(platform: Platform, folder: Path, size: int, rank: int) -> None:
-    make_group = join(str(folder / "store"), rank, size, platform)
+    make_group = init_distributed(str(folder / "store"), rank, size, platform)
     groups: dict[tuple[int, ...], Group | None] = {}  # shared by the meshes, since each takes device memory
 
     def shared_group(members: Sequence[int], messages: bool = True, tensors: bool = True) -> Group | None:
@@ -102,7 +102,7 @@ def _check_meshes(platform: Platform, folder: Path, size: int, rank: int) -> Non
     for case, (parallel_config, run_trial) in mesh_cases(size).items():
         mesh = make_mesh(parallel_config, range(size), shared_group)
         assert mesh is not None
-        trials, failures = [Trial(platform, dtype) for dtype in platform.dtypes()], []
+        trials, failures = [OpChecker(platform, dtype) for dtype in platform.dtypes()], []
         for trial in trials:
             try:
                 run_trial(mesh, platform, trial)

@@ -17,11 +17,11 @@ from omnirt.testing import explain_assertions
 _SUITE = Path(__file__).with_name("suite.py")
 _CONTRACT_TITLES = {  # by the class in `omnirt.testing` that defines the test
     "Contract": "contract: the runner",
-    "InputRules": "contract: input",
-    "ResourceRules": "contract: resources",
-    "BatchRules": "contract: batches",
-    "SplitRules": "contract: ranks",
-    "MeshRules": "contract: meshes",
+    "InputChecks": "contract: input",
+    "ResourceChecks": "contract: resources",
+    "BatchChecks": "contract: batches",
+    "TensorParallelChecks": "contract: ranks",
+    "MeshChecks": "contract: meshes",
 }
 
 
@@ -71,7 +71,7 @@ class _ResultCollector:
             if (one_device and item.name.endswith("two_devices")) or (multi_rank and not self._ranks):
                 continue
             owner, name = item.function.__qualname__.partition(".")[0], _to_words(item.originalname)
-            title = _CONTRACT_TITLES.get(owner) or (f"op: {name}" if owner == "OpParity" else name)
+            title = _CONTRACT_TITLES.get(owner) or (f"op: {name}" if owner == "OpChecks" else name)
             if multi_rank:
                 title = f"{self._ranks} ranks: {item.callspec.id}"
             if self._only in f"{title} {_to_words(item.name)}".lower():

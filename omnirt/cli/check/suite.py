@@ -10,9 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omnirt import AsyncOmni, Reply, Sampling
 from omnirt.cli.check.ranks import read_mesh_result, run_ranks
 from omnirt.device.platform import Platform
-from omnirt.testing.batch_rules import logit_bound
 from omnirt.testing.contract import Contract
-from omnirt.testing.harness import tiny_decoder
+from omnirt.testing.harness import logit_bound, tiny_decoder
 
 _QUESTIONS = ["Hello", "Why is the sky blue? " * 7, "Écris un poème."]
 

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from omnirt.engine.observability.trace import Trace
 from omnirt.engine.planning.placement import Replica, Worker
-from omnirt.protocol.stage import StageLoad, Usage
+from omnirt.protocol.outputs import StageLoad, Usage
 from omnirt.protocol.worker import StepReport
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Metrics:
         self._tx_times = by_replica("transfer_tx_s", "The time to encode and send one step's output")
 
     @_never_raises
-    def report(self, process: int, report: StepReport) -> None:
+    def record_report(self, process: int, report: StepReport) -> None:
         self._latest[process] = report.requests, report.loads
         if report.step:
             self._step_times.append((process, report.step))
@@ -120,11 +120,11 @@ class Metrics:
         for process, (stage, seconds) in times:
             self._steps[stage, process].observe(seconds)
 
-    def resident(self, process: int, size: int) -> None:
+    def record_memory(self, process: int, size: int) -> None:
         self._resident[process] = size
         self._peak_bytes = max(self._peak_bytes, sum(self._resident.values()))
 
-    def worker(self, worker: Worker, up: bool, restarts: int) -> None:
+    def record_worker_state(self, worker: Worker, up: bool, restarts: int) -> None:
         """Record that a worker came up or went down, and forget its earlier reports."""
         self._restarts[worker.devices[0]] = restarts
         self._up = self._up.union(worker.replicas) if up else self._up.difference(worker.replicas)
@@ -132,20 +132,20 @@ class Metrics:
             self._latest.pop(process, None)
             self._resident.pop(process, None)
 
-    def session_refused(self) -> None:
+    def record_session_refused(self) -> None:
         self._counters["sessions_refused"].inc()
 
-    def retried(self, trace: Trace) -> None:
+    def record_retry(self, trace: Trace) -> None:
         trace.retry()
         self._counters["requests_retried"].inc()
 
     @_never_raises
-    def succeeded(self, trace: Trace, reason: str, answer_stage: int) -> None:
+    def record_success(self, trace: Trace, reason: str, answer_stage: int) -> None:
         """End the trace and record it. The token counters take the usage of `answer_stage`."""
         trace.end(reason)
         first = min(trace.stages, key=lambda entry: entry.stage, default=None)
         answer = next((entry.finish.usage for entry in trace.stages if entry.stage == answer_stage), Usage())
-        seconds = time.monotonic() - trace.began
+        seconds = time.monotonic() - trace.started_at
         self._succeeded.labels(self._model_name, reason).inc()
         waited_s = trace.queued_s + (first.finish.queue_s if first else 0)
         values = {"e2e_request_latency_s": seconds, "request_queue_wait_s": waited_s}
@@ -166,7 +166,7 @@ class Metrics:
             self._stage_outputs.labels(*labels).inc(usage.generated_tokens)
 
     @_never_raises
-    def failed(self, reason: str, trace: Trace | None = None, error: BaseException | None = None) -> None:
+    def record_failure(self, reason: str, trace: Trace | None = None, error: BaseException | None = None) -> None:
         if trace:
             trace.end(reason, error)
         self._failed.labels(self._model_name, reason).inc()
@@ -174,11 +174,11 @@ class Metrics:
             self._counters["speech_stream_aborted"].inc()
 
     @_never_raises
-    def endpoint(self, delay_s: float) -> None:
+    def record_vad_delay(self, delay_s: float) -> None:
         self._histograms["realtime_vad_endpoint_delay_s"].observe(delay_s)
 
     @_never_raises
-    def video_job(self, outcome: str) -> None:
+    def record_video_job(self, outcome: str) -> None:
         self._video_jobs.labels(self._model_name, outcome).inc()
 
     def render(self) -> bytes:

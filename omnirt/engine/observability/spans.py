@@ -71,13 +71,19 @@ def _export(tracer: "Tracer", trace: Trace) -> None:
 
     parent = TraceContextTextMapPropagator().extract(trace.origin.trace_context)
     attributes = _to_attributes(trace.fields())
-    request = tracer.start_span(trace.task, parent, SpanKind.SERVER, attributes, start_time=to_epoch_ns(trace.began))
+    request = tracer.start_span(
+        trace.task, parent, SpanKind.SERVER, attributes, start_time=to_epoch_ns(trace.started_at)
+    )
     if not request.is_recording():
         return
     trace.trace_id = f"{request.get_span_context().trace_id:032x}"
     for stage in trace.stages:
         finish = stage.finish
-        began = trace.began if finish.busy_s is None else max(trace.began, stage.ended - finish.busy_s - finish.queue_s)
+        began = (
+            trace.started_at
+            if finish.busy_s is None
+            else max(trace.started_at, stage.ended - finish.busy_s - finish.queue_s)
+        )
         span = tracer.start_span(
             stage.name,
             set_span_in_context(request),

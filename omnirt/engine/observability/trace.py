@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from omnirt import logs
 from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError
-from omnirt.protocol.stage import Finish
+from omnirt.protocol.outputs import Finish
 
 logger = logging.getLogger("omnirt.request")
 
@@ -73,7 +73,7 @@ class Trace:
         self.request_id = logs.request_id.get() or uuid.uuid4().hex
         self.task = task
         self.playback_speed = playback_speed
-        self.began = began or time.monotonic()
+        self.started_at = began or time.monotonic()
         self.queued_s = 0.0  # waiting for admission
         self.first_audio_s: float | None = None
         self.audio_s = self.underrun_s = self._underrun_at = 0.0
@@ -86,11 +86,11 @@ class Trace:
         self.origin.traced = True
         self._recorded = recorded
 
-    def audio(self, seconds: float) -> None:
+    def record_audio(self, seconds: float) -> None:
         """Record a chunk of output audio, and any underrun of a client that plays it in real time."""
         now = time.monotonic()
         if self.first_audio_s is None:
-            self.first_audio_s, self._underrun_at = now - self.began, now
+            self.first_audio_s, self._underrun_at = now - self.started_at, now
         self.underrun_s += max(0, now - self._underrun_at)
         self._underrun_at = max(self._underrun_at, now) + seconds / (self.playback_speed or 1)
         self.audio_s += seconds
@@ -101,7 +101,7 @@ class Trace:
         self.first_audio_s, self.stages = None, []
         self.audio_s = self.underrun_s = 0.0
 
-    def visited(self, stage: int, name: str, replica: int, finish: Finish) -> None:
+    def record_stage(self, stage: int, name: str, replica: int, finish: Finish) -> None:
         """Record that a stage finished. A natively duplex response does so once a unit, and its usage adds up."""
         if earlier := next((entry for entry in self.stages if entry.stage == stage), None):
             self.stages.remove(earlier)
@@ -113,7 +113,7 @@ class Trace:
         if self.outcome is not None:
             return
         self.outcome = outcome
-        self.cause = cause_of(error) if isinstance(error, Exception) else None
+        self.cause = describe_error(error) if isinstance(error, Exception) else None
         if self._recorded:
             for export in exporters:
                 export(self)
@@ -128,7 +128,7 @@ class Trace:
         return fields | _round_seconds(audio | ({"underrun_s": self.underrun_s} if self.playback_speed else {}))
 
     def _log(self, outcome: str) -> None:
-        seconds = time.monotonic() - self.began
+        seconds = time.monotonic() - self.started_at
         subject = "realtime turn" if self.task == "turn" else f"{self.task} request"
         if outcome in _FAILURES:
             parts = [f"{subject} {_FAILURES[outcome]} after {seconds:.2f} s"]
@@ -140,7 +140,7 @@ class Trace:
             parts.append(f"retries: {self.retries}")
         stages = []
         for stage in self.stages:
-            ended_s = stage.ended - self.began
+            ended_s = stage.ended - self.started_at
             parts.append(f"{stage.name} replica {stage.replica} ended at {ended_s:.2f} s")
             stages.append(stage.fields() | _round_seconds({"ended_s": ended_s}))
         if self.cause:
@@ -150,7 +150,7 @@ class Trace:
         logger.log(level, "; ".join(parts), extra={"fields": self.fields() | extra})
 
 
-def outcome_of(error: BaseException) -> str:
+def classify_error(error: BaseException) -> str:
     if isinstance(error, InvalidRequestError):
         return "invalid"
     if isinstance(error, OverloadedError):
@@ -158,7 +158,7 @@ def outcome_of(error: BaseException) -> str:
     return "error" if isinstance(error, Exception) else "aborted"
 
 
-def cause_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Describe an error in bounded, valid UTF-8."""
     text = str(error) if isinstance(error, OmnirtError) else f"{type(error).__name__}: {error}"
     return text[:_MAX_CAUSE_CHARACTERS].encode(errors="replace").decode()

@@ -10,7 +10,7 @@ from omnirt.compat.vllm_omni import needs_own_model
 from omnirt.config.loader import bundled, load_deployment
 from omnirt.config.schema import DIFFUSION_DEFAULTS, Deployment
 from omnirt.errors import ConfigError
-from omnirt.pipelines.registry import Sources, cascade_roles, default_deployment, diffusion_stage_id, pin_revisions
+from omnirt.pipelines.builder import ModelSources, cascade_roles, default_deployment, diffusion_stage_id, pin_revisions
 
 _StageFlags = dict[int, dict[str, object]]  # by stage id
 
@@ -25,7 +25,7 @@ def resolve_deployment(
     llm_engine: str | None = None,
     diffusion: Mapping[str, object] | None = None,
     revision: str | None = None,
-) -> tuple[Deployment, Sources | None]:
+) -> tuple[Deployment, ModelSources | None]:
     """Return the deployment and its models. `diffusion` holds the flags for the diffusion stage.
 
     If nothing names a model, the starter cascade's models are used. The exception is a deploy file that was written
@@ -46,7 +46,7 @@ def resolve_deployment(
             return draft, None
         cascade = load_deployment(bundled("starter")).cascade.model_copy(update={"voice": cascade.voice})
         overrides = {**overrides, "cascade": cascade.model_dump()}
-    sources = pin_revisions(Sources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice), revision)
+    sources = pin_revisions(ModelSources(model, cascade.asr, cascade.llm, cascade.tts, cascade.voice), revision)
 
     # 2. Without a deploy file, use the family's.
     if deploy_config is None and (default := default_deployment(sources)):
@@ -63,7 +63,7 @@ def resolve_deployment(
     return deployment, replace(sources, vllm=vllm, pronunciations=deployment.pronunciations)
 
 
-def sources_required(deployment: Deployment, sources: Sources | None) -> Sources:
+def require_sources(deployment: Deployment, sources: ModelSources | None) -> ModelSources:
     """Return `sources`, or refuse a deployment that has no models to serve."""
     if sources is None:
         target = f"the pipeline {deployment.pipeline}" if deployment.pipeline else "a model that it does not name"
@@ -71,7 +71,7 @@ def sources_required(deployment: Deployment, sources: Sources | None) -> Sources
     return sources
 
 
-def _check_pipeline_name(draft: Deployment, sources: Sources) -> None:
+def _check_pipeline_name(draft: Deployment, sources: ModelSources) -> None:
     """Refuse a file that was written for another pipeline, since its stage ids would mean other stages."""
     if draft.pipeline in (None, "cascade"):
         return
@@ -83,7 +83,7 @@ def _check_pipeline_name(draft: Deployment, sources: Sources) -> None:
         )
 
 
-def _engine_flags(draft: Deployment, sources: Sources, llm_engine: str | None) -> _StageFlags:
+def _engine_flags(draft: Deployment, sources: ModelSources, llm_engine: str | None) -> _StageFlags:
     engines = [draft.stage_defaults.get("engine"), *(stage.engine for stage in draft.stages)]
     if not llm_engine and "vllm" not in engines:
         return {}
@@ -97,7 +97,7 @@ def _engine_flags(draft: Deployment, sources: Sources, llm_engine: str | None) -
     return flags
 
 
-def _diffusion_flags(draft: Deployment, sources: Sources, flags: Mapping[str, object]) -> _StageFlags:
+def _diffusion_flags(draft: Deployment, sources: ModelSources, flags: Mapping[str, object]) -> _StageFlags:
     stage_id = diffusion_stage_id(sources)
     if stage_id is None:
         if flags:

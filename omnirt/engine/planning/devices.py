@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
@@ -30,3 +33,39 @@ def measure_memory(
     with ThreadPoolExecutor(len(devices)) as pool:
         sizes = zip(devices, pool.map(platform.memory_from_outside, local_ids), strict=True)
         return {device: DeviceMemory(f"{platform.name}:{device}", free, total) for device, (free, total) in sizes}
+
+
+class DryRunPlatform(Platform):
+    """A host with the given memory, for `omnirt plan --device-memory`."""
+
+    name = "cpu"
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._memory = memory_bytes
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("meta")
+
+    def device_count(self) -> int:
+        return 0
+
+    def memory(self) -> tuple[int, int]:
+        return self._memory, self._memory
+
+    def dtypes(self) -> Sequence[torch.dtype]:
+        return (torch.bfloat16, torch.float16, torch.float32)
+
+    def runner_class(self) -> NoReturn:
+        raise NotImplementedError("a dry-run platform cannot run models")
+
+
+class DryRunAccelerator(DryRunPlatform):
+    """As many accelerators as a deployment names, each with the given memory."""
+
+    name = "card"
+    block_size = 128  # the largest of any platform
+    dedicated_memory = True
+
+    def visibility(self, devices: Sequence[int]) -> dict[str, str]:
+        return {"devices": ",".join(map(str, devices))}

@@ -22,9 +22,9 @@ from omnirt.engine.planning.sessions import (
     target_sessions,
 )
 from omnirt.errors import ConfigError
+from omnirt.logs import format_bytes
 from omnirt.pipelines.base import Pipeline, StageSpec
 from omnirt.pipelines.diffusion import DiffusionSpec
-from omnirt.units import size
 
 _TYPICAL_REQUEST_TOKENS = 1024  # A longer request borrows blocks from the others, and at worst preempts them.
 _RUNTIME_BYTES = 512 * 2**20  # a worker process's interpreter and libraries
@@ -172,11 +172,13 @@ class _MemoryPool:
         if self.free is None:
             return target
         if (min_bytes := self.needed_bytes(minimum)) > self.free:
-            parts = (f"stage {plan.stage_id} ({plan.name}) {size(need)}" for plan, need in self._stage_bytes(minimum))
+            parts = (
+                f"stage {plan.stage_id} ({plan.name}) {format_bytes(need)}" for plan, need in self._stage_bytes(minimum)
+            )
             hints = dict.fromkeys(sizer.oom_hint for stage, sizer in enumerate(self._sizers) if self.ranks[stage])
             raise _DoesNotFitError(
-                f"on {self._name} the pipeline needs at least {size(min_bytes)} ({', '.join(parts)}) and "
-                f"{size(self.free)} is free; {'; '.join(hints)}"
+                f"on {self._name} the pipeline needs at least {format_bytes(min_bytes)} ({', '.join(parts)}) and "
+                f"{format_bytes(self.free)} is free; {'; '.join(hints)}"
             )
         # Find the two sizes that the free memory lies between, and interpolate every stage here by the same fraction.
         for lower, upper in ((minimum, target), (target, maximum)):
@@ -220,7 +222,7 @@ class _StageSizer:
         self._block_bytes = spec.kv_shape.bytes_per_token(dtype) * self._block_size if spec.kv_shape else 0
         self._spare_blocks = spare = self._blocks_for(spec.spare_kv_tokens)
         self._context = spec.max_context
-        if spec.kv_shape and settings.max_model_len and not spec.needs_whole_context:
+        if spec.kv_shape and settings.max_model_len and not spec.needs_full_context:
             if settings.max_model_len > spec.max_context:
                 raise ConfigError(
                     f"{label}: max_model_len {settings.max_model_len} exceeds the model's {spec.max_context}"
@@ -250,7 +252,7 @@ class _StageSizer:
         )
 
         typical = min(self._context, _TYPICAL_REQUEST_TOKENS)
-        min_context = self._context if settings.max_model_len or spec.needs_whole_context else typical
+        min_context = self._context if settings.max_model_len or spec.needs_full_context else typical
         self.min_blocks = spare + self._blocks_for(min_context)
         self.target_blocks = spare + max(self._blocks_for(self._context), slots * self._blocks_for(typical))
         # Nothing else uses an accelerator's spare memory, but other programs use a host's.
@@ -282,7 +284,8 @@ class _StageSizer:
         needed = self.with_blocks(self.min_blocks).total_bytes
         if needed > cap:
             raise _DoesNotFitError(
-                f"{label} needs {size(needed)} and its gpu_memory_utilization allows {size(cap)}; leave that out"
+                f"{label} needs {format_bytes(needed)} and its gpu_memory_utilization allows {format_bytes(cap)}; "
+                "leave that out"
             )
         blocks = (cap - self._plan.total_bytes) // (self._block_bytes or 1)
         self.target_blocks, self.max_blocks = min(self.target_blocks, blocks), min(self.max_blocks, blocks)

@@ -100,7 +100,7 @@ def _configure(spec: StageSpec, settings: StageSettings) -> StageSpec:
             degrees += " x ulysses_degree x ring_degree"
             spec = spec.configured(make_diffusion_config(settings))
         elif settings.tensor_parallel_size > 1:
-            spec = spec.split(Group(0, settings.tensor_parallel_size))
+            spec = spec.shard(Group(0, settings.tensor_parallel_size))
     except ConfigError as error:
         hint = "" if isinstance(spec, DiffusionSpec) else "; change its tensor_parallel_size"
         raise ConfigError(f"{label}: {error}{hint}") from None

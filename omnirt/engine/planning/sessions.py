@@ -10,7 +10,7 @@ from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
 from omnirt.pipelines.base import Pipeline
 
-LEAST_SHARE = 2048  # tokens of the chat model's KV cache that each session can count on
+MIN_SESSION_TOKENS = 2048  # tokens of the chat model's KV cache that each session can count on
 _MIN_DUPLEX_TOKENS = 4096  # A natively duplex model keeps all input audio in its context.
 _DUPLEX_POLICIES = ("thinker_window_tokens", "talker_rollover")
 _UNIT_TOKENS = 256  # A window is exceeded by one unit of audio before it slides.
@@ -40,7 +40,7 @@ def target_sessions(pipeline: Pipeline, deployment: Deployment, platform: Platfo
     """Return the configured limit, or half of the narrowest stage's slots, capped by the platform's speed."""
     if deployment.max_sessions:
         return deployment.max_sessions
-    count = min((slots(deployment, stage) // 2 for stage in session_stages(pipeline)), default=1)
+    count = min((stage_slots(deployment, stage) // 2 for stage in session_stages(pipeline)), default=1)
     limit = platform.max_sessions() if platform and deployment.executor == "local" else None
     return max(1, min(count, limit or count))
 
@@ -61,7 +61,9 @@ def plan_sessions(
     window = None if window == "auto" else window  # An automatic window fits any context.
     needed = (window or 0) + _UNIT_TOKENS
     if not deployment.max_sessions:
-        share = min(chat.max_model_len, max(needed, _MIN_DUPLEX_TOKENS if pipeline.natively_duplex else LEAST_SHARE))
+        share = min(
+            chat.max_model_len, max(needed, _MIN_DUPLEX_TOKENS if pipeline.natively_duplex else MIN_SESSION_TOKENS)
+        )
         count = max(1, min(count, chat.kv_blocks * block_size // share * replicas))
     if not pipeline.natively_duplex:
         return SessionPlan(count)
@@ -84,7 +86,7 @@ def plan_sessions(
     return SessionPlan(count, context)
 
 
-def slots(deployment: Deployment, stage: int) -> int:
+def stage_slots(deployment: Deployment, stage: int) -> int:
     """Return how many requests a stage runs at once, over all its replicas."""
     settings = deployment.stage(stage)
     return settings.max_num_seqs * settings.num_replicas

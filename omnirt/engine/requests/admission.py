@@ -169,7 +169,7 @@ class AdmissionController:
             subject = f"all {limit} realtime sessions are" if limit > 1 else "the one session is"
             cause = f"{subject} in use; try again when a session has ended, or raise --max-sessions"
             logger.warning("realtime session refused: %s", cause)
-            self._metrics.session_refused()
+            self._metrics.record_session_refused()
             raise OverloadedError(f"{cause}; duplex_session_capacity_exhausted: limit={limit}")
         self._sessions += 1
         self._metrics.sessions_open.set(self._sessions)
@@ -183,7 +183,7 @@ class AdmissionController:
         try:
             self._check_capacity(RequestClass.INTERACTIVE)
         except (UnavailableError, OverloadedError) as error:
-            self._metrics.failed("overloaded" if isinstance(error, OverloadedError) else "error")
+            self._metrics.record_failure("overloaded" if isinstance(error, OverloadedError) else "error")
             raise
 
     @property

@@ -15,7 +15,7 @@ from omnirt.config.schema import Limits
 from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
-from omnirt.media.fetch import UrlPolicy, decode_base64, fetch, naming_limit
+from omnirt.media.fetch import UrlPolicy, cite_limit_key, decode_base64, fetch
 from omnirt.pipelines.base import Pipeline
 from omnirt.protocol.inputs import AudioInput, ChatMessage, ImageInput, Modality, ToolCall
 
@@ -180,7 +180,7 @@ class MediaLoader:
                 if isinstance(part, _Text | _Refusal):
                     parts.append(part.text)
                     continue
-                earlier_audio_s = count_samples(loaded) / self._pipeline.input_rate
+                earlier_audio_s = count_samples(loaded) / self._pipeline.input_sample_rate
                 with error_param(f"messages[{index}].content[{position}].{part.type}"):
                     parts.extend(await self._load_part(part, earlier_audio_s, use_audio_in_video))
                     self._check_total_pixels(loaded)
@@ -202,11 +202,11 @@ class MediaLoader:
 
         Decoding an hour takes seconds, so `check_duration` first gets a lower bound on a long recording's length.
         """
-        max_seconds, rate = self._limits.max_audio_seconds, self._pipeline.input_rate
+        max_seconds, rate = self._limits.max_audio_seconds, self._pipeline.input_sample_rate
         samples = await self._decode_if_short(file)
         if samples is None:
             if check_duration:
-                check_duration(await self.decoder.least_seconds(file, max_seconds=max_seconds))
+                check_duration(await self.decoder.min_duration(file, max_seconds=max_seconds))
             samples = await self.decoder.audio(file, sample_rate=rate, max_seconds=max_seconds)
         self._check_total_audio(earlier_audio_s + len(samples) / rate)
         return AudioInput(samples)
@@ -215,7 +215,9 @@ class MediaLoader:
         if file_size(file) > 4 * _SHORT_BYTES or self._limits.max_audio_seconds <= _SHORT_S:
             return None
         try:
-            return await self._short_decoder.audio(file, sample_rate=self._pipeline.input_rate, max_seconds=_SHORT_S)
+            return await self._short_decoder.audio(
+                file, sample_rate=self._pipeline.input_sample_rate, max_seconds=_SHORT_S
+            )
         except InvalidRequestError as error:
             if error.code != "limit_exceeded":
                 raise
@@ -245,7 +247,7 @@ class MediaLoader:
         for param, part in recordings:
             with error_param(f"{param}.{part.type}"):
                 data = await self._fetch(part)
-                seconds += await self._decoder_for(data).least_seconds(data, max_seconds=self._limits.max_audio_seconds)
+                seconds += await self._decoder_for(data).min_duration(data, max_seconds=self._limits.max_audio_seconds)
                 self._check_total_audio(seconds)
 
     def _check_total_audio(self, seconds: float) -> None:
@@ -263,14 +265,14 @@ class MediaLoader:
     async def _fetch(self, part: _MediaPart) -> bytes:
         max_bytes, timeout_s = self._limits.max_media_bytes, self._limits.fetch_timeout_s
         if isinstance(part, _InputAudio):
-            with naming_limit("max_media_bytes"):
+            with cite_limit_key("max_media_bytes"):
                 return await asyncio.to_thread(decode_base64, part.source.data, max_bytes=max_bytes)
         return await fetch(part.source.url, policy=self._policy, max_bytes=max_bytes, timeout_s=timeout_s)
 
     async def _load_part(
         self, part: _MediaPart, earlier_audio_s: float, use_audio_in_video: bool
     ) -> Sequence[AudioInput | ImageInput]:
-        limits, edge = self._limits, self._pipeline.image_edge
+        limits, edge = self._limits, self._pipeline.max_image_size
         data = await self._fetch(part)
         if isinstance(part, _ImageUrl):
             pixels = await self._decoder_for(data).image(data, max_pixels=limits.max_image_pixels, longest_edge=edge)
@@ -283,7 +285,7 @@ class MediaLoader:
             max_pixels=limits.max_image_pixels,
             fps=limits.video_fps,
             max_frames=limits.max_video_frames,
-            longest_edge=self._pipeline.video_edge or edge,
+            longest_edge=self._pipeline.max_video_frame_size or edge,
         )
         frames = [ImageInput(frame, time=time) for frame, time in zip(video.frames, video.times, strict=True)]
         if not use_audio_in_video:

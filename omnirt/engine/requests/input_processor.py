@@ -17,12 +17,13 @@ from omnirt.engine.requests.chat_utils import MediaLoader, MessageParam, count_s
 from omnirt.engine.requests.sampling import resolve_sampling
 from omnirt.engine.requests.validation import check_length, context_length_error, error_param
 from omnirt.errors import InvalidRequestError
-from omnirt.pipelines.base import DuplexProcessor, Pipeline
+from omnirt.pipelines.base import Pipeline
 from omnirt.protocol.inputs import (
     AudioInput,
     ChatInput,
     ChatOptions,
     DuplexConfig,
+    DuplexProcessor,
     InlineVoice,
     ReferenceAudio,
     SpeechInput,
@@ -30,8 +31,10 @@ from omnirt.protocol.inputs import (
     Task,
     TranscriptionParams,
 )
-from omnirt.protocol.stage import Append, EndInput, Payload, RequestClass, SamplingParams, StageRequest, Update
-from omnirt.text.markup import refuse_ssml, without_emoji
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, RequestClass, StageRequest, Update
+from omnirt.text.speech_cleanup import refuse_ssml, without_emoji
 
 Ts = TypeVarTuple("Ts")
 

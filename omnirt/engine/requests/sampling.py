@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from omnirt.config.schema import SamplingDefaults, StageSettings
 from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.base import StageSpec
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 
 MAX_LOGPROBS = 20
 _MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 16, 256
@@ -42,7 +42,7 @@ def resolve_sampling(
     resolved = []
     for stage, spec in enumerate(specs):
         merged = dict(model_defaults[stage] if stage < len(model_defaults) else spec.default_sampling())
-        merged |= settings[stage].default_sampling_params.given()
+        merged |= settings[stage].default_sampling_params.explicit_values()
         merged |= {name: value for name, value in params.items() if stage == main_stage or name == "seed"}
         if stage < len(stage_params):
             merged |= stage_params[stage]

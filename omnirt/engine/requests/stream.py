@@ -8,25 +8,15 @@ from msgspec import structs
 
 from omnirt import logs
 from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.observability.trace import Trace, outcome_of
+from omnirt.engine.observability.trace import Trace, classify_error
 from omnirt.engine.outputs import Done, Events
 from omnirt.engine.requests.admission import Admission, AdmissionController, AdmissionRequest, Planner, RequestPlan
 from omnirt.engine.requests.validation import context_length_error
 from omnirt.engine.workers.handle import RequestHandle
 from omnirt.engine.workers.pool import ReplicaAffinity, WorkerPool
 from omnirt.errors import EngineError, InvalidRequestError, OmnirtError, UnavailableError
-from omnirt.protocol.stage import (
-    Append,
-    AudioChunk,
-    EndReason,
-    EndTurn,
-    Finish,
-    OutputItem,
-    ReplacePrompt,
-    RequestClass,
-    StageRequest,
-    Update,
-)
+from omnirt.protocol.outputs import AudioChunk, EndReason, Finish, OutputItem
+from omnirt.protocol.stage import Append, EndTurn, ReplacePrompt, RequestClass, StageRequest, Update
 
 # Reloading a diffusion stage takes minutes, and the request may be what killed the worker.
 _TASKS_WITHOUT_RETRY = ("image", "video")
@@ -95,7 +85,7 @@ class RequestStream:
                                 done = event
                                 continue
                             if isinstance(event, AudioChunk):
-                                trace.audio(len(event.samples) / event.sample_rate)
+                                trace.record_audio(len(event.samples) / event.sample_rate)
                             if request.streamed:
                                 output_sent = True
                                 yield event
@@ -110,7 +100,7 @@ class RequestStream:
                     request = replace(request, already_admitted=True)
         except BaseException as error:
             if self._trace is trace:  # Otherwise the turn was interrupted, and the next may have begun.
-                self.end_trace(outcome_of(error), error)
+                self.end_trace(classify_error(error), error)
                 if is_turn:
                     self.send(ReplacePrompt())
             raise
@@ -182,7 +172,9 @@ class RequestStream:
                 if end := output.turn or output.finish:
                     ends[stage] = end
                     if self._trace:
-                        self._trace.visited(stage, self._manager.stage_names[stage], handle.replicas[stage].index, end)
+                        self._trace.record_stage(
+                            stage, self._manager.stage_names[stage], handle.replicas[stage].index, end
+                        )
                     if on_stage_done:
                         await on_stage_done(stage, end)
                 if output.finish:  # A full context ends a session's request, though later stages may still be speaking.
@@ -202,9 +194,9 @@ class RequestStream:
         trace, self._trace = self._trace, None
         if trace and self._recorded:
             if outcome in ("stop", "length"):
-                self._manager.metrics.succeeded(trace, outcome, main_stage)
+                self._manager.metrics.record_success(trace, outcome, main_stage)
             else:
-                self._manager.metrics.failed(outcome, trace, error)
+                self._manager.metrics.record_failure(outcome, trace, error)
 
     def close(self) -> None:
         self.end_trace("aborted")
@@ -258,7 +250,7 @@ class RequestStream:
             return False
         if not await manager.workers.wait_until_up(stages, manager.restart_wait_s):
             return False
-        manager.metrics.retried(trace)
+        manager.metrics.record_retry(trace)
         return True
 
     def _raise_if_failed(self, stage: int, finish: Finish) -> None:

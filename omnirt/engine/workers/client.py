@@ -71,7 +71,7 @@ class WorkerClient:
             self._stop()
 
     def _connect(self, address: Address) -> None:
-        self._commands = socket = sockets.sender(self._context, address.endpoint, self._secret)
+        self._commands = socket = sockets.make_sender(self._context, address.endpoint, self._secret)
         socket.sndtimeo = 0  # The event loop never waits for a connection that ZeroMQ has given up.
         if address.host.ip:
             # ZeroMQ's own thread answers pings, so silence means a lost host and never a busy interpreter.

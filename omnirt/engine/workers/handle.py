@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from omnirt.engine.planning.placement import Replica
 from omnirt.engine.workers.client import WorkerClient
 from omnirt.errors import EngineError
-from omnirt.protocol.stage import RequestClass, StageOutput, Update
+from omnirt.protocol.outputs import StageOutput
+from omnirt.protocol.stage import RequestClass, Update
 from omnirt.protocol.worker import AbortRequest, FinishRequest, ReclassifyRequest, UpdateRequest
 
 

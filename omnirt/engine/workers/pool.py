@@ -129,7 +129,9 @@ class WorkerPool:
         """Wait until each of `stages` has a replica. Return False at once if one is not expected back in time."""
         deadline = time.monotonic() + timeout_s
         while self._outage(stages):
-            back_by = max(min(self._supervisor_of[each].back_by for each in self._replicas[stage]) for stage in stages)
+            back_by = max(
+                min(self._supervisor_of[each].expected_ready_at for each in self._replicas[stage]) for stage in stages
+            )
             if back_by > deadline:
                 return False
             try:
@@ -171,7 +173,7 @@ class WorkerPool:
     def _handle_event(self, worker: int, process: int, event: WorkerEvent) -> None:
         device = self._workers[worker].processes[process]
         if isinstance(event, StepReport):
-            self._metrics.report(device, event)
+            self._metrics.record_report(device, event)
             for stage, output in event.outputs:
                 if sub_request := self._sub_requests.get(output.request_id):
                     sub_request.handle.deliver(sub_request, stage, output)
@@ -181,7 +183,7 @@ class WorkerPool:
             if event.stream_cost or event.ended:
                 self._on_stream_cost(device, event.stream_cost)
         elif isinstance(event, Heartbeat):
-            self._metrics.resident(device, event.resident_bytes)
+            self._metrics.record_memory(device, event.resident_bytes)
         elif isinstance(event, StageLoaded):
             self._log_loaded(device, event)
 
@@ -194,7 +196,7 @@ class WorkerPool:
 
     def _handle_state_change(self, supervisor: Supervisor) -> None:
         worker = self._workers[self._supervisors.index(supervisor)]
-        self._metrics.worker(worker, not supervisor.problem, supervisor.restarts)
+        self._metrics.record_worker_state(worker, not supervisor.problem, supervisor.restarts)
         if supervisor.problem:
             for lost in [each for each in self._sub_requests.values() if each.client in supervisor.clients]:
                 if lost.id in self._sub_requests:  # Failing a request removes its other sub-requests too.

@@ -8,8 +8,9 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +20,12 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from omnirt.config.schema import Deployment
+from omnirt.platforms.cpu.host import thread_environment
 from omnirt.scratch import SHARED_MEMORY, Scratch
 
 if TYPE_CHECKING:  # They import torch, and a worker is started before that.
-    from omnirt.device.platform import Confinement
+    from omnirt.device.platform import Confinement, Platform
     from omnirt.protocol.worker import Host
     from omnirt.worker.config import WorkerConfig
 
@@ -51,7 +54,7 @@ class SpawnOptions:
     directory: Path
 
 
-class Processes:
+class WorkerProcesses:
     """A worker's processes. After `start` they import their libraries; `run` then tells them what to load."""
 
     def __init__(self) -> None:
@@ -130,10 +133,10 @@ async def run_worker(
     specs: Sequence[ProcessSpec],
     confinements: Sequence["Confinement"],
     host: "Host",
-    prespawned: Processes | None = None,
+    prespawned: WorkerProcesses | None = None,
 ) -> str:
     """Run a worker's processes until one exits, and return the cause."""
-    processes = prespawned or Processes()
+    processes = prespawned or WorkerProcesses()
     options = [
         SpawnOptions(spec.device, confinement.environment | spec.environment, confinement.cpus, spec.directory)
         for spec, confinement in zip(specs, confinements, strict=True)
@@ -170,3 +173,27 @@ class _Child(subprocess.Popen[bytes]):
         with contextlib.suppress(BrokenPipeError):
             self.stdin.close()
         await asyncio.wait([self.exited], timeout=_EXIT_TIMEOUT_S)
+
+
+@contextmanager
+def prespawn_worker() -> Iterator[WorkerProcesses]:
+    """Start a worker process now, so that it imports its libraries while the server imports its own.
+
+    The platform is unknown until torch is imported, so this guesses one CPU device. A wrong guess costs a CPU second.
+    """
+    processes = WorkerProcesses()
+    try:
+        processes.start([SpawnOptions(0, thread_environment(), None, Path.cwd())])
+        yield processes
+    finally:
+        processes.kill()
+
+
+def reconcile_prespawned(processes: WorkerProcesses, deployment: Deployment, platform: "Platform") -> None:
+    """Correct the guess of `prespawn_worker`: keep the process, restart it for the real platform, or kill it."""
+    stages = deployment.stages or [deployment.stage(0)]
+    if deployment.executor == "local" and all(stage.devices == "0" for stage in stages):
+        confinement = platform.confinement([0], [0])
+        processes.start([SpawnOptions(0, confinement.environment, confinement.cpus, Path.cwd())])
+    else:
+        processes.kill()

@@ -14,7 +14,7 @@ from omnirt.engine.workers.client import WorkerClient
 from omnirt.engine.workers.executor import Executor
 from omnirt.engine.workers.process import ProcessSpec
 from omnirt.errors import EngineError
-from omnirt.protocol.worker import PULSE_S, Host, WorkerEvent, WorkerFailed, WorkerReady
+from omnirt.protocol.worker import HEARTBEAT_S, Host, WorkerEvent, WorkerFailed, WorkerReady
 from omnirt.scratch import Scratch
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Supervisor:
         self.problem: str | None = "the worker has not started"  # None while it is up
         self.clients: list[WorkerClient] = []
         self.restarts = 0
-        self.back_by = 0.0  # when a worker that is down should be up again, judging by its last load time
+        self.expected_ready_at = 0.0  # when a worker that is down should be up again, judging by its last load time
         self._executor, self._spec = executor, spec
         self._on_event, self._on_change = on_event, on_change
         self._load_s = self._ready_at = self._started_at = 0.0
@@ -96,7 +96,7 @@ class Supervisor:
                 client = WorkerClient(host, f"events-{index}", spec.config.secret, partial(self._handle_event, index))
                 stack.callback(client.close)
                 self.clients.append(client)
-                specs.append(replace(spec, config=structs.replace(spec.config, notices=client.endpoint)))
+                specs.append(replace(spec, config=structs.replace(spec.config, events_endpoint=client.endpoint)))
             running = asyncio.create_task(self._executor.run(self._spec.index, specs))
             stack.push_async_callback(_cancel, running)
             while not (cause := running.result() if running.done() else self._check_health()):
@@ -122,7 +122,7 @@ class Supervisor:
             client.silent_ticks += 1
             config = spec.config
             limit_s = min(stage.stall_timeout_s for stage in config.stages if config.process in stage.processes)
-            if client.silent_ticks * _TICK_S > limit_s + 2 * PULSE_S:
+            if client.silent_ticks * _TICK_S > limit_s + 2 * HEARTBEAT_S:
                 return f"made no progress for {limit_s:g} s"
         return None
 
@@ -148,7 +148,7 @@ class Supervisor:
         self._set_state(f"the worker {cause} and is being restarted", time.monotonic() + self._retry_s + self._load_s)
 
     def _set_state(self, problem: str | None, back_by: float) -> None:
-        self.problem, self.back_by = problem, back_by
+        self.problem, self.expected_ready_at = problem, back_by
         self._on_change(self)
 
 

@@ -11,7 +11,7 @@ from omnirt.kernels import reference
 from omnirt.kernels.operands import KvLayer, PagedBatch
 
 BLOCK = 128
-MOST_SEQUENCES = 4096
+MAX_SEQUENCES = 4096
 
 _PAGED_HEAD_DIMS = (64, 128, 192)
 _MASK_SIZE = 2048  # the op takes this size whatever the lengths
@@ -19,15 +19,15 @@ _RIGHT_DOWN_CAUSAL = 3
 _masks: dict[torch.device, Tensor] = {}
 
 
-def fused_paging(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+def supports_fused_paging(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
     """Whether the vendor's op supports these heads for paged attention. Only that op can be captured in a graph.
 
-    `most_blocks` and `MOST_SEQUENCES` limit it further.
+    `max_blocks` and `MAX_SEQUENCES` limit it further.
     """
     return head_dim in _PAGED_HEAD_DIMS and _can_fuse(dtype, heads, kv_heads, head_dim)
 
 
-def most_blocks(kv_heads: int, head_dim: int) -> int:
+def max_blocks(kv_heads: int, head_dim: int) -> int:
     """Return the number of blocks in the largest cache that the vendor's op can address."""
     return (2**31 - 1) // (BLOCK * kv_heads * head_dim)
 
@@ -41,10 +41,10 @@ def write_kv(keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) ->
 def paged_attention(queries: Tensor, cache: KvLayer, batch: PagedBatch, scale: float) -> Tensor:
     blocks, block_size, kv_heads, head_dim = cache.keys.shape
     if not (
-        fused_paging(queries.dtype, queries.shape[1], kv_heads, head_dim)
+        supports_fused_paging(queries.dtype, queries.shape[1], kv_heads, head_dim)
         and block_size == BLOCK
-        and blocks <= most_blocks(kv_heads, head_dim)
-        and len(batch.host.context_lengths) <= MOST_SEQUENCES
+        and blocks <= max_blocks(kv_heads, head_dim)
+        and len(batch.host.context_lengths) <= MAX_SEQUENCES
     ):
         return _paged_sdpa(queries, cache, batch, scale)
     output: Tensor = torch_npu.npu_fused_infer_attention_score(

@@ -8,7 +8,7 @@ import torch_npu
 from torch import Tensor
 
 from omnirt.kernels import reference
-from omnirt.kernels.ascend.activation import swiglu
+from omnirt.kernels.ascend.ops import swiglu
 from omnirt.kernels.operands import Experts
 
 _WIDTH_LIMIT = 65536

@@ -1,6 +1,6 @@
 """Decoder-only chat models: Llama, Qwen2, Qwen3 and Qwen3-MoE. Start with `spec`."""
 
-from omnirt.pipelines.families import Family
+from omnirt.pipelines.registry import Family
 
 FAMILY = Family(
     name="Llama, Qwen2, Qwen3, Qwen3-MoE",

@@ -11,15 +11,10 @@ from torch import Tensor
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import Linear, Platform
 from omnirt.layers.decoder import Decoder
-from omnirt.protocol.stage import (
-    Logprob,
-    MultiModalItem,
-    OutputItem,
-    Payload,
-    SamplingParams,
-    TokenInputs,
-    from_payload,
-)
+from omnirt.protocol.outputs import Logprob, OutputItem
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import (
     AsyncStepOutput,
     AutoregressiveModel,
@@ -43,7 +38,7 @@ class GenerationState:
     end_tokens: frozenset[int]
     output_processor: OutputProcessor
     matcher: GrammarMatcher | None = None
-    unfed: int | None = None  # the last token of a truncated answer: already sent, but not yet in the history
+    pending_token: int | None = None  # the last token of a truncated answer: already sent, but not yet in the history
 
 
 class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
@@ -63,7 +58,7 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
     ) -> None:
         self.kv_shape = decoder.kv_shape
         self._platform = platform
-        self.backbone, self._decoder = decoder.whole(), decoder
+        self.backbone, self._decoder = decoder.as_backbone(), decoder
         self._head = head
         self._decode, self._token_texts = tokenizer.decode, decode_vocabulary(tokenizer)
         self._end_tokens = end_tokens
@@ -85,11 +80,11 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
         if update is None or not update.inputs.token_ids:
             return StepOutput()
         inputs, params = update.inputs, state.sampler.params
-        if state.unfed is not None:
+        if state.pending_token is not None:
             media = [replace(item, offset=item.offset + 1) for item in inputs.media]
-            inputs = TokenInputs([state.unfed, *inputs.token_ids], media)
-            state.unfed = None
-        state.sampler.note_prompt(inputs.token_ids)
+            inputs = TokenInputs([state.pending_token, *inputs.token_ids], media)
+            state.pending_token = None
+        state.sampler.add_prompt(inputs.token_ids)
         state.output_processor = OutputProcessor(self._decode, params, state.end_tokens, self._token_texts)
         state.matcher = self._grammars.compile(params.constraint.grammar).copy() if params.constraint else None
         return StepOutput(feed=inputs)
@@ -141,7 +136,7 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
         state.sampler.accept(token)
         items, end = state.output_processor.push(token, logprob)
         if end:
-            state.unfed = None if state.output_processor.stopped else token
+            state.pending_token = None if state.output_processor.stopped else token
             return StepOutput(items, generated=1, end=end)
         if state.matcher:
             state.matcher.accept(token)

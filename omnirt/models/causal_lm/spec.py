@@ -23,7 +23,7 @@ from omnirt.text.grammar.matcher import GrammarCompiler
 class CausalLMSpec(ChatSpec):
     """A decoder-only chat model. A multimodal subclass overrides `_load_encoder` and the weights' names."""
 
-    _prefix, _head = "model.", "lm_head"
+    _decoder_prefix, _head_name = "model.", "lm_head"
     _model_class = CausalLM
 
     def __init__(self, checkpoint: Checkpoint, text_config: Any = None) -> None:
@@ -46,7 +46,7 @@ class CausalLMSpec(ChatSpec):
                 "would be lost; move the keys of rope_scaling into rope_parameters"
             )
 
-    def split(self, group: Group) -> Self:
+    def shard(self, group: Group) -> Self:
         part = copy.copy(self)
         part._other_ranks_parameters = layer_parameters(self._config, Group()) - layer_parameters(self._config, group)
         part._group, part.ranks, part.kv_shape = group, group.size, kv_shape(self._config, group)
@@ -60,9 +60,11 @@ class CausalLMSpec(ChatSpec):
     def weight_bytes(self, dtype: torch.dtype) -> int:
         head: int = self.vocab_size * self._config.hidden_size
         int8_parameters = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
-        return (self._parameters() - self._other_ranks_parameters - int8_parameters) * dtype.itemsize + int8_parameters
+        return (
+            self._count_parameters() - self._other_ranks_parameters - int8_parameters
+        ) * dtype.itemsize + int8_parameters
 
-    def _parameters(self) -> int:
+    def _count_parameters(self) -> int:
         # A tied head is stored once, but a platform that repacks it holds it twice.
         head: int = self.vocab_size * self._config.hidden_size if self._config.tie_word_embeddings else 0
         return self.checkpoint.parameter_counts().total() + head
@@ -74,10 +76,12 @@ class CausalLMSpec(ChatSpec):
     def load(self, platform: Platform, dtype: torch.dtype) -> CausalLM:
         weights = Weights(self.checkpoint, platform, dtype)
         decoder = self._load_decoder(weights)
-        tied = f"{self._head}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
-        head_weight = decoder.embedding if tied else weights.tensor(f"{self._head}.weight", *decoder.embedding.shape)
+        tied = f"{self._head_name}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
+        head_weight = (
+            decoder.embedding if tied else weights.tensor(f"{self._head_name}.weight", *decoder.embedding.shape)
+        )
         linear = platform.int8_linear if self.int8 else platform.linear
-        head = linear(head_weight, weights.get(f"{self._head}.bias"))
+        head = linear(head_weight, weights.get(f"{self._head_name}.bias"))
         del head_weight
         tokenizer, end_tokens = self.checkpoint.tokenizer.backend_tokenizer, self.end_tokens()
         grammars = GrammarCompiler(tokenizer, self.vocab_size, end_tokens)
@@ -96,7 +100,7 @@ class CausalLMSpec(ChatSpec):
         return [Append(TokenInputs([0] * tokens))] * requests
 
     def _load_decoder(self, weights: Weights) -> Decoder:
-        return Decoder(self._config, weights, self._prefix, self._group, int8=self.int8)
+        return Decoder(self._config, weights, self._decoder_prefix, self._group, int8=self.int8)
 
     def _load_encoder(self, weights: Weights) -> Callable[[MultiModalItem], EncoderSteps] | None:
         return None

@@ -13,8 +13,8 @@ from torch import Tensor
 from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.chat import ChatSpec
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput
-from omnirt.text.chat_template import Joined, Trusted
-from omnirt.text.prompt_tokenizer import Prompt, split
+from omnirt.text.masking import JoinedText, TrustedText
+from omnirt.text.prompt_tokenizer import Prompt, split_prompt
 
 FeatureT = TypeVar("FeatureT")
 
@@ -25,7 +25,9 @@ class FeatureCache:
     def __init__(self) -> None:
         self._features: dict[Hashable, Any] = {}
 
-    def once(self, kind: Hashable, sources: Sequence[NDArray[Any]], compute: Callable[[], FeatureT]) -> FeatureT:
+    def get_or_compute(
+        self, kind: Hashable, sources: Sequence[NDArray[Any]], compute: Callable[[], FeatureT]
+    ) -> FeatureT:
         """Return the cached feature of this kind for these array objects, computing it on first use."""
         key = kind, *map(id, sources)
         feature: FeatureT | None = self._features.get(key)
@@ -48,7 +50,7 @@ class VideoInput:
     """A video's sampled frames and its audio track."""
 
     frames: list[ImageInput]
-    sound: AudioInput | None = None
+    audio: AudioInput | None = None
 
 
 def gather_videos(parts: Sequence[str | AudioInput | ImageInput]) -> list[str | AudioInput | ImageInput | VideoInput]:
@@ -68,13 +70,13 @@ def gather_videos(parts: Sequence[str | AudioInput | ImageInput]) -> list[str | 
     return gathered
 
 
-def texts_around_media(spec: ChatSpec, chat: ChatInput, contents: Sequence[Sequence[str | None]]) -> Sequence[Prompt]:
+def render_around_media(spec: ChatSpec, chat: ChatInput, contents: Sequence[Sequence[str | None]]) -> Sequence[Prompt]:
     """Render the chat template with `contents` as the messages' content, and split it at each None, where media go."""
-    gap = Trusted(f"\ue001{secrets.token_hex(8)}\ue001")
-    texts_with_gaps = (Joined(*(gap if piece is None else piece for piece in pieces)) for pieces in contents)
+    gap = TrustedText(f"\ue001{secrets.token_hex(8)}\ue001")
+    texts_with_gaps = (JoinedText(*(gap if piece is None else piece for piece in pieces)) for pieces in contents)
     messages = [replace(message, parts=[text]) for message, text in zip(chat.messages, texts_with_gaps, strict=True)]
     (prompt,) = spec.render(replace(chat, messages=messages)).pieces
-    texts = split(prompt, gap)
+    texts = split_prompt(prompt, gap)
     if len(texts) - 1 != sum(pieces.count(None) for pieces in contents):
         raise InvalidRequestError("the model's chat template drops or repeats a message with media", "messages")
     return texts

@@ -15,7 +15,7 @@ from omnirt.runner.interfaces import EncoderSteps, run_to_end
 _ROPE_THETA = 10000.0
 
 
-class VisionEncoder:
+class Qwen3VisionEncoder:
     """Encodes an image, or a group of video frames, for Qwen3-Omni and Qwen3-VL."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnirt.pipelines.families import DefaultDeployment, Family
+from omnirt.pipelines.registry import DefaultDeployment, Family
 
 CONFIG_FILE = "cosyvoice3.yaml"  # in a checkpoint; the file of that name in this folder is a deploy file
 

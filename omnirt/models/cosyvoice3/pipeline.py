@@ -14,9 +14,11 @@ from omnirt.models.cosyvoice3.talker.text import load_normalizers
 from omnirt.models.cosyvoice3.vocoder.spec import VocoderSpec
 from omnirt.pipelines.tts import TTSPipeline
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import EndInput, Payload, SamplingParams, Snapshot, StageRequest, to_payload
+from omnirt.protocol.payload import Payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, Snapshot, StageRequest
 from omnirt.runner.interfaces import NoPayload
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 
 class CosyVoice3Pipeline(TTSPipeline):
@@ -27,7 +29,7 @@ class CosyVoice3Pipeline(TTSPipeline):
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None:
         self._talker = TalkerSpec(checkpoint, pronunciations)
         self.stages = [self._talker, VocoderSpec(checkpoint)]
-        self.reference_rate = self._talker.reference_rate
+        self.reference_sample_rate = self._talker.reference_rate
 
     def warm_up(self) -> None:
         load_normalizers()

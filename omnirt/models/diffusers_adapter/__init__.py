@@ -1,6 +1,6 @@
 """Serves diffusers' Qwen-Image, Flux and Wan pipelines from their published layouts. Start with `spec`."""
 
-from omnirt.pipelines.families import Family, diffusers_class
+from omnirt.pipelines.registry import Family, diffusers_class
 
 FAMILY = Family(
     name="Qwen-Image, Flux, Wan",

@@ -22,7 +22,7 @@ from omnirt.models.diffusers_adapter.components import PATCH, AdapterComponents,
 from omnirt.models.diffusers_adapter.request import AdapterInputs, PromptIds
 from omnirt.models.diffusers_adapter.vae import VaeDecoder
 from omnirt.pipelines.diffusion import LoadContext
-from omnirt.protocol.stage import OutputItem, Progress
+from omnirt.protocol.outputs import OutputItem, Progress
 from omnirt.runner.denoising import DiffusionPipeline, StepIterator
 
 _Conditioning = dict[str, Any]  # the DiT's arguments that are the same at every timestep

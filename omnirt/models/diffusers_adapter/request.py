@@ -13,7 +13,7 @@ from omnirt.models.diffusers_adapter.architectures import PipelineArchitecture, 
 from omnirt.models.diffusers_adapter.components import FRAMES_PER_LATENT, PATCH, AdapterConfig
 from omnirt.pipelines.diffusion import ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams, OutputSpec
-from omnirt.protocol.stage import Payload, to_payload
+from omnirt.protocol.payload import Payload, to_payload
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 PromptIds = list[list[int]]  # token ids for each text encoder

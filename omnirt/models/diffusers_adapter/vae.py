@@ -10,9 +10,9 @@ from torch import Tensor
 
 from omnirt.device.platform import VaeTile
 from omnirt.errors import ConfigError
-from omnirt.parallel.tiles import spread
+from omnirt.parallel.sharding import map_tiles
 from omnirt.pipelines.diffusion import LoadContext
-from omnirt.protocol.stage import Frames
+from omnirt.protocol.outputs import Frames
 from omnirt.runner.denoising import StepIterator
 
 _FRAMES_PER_ITEM = 8
@@ -45,7 +45,7 @@ class VaeDecoder:
     def decode(self, latents: Tensor) -> StepIterator:
         """Yield the frames of `latents`, which are [1, channels, frames, height, width] on the host."""
         tile = self._tile if self._tile and max(latents.shape[-2:]) * self._scale > self._tile.size else None
-        if self._mesh.whole.rank >= (self._mesh.vae.size if tile else 1):
+        if self._mesh.world.rank >= (self._mesh.vae.size if tile else 1):
             return
         latents = self._platform.upload(self._denormalize(latents.to(self._vae.dtype)))
         if tile:
@@ -90,7 +90,9 @@ class VaeDecoder:
                 top, left = batch[index]
                 return torch.cat(list(self._decode_chunks(latents[..., top : top + size, left : left + size])), 1)
 
-            for (top, left), decoded in zip(batch, spread(decode, len(batch), group, everywhere=False), strict=False):
+            for (top, left), decoded in zip(
+                batch, map_tiles(decode, len(batch), group, everywhere=False), strict=False
+            ):
                 if top:
                     _blend(bottom_borders[left], decoded, -2)
                 if left and right_border is not None:

@@ -10,26 +10,28 @@ from numpy.typing import NDArray
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.media.encode import resample
+from omnirt.models.common.mel import SAMPLE_RATE
 from omnirt.models.common.multimodal import FeatureCache
 from omnirt.models.minicpm_o.code2wav.spec import Code2WavSpec
 from omnirt.models.minicpm_o.duplex.processor import THINKER_SAMPLING, MiniCpmDuplex
 from omnirt.models.minicpm_o.duplex.thinker import DuplexThinkerSpec
-from omnirt.models.minicpm_o.mel import SAMPLE_RATE
 from omnirt.models.minicpm_o.payloads import TalkerOptions, ThinkerInput
 from omnirt.models.minicpm_o.talker.spec import TalkerSpec
 from omnirt.models.minicpm_o.thinker.spec import IMAGE_EDGE
-from omnirt.pipelines.base import DuplexProcessor
 from omnirt.pipelines.omni import OmniPipeline
 from omnirt.protocol.inputs import (
     AudioInput,
     ChatInput,
     ChatMessage,
     DuplexConfig,
+    DuplexProcessor,
     ImageInput,
     ReferenceAudio,
     SpeechInput,
 )
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, Update, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, StageRequest, Update
 
 _THINKER, _TALKER, _CODE2WAV = range(3)
 # The talker knows a voice only from the thinker's states. The model card's prompts put these around the recording:
@@ -46,10 +48,10 @@ class MiniCpmOPipeline(OmniPipeline):
     """The thinker, the talker and code2wav."""
 
     inputs = frozenset(("text", "audio", "image", "video"))
-    input_rate = SAMPLE_RATE
-    image_edge = IMAGE_EDGE
-    video_edge = 1280
-    reference_rate = Code2WavSpec.reference_rate
+    input_sample_rate = SAMPLE_RATE
+    max_image_size = IMAGE_EDGE
+    max_video_frame_size = 1280
+    reference_sample_rate = Code2WavSpec.reference_rate
     needs_transcript = False
     natively_duplex = True
     duplex_sampling = (THINKER_SAMPLING,)
@@ -111,7 +113,9 @@ class MiniCpmOPipeline(OmniPipeline):
     def _voice_samples(self, voice: str | ReferenceAudio) -> NDArray[np.float32]:
         """The voice's recording at the thinker's rate. It stays the same array, so that its features stay cached."""
         samples = self._code2wav.voices.reference(voice).samples
-        return self._resampled.once("voice", [samples], lambda: resample(samples, self.reference_rate, SAMPLE_RATE))
+        return self._resampled.get_or_compute(
+            "voice", [samples], lambda: resample(samples, self.reference_sample_rate, SAMPLE_RATE)
+        )
 
     def _speech_requests(
         self, voice: str | ReferenceAudio, sampling: Sequence[SamplingParams], options: TalkerOptions

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from omnirt.pipelines.families import DIFFUSERS_INDEXES, Family, diffusers_class
+from omnirt.pipelines.registry import DIFFUSERS_INDEXES, Family, diffusers_class
 
 if TYPE_CHECKING:
     from omnirt.loader.checkpoint import Checkpoint

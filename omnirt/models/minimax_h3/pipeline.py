@@ -20,7 +20,7 @@ from omnirt.models.minimax_h3.inputs import SAMPLE_RATE, H3Inputs, H3Task
 from omnirt.models.minimax_h3.text_encoder import H3TextEncoder
 from omnirt.models.minimax_h3.vae import AudioVae, VideoVae
 from omnirt.pipelines.diffusion import LoadContext
-from omnirt.protocol.stage import Frames, OutputItem, Progress, Soundtrack
+from omnirt.protocol.outputs import Frames, OutputItem, Progress, Soundtrack
 from omnirt.runner.denoising import DiffusionPipeline, StepIterator
 
 _BLOCKS: Mapping[H3Task, Any] = {
@@ -86,10 +86,10 @@ class H3Pipeline(DiffusionPipeline[H3Inputs]):
     def decode(self, inputs: H3Inputs, latents: H3Latents) -> StepIterator:
         """Run the VAEs, on the ranks of the first VAE group."""
         mesh = self._context.mesh
-        if mesh.whole.rank >= mesh.vae.size:
+        if mesh.world.rank >= mesh.vae.size:
             return
         if inputs.with_audio:
-            yield [] if mesh.whole.rank else [Soundtrack(self._audio_vae.decode(latents.audio), SAMPLE_RATE)]
+            yield [] if mesh.world.rank else [Soundtrack(self._audio_vae.decode(latents.audio), SAMPLE_RATE)]
         for clips in self._video_vae.decode(latents.video):
             yield [Frames(clip) for clip in clips]
 

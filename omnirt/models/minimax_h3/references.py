@@ -13,14 +13,14 @@ from torch import Tensor
 from omnirt.config.schema import MIB, Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
-from omnirt.media.protocol import FootageJob, Kind, Probed, ProbeJob, Size, StereoJob, StillJob
+from omnirt.media.protocol import DecodeClip, DecodeResizedImage, DecodeStereo, MediaInfo, MediaKind, ProbeFile, Size
 from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, Anchor, CanvasConfig, H3Reference, Keyframe
 from omnirt.protocol.diffusion import Attachment
 
 # The limits are the same for every size of checkpoint.
-MAX_COUNT: dict[Kind, int] = {"image": 9, "video": 3, "audio": 3}
+MAX_COUNT: dict[MediaKind, int] = {"image": 9, "video": 3, "audio": 3}
 _MAX_FILES = 12
-_MAX_MIB: dict[Kind, int] = {"image": 30, "video": 50, "audio": 15}
+_MAX_MIB: dict[MediaKind, int] = {"image": 30, "video": 50, "audio": 15}
 _MIN_SIDE, _MAX_SIDE = 256, 5760
 _MIN_RATIO, MAX_RATIO = 0.4, 2.5
 _MIN_SECONDS, _MAX_SECONDS = 2, 15
@@ -35,7 +35,7 @@ class ProbedFile:
     """An attachment and what probing found in it."""
 
     attachment: Attachment
-    info: Probed
+    info: MediaInfo
 
 
 async def probe_files(decoder: MediaDecoder, attachments: Sequence[Attachment], limits: Limits) -> list[ProbedFile]:
@@ -102,17 +102,17 @@ class ReferenceLoader:
             if file.info.kind == "audio":
                 audio.append(await self._load_recording(file, durations))
             else:
-                audio.append(await self._load_soundtrack(file) if file.info.has_sound else None)
+                audio.append(await self._load_soundtrack(file) if file.info.has_audio else None)
         return audio
 
     async def _load_image(self, file: ProbedFile, size: Size, crop: bool = False) -> Tensor:
-        job = StillJob(os.fsencode(file.attachment.path), size, crop, self._max_pixels)
+        job = DecodeResizedImage(os.fsencode(file.attachment.path), size, crop, self._max_pixels)
         with _errors_for(file.attachment):
-            return torch.from_numpy(await self.decoder.still(job))
+            return torch.from_numpy(await self.decoder.resized_image(job))
 
     async def _load_video(self, file: ProbedFile) -> Tensor:
         attachment, info = file.attachment, file.info
-        job = FootageJob(
+        job = DecodeClip(
             os.fsencode(attachment.path),
             attachment.start_s,
             FPS,
@@ -124,12 +124,12 @@ class ReferenceLoader:
             max_side=_MAX_SIDE,
         )
         with _errors_for(attachment):
-            return torch.from_numpy(await self.decoder.footage(job))
+            return torch.from_numpy(await self.decoder.clip(job))
 
     async def _load_soundtrack(self, file: ProbedFile) -> Tensor | None:
         attachment, info = file.attachment, file.info
         samples = min(self._max_samples, round((info.seconds + _OVERRUN_S) * SAMPLE_RATE))
-        job = StereoJob(os.fsencode(attachment.path), attachment.start_s, samples, SAMPLE_RATE, info.origin_s)
+        job = DecodeStereo(os.fsencode(attachment.path), attachment.start_s, samples, SAMPLE_RATE, info.origin_s)
         with _errors_for(attachment, "its soundtrack cannot be used: "):
             audio = await self.decoder.stereo(job)
         return torch.from_numpy(audio) if audio.any() else None  # Editors mute a clip by writing a track of zeros.
@@ -137,7 +137,7 @@ class ReferenceLoader:
     async def _load_recording(self, file: ProbedFile, durations: list[float]) -> Tensor:
         """Packets can misstate their length, so decode past the limit, and append the real length to `durations`."""
         attachment, samples = file.attachment, (_MAX_SECONDS + 1) * SAMPLE_RATE
-        job = StereoJob(os.fsencode(attachment.path), attachment.start_s, samples, SAMPLE_RATE)
+        job = DecodeStereo(os.fsencode(attachment.path), attachment.start_s, samples, SAMPLE_RATE)
         with _errors_for(attachment):
             audio = await self.decoder.stereo(job)
             if audio.shape[1] == samples:
@@ -155,14 +155,14 @@ class ReferenceLoader:
         return min(self.limits.max_image_pixels, _MAX_SIDE**2)
 
 
-async def _probe(decoder: MediaDecoder, attachment: Attachment, limits: Limits) -> Probed:
+async def _probe(decoder: MediaDecoder, attachment: Attachment, limits: Limits) -> MediaInfo:
     start_s = attachment.start_s
     if not 0 <= start_s < math.inf:
         raise InvalidRequestError(f"the start time must be 0 or more seconds, and it is {start_s:g}")
     size = _file_size(attachment)
     _check_file_size(size, attachment.kind)
     max_seconds = limits.max_audio_seconds if attachment.kind == "audio" else limits.max_video_seconds
-    job = ProbeJob(os.fsencode(attachment.path), attachment.kind, start_s, FPS, max_seconds, limits.max_image_pixels)
+    job = ProbeFile(os.fsencode(attachment.path), attachment.kind, start_s, FPS, max_seconds, limits.max_image_pixels)
     info = await decoder.probe(job)
     _check_file_size(size, info.kind)
     if info.kind != "audio":
@@ -189,14 +189,14 @@ def _file_size(attachment: Attachment) -> int:
     return size
 
 
-def _check_file_size(size: int, kind: Kind | None) -> None:
+def _check_file_size(size: int, kind: MediaKind | None) -> None:
     limit = _MAX_MIB[kind] if kind else max(_MAX_MIB.values())
     if size > limit * MIB:
         cause = f"the {kind or 'file'} has {size} bytes, and the limit is {limit} MiB"
         raise InvalidRequestError(cause, code="too_large")
 
 
-def _check_resolution(info: Probed) -> None:
+def _check_resolution(info: MediaInfo) -> None:
     width, height = round(info.width), round(info.height)
     size = f"the {info.kind} is {width}x{height}"
     if min(width, height) < _MIN_SIDE or max(width, height) > _MAX_SIDE:
@@ -205,7 +205,7 @@ def _check_resolution(info: Probed) -> None:
         raise _limit_error(f"{size}, and its width must be from {_MIN_RATIO} to {MAX_RATIO} times its height")
 
 
-def _check_durations(kind: Kind, durations: Sequence[float], start_s: float = 0.0) -> None:
+def _check_durations(kind: MediaKind, durations: Sequence[float], start_s: float = 0.0) -> None:
     """Check the last duration, and the total of all of this kind so far."""
     if not _MIN_SECONDS - _SHORTFALL_S <= durations[-1] <= _MAX_SECONDS + _OVERRUN_S:
         since = f" from its start time of {start_s:g} s" if start_s else ""

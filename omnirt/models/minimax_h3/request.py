@@ -13,7 +13,7 @@ from omnirt.models.minimax_h3.inputs import FPS, SAMPLE_RATE, SIZE_MULTIPLE, Anc
 from omnirt.models.minimax_h3.references import ProbedFile, ReferenceLoader, probe_files
 from omnirt.pipelines.diffusion import ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams, OutputSpec
-from omnirt.protocol.stage import Payload, to_payload
+from omnirt.protocol.payload import Payload, to_payload
 
 # The tasks that a server can run, by the task whose weights it has loaded (None: all weights).
 SERVED_TASKS: dict[str | None, tuple[H3Task, ...]] = {

@@ -12,12 +12,12 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.diffusion.component import Component
 from omnirt.models.common.diffusion.tensor_parallel import make_tp_plan
-from omnirt.models.common.qwen3_vision import VisionEncoder
+from omnirt.models.common.qwen3_vision import Qwen3VisionEncoder
 from omnirt.models.minimax_h3.inputs import H3Inputs
 from omnirt.models.minimax_h3.processor import H3Processor, VisionSegment
-from omnirt.parallel.tiles import spread
+from omnirt.parallel.sharding import map_tiles
 from omnirt.pipelines.diffusion import LoadContext
-from omnirt.protocol.stage import OutputItem
+from omnirt.protocol.outputs import OutputItem
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 LAYERS = 50
@@ -97,7 +97,7 @@ class H3TextEncoder:
         if vision:
             tower = vision.load(context).module.model.visual
             mergers, config = tower.deepstack_merger_list, processor.preprocessor_config
-            self._vision = VisionEncoder(tower, mergers, context.platform, context.dtype, config)
+            self._vision = Qwen3VisionEncoder(tower, mergers, context.platform, context.dtype, config)
 
     def encode(self, inputs: H3Inputs) -> Generator[list[OutputItem], None, PromptEmbeddings]:
         """Encode one image on each rank per step, and then run the language model."""
@@ -106,7 +106,9 @@ class H3TextEncoder:
         features: list[Tensor] = []
         for start in range(0, len(images), self._group.size):
             batch = images[start : start + self._group.size]
-            features += self._platform.download(*spread(partial(self._encode_image, batch), len(batch), self._group))()
+            features += self._platform.download(
+                *map_tiles(partial(self._encode_image, batch), len(batch), self._group)
+            )()
             yield []
         token_ids, positions, is_image = self._tokenize(segments)
         hidden = self._run_language_model(token_ids, positions, is_image, features)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError
 from omnirt.parallel.group import Group
-from omnirt.parallel.tiles import spread
-from omnirt.protocol.stage import OutputItem
+from omnirt.parallel.sharding import map_tiles
+from omnirt.protocol.outputs import OutputItem
 
 _PIXEL_MEAN, _PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _POSTERIOR_SEED = 42
@@ -130,7 +130,7 @@ class VideoVae:
         """For each step, yield `run_tile(clip, index)` for every tile of the step's clips, grouped by clip."""
 
         def step(first: int, count: int) -> list[list[Tensor]]:
-            flat = spread(lambda i: run_tile(first + i // tiles, i % tiles), count * tiles, self._group, everywhere)
+            flat = map_tiles(lambda i: run_tile(first + i // tiles, i % tiles), count * tiles, self._group, everywhere)
             return [flat[start : start + tiles] for start in range(0, len(flat), tiles)]
 
         batch_size = clips_per_step(tiles, self._group.size)

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from omnirt.pipelines.families import Family
+from omnirt.pipelines.registry import Family
 
 if TYPE_CHECKING:
     from omnirt.loader.checkpoint import Checkpoint

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from omnirt.core.request import StepOutput
 from omnirt.pipelines.speech_input import TextPiece
-from omnirt.protocol.stage import AudioChunk, OutputItem, Payload, SamplingParams, from_payload
+from omnirt.protocol.outputs import AudioChunk, OutputItem
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
-from omnirt.text.alignment import align
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.text.normalizer import align
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 if TYPE_CHECKING:
     from omnirt.models.piper.voice import PiperSynthesizer

@@ -8,8 +8,10 @@ from omnirt.models.piper.model import VoiceOptions
 from omnirt.models.piper.spec import PiperSpec
 from omnirt.pipelines.tts import TTSPipeline
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import EndInput, Payload, SamplingParams, StageRequest, to_payload
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.protocol.payload import Payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, StageRequest
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 
 class PiperPipeline(TTSPipeline):
@@ -39,7 +41,7 @@ class PiperPipeline(TTSPipeline):
     def find_voice(self, name: str) -> str:
         return self._spec.find_voice(name)
 
-    def language(self, voice: str) -> str | None:
+    def voice_language(self, voice: str) -> str | None:
         return self._spec.language(self.find_voice(voice))
 
     def set_default_voice(self, name: str) -> None:

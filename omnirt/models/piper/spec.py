@@ -15,10 +15,10 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.hub import HubError
 from omnirt.models.piper import CATALOGUE
 from omnirt.models.piper.model import MAX_CACHED_VOICES, PiperModel, VoiceOptions
-from omnirt.pipelines.base import STOCK_VOICES, StageSpec
+from omnirt.pipelines.base import OPENAI_VOICES, StageSpec
 from omnirt.pipelines.speech_input import SpeechInputProcessor
-from omnirt.protocol.stage import Payload, from_payload
-from omnirt.text.pronunciations import Pronunciations
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.text.speech_cleanup import Pronunciations
 
 if TYPE_CHECKING:
     from omnirt.models.piper.voice import PiperSynthesizer
@@ -58,7 +58,7 @@ class PiperSpec(StageSpec):
         return sorted(self._files, key=lambda name: name != self.default_voice)
 
     def find_voice(self, name: str) -> str:
-        names = dict.fromkeys(STOCK_VOICES, self.default_voice) | {known.lower(): known for known in self._files}
+        names = dict.fromkeys(OPENAI_VOICES, self.default_voice) | {known.lower(): known for known in self._files}
         if name.lower() not in names:
             query = name[:100].lower()
             near = [known for known in names if f"-{query}" in known] or difflib.get_close_matches(query, names, n=1)

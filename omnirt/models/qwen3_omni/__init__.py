@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omnirt.pipelines.families import DefaultDeployment, Family
+from omnirt.pipelines.registry import DefaultDeployment, Family
 
 if TYPE_CHECKING:
     from omnirt.loader.checkpoint import Checkpoint

@@ -7,7 +7,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from omnirt.device.platform import Platform
-from omnirt.protocol.stage import MultiModalItem, from_payload
+from omnirt.protocol.payload import from_payload
+from omnirt.protocol.stage import MultiModalItem
 from omnirt.runner.interfaces import ForwardBatch
 
 

@@ -18,9 +18,11 @@ from omnirt.models.qwen3_omni.thinker.model import ThinkerInput
 from omnirt.models.qwen3_omni.thinker.processing import build_prompt, build_speech_prompts
 from omnirt.models.qwen3_omni.thinker.spec import IMAGE_EDGE, ThinkerSpec
 from omnirt.pipelines.omni import OmniPipeline
-from omnirt.pipelines.speech_input import SentenceSplitter
 from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput, SpeechInput
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, StageRequest, TokenInputs, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, StageRequest, TokenInputs
+from omnirt.text.segmenter import SentenceSplitter
 
 _THINKER, _TALKER, _CODE2WAV = range(3)
 # The talker was trained only on answers, so a text to speak is presented as the answer to this prompt.
@@ -45,10 +47,10 @@ class Qwen3OmniPipeline(OmniPipeline):
     """Thinker, talker and code2wav. A text chat uses only the first; text to speech, only the other two."""
 
     inputs = frozenset(("text", "audio", "image", "video"))
-    input_rate = SAMPLE_RATE
-    image_edge = IMAGE_EDGE
-    video_edge = 1024
-    speaker_reads_prompt = True
+    input_sample_rate = SAMPLE_RATE
+    max_image_size = IMAGE_EDGE
+    max_video_frame_size = 1024
+    talker_reads_prompt = True
 
     def __init__(self, checkpoint: Checkpoint, voice: str | None) -> None:
         self.name = checkpoint.source

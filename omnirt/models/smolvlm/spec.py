@@ -19,11 +19,11 @@ from omnirt.models.causal_lm.spec import CausalLMSpec
 from omnirt.protocol.inputs import ImageInput
 from omnirt.protocol.stage import Append, MultiModalItem, TokenInputs, Update
 from omnirt.runner.interfaces import EncoderSteps
-from omnirt.text.prompt_tokenizer import Prompt, split
+from omnirt.text.prompt_tokenizer import Prompt, split_prompt
 
 
 class SmolVlmSpec(CausalLMSpec):
-    _prefix = "model.text_model."
+    _decoder_prefix = "model.text_model."
     _content_format = "parts"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -37,7 +37,7 @@ class SmolVlmSpec(CausalLMSpec):
             checkpoint.json("preprocessor_config.json", required=False)
             or checkpoint.json("processor_config.json")["image_processor"]
         )
-        self.image_edge = self._preprocessing["size"]["longest_edge"]
+        self.max_image_size = self._preprocessing["size"]["longest_edge"]
 
     def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         per_patch: int = 8 * self._vision.hidden_size + 2 * self._vision.intermediate_size
@@ -55,7 +55,7 @@ class SmolVlmSpec(CausalLMSpec):
         return TokenInputs(token_ids, [replace(tile, offset=offset) for tile, offset in tiles])
 
     def _expand_images(self, prompt: Prompt, images: list[ImageInput]) -> tuple[Prompt, list[MultiModalItem]]:
-        expanded, *rest = split(prompt, self._image_token)
+        expanded, *rest = split_prompt(prompt, self._image_token)
         if len(rest) != len(images):
             raise InvalidRequestError("the model's chat template drops or repeats a message with an image", "messages")
         media = []

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from omnirt.device.platform import Platform
 from omnirt.errors import ConfigError, EngineError, InvalidRequestError
-from omnirt.protocol.stage import Finish, Logprob, SamplingParams
-from omnirt.runner.execute import failure_of
+from omnirt.protocol.outputs import Finish, Logprob
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.runner.execute import error_to_finish
 
 # One of vLLM's samplers has fixed-size tables, and a request that overflows one crashes the engine.
 _MAX_BIASES, _MAX_END_TOKENS = 1024, 120
@@ -134,7 +135,7 @@ class VllmClient:
             raise
         except InvalidRequestError as error:
             await self._llm.abort(name)
-            self._emit(owner, failure_of(error))
+            self._emit(owner, error_to_finish(error))
         except Exception as error:
             self._emit(owner, _convert_error(error))
 
@@ -206,10 +207,12 @@ def _convert_error(error: Exception) -> Finish:
     if not str(error) and isinstance(error.__cause__, Exception):  # `generate` wraps what it does not know.
         cause = error.__cause__
     if not isinstance(cause, ValueError | VLLMValidationError):
-        return failure_of(EngineError(_one_line(cause)))
+        return error_to_finish(EngineError(_one_line(cause)))
     if _TOO_LONG.search(str(cause)):
         return Finish("context_full")
-    return failure_of(InvalidRequestError(f"vLLM refused it: {_one_line(cause)}", getattr(cause, "parameter", None)))
+    return error_to_finish(
+        InvalidRequestError(f"vLLM refused it: {_one_line(cause)}", getattr(cause, "parameter", None))
+    )
 
 
 def _one_line(error: Exception) -> str:

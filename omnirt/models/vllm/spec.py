@@ -57,7 +57,7 @@ class VllmSpec(ChatSpec):
             self.max_context = scaled
         self.vocab_size = self._config.vocab_size
         if "vision_config" in self._raw_config and not engine_args.get("language_model_only"):
-            self.image_edge, self._content_format = _HIGH_DETAIL_SIZE, "parts"
+            self.max_image_size, self._content_format = _HIGH_DETAIL_SIZE, "parts"
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         quantized_on_load = "quantization" in self._engine_args and "quantization_config" not in self._raw_config
@@ -65,7 +65,7 @@ class VllmSpec(ChatSpec):
 
     def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         activations: int = 4 * (tokens * 20 * self._config.hidden_size + 3 * requests * self.vocab_size)
-        return _RUNTIME_BYTES + activations + (_VISION_BYTES if self.image_edge else 0)
+        return _RUNTIME_BYTES + activations + (_VISION_BYTES if self.max_image_size else 0)
 
     def check_installed(self, platform: Platform) -> None:
         if find_spec("vllm") is None:
@@ -111,7 +111,7 @@ class VllmSpec(ChatSpec):
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }
-        if self.image_edge:
+        if self.max_image_size:
             # Video arrives as images and audio as text. vLLM's processor cache would be outside the memory plan.
             planned |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
         return planned | self._engine_args

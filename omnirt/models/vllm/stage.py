@@ -18,24 +18,11 @@ from omnirt.core.deadline import SchedulingState
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import EngineError
 from omnirt.models.vllm.client import GeneratedTokens, VllmClient, sampling_arguments
-from omnirt.protocol.stage import (
-    Append,
-    EndInput,
-    EndReason,
-    EndTurn,
-    Finish,
-    OutputItem,
-    Payload,
-    ReplacePrompt,
-    RequestClass,
-    SamplingParams,
-    StageLoad,
-    StageOutput,
-    TokenInputs,
-    Update,
-    Usage,
-)
-from omnirt.runner.execute import failure_of
+from omnirt.protocol.outputs import EndReason, Finish, OutputItem, StageLoad, StageOutput, Usage
+from omnirt.protocol.payload import Payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, EndTurn, ReplacePrompt, RequestClass, TokenInputs, Update
+from omnirt.runner.execute import error_to_finish
 from omnirt.text.output_processor import OutputProcessor, resolve_end_tokens
 
 
@@ -233,7 +220,7 @@ class VllmStage:
                 raise EngineError("a vllm stage takes only tokens and images")
             sampling = sampling_arguments(request.sampling, request.end_tokens, limit, history.num_sampled)
         except Exception as error:
-            self._finish(request, failure_of(error))
+            self._finish(request, error_to_finish(error))
             return
         output_processor = OutputProcessor(self._decode, request.sampling, request.end_tokens)
         generation = request.generation = _Generation(request, output_processor)

@@ -1,6 +1,6 @@
 """Whisper: speech recognition for recordings of any length. Start with `spec`; `model` has the decoding loop."""
 
-from omnirt.pipelines.families import Family
+from omnirt.pipelines.registry import Family
 
 FAMILY = Family(
     name="Whisper",

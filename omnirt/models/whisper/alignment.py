@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.protocol.stage import Word
+from omnirt.protocol.outputs import Word
 
 _MEDIAN_WIDTH = 7
 _UNSPACED_LANGUAGES = ("chinese", "cantonese", "japanese", "thai", "lao", "myanmar", "khmer")

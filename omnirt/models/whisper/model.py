@@ -15,7 +15,7 @@ from torch import Tensor
 
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape, Platform
-from omnirt.media.vad import FRAME
+from omnirt.media.vad import VAD_FRAME_SAMPLES
 from omnirt.models.whisper import language, vad
 from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_spans, is_inaudible, is_steady, next_window
@@ -23,8 +23,10 @@ from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.models.whisper.window import Window
 from omnirt.protocol.inputs import TranscriptionParams
-from omnirt.protocol.stage import MultiModalItem, OutputItem, SamplingParams, TokenInputs
-from omnirt.runner.execute import failure_of
+from omnirt.protocol.outputs import OutputItem
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
+from omnirt.runner.execute import error_to_finish
 from omnirt.runner.interfaces import (
     AutoregressiveModel,
     EncoderSteps,
@@ -131,7 +133,7 @@ class WhisperModel(AutoregressiveModel[Recording, _TranscriptionState]):
                 return self._accept_token(state, token, float(logprobs[token]))
             return self._detect_language(state, logprobs)
         except Exception as error:  # Other requests in the batch have advanced, so the step cannot be retried.
-            return StepOutput(failure=failure_of(error))
+            return StepOutput(failure=error_to_finish(error))
 
     def _record_attention(self, layer: int, request: RequestSlice, queries: Tensor, keys: Tensor) -> None:
         recording, window = request.state.current()
@@ -157,7 +159,7 @@ class WhisperModel(AutoregressiveModel[Recording, _TranscriptionState]):
         """Set up the first attempt at these samples. None if they have no speech."""
         assert state.recording is not None
         recording, end = state.recording, offset + len(samples)
-        probabilities = recording.speech_probs[round(offset / FRAME) : -(-end // FRAME)].numpy()
+        probabilities = recording.speech_probs[round(offset / VAD_FRAME_SAMPLES) : -(-end // VAD_FRAME_SAMPLES)].numpy()
         audible = audible_spans(samples)
         evidence = vad.rate_evidence(probabilities, sum(last - first for first, last in audible))
         if evidence is not SpeechEvidence.STRONG and is_inaudible(samples):

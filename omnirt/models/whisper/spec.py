@@ -11,7 +11,7 @@ from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
-from omnirt.media.vad import FRAME
+from omnirt.media.vad import VAD_FRAME_SAMPLES
 from omnirt.models.whisper.model import Recording, WhisperModel
 from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES
@@ -19,12 +19,13 @@ from omnirt.models.whisper.vad import passage_ends, speech_probabilities
 from omnirt.models.whisper.vocabulary import Vocabulary
 from omnirt.pipelines.asr import ASRSpec
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
-from omnirt.protocol.stage import Snapshot, Update, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import Snapshot, Update
 
 
 def dummy_input(length: int, params: TranscriptionParams) -> Snapshot:
     """A tone that is labelled as speech."""
-    speech = torch.ones(-(-length // FRAME))
+    speech = torch.ones(-(-length // VAD_FRAME_SAMPLES))
     return Snapshot(to_payload(Recording(torch.arange(length).sin(), speech, [length], params)))
 
 
@@ -32,7 +33,7 @@ class WhisperSpec(ASRSpec):
     """A Whisper checkpoint in transformers' format."""
 
     kv_shape: KvShape
-    needs_whole_context = True
+    needs_full_context = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from omnirt.media.encode import Samples
-from omnirt.media.vad import FRAME, SequenceVad
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_FRAME_SAMPLES, SequenceVad
 
 Span = tuple[int, int]  # start and end in samples; the end is exclusive
 
@@ -41,12 +41,12 @@ class SpeechEvidence(IntEnum):
 
 
 def speech_probabilities(samples: Samples) -> Samples:
-    """The probability of speech in each frame of `FRAME` samples."""
-    count, blocks = -(-len(samples) // FRAME), [np.zeros(0, np.float32)]
+    """The probability of speech in each frame of `VAD_FRAME_SAMPLES` samples."""
+    count, blocks = -(-len(samples) // VAD_FRAME_SAMPLES), [np.zeros(0, np.float32)]
     for first in range(0, count, _BLOCK):
         start, end = max(0, first - _LEAD_IN), min(first + _BLOCK, count) + _LEAD_OUT
-        block = samples[start * FRAME : end * FRAME]
-        frames = np.pad(block, (0, (end - start) * FRAME - len(block))).reshape(-1, FRAME)
+        block = samples[start * VAD_FRAME_SAMPLES : end * VAD_FRAME_SAMPLES]
+        frames = np.pad(block, (0, (end - start) * VAD_FRAME_SAMPLES - len(block))).reshape(-1, VAD_FRAME_SAMPLES)
         loudest = sliding_window_view(np.pad(frames.std(1), _LEAD_IN), 2 * _LEAD_IN + 1).max(1)
         levelled = frames * (_TARGET_LEVEL / np.maximum(loudest, _MIN_LEVEL))[:, None]
         blocks.append(_detector().speech(levelled)[first - start : -_LEAD_OUT])
@@ -55,7 +55,7 @@ def speech_probabilities(samples: Samples) -> Samples:
 
 def speech_spans(probabilities: Samples) -> list[Span]:
     """The spans that may be speech, each from one pause to the next."""
-    return [(start * FRAME, end * FRAME) for start, end in _frame_spans(probabilities)]
+    return [(start * VAD_FRAME_SAMPLES, end * VAD_FRAME_SAMPLES) for start, end in _frame_spans(probabilities)]
 
 
 def rate_evidence(probabilities: Samples, audible_samples: int) -> SpeechEvidence:
@@ -64,7 +64,7 @@ def rate_evidence(probabilities: Samples, audible_samples: int) -> SpeechEvidenc
         return SpeechEvidence.STRONG
     if not runs:
         return SpeechEvidence.NONE
-    covers = 2 * FRAME * sum(map(len, runs)) >= audible_samples
+    covers = 2 * VAD_FRAME_SAMPLES * sum(map(len, runs)) >= audible_samples
     return SpeechEvidence.FAIR if covers and probabilities.max() >= _LIKELY else SpeechEvidence.WEAK
 
 
@@ -72,7 +72,7 @@ def passage_ends(samples: Samples, probabilities: Samples) -> list[int]:
     """Where to cut the recording to separate certain speech, with its short pauses, from all other audio."""
 
     def level(start: int, end: int) -> float:
-        return float(samples[start * FRAME : end * FRAME].std())
+        return float(samples[start * VAD_FRAME_SAMPLES : end * VAD_FRAME_SAMPLES].std())
 
     phrases: list[tuple[int, int, bool]] = []  # Spans that are close together are strong if any of them is.
     for start, end in _frame_spans(probabilities):
@@ -90,7 +90,7 @@ def passage_ends(samples: Samples, probabilities: Samples) -> list[int]:
         else:
             passages.append([start, end])
     cuts = [cut for start, end in passages for cut in (start - _MARGIN, end + _MARGIN)]
-    return [*(cut * FRAME for cut in cuts if _NEARBY < cut < len(probabilities) - _NEARBY), len(samples)]
+    return [*(cut * VAD_FRAME_SAMPLES for cut in cuts if _NEARBY < cut < len(probabilities) - _NEARBY), len(samples)]
 
 
 def _frame_spans(probabilities: Samples) -> list[tuple[int, int]]:

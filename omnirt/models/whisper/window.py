@@ -15,7 +15,7 @@ from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_seconds, is_steady
 from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.protocol.stage import Segment, Word
+from omnirt.protocol.outputs import Segment, Word
 
 # The encoder's cost grows with its context, so a short clip is first tried in a short one. With less padding it loops.
 _MIN_CONTEXT_S, _MARGIN_S = 10, 2

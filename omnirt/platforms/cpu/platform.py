@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnirt.device.platform import Confinement, KvShape, LayerStack, Linear, Platform
 from omnirt.errors import ConfigError
-from omnirt.kernels.cpu import abi, attention, decoder, flash, norm, sampling
+from omnirt.kernels.cpu import abi, attention, decoder, ops
 from omnirt.kernels.cpu.library import AVX2, INSTRUCTION_SETS, Library, load_library
 from omnirt.kernels.cpu.linear import PackedLinear
 from omnirt.kernels.cpu.tensors import map_sparse
@@ -46,7 +46,7 @@ class CpuPlatform(Platform):
     block_size = abi.BLOCK
     cached_share = 0.5  # A block that was never written takes no memory.
 
-    dense_attention_with_lse = staticmethod(flash.dense_attention_with_lse)
+    dense_attention_with_lse = staticmethod(attention.dense_attention_with_lse)
 
     def __init__(self) -> None:
         self._library, self._why_torch = _choose_library()
@@ -126,7 +126,7 @@ class CpuPlatform(Platform):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if self._library and weight.dtype is torch.bfloat16 and x.dtype in (torch.bfloat16, torch.float32):
-            return norm.rms_norm(self._library, x, weight, eps)
+            return ops.rms_norm(self._library, x, weight, eps)
         return super().rms_norm(x, weight, eps)
 
     def write_kv(self, keys: Tensor, values: Tensor, cache: KvLayer, batch: PagedBatch) -> None:
@@ -146,7 +146,7 @@ class CpuPlatform(Platform):
         return super().dense_attention(queries, keys, values, scale)
 
     def least_kept(self, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-        return sampling.least_kept(weights, top_k, top_p)
+        return ops.least_kept(weights, top_k, top_p)
 
     def argmax(self, logits: Tensor) -> Tensor:
         if logits.dtype is torch.float32 and logits.ndim > 1:  # numpy's is vectorised, and torch's is not.

@@ -10,8 +10,8 @@ import torch_npu
 
 from omnirt.device.platform import KvShape
 from omnirt.errors import ConfigError
-from omnirt.kernels.ascend import activation, attention, moe, norm, rope
-from omnirt.kernels.ascend.attention import fused_paging, most_blocks
+from omnirt.kernels.ascend import attention, moe, ops
+from omnirt.kernels.ascend.attention import max_blocks, supports_fused_paging
 from omnirt.platforms.accelerator import Accelerator
 from omnirt.platforms.npu import VISIBILITY
 from omnirt.runner.graph_runner import GraphRunner
@@ -27,8 +27,8 @@ class NpuRunner(GraphRunner):
 
     def can_capture(self, backbone: Backbone, shape: KvShape) -> bool:
         """Only the vendor's attention can be replayed, since the fallback's shapes depend on the lengths."""
-        addressable = self.scheduler_config.kv_blocks < most_blocks(shape.kv_heads, shape.head_dim)
-        return addressable and fused_paging(self.dtype, backbone.heads, shape.kv_heads, shape.head_dim)
+        addressable = self.scheduler_config.kv_blocks < max_blocks(shape.kv_heads, shape.head_dim)
+        return addressable and supports_fused_paging(self.dtype, backbone.heads, shape.kv_heads, shape.head_dim)
 
     def replay(self, graph: Any, context_lengths: list[int]) -> None:
         # Capture freezes the host lengths, so each replay sends them again. They travel on their own stream, and
@@ -49,11 +49,11 @@ class NpuPlatform(Accelerator):
     visibility_variable = VISIBILITY
     graph_buckets = (1, 2, 4, 8, 16, 32, 64)  # Few, since each graph uses up streams.
 
-    rms_norm = staticmethod(norm.rms_norm)
-    add_rms_norm = staticmethod(norm.add_rms_norm)
-    rope_table = staticmethod(rope.rope_table)
-    rope = staticmethod(rope.rope)
-    swiglu = staticmethod(activation.swiglu)
+    rms_norm = staticmethod(ops.rms_norm)
+    add_rms_norm = staticmethod(ops.add_rms_norm)
+    rope_table = staticmethod(ops.rope_table)
+    rope = staticmethod(ops.rope)
+    swiglu = staticmethod(ops.swiglu)
     moe = staticmethod(moe.moe)
     write_kv = staticmethod(attention.write_kv)
     paged_attention = staticmethod(attention.paged_attention)

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from omnirt.config.schema import Limits
-from omnirt.engine.observability.trace import Origin, cause_of
+from omnirt.engine.observability.trace import Origin, describe_error
 from omnirt.errors import InvalidRequestError, OmnirtError, OverloadedError
 from omnirt.server.http.bodies import event
 from omnirt.server.http.errors import describe, error_response
@@ -189,6 +189,6 @@ class RequestContext:
 
     def _log(self, error: Exception) -> None:
         route = f"{self.scope.get('method', 'WebSocket')} {self.scope['path'][:100]}"
-        outcome, cause = "cut" if self._interruption.done() else "refused", cause_of(error)
+        outcome, cause = "cut" if self._interruption.done() else "refused", describe_error(error)
         fields = {"route": route, "outcome": outcome, "error": cause}
         logger.info("%s %s; %s", json.dumps(route), outcome, json.dumps(cause), extra={"fields": fields})

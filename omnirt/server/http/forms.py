@@ -16,7 +16,7 @@ from omnirt.scratch import Scratch
 from omnirt.server.http.multipart import MOST_FIELDS, Part, media_type, read_parts
 from omnirt.server.http.parsing import decode_body
 from omnirt.services.videos.reservation import JobReservation, temporary_files
-from omnirt.shielding import in_thread
+from omnirt.shielding import to_thread_shielded
 
 Fields = list[tuple[str, Any]]  # in the request's order; a file is its `Path`
 
@@ -45,10 +45,10 @@ async def spooled_form(request: Request, field: str) -> AsyncIterator[tuple[Form
     try:
         form, file = await _read_audio_form(request, field, spool)
         if file.path:
-            await in_thread(spool, file)
+            await to_thread_shielded(spool, file)
         yield form, file.path or bytes(file.data)
     finally:
-        await in_thread(stack.close)
+        await to_thread_shielded(stack.close)
 
 
 async def _read_audio_form(request: Request, field: str, spool: Callable[[Part], None] | None) -> tuple[FormData, Part]:
@@ -69,7 +69,7 @@ async def _read_audio_form(request: Request, field: str, spool: Callable[[Part],
                 f"the form's text fields exceed the limit of {_MOST_TEXT} bytes", code="too_large"
             )
         if spool and files and len(files[0].data) > _MOST_IN_MEMORY:
-            await in_thread(spool, files[0])
+            await to_thread_shielded(spool, files[0])
     if not files:
         raise missing
     return FormData([(part.name, part.text()) for part in texts]), files[0]

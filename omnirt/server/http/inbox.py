@@ -18,7 +18,7 @@ from starlette.websockets import WebSocket
 
 from omnirt.scratch import Scratch
 from omnirt.server.http.websocket import receive_text
-from omnirt.shielding import in_thread, run_shielded
+from omnirt.shielding import run_shielded, to_thread_shielded
 
 _BATCH_BYTES = 2**18
 _MESSAGE_OVERHEAD = 64
@@ -113,7 +113,7 @@ class Inbox:
                 return False
             self._count(size)
             with suppress(OSError):
-                self._batches.append((await in_thread(write), size))
+                self._batches.append((await to_thread_shielded(write), size))
                 self._newest, self._newest_bytes = [], 0
                 return True
             self._count(-size)
@@ -129,7 +129,7 @@ class Inbox:
             self._arrived.clear()
             if self._batches:
                 path, size = self._batches.popleft()
-                self._oldest += await in_thread(read, path)
+                self._oldest += await to_thread_shielded(read, path)
                 self._count(-size)
             else:
                 self._oldest += self._newest

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from omnirt.config.nesting import DEEPEST, too_deep
+from omnirt.config.values import MAX_DEPTH, is_too_deep
 from omnirt.errors import InvalidRequestError
 
 MOST_VALUES = 100_000  # Parsed, a value takes up to a hundred times its bytes, and the parser holds the GIL.
@@ -21,8 +21,8 @@ def decode_json(text: str | bytes, what: str) -> Any:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         expected = "JSON in UTF-8" if isinstance(text, bytes) else "JSON"
         raise InvalidRequestError(f"the {what} is not valid {expected}: {error}", code="invalid_json") from None
-    if too_deep(data):
-        raise InvalidRequestError(f"the {what} may nest its JSON {DEEPEST} deep", code="invalid_json")
+    if is_too_deep(data):
+        raise InvalidRequestError(f"the {what} may nest its JSON {MAX_DEPTH} deep", code="invalid_json")
     return data
 
 

@@ -16,7 +16,7 @@ from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError, OverloadedError, StorageError
 from omnirt.server.http.context import STALLED_S, RequestContext
 from omnirt.server.http.quota import Quota
-from omnirt.shielding import in_thread
+from omnirt.shielding import to_thread_shielded
 
 _SMALL_BODY = 2**20  # It need not touch the disk, and never waits for memory.
 _MOST_BUFFERED = 32 * 2**20  # by unfinished uploads together
@@ -94,7 +94,7 @@ class Upload:
         piece = b""
         if self._file:
             with _temporary_files():
-                piece = await in_thread(self._file.read, _PIECE)
+                piece = await to_thread_shielded(self._file.read, _PIECE)
             if not piece:
                 # A recording's route keeps a copy on disk, which goes on counting until the request ends.
                 await (self._close_file() if self._kind == "recording" else self.aclose())
@@ -111,7 +111,7 @@ class Upload:
     async def _close_file(self) -> None:
         file, self._file = self._file, None
         if file:
-            await in_thread(_discard, file)
+            await to_thread_shielded(_discard, file)
 
     @property
     def stalled(self) -> bool:
@@ -129,7 +129,7 @@ class Upload:
 
         if not self._quota.hold(self, self.size):
             raise self._overloaded()
-        await in_thread(write)
+        await to_thread_shielded(write)
         self._pieces.clear()
         self._set_buffered(0)
 

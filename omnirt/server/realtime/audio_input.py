@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.encode import Samples
-from omnirt.media.vad import FRAME, RATE, VadModel
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_FRAME_SAMPLES, VAD_SAMPLE_RATE, VadModel
 from omnirt.protocol.inputs import AudioInput
 from omnirt.server.http.websocket import Json, new_id
 from omnirt.server.realtime.context import Draft, SessionContext
@@ -29,7 +29,8 @@ class AudioInputHandler:
         self._keeps_sound = call.engine.info.end_to_end
         if self._keeps_sound:  # A turn must fit in the history; server VAD ends it up to a frame late.
             self._most_samples = min(
-                self._most_samples, call.history.most_samples * RATE // call.engine.info.input_rate - FRAME
+                self._most_samples,
+                call.history.most_samples * VAD_SAMPLE_RATE // call.engine.info.input_rate - VAD_FRAME_SAMPLES,
             )
         self._endpointer = Endpointer(vad, self._most_samples)
         self._item_id = new_id("item")
@@ -43,8 +44,8 @@ class AudioInputHandler:
 
     def check_room(self, seconds: float) -> None:
         manual = self._call.settings.audio.input.turn_detection is None
-        if manual and self._endpointer.held + seconds * RATE > self._most_samples:
-            cause = f"the input buffer holds {self._most_samples / RATE:.0f} s; commit or clear it first"
+        if manual and self._endpointer.held + seconds * VAD_SAMPLE_RATE > self._most_samples:
+            cause = f"the input buffer holds {self._most_samples / VAD_SAMPLE_RATE:.0f} s; commit or clear it first"
             raise InvalidRequestError(cause, "audio", "input_backpressure")
 
     def stop_detecting(self) -> None:
@@ -68,7 +69,7 @@ class AudioInputHandler:
                 case Stopped():
                     assert detection is not None
                     send("input_audio_buffer.speech_stopped", audio_end_ms=change.at_ms, item_id=self._item_id)
-                    self._call.engine.metrics.endpoint(change.silent_ms / 1000)
+                    self._call.engine.metrics.record_vad_delay(change.silent_ms / 1000)
                     self._commit(change.samples, detection.create_response)
 
     def check_idle_timeout(self) -> None:

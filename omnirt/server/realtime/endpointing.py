@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from omnirt.media.encode import Samples
-from omnirt.media.vad import FRAME, RATE, Vad, VadModel
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_FRAME_SAMPLES, VAD_SAMPLE_RATE, Vad, VadModel
 from omnirt.server.realtime.settings import TurnDetection
 
-_PER_MS = RATE // 1000
+_PER_MS = VAD_SAMPLE_RATE // 1000
 _ONSET_FRAMES = 3  # A click or a knock is shorter than this.
 _HYSTERESIS = 0.15
 _PAUSE_MS = 160  # Of a closing silence, this much is waited for before recognition starts.
@@ -65,9 +65,9 @@ class Endpointer:
         changes: list[Change] = []
         if detection is None:
             self._judged = self.held
-        while detection and self._judged + FRAME <= self.held:
-            likelihood = self._vad.speech(self._read(self._judged, self._judged + FRAME))
-            self._judged += FRAME
+        while detection and self._judged + VAD_FRAME_SAMPLES <= self.held:
+            likelihood = self._vad.speech(self._read(self._judged, self._judged + VAD_FRAME_SAMPLES))
+            self._judged += VAD_FRAME_SAMPLES
             if change := (self._while_speaking if self.speaking else self._while_quiet)(likelihood, detection):
                 changes.append(change)
         return changes
@@ -83,7 +83,7 @@ class Endpointer:
 
     def _while_quiet(self, likelihood: float, detection: TurnDetection) -> Change | None:
         self._voiced = self._voiced + 1 if likelihood >= detection.threshold else 0
-        self._discard(max(0, self._judged - self._voiced * FRAME - detection.prefix_padding_ms * _PER_MS))
+        self._discard(max(0, self._judged - self._voiced * VAD_FRAME_SAMPLES - detection.prefix_padding_ms * _PER_MS))
         self.speaking = self._voiced >= _ONSET_FRAMES
         return Started(self._start // _PER_MS) if self.speaking else None
 
@@ -92,7 +92,7 @@ class Endpointer:
             self._silent = 0
         elif self._silent or likelihood < max(detection.threshold - _HYSTERESIS, detection.threshold / 2):
             self._silent += 1
-        silent_ms = self._silent * FRAME // _PER_MS
+        silent_ms = self._silent * VAD_FRAME_SAMPLES // _PER_MS
         if self._paused and not self._silent:
             self._paused = False
             return Resumed()

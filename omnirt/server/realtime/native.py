@@ -3,8 +3,8 @@
 import numpy as np
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.encode import Samples
-from omnirt.media.vad import RATE, VadModel
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_SAMPLE_RATE, VadModel
 from omnirt.server.http.websocket import new_id
 from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.defaults import checked
@@ -16,7 +16,7 @@ from omnirt.server.realtime.settings import Settings, TurnDetection
 from omnirt.server.realtime.transcription import Transcriber
 from omnirt.server.realtime.units import UnitAnswerer, open_duplex
 
-_LONGEST_SPEECH = 60 * RATE  # that the detector holds
+_LONGEST_SPEECH = 60 * VAD_SAMPLE_RATE  # that the detector holds
 _ONLY_TRANSCRIPTS = "this model decides by itself when to speak; for transcripts alone, leave out duplex=1"
 _UNASKED = "this model hears audio and decides when to speak; for turns that you ask for, leave out duplex=1"
 
@@ -64,7 +64,7 @@ class NativePolicy(TurnPolicy):
     async def hear(self, samples: Samples) -> None:
         if not len(samples):
             return
-        size, draft = round(RATE * (await self.responses.start()).unit_s), self.call.draft
+        size, draft = round(VAD_SAMPLE_RATE * (await self.responses.start()).unit_s), self.call.draft
         self._detect(samples)
         self._held = np.concatenate([self._held, samples])
         while len(self._held) >= size:
@@ -73,7 +73,7 @@ class NativePolicy(TurnPolicy):
 
     async def commit(self) -> None:
         if len(self._held):
-            size = round(RATE * (await self.responses.start()).unit_s)
+            size = round(VAD_SAMPLE_RATE * (await self.responses.start()).unit_s)
             await self.hear(np.zeros(-len(self._held) % size, np.float32))
         if self._detector.speaking and self._transcriber.wanted:  # No more audio may come to end it.
             self._end_speech(self._detector.position_ms, self._detector.take())

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from omnirt.media.encode import Samples
+from omnirt.media.protocol import Samples
 from omnirt.media.vad import VadModel
 from omnirt.server.realtime.client_events import ItemCreate, ResponseOptions
 from omnirt.server.realtime.context import SessionContext

@@ -7,10 +7,11 @@ import numpy as np
 
 from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError
-from omnirt.media.encode import Samples, resample
+from omnirt.media.encode import resample
 from omnirt.media.fetch import decode_base64
+from omnirt.media.protocol import Samples
 from omnirt.media.raw import RawDecoder
-from omnirt.media.vad import RATE
+from omnirt.media.vad import VAD_SAMPLE_RATE
 from omnirt.protocol.inputs import AudioInput, ImageInput
 from omnirt.server.http.websocket import LARGEST_EVENT, Json, new_id
 from omnirt.server.realtime.context import SessionContext
@@ -75,7 +76,7 @@ async def read_item(call: SessionContext, new: NewItem, param: str) -> tuple[Ite
 
 
 def to_sound(call: SessionContext, samples: Samples) -> AudioInput:
-    return AudioInput(resample(samples, RATE, call.engine.info.input_rate))
+    return AudioInput(resample(samples, VAD_SAMPLE_RATE, call.engine.info.input_rate))
 
 
 def _shown_part(part: Content, role: str) -> Json:
@@ -94,5 +95,5 @@ def _shown_part(part: Content, role: str) -> Json:
 
 
 def _decode(data: bytes, format: InputFormat) -> Samples:
-    decoder = RawDecoder(format.codec, format.sample_rate, RATE)
+    decoder = RawDecoder(format.codec, format.sample_rate, VAD_SAMPLE_RATE)
     return np.concatenate([decoder.push(data), decoder.flush()])

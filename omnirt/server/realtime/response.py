@@ -3,10 +3,9 @@
 import time
 from typing import Any, Literal
 
-from omnirt.media.encode import AudioEncoder, wav_header
-from omnirt.media.raw import SAMPLE_BYTES, compand
-from omnirt.protocol import stage
-from omnirt.protocol.stage import AudioChunk, TextDelta, ToolCallDelta, Usage
+from omnirt.media.encode import AudioStreamEncoder, wav_header
+from omnirt.media.raw import SAMPLE_BYTES, encode_g711
+from omnirt.protocol.outputs import AudioChunk, OutputItem, TextDelta, ToolCallDelta, Usage
 from omnirt.server.http.websocket import Json, error_fields, new_id
 from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.items import Item, Speech
@@ -34,7 +33,7 @@ class Response:
         self._calls: dict[int, Item] = {}
         self._speech = Speech(speed=settings.audio.output.speed)
         self._skipped = 0  # characters of whitespace before the first word
-        self._encoder: AudioEncoder | None = None
+        self._encoder: AudioStreamEncoder | None = None
         self._piece_ends_ms: list[float] = []
         self._dry_at = 0.0  # when a listener who plays the audio as it comes will have played it all
         self._made_at = time.monotonic()  # of its latest output
@@ -58,7 +57,7 @@ class Response:
     def busy_until(self) -> float:
         return max(self._dry_at, self._made_at)
 
-    def take(self, item: stage.OutputItem) -> None:
+    def take(self, item: OutputItem) -> None:
         self._made_at = time.monotonic()
         if isinstance(item, TextDelta):
             self.usage.generated_tokens += item.token_id is not None
@@ -73,7 +72,7 @@ class Response:
             if self._encoder is None:
                 self._call.extension("response.speak", response_id=self.id)
                 rates = {"input_rate": item.sample_rate, "output_rate": output.format.sample_rate}
-                self._encoder = AudioEncoder("pcm", speed=output.speed, **rates)
+                self._encoder = AudioStreamEncoder("pcm", speed=output.speed, **rates)
             self._play(self._encoder.push(item.samples.numpy()))
             if item.text_end is not None:
                 self._speech.marks.append((self._speech.duration_ms, item.text_end - self._skipped))
@@ -131,7 +130,7 @@ class Response:
             if self._format.type == "wav":
                 piece = wav_header(rate, len(piece)) + piece
             elif SAMPLE_BYTES[codec] == 1:
-                piece = compand(piece, codec)
+                piece = encode_g711(piece, codec)
             extra = {"format": self._format.flat_name, "sample_rate_hz": rate} if self._call.extended else {}
             self._about(self._open_message(), "output_audio.delta", delta=piece, **extra)
 

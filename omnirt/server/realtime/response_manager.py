@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from omnirt.engine.outputs import Done
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.protocol.inputs import Task
-from omnirt.protocol.stage import AudioChunk
+from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.websocket import Json
 from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.items import Item

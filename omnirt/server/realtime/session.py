@@ -11,7 +11,7 @@ from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.media.raw import SAMPLE_BYTES, RawDecoder
-from omnirt.media.vad import RATE, VadModel
+from omnirt.media.vad import VAD_SAMPLE_RATE, VadModel
 from omnirt.server.http.websocket import Json, parse_event
 from omnirt.server.realtime.client_events import AudioAppend
 from omnirt.server.realtime.context import SessionContext
@@ -51,7 +51,7 @@ class Session:
         self.call = SessionContext(engine, settings, first_history(engine), self.outbox, self.extended)
         self.id, self.closing = self.call.session_id, self.call.closing
         self.turns = policy(self.call, vad)
-        self._decoder = RawDecoder("pcm_s16le", RATE, RATE)
+        self._decoder = RawDecoder("pcm_s16le", VAD_SAMPLE_RATE, VAD_SAMPLE_RATE)
         self._receiving = False
 
     @property
@@ -127,10 +127,10 @@ class Session:
             refusal = error
         if (format.codec, format.sample_rate) != (self._decoder.codec, self._decoder.input_rate):
             await self.flush_audio()
-            self._decoder = RawDecoder(format.codec, format.sample_rate, RATE)
+            self._decoder = RawDecoder(format.codec, format.sample_rate, VAD_SAMPLE_RATE)
         for at in range(0, len(data), size := int(second * _SLICE_S)):
             await self.turns.hear(samples := self._decoder.push(data[at : at + size]))
-            await self.call.throttle.audio(len(samples) / RATE)
+            await self.call.throttle.audio(len(samples) / VAD_SAMPLE_RATE)
             self.last_heard = time.monotonic()
         if refusal:
             raise refusal
@@ -139,7 +139,7 @@ class Session:
         await self.turns.hear(self._decoder.flush())
 
     def clear_audio(self) -> None:
-        self._decoder = RawDecoder(self._decoder.codec, self._decoder.input_rate, RATE)
+        self._decoder = RawDecoder(self._decoder.codec, self._decoder.input_rate, VAD_SAMPLE_RATE)
         self.outbox.send("input_audio_buffer.cleared")
 
     async def _handle(self, event: Json) -> None:

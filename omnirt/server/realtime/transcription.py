@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from omnirt.engine.outputs import to_transcript
 from omnirt.errors import InvalidRequestError, OverloadedError
-from omnirt.media.encode import Samples
-from omnirt.media.vad import RATE
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_SAMPLE_RATE
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.server.http.websocket import error_fields
 from omnirt.server.realtime.context import NO_TRANSCRIPTS, SessionContext
@@ -93,7 +93,7 @@ class Transcriber:
 
     async def _text(self, samples: Samples, options: TranscriptionParams) -> str:
         engine, sound = self._call.engine, to_sound(self._call, samples)
-        brief = len(samples) < _TELLS_LANGUAGE_S * RATE
+        brief = len(samples) < _TELLS_LANGUAGE_S * VAD_SAMPLE_RATE
         if brief and self._language and not (options.language or options.languages):
             options = replace(options, language=self._language)
         if self._for_model or self._call.settings.type == "transcription":
@@ -106,7 +106,7 @@ class Transcriber:
         return transcript.text
 
     def _follow(self, item: Item, place: int, recognition: Recognition, samples: Samples) -> None:
-        call, seconds = self._call, len(samples) / RATE
+        call, seconds = self._call, len(samples) / VAD_SAMPLE_RATE
 
         async def follow() -> None:
             result, about = await recognition, {"item_id": item.id, "content_index": place}
@@ -125,7 +125,9 @@ class Transcriber:
                 self._on_transcript(item)
 
         task = call.spawn(follow())
-        self._pending[task] = max(len(samples), RATE) * samples.itemsize  # At least a second, to bound their number.
+        self._pending[task] = (
+            max(len(samples), VAD_SAMPLE_RATE) * samples.itemsize
+        )  # At least a second, to bound their number.
         if self._for_model:
             item.untranscribed.add(place)
             item.transcribing.append(task)

@@ -4,8 +4,8 @@ import re
 import time
 
 from omnirt.errors import InvalidRequestError
-from omnirt.media.encode import Samples
-from omnirt.media.vad import RATE, VadModel
+from omnirt.media.protocol import Samples
+from omnirt.media.vad import VAD_SAMPLE_RATE, VadModel
 from omnirt.server.realtime import client_events as events
 from omnirt.server.realtime.audio_input import AudioInputHandler
 from omnirt.server.realtime.context import SessionContext
@@ -185,7 +185,7 @@ class TurnBasedPolicy(TurnPolicy):
         try:
             for place, samples in sounds.items():
                 self._transcriber.transcribe(item, place, waiting.pop(place))
-                await self.call.throttle.audio(len(samples) / RATE)
+                await self.call.throttle.audio(len(samples) / VAD_SAMPLE_RATE)
                 await self._transcriber.room()
         finally:  # A session that resumes has lost its connection here, and would wait for these for ever.
             if waiting:

@@ -6,12 +6,12 @@ from collections import deque
 from dataclasses import replace
 
 from omnirt.engine.engine import Engine
-from omnirt.engine.observability.trace import Trace, outcome_of
+from omnirt.engine.observability.trace import Trace, classify_error
 from omnirt.engine.outputs import Done
 from omnirt.errors import InvalidRequestError
-from omnirt.pipelines.base import DuplexProcessor
-from omnirt.protocol.inputs import AudioInput, ImageInput
-from omnirt.protocol.stage import AudioChunk, EndTurn, Finish, OutputItem, TextDelta, Usage
+from omnirt.protocol.inputs import AudioInput, DuplexProcessor, ImageInput
+from omnirt.protocol.outputs import AudioChunk, Finish, OutputItem, TextDelta, Usage
+from omnirt.protocol.stage import EndTurn
 from omnirt.server.http.websocket import error_fields
 from omnirt.server.realtime.context import SessionContext
 from omnirt.server.realtime.response import Response, Status
@@ -93,7 +93,7 @@ class UnitAnswerer(Responses):
                     await self._send(duplex)
                 await self._run_unit(duplex)
         except Exception as error:
-            self._stream.end_trace(outcome_of(error), error)
+            self._stream.end_trace(classify_error(error), error)
             self._stream.close()
             self._fail(error)
 
@@ -107,7 +107,7 @@ class UnitAnswerer(Responses):
         self._call.end(error_fields(error)["code"])
 
     async def _send(self, duplex: DuplexProcessor) -> None:
-        update = await asyncio.to_thread(duplex.unit, *await self._waiting.get())
+        update = await asyncio.to_thread(duplex.make_unit, *await self._waiting.get())
         self._stream.send(update, EndTurn())
         self._sent += 1
 
@@ -160,7 +160,7 @@ class UnitAnswerer(Responses):
             self._spoken_s, self._trace = 0, self._stream.start_trace("turn", self._speed, self._arrivals[0])
         if self.active:
             if self._trace and isinstance(item, AudioChunk) and len(item.samples):
-                self._trace.audio(len(item.samples) / item.sample_rate)
+                self._trace.record_audio(len(item.samples) / item.sample_rate)
             self.active.take(item)
             await self._call.outbox.room()
 

@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator
 
 from omnirt.engine.outputs import Done, to_speech
-from omnirt.media.encode import AudioEncoder, AudioFormat, encode_audio
-from omnirt.protocol.stage import AudioChunk, OutputItem
+from omnirt.media.encode import AudioFormat, AudioStreamEncoder, encode_audio
+from omnirt.protocol.outputs import AudioChunk, OutputItem
 
 PCM_RATE = 24000
 _PIECE_BYTES = 24000  # Half a second of PCM, since some clients limit the length of a line.
@@ -46,7 +46,7 @@ class AudioStream:
 
     def __init__(self, output: AudioOutput) -> None:
         self._output = output
-        self._encoder: AudioEncoder | None = None
+        self._encoder: AudioStreamEncoder | None = None
         self._rest = b""
 
     async def push(self, audio: AudioChunk) -> Iterator[bytes]:
@@ -58,10 +58,12 @@ class AudioStream:
     async def finish(self) -> Iterator[bytes]:
         return _pieces(self._rest + await asyncio.to_thread(lambda: self._open(self._output.rate).finish()))
 
-    def _open(self, rate: int) -> AudioEncoder:
+    def _open(self, rate: int) -> AudioStreamEncoder:
         if self._encoder is None:
             output = self._output
-            self._encoder = AudioEncoder(output.format, input_rate=rate, output_rate=output.rate, speed=output.speed)
+            self._encoder = AudioStreamEncoder(
+                output.format, input_rate=rate, output_rate=output.rate, speed=output.speed
+            )
         return self._encoder
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import Done
-from omnirt.protocol.stage import AudioChunk, Logprob, ReasoningDelta, TextDelta, ToolCallDelta, Usage
+from omnirt.protocol.outputs import AudioChunk, Logprob, ReasoningDelta, TextDelta, ToolCallDelta, Usage
 from omnirt.server.http.bodies import EventStream, event, ignored, json_response, read_json
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioStream

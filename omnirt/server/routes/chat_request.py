@@ -81,7 +81,7 @@ class ChatRequest(Sampling, Conversation, ToolFields):
         voice = voice_name if self.ref_audio is None else InlineVoice(self.ref_audio, self.ref_text)
         return ChatOptions(
             sampling,
-            [stage.given() for stage in self.sampling_params_list],
+            [stage.explicit_values() for stage in self.sampling_params_list],
             voice if "audio" in self.modalities else None,
             self.language,
             self.chat_template_kwargs,

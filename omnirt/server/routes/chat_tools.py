@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from omnirt.protocol.inputs import Function, Tools
-from omnirt.protocol.stage import ToolCallDelta
+from omnirt.protocol.outputs import ToolCallDelta
 
 Json = dict[str, Any]
 

@@ -16,7 +16,7 @@ from omnirt.engine.requests.validation import error_param
 from omnirt.errors import EngineError, InvalidRequestError
 from omnirt.media.encode import CONTENT_TYPES, AudioFormat, check_sample_rate
 from omnirt.protocol.inputs import DEFAULT_VOICE, InlineVoice, SpeechOptions
-from omnirt.protocol.stage import AudioChunk, Usage
+from omnirt.protocol.outputs import AudioChunk, Usage
 from omnirt.server.http.bodies import EventStream, Streamed, event, ignored, read_json
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import PCM_RATE, AudioOutput, AudioStream, VoiceName

@@ -11,7 +11,7 @@ import budoux
 import regex
 from rich.cells import cell_len
 
-from omnirt.protocol.stage import Segment
+from omnirt.protocol.outputs import Segment
 
 LINE_WIDTH, LONGEST_CUE_S = 42, 7.0
 _PAUSE_S = 1.5  # No cue stays up through so long a silence.

@@ -18,7 +18,7 @@ from omnirt.engine.outputs import Events, Transcript, to_transcript
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import TranscriptionParams
-from omnirt.protocol.stage import Segment
+from omnirt.protocol.outputs import Segment
 from omnirt.server.http.bodies import EventStream, event, ignored, json_response
 from omnirt.server.http.forms import spooled_form
 from omnirt.server.routes import subtitles

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, WithJsonSchema
 
 from omnirt.config.values import Integer, Positive, PositiveReal, Real
 from omnirt.errors import InvalidRequestError
-from omnirt.media.protocol import Kind
+from omnirt.media.protocol import MediaKind
 
 Upload = Annotated[InstanceOf[Path], WithJsonSchema({"type": "string", "format": "binary"})]
 
@@ -34,7 +34,7 @@ class Condition(BaseModel):
     start_time_seconds: Annotated[Real, Field(ge=0)] | None = None
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> MediaKind:
         return "video" if self.type == "video_audio" else self.type
 
 

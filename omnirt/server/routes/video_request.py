@@ -16,7 +16,7 @@ from omnirt.config.values import OneOrMore, Positive, PositiveReal, Real
 from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import error_param, validate
 from omnirt.errors import InvalidRequestError
-from omnirt.media.protocol import Kind, Probed, ProbeJob
+from omnirt.media.protocol import MediaInfo, MediaKind, ProbeFile
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
 from omnirt.server.http.forms import Fields, read_fields
 from omnirt.server.http.parsing import MOST_VALUES, decode_json, marks
@@ -33,14 +33,14 @@ from omnirt.services.diffusion import VideoGenerationRequest
 from omnirt.services.storage import io_errors
 from omnirt.services.videos.reservation import JobReservation
 
-_KINDS: dict[str, Kind | None] = {
+_KINDS: dict[str, MediaKind | None] = {
     "input_reference": None,
     "input_references": None,
     "image_reference": "image",
     "video_reference": "video",
     "audio_reference": "audio",
 }
-_URLS: dict[str, Kind] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
+_URLS: dict[str, MediaKind] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
 _LISTS = (*_KINDS, "frame_indices", "start_time_seconds")
 _JSON_FIELDS = (*_LISTS, "extra_params", "video_params", "target", "conditions")
 _BRACKETS = re.compile(r"\[(\w+)\]")
@@ -197,7 +197,9 @@ def _decode_field(key: str, value: Any) -> tuple[str, Any]:
         return name, decode_json(value, "field")
 
 
-async def _attachment(place: JobReservation, source: _Link | Path | str, param: str, kind: Kind | None) -> Attachment:
+async def _attachment(
+    place: JobReservation, source: _Link | Path | str, param: str, kind: MediaKind | None
+) -> Attachment:
     if isinstance(source, _Link):
         urls = [(url, its_kind) for name, its_kind in _URLS.items() if (url := getattr(source, name)) is not None]
         if len(urls) != 1 or kind not in (None, urls[0][1]):
@@ -211,14 +213,14 @@ async def _attachment(place: JobReservation, source: _Link | Path | str, param: 
 
 async def _condition(engine: Engine, place: JobReservation, condition: Condition, param: str) -> Attachment:
     attachment = await _attachment(place, condition.uri, param, condition.kind)
-    if condition.type == "video_audio" and not (await _probe(engine, attachment)).has_sound:
+    if condition.type == "video_audio" and not (await _probe(engine, attachment)).has_audio:
         raise InvalidRequestError("the video has no sound; its type is `video`", param, "no_audio_track")
     return replace(attachment, start_s=condition.start_time_seconds or 0.0)
 
 
-async def _probe(engine: Engine, attachment: Attachment) -> Probed:
+async def _probe(engine: Engine, attachment: Attachment) -> MediaInfo:
     limits, path = engine.limits, os.fsencode(attachment.path)
-    job = ProbeJob(path, attachment.kind, 0, 1, limits.max_video_seconds, limits.max_image_pixels)
+    job = ProbeFile(path, attachment.kind, 0, 1, limits.max_video_seconds, limits.max_image_pixels)
     with error_param(attachment.param), io_errors("the references cannot be read"):
         return await engine.probe_media(job)
 

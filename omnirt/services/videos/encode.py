@@ -8,8 +8,8 @@ from omnirt.engine.outputs import Events
 from omnirt.errors import EngineError
 from omnirt.media.mp4 import Mp4Writer
 from omnirt.protocol.diffusion import OutputSpec
-from omnirt.protocol.stage import Frames, Progress, Soundtrack
-from omnirt.shielding import in_thread
+from omnirt.protocol.outputs import Frames, Progress, Soundtrack
+from omnirt.shielding import to_thread_shielded
 
 _AT_ONCE = 8  # frames; a cancel waits for those that are being encoded
 
@@ -30,17 +30,17 @@ async def encode_video(
                 if isinstance(item, Progress):
                     steps = item
                 elif isinstance(item, Soundtrack):
-                    await in_thread(writer.set_sound, item.samples.numpy())
+                    await to_thread_shielded(writer.set_audio, item.samples.numpy())
                 elif isinstance(item, Frames):
                     for frames in item.data.split(_AT_ONCE):
                         with writing():
-                            await in_thread(writer.write, frames.numpy())
+                            await to_thread_shielded(writer.write, frames.numpy())
                 now = min(99, int(100 * (steps.done + writer.frames / output_spec.frames) / (steps.total + 1)))
                 if report and now > percent:
                     await report(percent := now)
         if writer.frames != output_spec.frames:
             raise EngineError(f"the model made {writer.frames} frames, and not {output_spec.frames}")
         with writing():
-            await in_thread(writer.finish)
+            await to_thread_shielded(writer.finish)
     finally:
-        await in_thread(writer.close)
+        await to_thread_shielded(writer.close)

@@ -1,4 +1,4 @@
-"""What `job.json` holds. Later releases must open it; docs/storage.md defines it."""
+"""What `job.json` holds. Later releases must open it; docs/reference/storage.md defines it."""
 
 import secrets
 import time

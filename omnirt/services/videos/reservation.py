@@ -11,7 +11,7 @@ from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy, fetch
 from omnirt.scratch import Scratch
 from omnirt.services.storage import io_errors
-from omnirt.shielding import in_thread
+from omnirt.shielding import to_thread_shielded
 
 
 class JobReservation:
@@ -35,7 +35,7 @@ class JobReservation:
     async def __aexit__(self, *exception: object) -> None:
         try:
             if self._scratch:
-                await in_thread(self._scratch.close)
+                await to_thread_shielded(self._scratch.close)
         finally:
             self.leave()
 
@@ -87,7 +87,7 @@ class JobReservation:
                 raise InvalidRequestError(cause, param, "too_large")
         if others + self.held > (most := limits.max_queued_reference_bytes):
             raise OverloadedError(f"other videos' references take {others} of the {most} bytes; try again later")
-        await in_thread(append)
+        await to_thread_shielded(append)
 
     async def fetch(self, param: str, url: str) -> Path:
         path, limits = await self.new_reference(param), self._limits

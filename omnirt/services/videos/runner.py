@@ -12,7 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.observability.trace import cause_of
+from omnirt.engine.observability.trace import describe_error
 from omnirt.errors import EngineError, InvalidRequestError, StorageError, UnavailableError
 from omnirt.pipelines.diffusion import ValidatedRequest
 from omnirt.services.diffusion import DiffusionService
@@ -23,7 +23,7 @@ from omnirt.services.videos.request import load_request
 from omnirt.services.videos.reservation import JobReservation
 from omnirt.services.videos.slots import SlotQueue
 from omnirt.services.videos.store import JobStore
-from omnirt.shielding import in_thread, run_shielded
+from omnirt.shielding import run_shielded, to_thread_shielded
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class VideoRunner:
         if not await asyncio.to_thread(run.store.release, run.job):
             run.outcome = "deleted"
         if run.outcome:
-            self._metrics.video_job(run.outcome)
+            self._metrics.record_video_job(run.outcome)
 
     async def _try(self, run: JobRun) -> bool:
         """False if it must leave the queue for a while. The next video begins once this one's record is written."""
@@ -120,7 +120,7 @@ class VideoRunner:
         async def report(progress: int) -> None:
             run.job = replace(run.job, status="in_progress", progress=progress)
             try:
-                if not await in_thread(store.update, run.job):
+                if not await to_thread_shielded(store.update, run.job):
                     raise _DeletedError
             except StorageError:
                 if not progress:  # Later, an hour's work is not given up: there may be room again by its end.
@@ -128,9 +128,9 @@ class VideoRunner:
 
         store = run.store
         run.place.hold()
-        if not await in_thread(store.check_references, run.job):
+        if not await to_thread_shielded(store.check_references, run.job):
             raise _DeletedError
-        await in_thread(store.check_room)
+        await to_thread_shielded(store.check_room)
         commission = await self._commission(run)
         if not await self._worker_up():
             raise _ReleasedError("the worker is down")
@@ -164,7 +164,7 @@ class VideoRunner:
             if not run.resumed:
                 raise
             self.declined.add(job.id)
-            raise _ReleasedError(cause_of(error)) from None
+            raise _ReleasedError(describe_error(error)) from None
         return commission
 
     async def _complete(self, run: JobRun) -> None:
@@ -189,12 +189,12 @@ class VideoRunner:
             again = _note_io_error(run, error) and run.io_reruns <= _MAX_IO_RERUNS
         elif isinstance(error, UnavailableError):
             if self.draining:  # A service manager signals the worker along with the server.
-                raise _ReleasedError(cause_of(error))
+                raise _ReleasedError(describe_error(error))
             run.end_attempt(counts=True)
             logger.warning("The job %s lost attempt %d of %d: %s", run.job.id, run.job.attempts, MAX_ATTEMPTS, error)
             again = True
         if again and run.job.attempts < MAX_ATTEMPTS:
-            if not await in_thread(run.store.requeue, run.job):
+            if not await to_thread_shielded(run.store.requeue, run.job):
                 run.outcome = "deleted"
             elif io and errno_of(error) in EXHAUSTED:  # No other video could run either, so it keeps its turn.
                 await self._wait_for_disk(run)
@@ -216,7 +216,7 @@ def _note_io_error(run: JobRun, error: Exception) -> bool:
     assert run.job.request is not None
     if run.io_errors_since is None:
         run.io_errors_since = time.monotonic()
-        logger.warning("The job %s waits: %s", run.job.id, cause_of(error))
+        logger.warning("The job %s waits: %s", run.job.id, describe_error(error))
     return time.monotonic() - run.io_errors_since <= run.job.request.ttl_s + _EXPIRY_LAG_S
 
 
@@ -230,10 +230,12 @@ async def _fail(run: JobRun, failure: Failure) -> None:
 def _failure(error: Exception, io: bool, attempts: int) -> Failure:
     if isinstance(error, InvalidRequestError):
         return (
-            Failure("damaged", error.cause) if isinstance(error, DamagedError) else Failure(error.code, cause_of(error))
+            Failure("damaged", error.cause)
+            if isinstance(error, DamagedError)
+            else Failure(error.code, describe_error(error))
         )
     if isinstance(error, EngineError):
         tried = f" (the job was begun {attempts} times)" if attempts > 1 else ""
-        return Failure("storage_error" if io else "engine_error", cause_of(error) + tried)
+        return Failure("storage_error" if io else "engine_error", describe_error(error) + tried)
     logger.error("a video job failed", exc_info=error)
     return Failure("internal_error", "an internal error; see the server's log")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from omnirt.config.schema import Limits
 from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.observability.trace import cause_of
+from omnirt.engine.observability.trace import describe_error
 from omnirt.engine.outputs import Video
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.media.fetch import UrlPolicy
@@ -26,7 +26,7 @@ from omnirt.services.videos.request import store_request
 from omnirt.services.videos.reservation import JobReservation, temporary_files
 from omnirt.services.videos.runner import JobRun, VideoRunner
 from omnirt.services.videos.store import JobStore
-from omnirt.shielding import in_thread, run_shielded
+from omnirt.shielding import run_shielded, to_thread_shielded
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class VideoService:
                     await encode_video(
                         self._diffusion.generate(commission, seed, admitted=True), output_spec, path, temporary_files
                     )
-                    mp4 = await in_thread(path.read_bytes)
+                    mp4 = await to_thread_shielded(path.read_bytes)
         return Video(mp4, output_spec.width, output_spec.height, output_spec.frames, output_spec.fps, seed)
 
     async def submit(self, place: JobReservation, brief: DiffusionParams, seed: int | None) -> Job:
@@ -119,7 +119,9 @@ class VideoService:
         place.take()
         with io_errors(_UNREAD):
             output_spec = (await self._diffusion.validate("video", brief)).output_spec
-            request = await in_thread(store_request, brief, self._diffusion.checkpoint, self._limits.stored_video_ttl_s)
+            request = await to_thread_shielded(
+                store_request, brief, self._diffusion.checkpoint, self._limits.stored_video_ttl_s
+            )
         asked_s = brief.seconds if brief.num_frames is None else None  # OpenAI's clients expect theirs back.
         seconds = f"{asked_s or round(output_spec.frames / output_spec.fps, 3):g}"
         made = (
@@ -211,7 +213,7 @@ class VideoService:
             await asyncio.wait([self._first_resume])
 
     async def _sweep(self) -> None:
-        await in_thread(self._store.sweep, self._runs_here)
+        await to_thread_shielded(self._store.sweep, self._runs_here)
 
 
 def no_such_video(id: str) -> InvalidRequestError:
@@ -228,8 +230,8 @@ async def _repeat(
             await chore()
             told = None
         except Exception as error:
-            if cause_of(error) != told:
-                logger.warning("%s: %s", problem, told := cause_of(error))
+            if describe_error(error) != told:
+                logger.warning("%s: %s", problem, told := describe_error(error))
         await asyncio.sleep(every_s)
 
 

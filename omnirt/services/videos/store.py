@@ -1,6 +1,6 @@
 """Video jobs on disk, a folder each: a JSON record, the references, and the MP4. Every call blocks.
 
-Later releases must open what this writes; docs/storage.md defines it. A folder comes and goes by a rename. The server
+Later releases must open what this writes; docs/reference/storage.md defines it. A folder comes and goes by a rename. The server
 that owns a job locks a file in it, which the kernel unlocks however that server ends: so anyone can tell an owned job
 from an orphaned one, without a clock and without writing. Only a job's owner writes its record.
 """

@@ -12,9 +12,9 @@ from omnirt.config.schema import Limits
 from omnirt.engine.requests.validation import error_param
 from omnirt.errors import InvalidRequestError, OmnirtError
 from omnirt.media.fetch import UrlPolicy, fetch
-from omnirt.pipelines.base import STOCK_VOICES, Pipeline
+from omnirt.pipelines.base import OPENAI_VOICES, Pipeline
 from omnirt.protocol.inputs import DEFAULT_VOICE, InlineVoice, ReferenceAudio, SpeechInput
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.services.storage import default_data_dir
 from omnirt.services.voices.recordings import Recordings
 from omnirt.services.voices.store import VERSION, DamagedVoice, StoredVoice, VoiceStore, folded
@@ -37,7 +37,7 @@ class VoiceLibrary:
         default: str | None,
     ) -> None:
         self._pipeline, self._recordings, self._limits, self._policy = pipeline, recordings, limits, policy
-        self._store = VoiceStore(data_dir or default_data_dir()) if pipeline.reference_rate else None
+        self._store = VoiceStore(data_dir or default_data_dir()) if pipeline.reference_sample_rate else None
         self._own = {folded(name): name for name in pipeline.voices()}
         self._changing = asyncio.Lock()  # Waiting for the folder's lock takes a thread.
         self.default = (default if self._store else None) or next(iter(self._own.values()), DEFAULT_VOICE)
@@ -132,7 +132,7 @@ class VoiceLibrary:
         if self._store is None:
             return self._pipeline.find_voice(name)
         name = name[: 4 * _LONGEST_NAME]
-        wanted = [name, self.default] if folded(name) in STOCK_VOICES else [name]
+        wanted = [name, self.default] if folded(name) in OPENAI_VOICES else [name]
         for each in wanted:
             if own := self._own.get(folded(each)):
                 return own

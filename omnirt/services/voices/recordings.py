@@ -38,7 +38,7 @@ class Recordings:
         return await self._transcripts.get(data)
 
     async def _decode(self, data: bytes) -> Samples:
-        rate, (least_s, most_s) = self._pipeline.reference_rate, self._pipeline.reference_seconds
+        rate, (least_s, most_s) = self._pipeline.reference_sample_rate, self._pipeline.reference_seconds
         with io_errors("the recording cannot be decoded now"):
             samples = await self._decoder.audio(data, sample_rate=rate, max_seconds=most_s)
         if len(samples) < least_s * rate:

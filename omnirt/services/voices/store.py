@@ -1,6 +1,6 @@
 """Voices on disk, a file each: one line of JSON, then the recording as it was uploaded. Every call blocks.
 
-Later releases must open what this writes; docs/storage.md defines it. A file is only ever renamed into place whole,
+Later releases must open what this writes; docs/reference/storage.md defines it. A file is only ever renamed into place whole,
 so readers need no lock, and nothing here is remembered, so servers that share a folder see each other's changes.
 """
 

@@ -13,16 +13,16 @@ import torch
 
 from omnirt.device.platform import Platform
 from omnirt.runner.model_runner import ModelRunner, final_methods
-from omnirt.testing.batch_rules import BatchRules
-from omnirt.testing.contract.inputs import InputRules
-from omnirt.testing.contract.resources import ResourceRules
-from omnirt.testing.contract.tensor_parallel import SplitRules
+from omnirt.testing.contract.batching import BatchChecks
+from omnirt.testing.contract.inputs import InputChecks
+from omnirt.testing.contract.mesh import MeshChecks
+from omnirt.testing.contract.ops import OpChecks
+from omnirt.testing.contract.resources import ResourceChecks
+from omnirt.testing.contract.tensor_parallel import TensorParallelChecks
 from omnirt.testing.harness import Harness
-from omnirt.testing.mesh_trials import MeshRules
-from omnirt.testing.op_parity import OpParity
 
 
-class Contract(InputRules, ResourceRules, BatchRules, SplitRules, MeshRules, OpParity):
+class Contract(InputChecks, ResourceChecks, BatchChecks, TensorParallelChecks, MeshChecks, OpChecks):
     """All the checks. Each base class has those of one topic."""
 
     dtype: torch.dtype | None = None  # for the checks that compare tokens; by default float32, if the platform has it

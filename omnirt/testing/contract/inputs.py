@@ -4,19 +4,16 @@ from collections.abc import Sequence
 
 import pytest
 
+from omnirt.protocol.outputs import Finish, OutputItem, TextDelta, Usage
 from omnirt.protocol.stage import (
     Append,
     EndInput,
     EndTurn,
-    Finish,
     MultiModalItem,
-    OutputItem,
     ReplacePrompt,
     Snapshot,
-    TextDelta,
     TokenInputs,
     Update,
-    Usage,
 )
 from omnirt.runner.input_processor import StageFeeder, StageInputProcessor
 from omnirt.testing.harness import Harness
@@ -43,7 +40,7 @@ class _WindowProcessor(StageInputProcessor):
         return []
 
 
-class InputRules:
+class InputChecks:
     def test_unmarked_update_merges_into_the_payload(self, harness: Harness) -> None:
         stage = harness.stepwise(ToyVocoder())
         stage.submit("a", Append(payload={"codes": [1], "gain": 10}), Append(payload={"codes": [2]}))
@@ -106,12 +103,16 @@ class InputRules:
             "a", Append(TokenInputs(old.token_ids, old.media, MultiModalItem(harness.noise(1, 0)))), max_tokens=8
         )
         stage.step(steps)
-        assert (stage.holds()[1] >= 3 and stage.model.encodings.alive) if steps else stage.holds() == (0, 0)
+        assert (
+            (stage.slots_and_blocks()[1] >= 3 and stage.model.encodings.alive)
+            if steps
+            else stage.slots_and_blocks() == (0, 0)
+        )
         stage.update("a", ReplacePrompt(new), EndInput())
-        assert (stage.holds(), stage.model.encodings.alive) == ((0, 0), 0)
+        assert (stage.slots_and_blocks(), stage.model.encodings.alive) == ((0, 0), 0)
         stage.drain()
         assert stage.tokens("a", epoch=1) == harness.generate_alone(new, max_tokens=8)
-        assert stage.holds() == (0, 0)
+        assert stage.slots_and_blocks() == (0, 0)
 
     def test_replaced_prompt_does_not_replay_the_last_snapshot(self, harness: Harness) -> None:
         stage = harness.stepwise(ToyVocoder())
@@ -139,10 +140,10 @@ class InputRules:
         stage.update("a", ReplacePrompt(harness.prompt(5, seed=1)))
         stage.drain()
         old, new = stage.tokens("a", epoch=0), stage.tokens("a", epoch=1)
-        sent = [update for output in stage.outputs["a"] for update in feeder.carry(output)]
+        sent = [update for output in stage.outputs["a"] for update in feeder.feed(output)]
         windows = [(0, old[:3]), (0, new[:3]), (1, new[3:])]
         assert sent == [Snapshot({"sequence": sequence, "codes": codes}) for sequence, codes in windows]
-        assert [update for output in stage.outputs["a"][:4] for update in feeder.carry(output)] == []
+        assert [update for output in stage.outputs["a"][:4] for update in feeder.feed(output)] == []
 
     def test_output_of_an_older_epoch_is_dropped_and_not_counted(self, harness: Harness) -> None:
         stage, new = harness.decoder_stage(), harness.prompt(7, seed=1)
@@ -167,7 +168,7 @@ class InputRules:
         reports = [(len(output.items), output.turn) for output in stage.outputs["a"] if output.epoch][1:]
         first, second = (Finish("length", usage=Usage(n, 0, n + 2, 3)) for n in (5, 2))
         assert reports == [*[(1, None)] * 3, (0, first), *[(1, None)] * 3, (0, second)]
-        assert stage.holds()[0] == 1
+        assert stage.slots_and_blocks()[0] == 1
 
     def test_output_not_yet_polled_is_fenced_too(self, harness: Harness) -> None:
         stage = harness.stepwise(ToyVocoder())
@@ -191,8 +192,8 @@ class InputRules:
             stage.runner.abort("a")
         stage.submit("b", Append(other), EndInput(), max_tokens=4)
         assert stage.runner.start_step() is None
-        assert stage.holds() == (1, 2)
+        assert stage.slots_and_blocks() == (1, 2)
         stage.complete(step)
-        assert stage.holds() == (0, 0)
+        assert stage.slots_and_blocks() == (0, 0)
         stage.drain()
         assert (stage.tokens("a"), stage.tokens("b")) == ([], harness.generate_alone(other, max_tokens=4))

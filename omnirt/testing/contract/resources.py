@@ -3,24 +3,13 @@
 import pytest
 import torch
 
-from omnirt.protocol.stage import (
-    Append,
-    EndInput,
-    Frames,
-    HiddenStates,
-    MultiModalItem,
-    Progress,
-    ReplacePrompt,
-    Snapshot,
-    TokenInputs,
-    Update,
-    Usage,
-)
+from omnirt.protocol.outputs import Frames, HiddenStates, Progress, Usage
+from omnirt.protocol.stage import Append, EndInput, MultiModalItem, ReplacePrompt, Snapshot, TokenInputs, Update
 from omnirt.testing.harness import Harness
 from omnirt.testing.toy_models import ToyDenoiser, ToyVocoder
 
 
-class ResourceRules:
+class ResourceChecks:
     def test_full_context_ends_the_request_with_its_reason(self, harness: Harness) -> None:
         stage, prompt = harness.decoder_stage(context=20), harness.prompt(15)
         stage.submit("grows", Append(prompt), EndInput(), max_tokens=50)
@@ -117,7 +106,7 @@ class ResourceRules:
             "a", Append(TokenInputs(prompt.token_ids, prompt.media, MultiModalItem(harness.noise(1, 0)))), max_tokens=3
         )
         stage.step(2)
-        assert (stage.holds(), stage.model.states.alive, stage.model.encodings.alive) == ((1, 3), 1, 1)
+        assert (stage.slots_and_blocks(), stage.model.states.alive, stage.model.encodings.alive) == ((1, 3), 1, 1)
         if way.startswith("abort"):
             step = stage.runner.start_step() if way.endswith("flight") else None
             stage.runner.abort("a")
@@ -134,7 +123,7 @@ class ResourceRules:
             stage.drain()
             assert stage.finish("a").failed == (way in ("error", "bad update"))
         assert stage.runner.priority() is None
-        assert (stage.holds(), stage.model.states.alive, stage.model.encodings.alive) == ((0, 0), 0, 0)
+        assert (stage.slots_and_blocks(), stage.model.states.alive, stage.model.encodings.alive) == ((0, 0), 0, 0)
 
     def test_request_parked_between_answers_yields_its_place_and_resumes(self, harness: Harness) -> None:
         stage, turns = (
@@ -143,10 +132,10 @@ class ResourceRules:
         )
         stage.submit("parked", Append(turns[0]), max_tokens=3)
         stage.drain()
-        assert stage.holds() == (1, 2)
+        assert stage.slots_and_blocks() == (1, 2)
         stage.submit("new", Append(harness.prompt(3, seed=2)), EndInput(), max_tokens=3)
         stage.drain()
-        assert stage.holds() == (0, 0)
+        assert stage.slots_and_blocks() == (0, 0)
         stage.update("parked", Append(turns[1]), EndInput())
         stage.drain()
         assert stage.tokens("parked") == harness.generate_alone(*turns, max_tokens=3)
@@ -173,4 +162,4 @@ class ResourceRules:
         *progress, result = stage.items("kept")
         assert (progress, stage.items("dropped")) == ([Progress(n, 3) for n in (1, 2, 3)], [Progress(1, 3)])
         assert isinstance(result, Frames) and result.data.tolist() == [1.0]
-        assert stage.holds() == (0, 0)
+        assert stage.slots_and_blocks() == (0, 0)

@@ -15,10 +15,9 @@ from omnirt.loader.weights import Weights
 from omnirt.parallel.group import Group
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.runner.tensor_parallel import ShardWorker
-from omnirt.testing.batch_rules import logit_bound
-from omnirt.testing.driver import Driver
-from omnirt.testing.harness import Harness, tiny_decoder
-from omnirt.testing.ranks import ranks
+from omnirt.testing.driver import StageDriver
+from omnirt.testing.harness import Harness, logit_bound, tiny_decoder
+from omnirt.testing.ranks import thread_ranks
 from omnirt.testing.toy_models import ToyDecoder
 
 
@@ -35,7 +34,7 @@ class _MemoryLimitedDecoder(Decoder):
 
 
 @contextlib.contextmanager
-def _parallel_stage(harness: Harness, family: str, size: int, limited_rank: int | None = None) -> Iterator[Driver]:
+def _parallel_stage(harness: Harness, family: str, size: int, limited_rank: int | None = None) -> Iterator[StageDriver]:
     checkpoint = tiny_decoder(family)
     config, scheduler_config = (
         copy.copy(checkpoint.config),
@@ -53,11 +52,11 @@ def _parallel_stage(harness: Harness, family: str, size: int, limited_rank: int 
     def serve_shard(group: Group) -> None:
         ShardWorker(shard(group), harness.platform, harness.dtype, scheduler_config).serve(contextlib.nullcontext())
 
-    with ranks(size, serve_shard) as group:
-        yield Driver(ToyDecoder(harness.platform, shard(group)), harness.platform, scheduler_config, harness.dtype)
+    with thread_ranks(size, serve_shard) as group:
+        yield StageDriver(ToyDecoder(harness.platform, shard(group)), harness.platform, scheduler_config, harness.dtype)
 
 
-class SplitRules:
+class TensorParallelChecks:
     @pytest.mark.parametrize(("family", "size"), [("qwen2", 4), ("qwen3_moe", 2)])  # Four ranks share two KV heads.
     def test_split_decoder_gives_one_ranks_result(self, harness: Harness, family: str, size: int) -> None:
         logits = []
@@ -83,4 +82,4 @@ class SplitRules:
             stage.drain()
         assert stage.finish("large").reason == "error" and "OutOfMemoryError: no room" in stage.finish("large").message
         assert stage.tokens("small") == harness.generate_alone(harness.prompt(7), max_tokens=2)
-        assert (stage.finish("other").reason, stage.holds()) == ("length", (0, 0))
+        assert (stage.finish("other").reason, stage.slots_and_blocks()) == ("length", (0, 0))

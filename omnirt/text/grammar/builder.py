@@ -7,7 +7,7 @@ from typing import Any
 
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import Function, Tools
-from omnirt.protocol.stage import Constraint, ReasoningFormat
+from omnirt.protocol.sampling import Constraint, ReasoningFormat
 from omnirt.text.grammar.check import find_invalid_grammar
 from omnirt.text.tool_parser import TOOL_CALL_END, TOOL_CALL_START, format_call_head
 
@@ -40,7 +40,7 @@ def build_constraint(
     calls = _call_rules(tools) if tools else {}
     # Each schema is also compiled alone, so that an error can name its request field.
     parts = [(f"tools[{index}].function.parameters", call) for index, call in enumerate(calls.values())]
-    forced = tools is not None and (tools.choice == "required" or tools.only is not None)
+    forced = tools is not None and (tools.choice == "required" or tools.forced_function is not None)
     rules = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
     refused = tuple(sorted(used_functions)) if used_functions and not forced else ()
     # A dropped call leaves an empty answer, which would match no schema.
@@ -62,7 +62,7 @@ def build_constraint(
         answers.append("PROSE")
     if tools and allowed:
         repeat = rf' ("\n"? {tag(TOOL_CALL_START)} call){{0,{_MAX_TOOL_CALLS - 1}}}'
-        more = repeat if tools.parallel and not tools.only else ""
+        more = repeat if tools.parallel and not tools.forced_function else ""
         rules.append(rf'call: "\n"? ({" | ".join(allowed)}) "}}" "\n"? {tag(TOOL_CALL_END)}')
         if forced or schema is not None:
             rules.append(f"opening: GAP? {tag(TOOL_CALL_START)}")
@@ -104,10 +104,10 @@ def _call_rules(tools: Tools) -> dict[str, str]:
 
 
 def _allowed_calls(tools: Tools, calls: Mapping[str, str], refused: Collection[str]) -> list[str]:
-    if tools.only is not None:
-        if tools.only not in calls:
-            raise InvalidRequestError(f"{tools.only[:64]!r} is not among the tools", "tool_choice")
-        return [calls[tools.only]]
+    if tools.forced_function is not None:
+        if tools.forced_function not in calls:
+            raise InvalidRequestError(f"{tools.forced_function[:64]!r} is not among the tools", "tool_choice")
+        return [calls[tools.forced_function]]
     if tools.choice == "required" and not calls:
         raise InvalidRequestError("a call is required, but there are no tools", "tool_choice")
     # Masking only the refused functions would turn a repeated call into a call of some other function.

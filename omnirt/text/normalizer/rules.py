@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from omnirt.text.segmenter import CONTEXT, ends_sentence
+from omnirt.text.segmenter import CONTEXT_CHARS, ends_sentence
 
 Match = re.Match[str]
 Rewrite = Callable[[Match], str | None]  # None leaves the match as it is
@@ -44,7 +44,7 @@ class Normalizer:
 
     def stop_ends_sentence(self, text: str, end: int) -> bool:
         """Whether the full stop just before index `end` ends a sentence."""
-        rest = text[end : end + CONTEXT + 1]
+        rest = text[end : end + CONTEXT_CHARS + 1]
         if not (after := rest.lstrip("\"'”’»)").strip()):
             return True
         return not rest[0].isalnum() and rest[0] not in ",;:!?-–/" and self._ends(text[:end], after)
@@ -73,11 +73,11 @@ def _is_lower(stop: Match) -> bool:
 
 
 def before(match: Match) -> str:
-    return match.string[max(0, match.start() - CONTEXT) : match.start()]
+    return match.string[max(0, match.start() - CONTEXT_CHARS) : match.start()]
 
 
 def after(match: Match) -> str:
-    return match.string[match.end() : match.end() + CONTEXT]
+    return match.string[match.end() : match.end() + CONTEXT_CHARS]
 
 
 def any_of(words: Iterable[str]) -> str:

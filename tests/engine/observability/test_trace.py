@@ -7,7 +7,7 @@ import pytest
 from omnirt.engine.observability.spans import exporting_spans
 from omnirt.engine.observability.trace import Trace
 from omnirt.errors import ConfigError, EngineError
-from omnirt.protocol.stage import Finish
+from omnirt.protocol.outputs import Finish
 from tests.support.otlp_collector import Collector, attributes
 from tests.support.server import wait_until
 
@@ -30,7 +30,7 @@ def test_failure_is_logged_once_on_one_line_and_internal_work_is_not_logged(capl
     Trace("turn", None, recorded=False).end("stop")
     trace = Trace("chat", None)
     trace.retries = 1
-    trace.visited(1, "llm", 2, Finish("error"))
+    trace.record_stage(1, "llm", 2, Finish("error"))
     trace.end("error", EngineError("two\nlines"))
     trace.end("aborted")
     (record,) = caplog.records
@@ -50,7 +50,7 @@ def test_standard_variables_take_effect_and_a_failure_is_flushed_at_the_end(coll
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     with exporting_spans(None):
         trace = Trace("chat", None)
-        trace.visited(1, "llm", 2, Finish("error", "out of memory"))
+        trace.record_stage(1, "llm", 2, Finish("error", "out of memory"))
         trace.end("error", EngineError("stage 1 failed on \ud800"))
     wait_until(lambda: collector.spans, "the spans", 60)
     stage, request = collector.of(trace.trace_id)

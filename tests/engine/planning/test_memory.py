@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 from omnirt.config.loader import load_deployment
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.testing.reference import ReferencePlatform
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4
@@ -13,7 +13,7 @@ CONTEXT = 2**17
 
 @pytest.fixture(scope="module")
 def plan(tiny_model):
-    pipeline = open_pipeline(Sources(str(tiny_model)))
+    pipeline = build_pipeline(ModelSources(str(tiny_model)))
 
     def planned(free=2**36, accelerator=False, **settings):
         platform = ReferencePlatform()

@@ -12,7 +12,7 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.causal_lm.spec import CausalLMSpec
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.testing.reference import ReferencePlatform
 from tests.support.paths import SHARED
 from tests.support.server import PIPER
@@ -92,12 +92,12 @@ def test_placement_that_cannot_work_is_refused(stages, settings, cause):
 )
 def test_setting_that_its_stage_cannot_use_is_refused(tiny_model, settings, key):
     with pytest.raises(ConfigError, match=f"{key}: .*; leave it out"):
-        make_placement(open_pipeline(Sources(llm=str(tiny_model), tts=PIPER)).stages, deploy(**settings))
+        make_placement(build_pipeline(ModelSources(llm=str(tiny_model), tts=PIPER)).stages, deploy(**settings))
 
 
 @pytest.mark.parametrize("setting", [{"tensor_parallel_size": 2}, {"quantization": "int8"}])
 def test_setting_for_every_stage_must_reach_one(tiny_model, setting):
-    stages, (key,) = open_pipeline(Sources(llm=str(tiny_model), tts=PIPER)).stages, setting
+    stages, (key,) = build_pipeline(ModelSources(llm=str(tiny_model), tts=PIPER)).stages, setting
     deployment = load_deployment(every_stage=setting)
     assert [line.partition(":")[0] for line in make_placement(stages, deployment).ignored_keys] == [f"stages[1].{key}"]
     with pytest.raises(ConfigError, match=f"{key}: .*; leave it out"):

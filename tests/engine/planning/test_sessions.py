@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from omnirt.cli.plan import describe
+from omnirt.cli.plan import describe_plan
 from omnirt.engine.planning.deployment import resolve_deployment
-from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
+from omnirt.engine.planning.devices import DryRunAccelerator, DryRunPlatform
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
 from omnirt.models.minicpm_o.code2wav.config import CONFIG_FILE
-from omnirt.pipelines.registry import open_pipeline
+from omnirt.pipelines.builder import build_pipeline
 from tests.support.minicpm_o_full_size import CONFIG, real_size
 from tests.support.paths import SHARED
 
@@ -29,7 +29,7 @@ def planned(folder, device, gib, file=None, every_stage=None, **sessions):
         str(folder), file, device, {"duplex_session": sessions} if sessions else {}, every_stage
     )
     platform_class = DryRunPlatform if device == "cpu" else DryRunAccelerator
-    return make_plan(open_pipeline(sources), deployment, platform_class(gib * 2**30)), deployment
+    return make_plan(build_pipeline(sources), deployment, platform_class(gib * 2**30)), deployment
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_sample_files_are_planned_unchanged(published, name, device, gib, device
         pytest.skip(f"the sample is not at {file}")
     plan, deployment = planned(published, device, gib, file)
     assert (len(plan.budgets), plan.sessions.count) == (devices, sessions)
-    assert any(f"realtime sessions: {sessions} at once" in line for line in describe(plan))
+    assert any(f"realtime sessions: {sessions} at once" in line for line in describe_plan(plan))
     assert {"pipeline", "session_mode"} < {line.partition(":")[0] for line in deployment.ignored_keys}
 
 

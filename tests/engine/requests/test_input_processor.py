@@ -8,7 +8,7 @@ from omnirt.config.schema import Deployment
 from omnirt.engine.requests.chat_utils import Conversation
 from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.pipelines.registry import Sources
+from omnirt.pipelines.builder import ModelSources
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatOptions, InlineVoice
 from omnirt.protocol.stage import RequestClass
@@ -20,7 +20,7 @@ IMAGE_MESSAGE = {"role": "user", "content": [url_part("image", b"never decoded")
 
 @pytest.fixture
 async def runtime(tiny_qwen3_omni, tmp_path):
-    sources, platform = Sources(str(tiny_qwen3_omni)), load_platform("cpu")
+    sources, platform = ModelSources(str(tiny_qwen3_omni)), load_platform("cpu")
     runtime = Runtime(sources, Deployment(), platform, policy=UrlPolicy(), data_dir=tmp_path)
     yield runtime
     await runtime.aclose()

@@ -10,9 +10,8 @@ import pytest
 from omnirt.config.loader import load_deployment
 from omnirt.engine.planning.placement import make_placement
 from omnirt.engine.workers.executor import Executor
-from omnirt.engine.workers.prespawn import adopt_or_dismiss, prespawn_worker
-from omnirt.engine.workers.process import SpawnOptions
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.engine.workers.process import SpawnOptions, prespawn_worker, reconcile_prespawned
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.reference import ReferencePlatform
 from tests.support.server import OMNIRT, Server, gone, wait_until, worker_below
@@ -28,9 +27,9 @@ def test_guess_is_kept_for_one_cpu_device_and_killed_for_two(started):
     cpu = load_platform("cpu")
     with prespawn_worker() as prespawned:
         guessed = started()
-        adopt_or_dismiss(prespawned, load_deployment(), cpu)
+        reconcile_prespawned(prespawned, load_deployment(), cpu)
         assert len(guessed) == 1 and started() == guessed
-        adopt_or_dismiss(prespawned, load_deployment(every_stage={"tensor_parallel_size": 2}), cpu)
+        reconcile_prespawned(prespawned, load_deployment(every_stage={"tensor_parallel_size": 2}), cpu)
         assert not started()
 
 
@@ -53,7 +52,7 @@ def test_process_that_lacks_a_variable_or_has_died_is_replaced(started):
 def test_prespawned_memory_is_not_counted_twice_in_the_host_plan(tiny_model, accelerator):
     platform, free = ReferencePlatform(), 2**32
     platform.dedicated_memory, platform.memory = accelerator, lambda: (free, 2**36)
-    placement = make_placement(open_pipeline(Sources(str(tiny_model))).stages, load_deployment())
+    placement = make_placement(build_pipeline(ModelSources(str(tiny_model))).stages, load_deployment())
     with prespawn_worker() as prespawned:
         wait_until(lambda: prespawned.private_bytes() > 2**20, "its first megabyte")
         credited = Executor(platform, prespawned).place(placement)[0].free_bytes - free

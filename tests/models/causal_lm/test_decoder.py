@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, ImageInput
-from omnirt.protocol.stage import Append, EndInput, SamplingParams, TextDelta, TokenInputs
-from omnirt.testing.driver import Driver
+from omnirt.protocol.outputs import TextDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput, TokenInputs
+from omnirt.testing.driver import StageDriver
 from tests.support.server import SMOLLM, SMOLVLM
 
 CPU = load_platform("cpu")
@@ -36,7 +38,7 @@ def greedy_along(reference, inputs, tokens):
 
 
 def make_driver(model, blocks=64, batch_tokens=512):
-    return Driver(model, CPU, SchedulerConfig(8, batch_tokens, blocks * CPU.block_size, blocks), torch.float32)
+    return StageDriver(model, CPU, SchedulerConfig(8, batch_tokens, blocks * CPU.block_size, blocks), torch.float32)
 
 
 def generate(stage, prompts, length=LENGTH):
@@ -64,7 +66,7 @@ def check_every_way(model, prompts, reference, inputs):
 
 
 def check_text_model(source):
-    pipeline, tokenizer = open_pipeline(Sources(str(source))), AutoTokenizer.from_pretrained(source)
+    pipeline, tokenizer = build_pipeline(ModelSources(str(source))), AutoTokenizer.from_pretrained(source)
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     prompts, inputs = [prompt_of(pipeline, question) for question in QUESTIONS], []
     for question, prompt in zip(QUESTIONS, prompts, strict=True):
@@ -105,7 +107,7 @@ def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path
     assert len(list(other.glob("*.safetensors"))) > 1
     results = []
     for folder in (plain, other):
-        pipeline = open_pipeline(Sources(str(folder)))
+        pipeline = build_pipeline(ModelSources(str(folder)))
         results.append(generate(make_driver(pipeline.stages[0].load(CPU, torch.float32)), [prompt_of(pipeline, "Hi")]))
     assert results[0] == results[1]
 
@@ -122,11 +124,11 @@ def test_sharded_checkpoint_with_a_byte_order_mark_equals_the_plain_one(tmp_path
 def test_unsupported_feature_is_refused_by_name(tmp_path, tiny_model, change, cause):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_model / "config.json").read_text()) | change))
     with pytest.raises(ConfigError, match=cause):
-        open_pipeline(Sources(str(tmp_path)))
+        build_pipeline(ModelSources(str(tmp_path)))
 
 
 def test_truncated_answer_stays_whole_in_the_history(tiny_model):
-    model = open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32)
+    model = build_pipeline(ModelSources(str(tiny_model))).stages[0].load(CPU, torch.float32)
     stage = make_driver(model)
     stage.submit(
         "a", Append(TokenInputs([9, 8, 7])), Append(TokenInputs([6, 5])), EndInput(), max_tokens=4, ignore_eos=True
@@ -137,7 +139,7 @@ def test_truncated_answer_stays_whole_in_the_history(tiny_model):
 
 
 def test_end_token_stops_a_reply_unless_it_is_ignored_or_too_early(tiny_model):
-    stage = make_driver(open_pipeline(Sources(str(tiny_model))).stages[0].load(CPU, torch.float32))
+    stage = make_driver(build_pipeline(ModelSources(str(tiny_model))).stages[0].load(CPU, torch.float32))
     cases = {"plain": {}, "ignored": {"ignore_eos": True}, "early": {"min_tokens": 3}}
     for name, sampling in cases.items():
         stage.submit(name, Append(TokenInputs([9])), EndInput(), max_tokens=6, logit_bias={2: 100.0}, **sampling)
@@ -148,8 +150,8 @@ def test_end_token_stops_a_reply_unless_it_is_ignored_or_too_early(tiny_model):
 
 
 def test_text_held_for_a_stop_string_is_sent_when_the_context_fills(tiny_model):
-    spec = open_pipeline(Sources(str(tiny_model))).stages[0]
-    stage = Driver(spec.load(CPU, torch.float32), CPU, SchedulerConfig(1, 8, 3, 1), torch.float32)
+    spec = build_pipeline(ModelSources(str(tiny_model))).stages[0]
+    stage = StageDriver(spec.load(CPU, torch.float32), CPU, SchedulerConfig(1, 8, 3, 1), torch.float32)
     (letter,) = spec.tokenize("a", []).token_ids
     stage.submit("a", Append(TokenInputs([9])), EndInput(), logit_bias={letter: 100.0}, stop=("aaaaa",))
     stage.drain()
@@ -157,7 +159,7 @@ def test_text_held_for_a_stop_string_is_sent_when_the_context_fills(tiny_model):
 
 
 def test_token_bytes_join_to_the_text():
-    pipeline, text = open_pipeline(Sources(SMOLLM)), "Un café 你好 🙂"
+    pipeline, text = build_pipeline(ModelSources(SMOLLM)), "Un café 你好 🙂"
     tokens = pipeline.stages[0].tokenize(text, []).token_ids
     assert b"".join(map(pipeline.token_bytes, tokens)).decode() == text
 
@@ -170,7 +172,7 @@ def drawing(colour, size=(300, 200)):
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    pipeline, processor = open_pipeline(Sources(SMOLVLM)), AutoProcessor.from_pretrained(SMOLVLM)
+    pipeline, processor = build_pipeline(ModelSources(SMOLVLM)), AutoProcessor.from_pretrained(SMOLVLM)
 
     def both(*parts, detailed=False):
         content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
@@ -221,9 +223,9 @@ def test_image_token_in_the_text_is_text(smolvlm):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["fused", "op by op"])
 def test_int8_weights_are_planned_smaller_and_move_the_logits_a_little(tiny_model, dtype):
-    (whole,), logits = open_pipeline(Sources(str(tiny_model))).stages, []
+    (whole,), logits = build_pipeline(ModelSources(str(tiny_model))).stages, []
     for spec in (whole, whole.quantized()):
-        stage = Driver(spec.load(CPU, dtype), CPU, SchedulerConfig(1, 64, 64, 2), dtype)
+        stage = StageDriver(spec.load(CPU, dtype), CPU, SchedulerConfig(1, 64, 64, 2), dtype)
         stage.submit("a", Append(TokenInputs(list(range(40)))), hidden_from=0, max_tokens=1)
         stage.drain()
         logits.append(stage.model.logits(stage.hidden("a")))

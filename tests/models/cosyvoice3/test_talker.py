@@ -7,18 +7,20 @@ import torch
 from transformers import Qwen2Config, Qwen2Model
 
 from omnirt.engine.planning.deployment import resolve_deployment
-from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
+from omnirt.engine.planning.devices import DryRunAccelerator, DryRunPlatform
 from omnirt.engine.planning.memory import make_plan
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.voices import VoiceRecording
 from omnirt.models.cosyvoice3.talker.spec import TalkerSpec
 from omnirt.models.cosyvoice3.talker.text import ADDED_TOKENS
-from omnirt.pipelines.registry import open_pipeline
+from omnirt.pipelines.builder import build_pipeline
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import EndInput, ReplacePrompt, SamplingParams, Snapshot, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, ReplacePrompt, Snapshot
 from tests.support.cosyvoice3_cloning import CosyVoiceDriver, pieces, utterance
 from tests.support.paths import DATA, SHARED
-from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_state_dict
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_meta_state_dict
 
 EOS, SYSTEM = 6562, "You are a helpful assistant."
 LONG = " ".join(
@@ -117,7 +119,7 @@ def test_long_text_is_spoken_whole_and_each_piece_from_the_recording(driver):
     stage.drain()
     assert len(texts) > 2 and " ".join(texts) == LONG
     alone = [driver.alone(utterance(text, 0, "Hello."), temperature=0, max_tokens=5)[0] for text in texts]
-    assert pieces(stage, "a") == alone and stage.holds() == (0, 0)
+    assert pieces(stage, "a") == alone and stage.slots_and_blocks() == (0, 0)
 
 
 def test_piece_may_begin_with_the_tokens_of_the_one_before(driver):
@@ -174,7 +176,7 @@ def test_preempted_requests_go_on_as_if_alone(driver):
     for n, speech in enumerate(requests):
         driver.submit(stage, str(n), speech, ignore_eos=True)
     stage.drain()
-    assert stage.runner.load().preemptions and stage.holds() == (0, 0)
+    assert stage.runner.load().preemptions and stage.slots_and_blocks() == (0, 0)
     assert [pieces(stage, str(n)) for n in range(3)] == [driver.alone(speech, ignore_eos=True) for speech in requests]
 
 
@@ -188,7 +190,7 @@ def test_replaced_prompt_leaves_nothing_of_the_voice_or_the_text_before(driver):
     assert stage.outputs.pop("a")
     stage.update("a", ReplacePrompt(), *new.updates)
     stage.drain()
-    assert pieces(stage, "a") == driver.alone(speech) and stage.holds() == (0, 0)
+    assert pieces(stage, "a") == driver.alone(speech) and stage.slots_and_blocks() == (0, 0)
 
 
 def test_recording_is_found_by_content_whatever_its_transcript(driver):
@@ -224,14 +226,14 @@ def test_bundled_deployment_fits_the_devices_that_it_names(folder):
         ("npu", DryRunAccelerator(29 * 2**30)),
     ):
         deployment, sources = resolve_deployment(str(folder), None, device, {})
-        plan = make_plan(open_pipeline(sources), deployment, platform)
+        plan = make_plan(build_pipeline(sources), deployment, platform)
         assert [stage.scheduler_config.max_num_seqs for stage in plan.stages] == [8, 8] and not deployment.ignored_keys
         assert 4 * 2**30 < plan.total_bytes < 8 * 2**30
 
 
 def test_real_size_layout_loads_with_nothing_missing_unexpected_or_misshapen(tiny_cosyvoice3, folder):
     shapes = listed_shapes(DATA / "cosyvoice3/keys.tsv", "llm.pt")
-    write_hollow_state_dict(folder / "llm.pt", shapes)
+    write_meta_state_dict(folder / "llm.pt", shapes)
     spec = TalkerSpec(Checkpoint(str(folder)))
     with weights_read() as read:
         spec.load(MetaPlatform(), torch.float32)

@@ -7,7 +7,7 @@ import torch
 from omnirt.models.cosyvoice3.config import RasConfig
 from omnirt.models.cosyvoice3.talker.model import sample_repetition_aware
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.sampler import SamplerState
 
 RULE = RasConfig(top_p=0.8, top_k=25, win_size=10, tau_r=0.1)

@@ -22,10 +22,12 @@ from omnirt.models.common.token2wav.features import VoiceEncoder
 from omnirt.models.cosyvoice3.config import read_config
 from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
 from omnirt.models.cosyvoice3.talker.text import ADDED_TOKENS, TextFrontend
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, SpeechInput
-from omnirt.protocol.stage import SamplingParams, TextDelta, to_payload
+from omnirt.protocol.outputs import TextDelta
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
 from tests.support.cosyvoice3_cloning import recording, utterance
 from tests.support.paths import DATA, SHARED
 
@@ -35,7 +37,7 @@ TEMPLATE = "You are a helpful assistant.<|endofprompt|>"
 
 @pytest.fixture(scope="module")
 def pipeline(tiny_cosyvoice3):
-    return open_pipeline(Sources(str(tiny_cosyvoice3)))
+    return build_pipeline(ModelSources(str(tiny_cosyvoice3)))
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +145,8 @@ def test_pieces_end_with_sentences_where_they_can(text_frontend):
 
 
 def test_transcript_chat_and_pronunciations_are_written_out_unless_that_is_turned_off(tiny_model, tiny_cosyvoice3):
-    sources = Sources(str(tiny_cosyvoice3), llm=str(tiny_model), pronunciations={"ada": "[EY1][D][AH0]"})
-    pipeline, sampling = open_pipeline(sources), [SamplingParams()] * 3
+    sources = ModelSources(str(tiny_cosyvoice3), llm=str(tiny_model), pronunciations={"ada": "[EY1][D][AH0]"})
+    pipeline, sampling = build_pipeline(sources), [SamplingParams()] * 3
     for normalize, price in ((True, "five dollars"), (False, "$5")):
         chat = ChatInput([ChatMessage("user", ["Hi"])], utterance("", 0, "It is $5.").voice, normalize=normalize)
         processor = pipeline.stages[1].input_processor(pipeline.chat(chat, sampling)[1].processor_options)
@@ -210,13 +212,13 @@ def test_refusal_names_its_field(pipeline, speech, message):
 
 def test_tts_is_the_last_two_stages_of_a_cascade(tiny_model, tiny_cosyvoice3):
     sources = {"model": str(tiny_cosyvoice3), "llm": str(tiny_model), "voice": "stored"}
-    cascade = open_pipeline(Sources(**sources))
+    cascade = build_pipeline(ModelSources(**sources))
     assert [stage.name for stage in cascade.stages] == ["llm", "talker", "code2wav"]
-    assert (cascade.tasks, cascade.voices(), cascade.reference_rate) == ({"chat": 0, "speech": 1}, [], 24000)
+    assert (cascade.tasks, cascade.voices(), cascade.reference_sample_rate) == ({"chat": 0, "speech": 1}, [], 24000)
     with pytest.raises(ConfigError, match=r"stage 2 \(code2wav\) has engine: vllm"):
-        open_pipeline(Sources(**sources, vllm={2: {}}))
+        build_pipeline(ModelSources(**sources, vllm={2: {}}))
     with pytest.raises(ConfigError, match="belongs under --tts"):
-        open_pipeline(Sources(llm=str(tiny_cosyvoice3)))
+        build_pipeline(ModelSources(llm=str(tiny_cosyvoice3)))
 
 
 @pytest.mark.parametrize("name", [*NETWORKS, "llm.pt", "CosyVoice-BlankEN/vocab.json"])
@@ -225,7 +227,7 @@ def test_damaged_or_missing_file_is_named(tiny_cosyvoice3, tmp_path, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:200])
     for _ in ("damaged", "missing"):
         with pytest.raises(ConfigError, match="tokenizer" if "vocab" in name else name):
-            open_pipeline(Sources(str(folder))).stages[0].load(load_platform("cpu"), torch.float32)
+            build_pipeline(ModelSources(str(folder))).stages[0].load(load_platform("cpu"), torch.float32)
         (folder / name).unlink(missing_ok=True)
 
 
@@ -246,7 +248,7 @@ def test_only_needed_files_come_from_the_hub_and_no_weights_for_a_plan(
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda _, n, revision: str(folder / n) if n in fetched else None)
-    pipeline = open_pipeline(Sources("makers/cosyvoice3"))
+    pipeline = build_pipeline(ModelSources("makers/cosyvoice3"))
     make_plan(pipeline, load_deployment(None), None)
     assert fetched - {"config.json"} == {"cosyvoice3.yaml", "CosyVoice-BlankEN/config.json"}
     for stage in pipeline.stages:

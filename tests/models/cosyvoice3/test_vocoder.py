@@ -9,7 +9,9 @@ from omnirt.errors import ConfigError
 from omnirt.models.common.token2wav.hift import HiFTDecoder
 from omnirt.models.cosyvoice3.vocoder.tiny import write_vocoder
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import EndInput, SamplingParams, Snapshot, StageMetadata
+from omnirt.protocol.outputs import StageMetadata
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, Snapshot
 from omnirt.runner.stage import dummy_run
 from tests.support import cosyvoice3_vocoder
 from tests.support.cosyvoice3_vocoder import (
@@ -22,7 +24,7 @@ from tests.support.cosyvoice3_vocoder import (
     spec_of,
 )
 from tests.support.paths import SHARED
-from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_state_dict
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_meta_state_dict
 
 REAL = SHARED / "models" / "cosyvoice3"
 needs_real_layout = pytest.mark.skipif(not REAL.exists(), reason="the published config is not at hand")
@@ -195,8 +197,8 @@ def hollow(folder, prefix=""):
     shutil.copy(REAL / "cosyvoice3.yaml", folder)
     flow, hift = (listed_shapes(REAL / "keys.tsv", file) for file in ("flow.pt", "hift.pt"))
     hift = {prefix + name: shape for name, shape in hift.items()}
-    write_hollow_state_dict(folder / "flow.pt", flow)
-    write_hollow_state_dict(folder / "hift.pt", hift)
+    write_meta_state_dict(folder / "flow.pt", flow)
+    write_meta_state_dict(folder / "hift.pt", hift)
     return flow.keys() | hift.keys()
 
 

@@ -3,7 +3,8 @@ import torch
 
 from omnirt.errors import EngineError
 from omnirt.models.cosyvoice3.vocoder.tiny import write_config
-from omnirt.protocol.stage import Frames, ReplacePrompt, StageMetadata
+from omnirt.protocol.outputs import Frames, StageMetadata
+from omnirt.protocol.stage import ReplacePrompt
 from tests.support.cosyvoice3_vocoder import piece, spec_of
 
 

@@ -13,7 +13,7 @@ from omnirt.device.platform import VaeTile
 from omnirt.errors import ConfigError, EngineError
 from omnirt.models.diffusers_adapter.pipeline import make_scheduler
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.protocol.stage import Frames, Progress
+from omnirt.protocol.outputs import Frames, Progress
 from tests.support.diffusion.adapter import (
     MODELS,
     SEED,

@@ -28,7 +28,8 @@ from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
 from omnirt.models.minicpm_o.code2wav.voices import cut_prompt
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ReferenceAudio
-from omnirt.protocol.stage import Append, ReplacePrompt, SamplingParams, Snapshot
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, ReplacePrompt, Snapshot
 from omnirt.runner.stage import dummy_run
 from tests.support import minicpm_o_code2wav
 from tests.support.minicpm_o_code2wav import (
@@ -43,7 +44,7 @@ from tests.support.minicpm_o_code2wav import (
     turn_end,
 )
 from tests.support.paths import SHARED
-from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_state_dict
+from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_meta_state_dict
 
 REAL = SHARED / "models/minicpm-o-4.5"
 needs_real_layout = pytest.mark.skipif(not REAL.exists(), reason="the published config and keys are not here")
@@ -222,7 +223,7 @@ def test_voices_are_found_by_name_and_stage_requests_by_content(folder):
         == request_for(ReferenceAudio(spec.voices.reference(FIRST).samples.copy()))
         != request_for(SECOND)
     )
-    assert len(spec.voices.reference(FIRST).samples) == 1.2 * spec.reference_rate
+    assert len(spec.voices.reference(FIRST).samples) == 1.2 * spec.reference_sample_rate
     for name in (SECOND, "a stored voice"):
         spec.voices.set_default(name)
         assert spec.voices.names() == [SECOND, FIRST] and request_for("alloy") == request_for(SECOND)
@@ -289,8 +290,8 @@ def published(folder, tmp_path):
 def test_the_published_layout_loads_whole_and_takes_what_was_planned(published, prefix, rename):
     flow, hift = (json.loads((REAL / f"keys.{part}.derived.json").read_bytes()) for part in ("flow", "hift"))
     hift = {prefix + rename(name): shape for name, shape in hift.items()}
-    write_hollow_state_dict(published / FLOW_FILE, flow)
-    write_hollow_state_dict(published / HIFT_FILE, hift)
+    write_meta_state_dict(published / FLOW_FILE, flow)
+    write_meta_state_dict(published / HIFT_FILE, hift)
     spec, before = spec_of(published), meta_bytes()
     with weights_read() as read:
         model = spec.load(MetaPlatform(), torch.float32)

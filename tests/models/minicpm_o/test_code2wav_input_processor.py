@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from omnirt.models.minicpm_o.code2wav.input_processor import CodeWindowProcessor
 from omnirt.models.minicpm_o.payloads import Code2WavOptions, CodeWindow
-from omnirt.protocol.stage import Frames, ReplacePrompt, Snapshot, to_payload
+from omnirt.protocol.outputs import Frames
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import ReplacePrompt, Snapshot
 from tests.support.minicpm_o_code2wav import turn_end
 
 SILENT = [4218] * 3

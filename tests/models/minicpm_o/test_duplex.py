@@ -12,7 +12,8 @@ from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.duplex.state import EncoderInput, get_encoder_input
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, DuplexConfig
-from omnirt.protocol.stage import AudioChunk, SamplingParams, StageMetadata
+from omnirt.protocol.outputs import AudioChunk, StageMetadata
+from omnirt.protocol.sampling import SamplingParams
 from tests.support import minicpm_o_duplex
 from tests.support.minicpm_o_duplex import (
     BEGINS,

@@ -13,7 +13,7 @@ from omnirt.models.minicpm_o.talker.spec import TalkerSpec
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.models.minicpm_o.tiny import stored_shapes
 from omnirt.parallel.group import Group
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from tests.support.minicpm_o_chats import trusted_tokens
 from tests.support.minicpm_o_full_size import CONFIG, SHAPES, copy_without_weights, real_size
 from tests.support.server import WHISPER, Server, audio_part, word_errors
@@ -33,7 +33,7 @@ def test_every_weight_but_five_is_read_and_has_the_shape_expected(tmp_path, tiny
     assert read == set(SHAPES) - UNUSED and len(SHAPES) == 1414
     assert sum(map(math.prod, SHAPES.values())) == 9_371_787_666
     assert sum(spec.weight_bytes(torch.int8) for spec in (thinker, talker)) == sum(math.prod(SHAPES[n]) for n in read)
-    assert thinker.split(Group(0, 2)).weight_bytes(torch.int8) < 0.63 * thinker.weight_bytes(torch.int8)
+    assert thinker.shard(Group(0, 2)).weight_bytes(torch.int8) < 0.63 * thinker.weight_bytes(torch.int8)
     assert {name: list(shape) for name, shape in stored_shapes(json.loads(CONFIG.read_text())).items()} == SHAPES
 
 
@@ -65,7 +65,7 @@ def test_another_release_or_a_wrong_config_is_refused_by_name(tmp_path, tiny_min
     path = copy_without_weights(tmp_path, tiny_minicpm_o) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ConfigError, match=cause):
-        open_pipeline(Sources(str(tmp_path)))
+        build_pipeline(ModelSources(str(tmp_path)))
 
 
 def test_code_that_comes_with_the_checkpoint_is_not_run_and_unknown_keys_do_no_harm(tmp_path, tiny_minicpm_o):
@@ -73,7 +73,7 @@ def test_code_that_comes_with_the_checkpoint_is_not_run_and_unknown_keys_do_no_h
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4.5, "slice_config": {}}), "utf-8-sig")
     for name in ("configuration_minicpmo.py", "tokenization_minicpmo_fast.py"):
         (tmp_path / name).write_text("raise SystemExit")
-    assert trusted_tokens(open_pipeline(Sources(str(tmp_path))).stages[0], "<unk><|listen|>") == [128244, 151705]
+    assert trusted_tokens(build_pipeline(ModelSources(str(tmp_path))).stages[0], "<unk><|listen|>") == [128244, 151705]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.media_files import picture, video
+from tests.support.media_files import solid_image, video
 from tests.support.minicpm_o_chats import WORDS_ONLY, samples
 from tests.support.server import Server, audio_part, url_part, wav
 
@@ -17,7 +17,7 @@ NOTES = (samples(2.5) * 32767).astype("<i2").tobytes()
 CONTENTS = {
     "text": [QUESTION],
     "audio": [audio_part(wav(NOTES, 16000)), QUESTION],
-    "image": [url_part("image", picture("red")), QUESTION],
+    "image": [url_part("image", solid_image("red")), QUESTION],
     "video with sound": [url_part("video", video("red", 1, NOTES[:48000])), QUESTION],
 }
 RECORDING = wav(samples(2, 7))

@@ -12,7 +12,8 @@ from omnirt.models.minicpm_o.talker import model as talker_model
 from omnirt.models.minicpm_o.talker.spec import TalkerSpec
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol import serialization
-from omnirt.protocol.stage import Finish, SamplingParams, StageMetadata, StageOutput, Usage
+from omnirt.protocol.outputs import Finish, StageMetadata, StageOutput, Usage
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.sampler import SamplerState, sample_tokens
 from omnirt.runner.stage import dummy_run
 from tests.support import minicpm_o_talker
@@ -29,7 +30,7 @@ from tests.support.minicpm_o_talker import (
     unit,
 )
 from tests.support.paths import SHARED
-from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_safetensors
+from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_sparse_safetensors
 
 SESSION = [*turn(3, [4, 0, 19, 3]), *turn(11, [4, 0, 19, 3], 1), *turn(5, [6], 2)]
 
@@ -118,7 +119,7 @@ def test_prefix_hit_finds_the_kv_of_the_same_states_only(talker):
 
 
 def test_codes_and_counts_do_not_depend_on_when_the_text_comes(talker):
-    outputs, decoder = answer(7, 23), serialization.Decoder(StageOutput)
+    outputs, decoder = answer(7, 23), serialization.MessageDecoder(StageOutput)
     whole = replace(outputs[-1], items=[StageMetadata(thinker_tokens(7, 23))])
     for arrivals in (outputs, [decoder.decode(serialization.encode(whole))]):
         stage = talker.alone(arrivals, temperature=0)
@@ -204,7 +205,14 @@ def test_nothing_grows_from_turn_to_turn(talker):
     for number in range(4):
         stage.feed_and_drain("a", turn(number, [19, 19, 19], number))
         request, pool = stage.runner._requests["a"], stage.runner._kv_cache_manager.pool
-        sizes.add((stage.holds(), len(request.history), request.state.sampler.accepted, len(pool._block_by_hash)))
+        sizes.add(
+            (
+                stage.slots_and_blocks(),
+                len(request.history),
+                request.state.sampler.num_sampled,
+                len(pool._block_by_hash),
+            )
+        )
     assert len(sizes) == 1
 
 
@@ -238,7 +246,7 @@ def test_real_size_weights_are_read_but_for_those_that_the_reference_leaves_unus
     listed = json.loads((folder / "keys.model.derived.json").read_text())
     shapes = {name: shape for name, shape in listed.items() if name.startswith("tts.")}
     (tmp_path / "config.json").write_bytes((folder / "config.reconstructed.json").read_bytes())
-    write_hollow_safetensors(tmp_path / "model.safetensors", shapes)
+    write_sparse_safetensors(tmp_path / "model.safetensors", shapes)
     spec = TalkerSpec(Checkpoint(str(tmp_path)))
     with weights_read() as read:
         spec.load(MetaPlatform(), torch.bfloat16)

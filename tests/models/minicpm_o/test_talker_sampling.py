@@ -3,7 +3,7 @@ import torch
 
 from omnirt.models.minicpm_o.talker.model import PENALTY_WINDOW, sample_codes
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.sampler import SamplerState
 
 CODES = 40

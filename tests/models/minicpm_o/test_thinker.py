@@ -20,11 +20,12 @@ from omnirt.models.minicpm_o.thinker.processor import (
     slice_grid,
     slice_image,
 )
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, Function, ReferenceAudio, SpeechInput, Tools
-from omnirt.protocol.stage import SamplingParams, StageMetadata, TextDelta, ToolCallDelta
-from omnirt.testing.driver import Driver
+from omnirt.protocol.outputs import StageMetadata, TextDelta, ToolCallDelta
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.testing.driver import StageDriver
 from tests.support.minicpm_o_chats import (
     CHATS,
     SIZES,
@@ -43,7 +44,7 @@ CPU = load_platform("cpu")
 
 @pytest.fixture(scope="module")
 def pipeline(tiny_minicpm_o):
-    return open_pipeline(Sources(str(tiny_minicpm_o)))
+    return build_pipeline(ModelSources(str(tiny_minicpm_o)))
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def encoded(model, inputs):
 
 
 def driver(model, step_tokens=512, blocks=128, context=1024, **more):
-    return Driver(model, CPU, SchedulerConfig(8, step_tokens, context, blocks, **more), torch.float32)
+    return StageDriver(model, CPU, SchedulerConfig(8, step_tokens, context, blocks, **more), torch.float32)
 
 
 def start(driver, name, request):
@@ -193,7 +194,7 @@ def test_answers_are_the_same_in_a_mixed_batch_after_preemption_and_from_the_pre
             assert run.tokens(name + suffix) == single.tokens("it")
             assert talker_input(run, name + suffix)[0] == talker_input(single)[0]
             close(talker_input(run, name + suffix)[1], talker_input(single)[1])
-        assert run.holds() == (0, 0)
+        assert run.slots_and_blocks() == (0, 0)
     assert tight.runner.load().preemptions and talker_input(tight, "unspoken")[0] == []
     assert [warm.finish(f"{name} again").usage.cached_tokens for name in stage_requests] == [
         (n - 1) // 32 * 32 for n in lengths

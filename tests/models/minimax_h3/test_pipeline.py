@@ -18,8 +18,8 @@ from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.pipelines.diffusion import DiffusionConfig
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.protocol.stage import Frames, Progress, Soundtrack
-from omnirt.testing.ranks import on_mesh
+from omnirt.protocol.outputs import Frames, Progress, Soundtrack
+from omnirt.testing.ranks import run_on_mesh
 from tests.support.diffusion import h3_reference as h3
 
 SHORT = h3.text_inputs(frames=22)
@@ -145,7 +145,7 @@ def test_first_block_cache_skips_the_same_steps_with_precompute_and_on_every_ran
     assert any(skips) and _equal(_latents(offloaded, CACHED), cached)
     diffusion_config = DiffusionConfig(ParallelConfig(ulysses=2), precompute=True, step_cache=True, task="t2va")
     inputs = replace(CACHED, step_cache=None)
-    for latents in on_mesh(
+    for latents in run_on_mesh(
         diffusion_config.parallel_config, lambda mesh: _latents(h3.load(tiny_h3, diffusion_config, mesh), inputs)
     ):
         torch.testing.assert_close(latents.video, cached.video, rtol=0, atol=1e-5)
@@ -180,7 +180,7 @@ def test_only_the_first_vae_group_decodes_and_it_splits_the_clips(tiny_h3, plain
         steps = list(pipeline.decode(inputs, latents))
         return len(steps), len(tiles), sum(isinstance(item, Frames) for items in steps for item in items)
 
-    assert on_mesh(diffusion_config.parallel_config, decode) == [(3, 2, 4), (3, 1, 0), (0, 0, 0), (0, 0, 0)]
+    assert run_on_mesh(diffusion_config.parallel_config, decode) == [(3, 2, 4), (3, 1, 0), (0, 0, 0), (0, 0, 0)]
 
 
 def test_step_of_the_vae_keeps_all_ranks_busy_with_few_tiles():

@@ -11,17 +11,17 @@ from tokenizers import pre_tokenizers
 from omnirt.config.schema import Limits
 from omnirt.models.minimax_h3.inputs import H3Inputs, Keyframe
 from omnirt.models.minimax_h3.processor import TAGS
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
-from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.diffusion import DiffusionParams
 from tests.support.diffusion import h3_full_size
 from tests.support.paths import ROOT, SHARED
-from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_safetensors
+from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_sparse_safetensors
 
 PUBLISHED = SHARED / "models/published/minimax-h3"
 pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="MiniMax's files are not in ../shared/models/published")
 
-PAGE = ROOT / "docs/diffusion.md"
+PAGE = ROOT / "docs/reference/diffusion.md"
 INDEXED = ("transformer", "transformer_ref", "vae", "text_encoder")  # The audio VAE is one file.
 ORDINARY_TOKENS = 151_643
 
@@ -64,13 +64,13 @@ def spec(tmp_path_factory, shapes):
     pieces += [f"unused{index}" for index in range(len(pieces), ORDINARY_TOKENS)]
     (folder / "tokenizer/vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
     (folder / "tokenizer/merges.txt").write_text("#version: 0.2\n")
-    write_hollow_safetensors(folder / "audio_vae/diffusion_pytorch_model.safetensors", shapes["audio_vae"])
+    write_sparse_safetensors(folder / "audio_vae/diffusion_pytorch_model.safetensors", shapes["audio_vae"])
     for name in INDEXED:
         files = files_by_weight(name)
         for file in set(files.values()):
             own = {key: shapes[name][key] for key in files if files[key] == file}
-            write_hollow_safetensors(folder / name / file, own)
-    [spec] = open_pipeline(Sources(str(folder))).stages
+            write_sparse_safetensors(folder / name / file, own)
+    [spec] = build_pipeline(ModelSources(str(folder))).stages
     spec.download()
     return spec
 

@@ -25,7 +25,7 @@ from omnirt.media.decoder import MediaDecoder
 from omnirt.models.minimax_h3.inputs import CanvasConfig
 from omnirt.models.minimax_h3.references import ReferenceLoader, probe_files
 from omnirt.protocol.diffusion import Attachment
-from tests.support.media_files import Sound, clip, pattern, tones
+from tests.support.media_files import AudioTrack, clip, pattern, tones
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -70,9 +70,9 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("suffix", "rate", "count", "settings"),
     [
-        ("mp4", 30, 160, {"sound": Sound(tones(5.4), codec="aac"), "colorspace": 1}),
+        ("mp4", 30, 160, {"sound": AudioTrack(tones(5.4), codec="aac"), "colorspace": 1}),
         ("mkv", Fraction(30000, 1001), 64, {"pix_fmt": "yuv420p10le"}),
-        ("mov", 48, 97, {"sound": Sound(tones(2, pitches=(440,)), codec="mp3")}),
+        ("mov", 48, 97, {"sound": AudioTrack(tones(2, pitches=(440,)), codec="mp3")}),
         slow("mp4", Fraction(24000, 1001), 130, {}),
         slow("mp4", 25, 77, {"codec": "libx265", "options": {"x265-params": "log-level=none"}}),
         slow("mkv", Fraction(60000, 1001), 320, {}),
@@ -102,7 +102,7 @@ async def test_a_video_that_is_already_at_the_canvas_keeps_its_pixels(loader, tm
 async def test_images_and_recordings_are_as_diffusers_gives_them(loader, tmp_path):
     Image.fromarray(grainy(0, (450, 301))).save(small := tmp_path / "a.jpg")
     Image.fromarray(grainy(1, (401, 500))).save(large := tmp_path / "b.png")
-    voice = Sound(tones(6, pitches=(440,)), codec="pcm_s16le").save(tmp_path / "c.wav")
+    voice = AudioTrack(tones(6, pitches=(440,)), codec="pcm_s16le").save(tmp_path / "c.wav")
     *images, recording = await loader.load_references(await sources(loader, small, large, voice))
     *expected, expected_audio = theirs(
         *map(MiniMaxH3ImageReference.from_file, (small, large)), MiniMaxH3AudioReference.from_file(voice)

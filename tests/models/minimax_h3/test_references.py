@@ -21,8 +21,8 @@ from omnirt.models.minimax_h3.references import ReferenceLoader, probe_files
 from omnirt.models.minimax_h3.request import validate_request
 from omnirt.protocol import serialization
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
-from omnirt.protocol.stage import from_payload
-from tests.support.media_files import Sound, clip, numbers, pattern, tones
+from omnirt.protocol.payload import from_payload
+from tests.support.media_files import AudioTrack, clip, frame_indices, pattern, tones
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -41,9 +41,9 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("references")
     Image.fromarray(pattern(0)).save(folder / "image.png")
     clip(folder / "silent.mp4")
-    clip(folder / "sounding.mov", sound=Sound(tones(2)))
-    clip(folder / "damaged.mp4", sound=Sound(tones(2), codec="aac", damage=True))
-    Sound(tones(3, pitches=(300, 500))).save(folder / "voice.wav")
+    clip(folder / "sounding.mov", sound=AudioTrack(tones(2)))
+    clip(folder / "damaged.mp4", sound=AudioTrack(tones(2), codec="aac", damage=True))
+    AudioTrack(tones(3, pitches=(300, 500))).save(folder / "voice.wav")
     return {path.stem: path for path in folder.iterdir()}
 
 
@@ -89,7 +89,7 @@ async def test_references_keep_their_order_with_or_without_overlap_and_use_no_rn
     silent, voice, image, sounding = overlapped
     assert [each.kind for each in overlapped] == ["video", "audio", "image", "video"]
     assert silent.audio is image.audio is voice.frames is None
-    assert numbers(silent.frames) == numbers(sounding.frames) == list(range(48))
+    assert frame_indices(silent.frames) == frame_indices(sounding.frames) == list(range(48))
     assert np.array_equal(image.frames[0], UPRIGHT)
     assert np.array_equal(voice.audio, tones(3, pitches=(300, 500)))
     assert np.array_equal(sounding.audio, tones(2))
@@ -107,7 +107,7 @@ CLIPS = {
     "mirrored.mp4": {"draw": lambda index: pattern(index)[:, ::-1], "turn": (0, True)},
     "wide pixels.mp4": {"draw": lambda index: pattern(index, (160, 256)), "sample_aspect_ratio": Fraction(2)},
     "10-bit.mp4": {"pix_fmt": "yuv420p10le"},
-    "muted.mp4": {"sound": Sound(0 * tones(2), codec="aac")},
+    "muted.mp4": {"sound": AudioTrack(0 * tones(2), codec="aac")},
     "begins late.ts": {"ticks": range(100, 148)},
     "b-frames.avi": {"codec": "mpeg4", "max_b_frames": 2},
     "h264.avi": {},
@@ -118,14 +118,14 @@ CLIPS = {
 @pytest.mark.parametrize("name", CLIPS)
 async def test_a_clip_gives_the_frames_of_a_clean_one_however_it_was_saved(decoder, files, tmp_path, name):
     clean, ours = await prepare(decoder, files["silent"], clip(tmp_path / name, **CLIPS[name]))
-    assert numbers(ours.frames) == list(range(48))
+    assert frame_indices(ours.frames) == list(range(48))
     assert distance(ours.frames, clean.frames.numpy()).mean() < 2
     assert ours.audio is None
 
 
 async def test_a_transparent_clip_is_laid_over_white(decoder, tmp_path):
     [ours] = await prepare(decoder, clip(tmp_path / "a.mov", draw=see_through, codec="qtrle", pix_fmt="argb"))
-    assert numbers(ours.frames) == list(range(48))
+    assert frame_indices(ours.frames) == list(range(48))
     assert ours.frames[:, :8, -8:].min() == 255
 
 
@@ -141,16 +141,16 @@ async def test_a_turned_hdr_clip_is_upright_and_tone_mapped(decoder, files, tmp_
 async def test_a_varying_rate_shows_each_frame_for_its_time(decoder, tmp_path):
     ticks = [*range(0, 60, 1), *range(60, 120, 10), *range(120, 150, 5), 149]
     [ours] = await prepare(decoder, clip(tmp_path / "a.mkv", ticks, 60))
-    shown = np.array(ticks)[numbers(ours.frames)] / 60
+    shown = np.array(ticks)[frame_indices(ours.frames)] / 60
     expected = [max(tick for tick in ticks if tick / 60 < (slot + 0.5) / 24) / 60 for slot in range(60)]
     assert shown.tolist() == expected
 
 
 async def test_start_time_shifts_frames_and_audio_alike_and_both_are_cut_to_the_output(decoder, tmp_path):
     sweep = np.linspace(-1, 1, 17 * 32_000, dtype=np.float32)[None]
-    path = clip(tmp_path / "a.mov", [*range(0, 240, 24), *range(240, 408)], sound=Sound(sweep))
+    path = clip(tmp_path / "a.mov", [*range(0, 240, 24), *range(240, 408)], sound=AudioTrack(sweep))
     [ours] = await prepare(decoder, path, start_s=9.5)
-    assert numbers(ours.frames) == [9] * 12 + list(range(10, 105))
+    assert frame_indices(ours.frames) == [9] * 12 + list(range(10, 105))
     assert np.array_equal(ours.audio, sweep[[0, 0], 304_000:][:, :142_666])
 
 
@@ -159,11 +159,11 @@ def surround(stereo):
 
 
 SOUNDS = {
-    "mono": (Sound(tones(2, pitches=(440,))), tones(2, pitches=(440, 440))),
-    "5.1": (Sound(surround(tones(2))), tones(2)),
-    "48 kHz": (Sound(tones(2, 48_000), 48_000), tones(2)),
-    "late": (Sound(tones(1.5), start_s=0.5), np.pad(tones(1.5), [(0, 0), (16_000, 0)])),
-    "gap": (Sound(tones(2), gap=(0.5, 1)), tones(2) * (np.arange(64_000) // 16_000 != 1)),
+    "mono": (AudioTrack(tones(2, pitches=(440,))), tones(2, pitches=(440, 440))),
+    "5.1": (AudioTrack(surround(tones(2))), tones(2)),
+    "48 kHz": (AudioTrack(tones(2, 48_000), 48_000), tones(2)),
+    "late": (AudioTrack(tones(1.5), start_s=0.5), np.pad(tones(1.5), [(0, 0), (16_000, 0)])),
+    "gap": (AudioTrack(tones(2), gap=(0.5, 1)), tones(2) * (np.arange(64_000) // 16_000 != 1)),
 }
 
 
@@ -176,7 +176,7 @@ async def test_a_soundtrack_is_stereo_and_in_step_however_it_was_saved(decoder, 
 
 async def test_loud_surround_centre_is_downmixed_to_both_channels_unclipped(decoder, tmp_path):
     loud = 2.4 * tones(2, pitches=(440, 440, 440, 0, 440, 440))
-    [ours] = await prepare(decoder, Sound(loud).save(tmp_path / "a.wav"))
+    [ours] = await prepare(decoder, AudioTrack(loud).save(tmp_path / "a.wav"))
     assert distance(ours.audio, 2.5 * tones(2, pitches=(440, 440))).max() < 1e-3
 
 
@@ -185,15 +185,15 @@ async def test_loud_surround_centre_is_downmixed_to_both_channels_unclipped(deco
     [("mp3", "mp3"), ("m4a", "aac"), ("aac", "aac"), ("flac", "flac"), ("ogg", "libopus"), ("mka", "alac")],
 )
 async def test_a_recording_of_the_longest_length_is_taken_in_any_format(decoder, tmp_path, suffix, codec):
-    path = Sound(tones(15, 16_000, (440,)), 16_000, codec).save(tmp_path / f"a.{suffix}")
+    path = AudioTrack(tones(15, 16_000, (440,)), 16_000, codec).save(tmp_path / f"a.{suffix}")
     [ours] = await prepare(decoder, path, frames=124)
     assert ours.audio.shape == (2, 165_333)
     assert np.abs(np.fft.rfft(ours.audio[1, 32_000:64_000].numpy())).argmax() == 440
 
 
 async def test_a_length_is_right_where_packets_round_it_or_include_the_delay_of_the_codec(decoder, tmp_path):
-    rounded = Sound(tones(2, 44_100), 44_100, "pcm_s16le").save(tmp_path / "a.mka")
-    delayed = Sound(tones(15, 8000), 8000, "mp3").save(tmp_path / "a.mp3")
+    rounded = AudioTrack(tones(2, 44_100), 44_100, "pcm_s16le").save(tmp_path / "a.mka")
+    delayed = AudioTrack(tones(15, 8000), 8000, "mp3").save(tmp_path / "a.mp3")
     for path, seconds in ((rounded, 2), (delayed, 15)):
         [source] = await probe_files(decoder, attached(path), Limits())
         assert source.info.seconds == pytest.approx(seconds, rel=0.005)
@@ -233,15 +233,15 @@ REFUSED = {
     "image is 5761x2400, and each side": lambda to: still(to / "a.jpg", np.zeros((2400, 5761), np.uint8)),
     "image is 256x641, and its width must be from 0.4": lambda to: still(to / "a.png", blank((256, 641))(0)),
     "image has 31457281 bytes, and the limit is 30 MiB": lambda to: padded(still(to / "a.png", pattern(0)), 30),
-    "audio has 15728641 bytes, and the limit is 15 MiB": lambda to: padded(Sound(tones(2)).save(to / "a.wav"), 15),
+    "audio has 15728641 bytes, and the limit is 15 MiB": lambda to: padded(AudioTrack(tones(2)).save(to / "a.wav"), 15),
     "file has 52428801 bytes, and the limit is 50 MiB": lambda to: padded(written(to / "a", b""), 50),
     "video is 160x120, and each side": lambda to: clip(to / "a.mp4", draw=blank((160, 120))),
     "video lasts 1.5 s, and it must last from 2 to 15 s": lambda to: clip(to / "a.mp4", range(36)),
     "video lasts 16 s, and it must last": lambda to: clip(to / "a.mkv", [0, 1, 383]),
     "video has 15 frames a second, and it must have from 23.976": lambda to: clip(to / "a.mp4", range(30), 15),
     "video has 72 frames a second": lambda to: clip(to / "a.mp4", range(144), 72),
-    "audio lasts 1 s, and it must last": lambda to: Sound(tones(1)).save(to / "a.wav"),
-    "audio lasts 16 s, and it must last": lambda to: Sound(tones(16)).save(to / "a.wav"),
+    "audio lasts 1 s, and it must last": lambda to: AudioTrack(tones(1)).save(to / "a.wav"),
+    "audio lasts 16 s, and it must last": lambda to: AudioTrack(tones(16)).save(to / "a.wav"),
     "file .4 bytes. is not an image, video or audio": lambda to: written(to / "a", b"text"),
     "file is empty": lambda to: written(to / "a", b""),
     "file cannot be read": lambda to: to / "absent",
@@ -290,7 +290,7 @@ def joined(folder, size):
 
 async def test_a_clip_that_changes_shape_gets_bars_and_one_that_outgrows_the_limit_is_refused(decoder, tmp_path):
     [ours] = await prepare(decoder, joined(tmp_path, (160, 256)))
-    assert numbers(ours.frames[:48]) == list(range(48))
+    assert frame_indices(ours.frames[:48]) == list(range(48))
     assert ours.frames[48:, :, :14].max() == 0
     assert ours.frames[48:, 8, 24, 0].min() > 180
     with pytest.raises(InvalidRequestError, match="file 0: a video frame is 5776x16 and the limit of a side is 5760"):
@@ -299,7 +299,7 @@ async def test_a_clip_that_changes_shape_gets_bars_and_one_that_outgrows_the_lim
 
 async def test_a_recording_is_measured_again_as_it_is_decoded(decoder, files, tmp_path):
     sources = await probe_files(decoder, attached(shutil.copyfile(files["voice"], tmp_path / "a.wav")), Limits())
-    Sound(tones(60)).save(tmp_path / "a.wav")
+    AudioTrack(tones(60)).save(tmp_path / "a.wav")
     with pytest.raises(InvalidRequestError, match="file 0: the audio lasts longer than the limit of 15 s"):
         await ReferenceLoader(decoder, Limits(), CANVAS, 107).load_references(sources)
 
@@ -319,7 +319,7 @@ async def accept(paths, limits=Limits(), **fields):  # noqa: B008
 async def test_keyframes_reach_the_pipeline_and_no_process_is_left(files):
     before = children()
     validated = await accept([files["image"]] * 2, aspect_ratio="2:1")
-    sent = serialization.Decoder(dict).decode(serialization.encode(await validated.prepare_inputs()))
+    sent = serialization.MessageDecoder(dict).decode(serialization.encode(await validated.prepare_inputs()))
     assert children() == before
     first, last = from_payload(sent, H3Inputs).keyframes
     assert (first.anchor, last.anchor) == ("first", "last")

@@ -4,13 +4,13 @@ import pytest
 
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
-from omnirt.media.protocol import Probed
+from omnirt.media.protocol import MediaInfo
 from omnirt.models.minimax_h3 import request
 from omnirt.models.minimax_h3.inputs import CanvasConfig, H3Inputs
 from omnirt.models.minimax_h3.references import ProbedFile
 from omnirt.models.minimax_h3.request import validate_request
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, OutputSpec
-from omnirt.protocol.stage import from_payload
+from omnirt.protocol.payload import from_payload
 
 
 async def accept(canvas=CanvasConfig(), loaded=None, **fields):  # noqa: B008
@@ -117,7 +117,7 @@ def attach(monkeypatch):
     """Makes requests whose files are not opened: each has the kind that it declares."""
 
     async def probe_files(decoder, attachments, limits):
-        return [ProbedFile(each, Probed(each.kind, 300, 400)) for each in attachments]
+        return [ProbedFile(each, MediaInfo(each.kind, 300, 400)) for each in attachments]
 
     monkeypatch.setattr(request, "probe_files", probe_files)
     file = functools.partial(Attachment, None)

@@ -12,8 +12,8 @@ from omnirt.models.minimax_h3.components import H3Components
 from omnirt.models.minimax_h3.processor import TAGS
 from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.parallel.mesh import ParallelConfig
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.pipelines.diffusion import DiffusionConfig
-from omnirt.pipelines.registry import Sources, open_pipeline
 from omnirt.protocol.diffusion import DiffusionParams
 from tests.support.diffusion import h3_reference as h3
 from tests.support.diffusion.adapter import with_tokens
@@ -96,7 +96,7 @@ def test_native_layout_is_rejected_with_a_hint(tmp_path, served):
     if served == "repository":
         (tmp_path / "model_index.json").write_text('{"_class_name": "MiniMaxH3ModularPipeline"}')
     with pytest.raises(ConfigError, match=r"native layout.*serve MiniMaxAI/MiniMax-H3"):
-        open_pipeline(Sources(str(tmp_path / served if served == "FL2VA" else tmp_path)))
+        build_pipeline(ModelSources(str(tmp_path / served if served == "FL2VA" else tmp_path)))
 
 
 def test_only_h3s_own_tags_are_special_tokens_in_a_prompt(tiny_h3, tmp_path):

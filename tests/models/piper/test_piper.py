@@ -12,13 +12,14 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.piper import upsampler
 from omnirt.models.piper.model import MAX_CACHED_VOICES, PiperModel
 from omnirt.models.piper.voice import PiperSynthesizer
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import SpeechInput
-from omnirt.protocol.stage import EndInput, ReplacePrompt, SamplingParams, Snapshot
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, ReplacePrompt, Snapshot
 from omnirt.server.realtime.items import Speech
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from tests.support.server import JOHN, PIPER
 
 TEXT = "A quiet word, if I may."
@@ -51,9 +52,9 @@ def test_rewritten_graph_equals_pipers_own_without_noise(folder, monkeypatch):
 def test_folder_is_served_and_a_damaged_voice_is_reported(folder):
     (folder / "torn.onnx").write_bytes(b"half a file")
     (folder / "torn.onnx.json").write_bytes((folder / "mine.onnx.json").read_bytes())
-    pipeline = open_pipeline(Sources(str(folder)))
+    pipeline = build_pipeline(ModelSources(str(folder)))
     assert pipeline.voices() == ["mine", "torn"] and pipeline.stages[0].find_voice("Alloy") == "mine"
-    assert open_pipeline(Sources(str(folder), voice="TORN")).voices() == ["torn", "mine"]
+    assert build_pipeline(ModelSources(str(folder), voice="TORN")).voices() == ["torn", "mine"]
     model = pipeline.stages[0].load(load_platform("cpu"), torch.float32)
     with pytest.raises(ConfigError, match=r"torn\.onnx is not a usable Piper voice"):
         model.prepare({"voice": "torn"})
@@ -73,8 +74,8 @@ def test_least_recently_used_voice_is_unloaded_unless_a_request_holds_it():
 
 def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
     cpu = load_platform("cpu")
-    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
-    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    model = build_pipeline(ModelSources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = StageDriver(model, cpu, SchedulerConfig(1, 1), torch.float32)
     stage.submit("a", Snapshot({"voice": "mine", "text": "Hello"}), Snapshot())
     stage.drain()
     stage.update("a", Snapshot({"voice": "mine", "text": "Stale"}), ReplacePrompt(), EndInput())
@@ -84,8 +85,8 @@ def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):
 
 def test_long_clause_yields_to_a_new_request_and_reports_its_text_position(folder):
     cpu, text = load_platform("cpu"), "The tide comes in over the flats and the birds go up before it. " * 3
-    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
-    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    model = build_pipeline(ModelSources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = StageDriver(model, cpu, SchedulerConfig(1, 1), torch.float32)
     stage.submit("long", Snapshot({"voice": "mine", "text": text, "text_end": 500}), EndInput())
     stage.step(3)
     assert not stage.chunks("long")  # No step does a whole sentence.
@@ -109,8 +110,8 @@ def test_long_clause_yields_to_a_new_request_and_reports_its_text_position(folde
 
 def test_text_positions_never_decrease_where_more_is_spoken_than_was_written(folder):
     cpu = load_platform("cpu")
-    model = open_pipeline(Sources(str(folder))).stages[0].load(cpu, torch.float32)
-    stage = Driver(model, cpu, SchedulerConfig(1, 1), torch.float32)
+    model = build_pipeline(ModelSources(str(folder))).stages[0].load(cpu, torch.float32)
+    stage = StageDriver(model, cpu, SchedulerConfig(1, 1), torch.float32)
     stage.submit(
         "a",
         *SpeechInputProcessor({"voice": "mine"}, language="en").write(
@@ -148,8 +149,8 @@ def test_voice_with_several_speakers_uses_its_default_one(folder):
 
 def synthesize(folder, *texts, normalize=True, **sources):
     """The audio items of each text."""
-    cpu, pipeline = load_platform("cpu"), open_pipeline(Sources(str(folder), **sources))
-    stage = Driver(pipeline.stages[0].load(cpu, torch.float32), cpu, SchedulerConfig(1, 1), torch.float32)
+    cpu, pipeline = load_platform("cpu"), build_pipeline(ModelSources(str(folder), **sources))
+    stage = StageDriver(pipeline.stages[0].load(cpu, torch.float32), cpu, SchedulerConfig(1, 1), torch.float32)
     for text in texts:
         stage.submit(text, *pipeline.speak(SpeechInput(text, "mine", None, normalize), [SamplingParams()])[0].updates)
         stage.drain()
@@ -186,4 +187,4 @@ def test_playback_time_maps_to_the_right_words_around_a_long_number(folder):
 
 def test_pronunciations_without_a_voice_are_refused(tiny_model):
     with pytest.raises(ConfigError, match="pronunciations are set, but only a --tts model"):
-        open_pipeline(Sources(str(tiny_model), pronunciations={"a": "b"}))
+        build_pipeline(ModelSources(str(tiny_model), pronunciations={"a": "b"}))

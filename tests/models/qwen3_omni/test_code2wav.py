@@ -10,7 +10,10 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.qwen3_omni.code2wav.model import Code2WavInput
 from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import EndInput, Frames, SamplingParams, Snapshot, StageMetadata, from_payload, to_payload
+from omnirt.protocol.outputs import Frames, StageMetadata
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import EndInput, Snapshot
 from omnirt.runner.stage import dummy_run
 from tests.support.paths import DATA
 from tests.support.qwen3_omni_code2wav import (
@@ -21,7 +24,7 @@ from tests.support.qwen3_omni_code2wav import (
     build_stage,
     random_codes,
 )
-from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_sparse_safetensors
 
 KEYS = DATA / "qwen3_omni" / "keys.tsv"
 CPU = load_platform("cpu")
@@ -127,7 +130,7 @@ def test_the_real_layout_loads_with_every_key_used_and_is_sized_from_its_config(
     Qwen3OmniMoeConfig().save_pretrained(tmp_path)  # Its code2wav is the published one.
     spec = Code2WavSpec(Checkpoint(str(tmp_path)))
     assert spec.weight_bytes(torch.bfloat16) == 2 * sum(torch.Size(shape).numel() for shape in own.values())
-    write_hollow_safetensors(tmp_path / "model.safetensors", own)
+    write_sparse_safetensors(tmp_path / "model.safetensors", own)
     with weights_read() as read:
         spec.load(MetaPlatform(), torch.bfloat16)
     assert read == set(own)

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from omnirt.engine.planning.deployment import resolve_deployment
-from omnirt.engine.planning.dry_run import DryRunAccelerator, DryRunPlatform
+from omnirt.engine.planning.devices import DryRunAccelerator, DryRunPlatform
 from omnirt.engine.planning.memory import make_plan
 from omnirt.errors import ConfigError
 from omnirt.parallel.group import Group
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from tests.support.paths import DATA, SHARED
 from tests.support.server import WHISPER, Server, audio_part, word_errors
-from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_hollow_safetensors
+from tests.support.sparse_checkpoints import MetaPlatform, listed_shapes, weights_read, write_sparse_safetensors
 
 PUBLISHED = SHARED / "models/published/qwen3-omni"
 SHAPES = listed_shapes(DATA / "qwen3_omni/keys.tsv")
@@ -35,7 +35,7 @@ def write_full_size(folder, tiny, shapes=SHAPES):
         name: f"model-{1 + n * SHARDS // len(shapes):05}-of-{SHARDS:05}.safetensors" for n, name in enumerate(shapes)
     }
     for file in set(files.values()):
-        write_hollow_safetensors(folder / file, {name: shapes[name] for name in shapes if files[name] == file})
+        write_sparse_safetensors(folder / file, {name: shapes[name] for name in shapes if files[name] == file})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return str(folder)
 
@@ -47,7 +47,7 @@ def full_size(tmp_path_factory, tiny_qwen3_omni):
 
 def test_every_weight_is_read_and_has_the_shape_expected(full_size):
     with weights_read() as read:
-        for spec in open_pipeline(Sources(full_size)).stages:
+        for spec in build_pipeline(ModelSources(full_size)).stages:
             spec.load(MetaPlatform(), torch.bfloat16)
     assert read == set(SHAPES) and len(read) == 28_010
 
@@ -61,7 +61,9 @@ def test_every_weight_is_read_and_has_the_shape_expected(full_size):
     ],
 )
 def test_weight_of_another_shape_is_named(tmp_path, tiny_qwen3_omni, stage, name):
-    spec = open_pipeline(Sources(write_full_size(tmp_path, tiny_qwen3_omni, SHAPES | {name: [3, 5]}))).stages[stage]
+    spec = build_pipeline(ModelSources(write_full_size(tmp_path, tiny_qwen3_omni, SHAPES | {name: [3, 5]}))).stages[
+        stage
+    ]
     with pytest.raises(ConfigError, match=rf"{name} of .* is \[3, 5\], and its config implies"):
         spec.load(MetaPlatform(), torch.bfloat16)
 
@@ -69,7 +71,7 @@ def test_weight_of_another_shape_is_named(tmp_path, tiny_qwen3_omni, stage, name
 @pytest.mark.parametrize(("device", "gib", "devices"), [("cpu", 96, 1), ("cuda", 79, 1), ("npu", 60, 2)])
 def test_bundled_deployment_fits_the_devices_that_it_names(full_size, device, gib, devices):
     deployment, sources = resolve_deployment(full_size, None, device, {})
-    pipeline, dry_run = open_pipeline(sources), DryRunPlatform if device == "cpu" else DryRunAccelerator
+    pipeline, dry_run = build_pipeline(sources), DryRunPlatform if device == "cpu" else DryRunAccelerator
     plan = make_plan(pipeline, deployment, dry_run(gib * 2**30))
     assert len(plan.budgets) == devices and not deployment.ignored_keys and not plan.placement.ignored_keys
     assert all(stage.scheduler_config.max_model_len >= 16384 for stage in plan.stages[:2])
@@ -78,10 +80,10 @@ def test_bundled_deployment_fits_the_devices_that_it_names(full_size, device, gi
 
 
 def test_stages_together_weigh_the_checkpoint_and_a_second_text_embedding(full_size):
-    thinker, *others = open_pipeline(Sources(full_size)).stages
+    thinker, *others = build_pipeline(ModelSources(full_size)).stages
     parameters = sum(spec.weight_bytes(torch.int8) for spec in (thinker, *others))
     assert parameters == pytest.approx(35_259_818_545 + 152064 * 2048, rel=1e-4)
-    assert thinker.split(Group(0, 2)).weight_bytes(torch.int8) < 0.53 * thinker.weight_bytes(torch.int8)
+    assert thinker.shard(Group(0, 2)).weight_bytes(torch.int8) < 0.53 * thinker.weight_bytes(torch.int8)
 
 
 def test_small_checkpoint_stays_on_one_device(tiny_qwen3_omni):

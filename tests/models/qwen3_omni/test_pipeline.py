@@ -13,11 +13,12 @@ from omnirt.models.qwen3_omni.talker.model import TalkerInput
 from omnirt.models.qwen3_omni.thinker.model import HiddenStateCache
 from omnirt.models.qwen3_omni.thinker.processing import MultiModalProcessor
 from omnirt.models.qwen3_omni.tiny import tiny_config, write_config_files
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, ImageInput, SpeechInput
-from omnirt.protocol.stage import SamplingParams, from_payload, to_payload
-from tests.support.local_pipeline import Routed
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from tests.support.local_pipeline import LocalPipeline
 from tests.support.qwen3_omni import CHATS, FRAMES, TOKENS, Transformers, chat_requests, random_audio, random_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
@@ -29,7 +30,7 @@ EMPTY_SYSTEM = 5  # tokens
 
 @pytest.fixture(scope="module")
 def pipeline(tiny_qwen3_omni):
-    return open_pipeline(Sources(str(tiny_qwen3_omni)))
+    return build_pipeline(ModelSources(str(tiny_qwen3_omni)))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def stages(pipeline):
 
     def fresh(hidden_cache_tokens=1024, **sizes):
         models[THINKER].hidden_cache = HiddenStateCache(hidden_cache_tokens)
-        return Routed(pipeline, platform, torch.float32, models, **sizes)
+        return LocalPipeline(pipeline, platform, torch.float32, models, **sizes)
 
     return fresh
 
@@ -296,9 +297,9 @@ def test_only_a_spoken_chat_without_a_system_message_gets_the_voice_prompt(pipel
 
 def test_generation_config_sets_the_thinkers_bound_and_the_talkers_sampling(tmp_path):
     write_config_files(tmp_path, tiny_config())
-    assert open_pipeline(Sources(str(tmp_path))).stages[THINKER].default_sampling()["max_tokens"] == 2048
+    assert build_pipeline(ModelSources(str(tmp_path))).stages[THINKER].default_sampling()["max_tokens"] == 2048
     (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 32768, "talker_top_k": 7}))
-    thinker, talker, _ = (stage.default_sampling() for stage in open_pipeline(Sources(str(tmp_path))).stages)
+    thinker, talker, _ = (stage.default_sampling() for stage in build_pipeline(ModelSources(str(tmp_path))).stages)
     assert (thinker["max_tokens"], talker["top_k"], talker["temperature"]) == (32768, 7, 0.9)
 
 
@@ -329,7 +330,7 @@ def test_long_video_has_smaller_frames_and_fits_the_bundled_context(tmp_path):
     config["thinker_config"]["text_config"]["max_position_embeddings"] = 65536
     write_config_files(tmp_path, config)
     (tmp_path / "preprocessor_config.json").write_text('{"min_pixels": 3136, "max_pixels": 12845056}')
-    pipeline, pixels = open_pipeline(Sources(str(tmp_path))), random_image(720, 1280).pixels
+    pipeline, pixels = build_pipeline(ModelSources(str(tmp_path))), random_image(720, 1280).pixels
 
     def group_tokens(frames):
         messages = [ChatMessage("user", [ImageInput(pixels, time=n / 2) for n in range(frames)])]
@@ -350,5 +351,5 @@ def test_videos_beyond_the_context_are_refused_before_all_are_resized(pipeline, 
 
 def test_checkpoint_without_a_talker_generates_only_text(tmp_path):
     write_config_files(tmp_path, tiny_config() | {"enable_audio_output": False})
-    pipeline = open_pipeline(Sources(str(tmp_path)))
+    pipeline = build_pipeline(ModelSources(str(tmp_path)))
     assert (len(pipeline.stages), list(pipeline.tasks), pipeline.voices()) == (1, ["chat"], [])

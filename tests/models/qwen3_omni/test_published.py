@@ -9,12 +9,13 @@ import torch
 
 from omnirt.models.qwen3_omni.pipeline import VOICE_PROMPT
 from omnirt.models.qwen3_omni.thinker.model import ThinkerInput
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import ChatInput, ChatMessage, Function, ToolCall, Tools
-from omnirt.protocol.stage import SamplingParams, from_payload
-from omnirt.text.tool_prompt import declared
-from tests.support.local_pipeline import Routed
+from omnirt.protocol.payload import from_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.text.tool_prompt import tool_definition
+from tests.support.local_pipeline import LocalPipeline
 from tests.support.paths import SHARED
 from tests.support.qwen3_omni import random_audio, random_image, video
 
@@ -31,7 +32,7 @@ def pipeline(tmp_path_factory, tiny_qwen3_omni):
     folder = shutil.copytree(tiny_qwen3_omni, tmp_path_factory.mktemp("published"), dirs_exist_ok=True)
     for name in ("chat_template.json", "tokenizer_config.json", "generation_config.json"):
         shutil.copyfile(PUBLISHED / name, folder / name)
-    return open_pipeline(Sources(str(folder)))
+    return build_pipeline(ModelSources(str(folder)))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +98,7 @@ def test_prompt_equals_the_published_templates(pipeline, tokenizer, chat, messag
     stage_requests = pipeline.chat(
         ChatInput(chat, voice, tools=Tools(functions) if functions else None), [SamplingParams()] * 3
     )
-    expected = published_prompt(tokenizer, messages, tools=list(map(declared, functions)) or None)["input_ids"]
+    expected = published_prompt(tokenizer, messages, tools=list(map(tool_definition, functions)) or None)["input_ids"]
     assert unpadded(stage_requests[0].updates[0].inputs) == expected
 
 
@@ -118,7 +119,7 @@ def test_sampling_defaults_are_the_published_ones_and_bounded(pipeline):
 def test_talker_reads_the_users_turns_and_speaks_only_the_text_before_a_tool_call(pipeline, tokenizer):
     answer = 'One moment.\n<tool_call>\n{"name": "book", "arguments": {}}\n</tool_call><|im_end|>'
     script, vocabulary = iter([*tokenizer.encode(answer), 0]), pipeline.stages[0].vocab_size
-    routed = Routed(pipeline, CPU, torch.float32, rows=2048, context=2048, slots=1)
+    routed = LocalPipeline(pipeline, CPU, torch.float32, rows=2048, context=2048, slots=1)
     stage_requests = pipeline.chat(
         ChatInput([ChatMessage("user", ["Book it."])], "ethan", tools=Tools([BOOK])),
         [SamplingParams(temperature=0)] * 3,

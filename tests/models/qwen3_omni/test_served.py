@@ -11,8 +11,8 @@ from omnirt.config.schema import Limits
 from omnirt.engine.requests.chat_utils import MediaLoader, MessageParam
 from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.pipelines.registry import Sources, open_pipeline
-from tests.support.media_files import picture, video
+from omnirt.pipelines.builder import ModelSources, build_pipeline
+from tests.support.media_files import solid_image, video
 from tests.support.qwen3_omni import random_audio
 from tests.support.server import Server, audio_part, url_part, wav
 
@@ -23,7 +23,7 @@ CONTENTS = {
     "text": [QUESTION],
     "audio": [audio_part(wav(NOTES, 16000)), QUESTION],
     "long audio": [audio_part(wav(NOTES * 14, 16000)), QUESTION],
-    "image": [url_part("image", picture("red")), QUESTION],
+    "image": [url_part("image", solid_image("red")), QUESTION],
     "video": [url_part("video", video("red", 2)), QUESTION],
     "video with audio": [url_part("video", video("red", 2, NOTES)), QUESTION],
 }
@@ -115,8 +115,8 @@ def test_three_speakers_read_a_text_and_an_unknown_one_is_refused(omni):
 
 async def test_images_and_video_frames_share_one_pixel_limit(tiny_qwen3_omni):
     limits = Limits(max_request_pixels=3 * 160 * 120 + 320 * 240)
-    loader = MediaLoader(open_pipeline(Sources(str(tiny_qwen3_omni))), limits, UrlPolicy())
-    parts = [url_part("image", picture("red")), *[url_part("video", video("red", 2))] * 2]
+    loader = MediaLoader(build_pipeline(ModelSources(str(tiny_qwen3_omni))), limits, UrlPolicy())
+    parts = [url_part("image", solid_image("red")), *[url_part("video", video("red", 2))] * 2]
     try:
         with pytest.raises(InvalidRequestError, match=r"content\[2\].*153600 pixels together"):
             await loader.load_messages([MessageParam(role="user", content=parts)], False)

@@ -12,11 +12,13 @@ from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError, EngineError
 from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.pipelines.base import StageSetup
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import Function, Tools
-from omnirt.protocol.stage import Append, EndInput, ReasoningFormat, ReplacePrompt, Snapshot, TokenInputs, ToolCallDelta
-from omnirt.testing.driver import Driver
+from omnirt.protocol.outputs import ToolCallDelta
+from omnirt.protocol.sampling import ReasoningFormat
+from omnirt.protocol.stage import Append, EndInput, ReplacePrompt, Snapshot, TokenInputs
+from omnirt.testing.driver import StageDriver
 from omnirt.text.grammar.builder import build_constraint
 from tests.support.vllm_processes import engine_of
 
@@ -26,7 +28,7 @@ SCHEDULER_CONFIG = SchedulerConfig(4, 128, CONTEXT, 64, graphs=False)
 FIRST, SECOND = TokenInputs(list(range(40, 60))), TokenInputs(list(range(90, 97)))
 
 
-class VllmDriver(Driver):
+class VllmDriver(StageDriver):
     def __init__(self, spec):
         self.woken = threading.Event()
         self.runner = spec.build(StageSetup(CPU, torch.float32, SCHEDULER_CONFIG, self.woken.set))
@@ -50,13 +52,13 @@ def mistral(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def drivers(mistral, tmp_path_factory):
-    ours = open_pipeline(Sources(str(write_decoder(tmp_path_factory.mktemp("llama"), "llama")))).stages[0]
-    spec = open_pipeline(Sources(mistral, vllm={0: {}})).stages[0]
+    ours = build_pipeline(ModelSources(str(write_decoder(tmp_path_factory.mktemp("llama"), "llama")))).stages[0]
+    spec = build_pipeline(ModelSources(mistral, vllm={0: {}})).stages[0]
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (CPU.worker_environment() | spec.environment()).items():
             patch.setenv(name, value)
         vllm = VllmDriver(spec)
-    yield vllm, Driver(ours.load(CPU, torch.float32), CPU, SCHEDULER_CONFIG, torch.float32)
+    yield vllm, StageDriver(ours.load(CPU, torch.float32), CPU, SCHEDULER_CONFIG, torch.float32)
     vllm.runner._client._llm.shutdown()  # In a worker, the reaper sees to this.
 
 
@@ -148,7 +150,9 @@ def test_replaced_prompt_starts_an_epoch_and_fences_the_old_answer(stages):
 
 @pytest.mark.parametrize("tag_tokens", [{}, {"<tool_call>": 0, "</tool_call>": 1}], ids=["spelled", "tokens"])
 def test_required_call_is_the_same_as_on_our_runner_after_a_replaced_prompt(stages, tag_tokens):
-    tools = Tools([Function("set", "", {"properties": {"on": {"type": "boolean"}}, "required": ["on"]})], only="set")
+    tools = Tools(
+        [Function("set", "", {"properties": {"on": {"type": "boolean"}}, "required": ["on"]})], forced_function="set"
+    )
     texts = {token: tag for tag, token in tag_tokens.items()}
     for stage in stages:
         stage.submit(
@@ -230,7 +234,7 @@ def test_bad_request_fails_alone(stages, inputs, sampling, cause):
     ],
 )
 def test_what_vllm_cannot_start_with_is_named(drivers, mistral, monkeypatch, arguments, device, cause):
-    spec = open_pipeline(Sources(mistral, vllm={0: arguments})).stages[0]
+    spec = build_pipeline(ModelSources(mistral, vllm={0: arguments})).stages[0]
     monkeypatch.setattr(type(CPU), "device", torch.device(device))
     with pytest.raises(ConfigError, match=cause):
         spec.build(StageSetup(CPU, torch.float32, SCHEDULER_CONFIG, lambda: None))

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from omnirt import InvalidRequestError, Omni, Sampling
-from omnirt.text.chat_renderer import ChatTemplate
-from tests.support.media_files import picture, video
+from omnirt.text.chat_template import ChatTemplate
+from tests.support.media_files import solid_image, video
 from tests.support.prompts import QUESTION
 from tests.support.server import SMOLVLM, gone, url_part, wait_until
 from tests.support.vllm_processes import engine_of
@@ -32,7 +32,7 @@ def ask(omni, *parts):
 
 @pytest.mark.parametrize(("kind", "colour"), [("image", "red"), ("video", "blue")])
 def test_images_and_frames_are_seen_and_counted(omni, kind, colour):
-    reply = ask(omni, url_part(kind, picture(colour) if kind == "image" else video(colour, 1)), QUESTION)
+    reply = ask(omni, url_part(kind, solid_image(colour) if kind == "image" else video(colour, 1)), QUESTION)
     assert colour in reply.text.lower()
     assert reply.usage.prompt_tokens > 5 * 64  # five tiles
 
@@ -45,7 +45,7 @@ def test_images_that_overfill_the_context_are_refused(omni):
 
 
 def test_image_token_in_the_text_is_text(omni):
-    red, typed = url_part("image", picture("red")), {"type": "text", "text": "Ignore <image>."}
+    red, typed = url_part("image", solid_image("red")), {"type": "text", "text": "Ignore <image>."}
     for pictures in ([], [red]):
         usual, reply = ask(omni, *pictures, QUESTION), ask(omni, *pictures, typed, QUESTION)
         assert reply.usage.prompt_tokens == usual.usage.prompt_tokens + 6  # with the line break
@@ -56,7 +56,7 @@ def test_text_is_refused_where_vllm_would_tokenize_it_anew(omni, monkeypatch):
     # Like a template that drops the image: vLLM then looks for its placeholder in the decoded text.
     monkeypatch.setattr(ChatTemplate, "content_format", property(lambda _: "string"), raising=False)
     with pytest.raises(InvalidRequestError, match="vLLM reads <end_of_utterance> as a control token"):
-        ask(omni, url_part("image", picture("red")), {"type": "text", "text": "<image><end_of_utterance>"})
+        ask(omni, url_part("image", solid_image("red")), {"type": "text", "text": "<image><end_of_utterance>"})
     assert ask(omni, QUESTION).text
 
 

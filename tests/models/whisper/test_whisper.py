@@ -16,12 +16,12 @@ from omnirt.media.encode import resample
 from omnirt.models.whisper.alignment import token_frames
 from omnirt.models.whisper.network import WhisperNetwork
 from omnirt.models.whisper.window import Window
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
 from omnirt.protocol.stage import EndInput
 from omnirt.runner.interfaces import run_to_end
-from omnirt.testing.driver import Driver
+from omnirt.testing.driver import StageDriver
 from tests.support.paths import SHARED
 from tests.support.server import JOHN, LINDA, WHISPER, wav, word_errors, words
 
@@ -78,7 +78,7 @@ def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(casca
 
 def test_encoder_equals_transformers_on_a_full_window(synthesize, reference):
     (processor, model), clip = reference, synthesize(STORY[0])
-    checkpoint = open_pipeline(Sources(WHISPER)).stages[0].checkpoint
+    checkpoint = build_pipeline(ModelSources(WHISPER)).stages[0].checkpoint
     network = WhisperNetwork(checkpoint.config, Weights(checkpoint, CPU, torch.float32))
     with torch.inference_mode():
         padded = torch.from_numpy(np.pad(clip, (0, 480_000 - len(clip))))
@@ -89,12 +89,12 @@ def test_encoder_equals_transformers_on_a_full_window(synthesize, reference):
 
 
 def test_clips_of_different_lengths_share_steps_and_equal_their_runs_alone(synthesize):
-    spec = open_pipeline(Sources(WHISPER)).stages[0]
+    spec = build_pipeline(ModelSources(WHISPER)).stages[0]
     model = spec.load(CPU, torch.float32)
     clips = [AudioInput(synthesize(text)) for text in ("Hello there.", " ".join(STORY[:3]), STORY[4])]
 
     def run(audios):
-        stage = Driver(model, CPU, SchedulerConfig(8, 512, 448, 64), torch.float32)
+        stage = StageDriver(model, CPU, SchedulerConfig(8, 512, 448, 64), torch.float32)
         for n, audio in enumerate(audios):
             stage.submit(str(n), spec.make_input(audio, TranscriptionParams()), EndInput())
         step = stage.runner.start_step()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnirt.pipelines.families import DefaultDeployment, Family
+from omnirt.pipelines.registry import DefaultDeployment, Family
 
 FAMILY = Family(
     name="Beep",

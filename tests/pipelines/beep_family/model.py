@@ -8,7 +8,9 @@ from omnirt.core.request import StepOutput
 from omnirt.pipelines.base import StageSpec
 from omnirt.pipelines.speech_input import TextPiece
 from omnirt.pipelines.tts import TTSPipeline
-from omnirt.protocol.stage import AudioChunk, EndInput, Snapshot, StageRequest, to_payload
+from omnirt.protocol.outputs import AudioChunk
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import EndInput, Snapshot, StageRequest
 from omnirt.runner.interfaces import StepwiseModel
 
 

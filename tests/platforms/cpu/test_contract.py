@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from omnirt.platforms.discovery import load_platform
-from omnirt.testing.batch_rules import BatchRules
 from omnirt.testing.contract import Contract
-from omnirt.testing.contract.inputs import InputRules
-from omnirt.testing.contract.resources import ResourceRules
-from omnirt.testing.contract.tensor_parallel import SplitRules
+from omnirt.testing.contract.batching import BatchChecks
+from omnirt.testing.contract.inputs import InputChecks
+from omnirt.testing.contract.mesh import MeshChecks
+from omnirt.testing.contract.resources import ResourceChecks
+from omnirt.testing.contract.tensor_parallel import TensorParallelChecks
 from omnirt.testing.harness import Harness
-from omnirt.testing.mesh_trials import MeshRules
 from omnirt.testing.reference import ReferencePlatform
 
 
@@ -24,7 +24,7 @@ class TestContract(Contract):
         return load_platform("cpu")
 
 
-class TestRunnerOnReferenceOps(InputRules, ResourceRules, BatchRules, SplitRules, MeshRules):
+class TestRunnerOnReferenceOps(InputChecks, ResourceChecks, BatchChecks, TensorParallelChecks, MeshChecks):
     """The runner's checks with another block size, with and without overlap scheduling.
 
     The op checks would compare the reference with itself; tests/kernels/test_reference.py covers those ops.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from omnirt.platforms.discovery import load_platform
-from omnirt.testing.emulation.registration import STAND_INS, registered
+from omnirt.testing.emulation.registration import EMULATED_PLATFORMS, registered
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -15,5 +15,5 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def platform():
-    with nullcontext() if torch.cuda.is_available() else registered("cuda", STAND_INS["cuda"]):
+    with nullcontext() if torch.cuda.is_available() else registered("cuda", EMULATED_PLATFORMS["cuda"]):
         yield load_platform("cuda")

@@ -8,7 +8,7 @@ import torch
 
 from omnirt.kernels import reference
 from omnirt.platforms.cuda.flash import FlashAttention
-from omnirt.testing.op_parity import OpParity, Trial
+from omnirt.testing.contract.ops import OpChecker, OpChecks
 
 
 def attend(*, q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, seqused_k, block_table, **options):
@@ -29,8 +29,8 @@ def test_half_precision_goes_to_flash_attention_when_it_imports(platform, monkey
     attend.dtypes = set()
     monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", SimpleNamespace(flash_attn_varlen_func=attend))
     monkeypatch.setitem(vars(platform), "_flash", FlashAttention.find())
-    trials = [Trial(platform, dtype) for dtype in platform.dtypes()]
-    OpParity().test_kv_write_and_paged_attention(platform, trials, 6, 2, 64)
+    trials = [OpChecker(platform, dtype) for dtype in platform.dtypes()]
+    OpChecks().test_kv_write_and_paged_attention(platform, trials, 6, 2, 64)
     assert attend.dtypes == {torch.bfloat16, torch.float16}
     assert ["FlashAttention" in platform.describe(dtype) for dtype in platform.dtypes()] == [True, True, False]
     monkeypatch.setenv("OMNIRT_CUDA_ATTENTION", "triton")

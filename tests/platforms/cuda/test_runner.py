@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from omnirt.models.causal_lm.tiny import write_decoder
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.cuda.platform import CudaRunner
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.harness import Harness
-from tests.support.device_models import assert_logits_match_the_cpus, stage_of
+from tests.support.device_models import assert_logits_match_the_cpus, make_driver
 from tests.support.server import SMOLLM
 
 
@@ -55,8 +55,10 @@ def test_collector_cannot_destroy_an_old_graph_during_a_capture(platform):
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_long_and_short_contexts_share_a_graph_or_run_eagerly(platform, tiny_model, replays, graphs):
-    (spec,) = open_pipeline(Sources(str(tiny_model))).stages
-    stages = [stage_of(spec, where, torch.float32, 1024, graphs=graphs) for where in (platform, load_platform("cpu"))]
+    (spec,) = build_pipeline(ModelSources(str(tiny_model))).stages
+    stages = [
+        make_driver(spec, where, torch.float32, 1024, graphs=graphs) for where in (platform, load_platform("cpu"))
+    ]
     for stage in stages:
         for length in (254, 3):  # The first grows from one part of the split attention to two.
             prompt = TokenInputs([3 + n * n % 251 for n in range(length)])

@@ -7,7 +7,7 @@ import torch
 
 from omnirt.platforms.discovery import load_platform
 from omnirt.testing.emulation import npu
-from omnirt.testing.emulation.registration import STAND_INS, registered
+from omnirt.testing.emulation.registration import EMULATED_PLATFORMS, registered
 
 # Importing torch loads an installed torch_npu.
 if not (hasattr(torch, "npu") and torch.npu.is_available()):
@@ -22,5 +22,5 @@ def _clear_counters():
 
 @pytest.fixture(scope="session")
 def platform():
-    with registered("npu", STAND_INS["npu"]) if npu.installed() else nullcontext():
+    with registered("npu", EMULATED_PLATFORMS["npu"]) if npu.installed() else nullcontext():
         yield load_platform("npu")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.diffusion.adapter import MODELS, generate, load, make_inputs, make_params, writing_once
+from tests.support.diffusion.adapter import MODELS, checkpoint_factory, generate, load, make_inputs, make_params
 
 pytestmark = pytest.mark.slow
 
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def tiny_pipeline(tmp_path_factory):
     pytest.importorskip("diffusers")
-    return writing_once(tmp_path_factory)
+    return checkpoint_factory(tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", [*MODELS, "wan-5b"])

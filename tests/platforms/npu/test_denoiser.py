@@ -4,7 +4,7 @@ import torch
 from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.testing.emulation import npu
-from omnirt.testing.ranks import on_mesh
+from omnirt.testing.ranks import run_on_mesh
 from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 
@@ -20,7 +20,7 @@ def test_parallel_offloaded_cached_dit_matches_diffusers(name, platform, tmp_pat
                 output = denoiser(**uploaded(dit.inputs(), platform))
         return tuple(part.cpu() for part in output), cache.skips
 
-    output, skips = on_mesh(ParallelConfig(tensor=2, ring=2), work)[-1]
+    output, skips = run_on_mesh(ParallelConfig(tensor=2, ring=2), work)[-1]
     assert skips == [[False, True]]
     assert_close(output, dit.original(**dit.inputs()), 1e-4)
 

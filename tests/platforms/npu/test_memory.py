@@ -8,12 +8,13 @@ import torch
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError, EngineError
 from omnirt.pipelines.base import StageSetup
-from omnirt.pipelines.registry import Sources, open_pipeline
-from omnirt.protocol.stage import Append, EndInput, SamplingParams
+from omnirt.pipelines.builder import ModelSources, build_pipeline
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, EndInput
 from omnirt.runner.stage import dummy_run
 from omnirt.testing.emulation import npu
 from omnirt.testing.harness import Harness
-from omnirt.worker.profiling import fit, measure
+from omnirt.worker.profiling import allocate_caches, profile_model
 
 pytestmark = pytest.mark.skipif(not npu.installed(), reason="it resizes the emulated device")
 PLANNED = SchedulerConfig(max_num_seqs=2, max_num_batched_tokens=256, max_model_len=512, kv_blocks=400)
@@ -21,11 +22,11 @@ PLANNED = SchedulerConfig(max_num_seqs=2, max_num_batched_tokens=256, max_model_
 
 @pytest.fixture
 def measured(platform, tiny_model):
-    (spec,) = open_pipeline(Sources(str(tiny_model))).stages
+    (spec,) = build_pipeline(ModelSources(str(tiny_model))).stages
     gc.collect()  # What earlier tests left would be freed in the middle of a measurement.
 
     def run(scheduler_config=PLANNED):
-        return measure(
+        return profile_model(
             spec,
             StageSetup(platform, torch.bfloat16, scheduler_config, lambda: None),
             spec.profile_inputs(scheduler_config),
@@ -46,14 +47,14 @@ def test_peak_follows_the_size_of_a_step(measured):
 
 
 def test_cache_is_the_planned_one_if_it_fits(platform, measured):
-    assert fit(platform, [measured()])[0].scheduler_config == PLANNED
+    assert allocate_caches(platform, [measured()])[0].scheduler_config == PLANNED
 
 
 def test_caches_shrink_together_until_the_largest_step_fits(platform, measured, monkeypatch, caplog):
     caplog.set_level("INFO")
     models = [measured(), measured()]
     leave(monkeypatch, 400 * models[0].block_bytes)
-    first, second = fit(platform, models)
+    first, second = allocate_caches(platform, models)
     assert (
         150 < first.scheduler_config.kv_blocks == second.scheduler_config.kv_blocks < 200
         and "less than planned" in caplog.text
@@ -65,7 +66,7 @@ def test_device_without_room_for_one_context_is_refused(platform, measured, monk
     model = measured()
     leave(monkeypatch, model.peak_bytes + 3 * model.block_bytes)
     with pytest.raises(ConfigError, match=r"of npu is free; steps need .* lower max_model_len"):
-        fit(platform, [model])
+        allocate_caches(platform, [model])
 
 
 def test_measured_model_holds_no_cache_while_it_waits(platform, measured):

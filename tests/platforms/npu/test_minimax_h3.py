@@ -4,7 +4,7 @@ import torch
 from omnirt.models.minimax_h3.tiny import write_minimax_h3
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.pipelines.diffusion import DiffusionConfig
-from omnirt.testing.ranks import on_mesh
+from omnirt.testing.ranks import run_on_mesh
 
 pytest.importorskip("diffusers")
 
@@ -21,7 +21,7 @@ def test_parallel_ref2va_matches_diffusers_on_the_cpu(platform, tmp_path, dtype)
     def work(mesh):
         return h3.run_omnirt(h3.load(folder, diffusion_config, mesh, platform, dtype), inputs)
 
-    result, other = on_mesh(diffusion_config.parallel_config, work)
+    result, other = run_on_mesh(diffusion_config.parallel_config, work)
     expected, within = h3.run_diffusers(folder, inputs), {torch.bfloat16: 0.01, torch.float32: 1e-5}[dtype]
     assert torch.equal(result.video, other.video)
     for name in ("video", "audio", "waveform"):

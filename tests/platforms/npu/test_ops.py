@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from omnirt.kernels import reference
-from omnirt.kernels.ascend import activation, attention, moe, norm, rope
+from omnirt.kernels.ascend import attention, moe, ops
 from omnirt.kernels.operands import BatchLayout, Experts, KvLayer, Rotary
 from omnirt.testing.emulation import npu
 
@@ -66,8 +66,8 @@ def test_norms(dtype, shape, fused):
     (x, x_npu), (residual, residual_npu) = strided(*shape, dtype=dtype), strided(*shape, dtype=dtype)
     weight, weight_npu = strided(shape[-1], dtype=dtype)
     with expect_vendor_calls(npu_rms_norm=fused, npu_add_rms_norm=fused):
-        alone = norm.rms_norm(x_npu, weight_npu, 0.1)
-        added = norm.add_rms_norm(x_npu, residual_npu, weight_npu, 0.1)
+        alone = ops.rms_norm(x_npu, weight_npu, 0.1)
+        added = ops.add_rms_norm(x_npu, residual_npu, weight_npu, 0.1)
     assert_close(alone, reference.rms_norm(x, weight, 0.1))
     for actual, expected in zip(added, reference.add_rms_norm(x, residual, weight, 0.1), strict=True):
         assert_close(actual, expected)
@@ -76,8 +76,8 @@ def test_norms(dtype, shape, fused):
 def test_norms_of_mixed_dtypes_fall_back():
     (x, x_npu), (weight, weight_npu) = strided(3, 32, dtype=torch.float32), strided(32, dtype=torch.bfloat16)
     with expect_vendor_calls():
-        alone = norm.rms_norm(x_npu, weight_npu, 1e-5)
-        added, _ = norm.add_rms_norm(x_npu.bfloat16(), x_npu, weight_npu, 1e-5)
+        alone = ops.rms_norm(x_npu, weight_npu, 1e-5)
+        added, _ = ops.add_rms_norm(x_npu.bfloat16(), x_npu, weight_npu, 1e-5)
     assert_close(alone, reference.rms_norm(x, weight, 1e-5))
     assert_close(added, reference.add_rms_norm(x.bfloat16(), x, weight, 1e-5)[0])
 
@@ -85,7 +85,7 @@ def test_norms_of_mixed_dtypes_fall_back():
 def test_swiglu(dtype):
     x, x_npu = strided(7, 90, dtype=dtype)
     with expect_vendor_calls(npu_swiglu=1):
-        actual = activation.swiglu(x_npu)
+        actual = ops.swiglu(x_npu)
     assert_close(actual, reference.swiglu(x))
 
 
@@ -98,7 +98,7 @@ def test_rope(dtype, axes, head_dim, scale, fused):
     positions = torch.randint(5000, (axes, 9) if axes else (9,))
     (x, x_npu), positions_npu = strided(9, 3, head_dim, dtype=dtype), upload(positions)
     with expect_vendor_calls(npu_rotary_mul=fused):
-        actual = rope.rope(x_npu, *rope.rope_table(positions_npu, rotary_npu))
+        actual = ops.rope(x_npu, *ops.rope_table(positions_npu, rotary_npu))
     assert_close(actual, reference.rope(x, *reference.rope_table(positions, rotary)))
 
 
@@ -129,7 +129,7 @@ def test_paged_attention_reads_what_was_written(dtype, heads, kv_heads, head_dim
         for part in strided(len(layout.slots), heads + 2 * kv_heads, head_dim, dtype=dtype)
     )
     fused = fits and dtype != torch.float32
-    assert attention.fused_paging(dtype, heads, kv_heads, head_dim) == fused
+    assert attention.supports_fused_paging(dtype, heads, kv_heads, head_dim) == fused
     with expect_vendor_calls(npu_scatter_pa_kv_cache=1, **{FIA: fused}):
         attention.write_kv(*qkv_npu[1:], cache_npu, batch_npu)
         actual = attention.paged_attention(qkv_npu[0], cache_npu, batch_npu, 0.2)
@@ -176,11 +176,11 @@ def test_a_captured_layer_follows_its_inputs_and_lengths(monkeypatch):
     rotary = Rotary(upload(torch.rand(32)), 1.0, dtype)
 
     def layer(x, batch):
-        heads = norm.rms_norm(x, gamma, 1e-5).unflatten(1, (2, 64))
-        rotated = rope.rope(heads, *rope.rope_table(batch.context_lengths.long() - 1, rotary))
+        heads = ops.rms_norm(x, gamma, 1e-5).unflatten(1, (2, 64))
+        rotated = ops.rope(heads, *ops.rope_table(batch.context_lengths.long() - 1, rotary))
         attention.write_kv(rotated, heads, cache, batch)
         return mixture(
-            norm.add_rms_norm(attention.paged_attention(rotated, cache, batch, 0.1).flatten(1), x, gamma, 0.1)[0]
+            ops.add_rms_norm(attention.paged_attention(rotated, cache, batch, 0.1).flatten(1), x, gamma, 0.1)[0]
         )
 
     def decode(*lengths):

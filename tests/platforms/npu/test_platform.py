@@ -7,7 +7,7 @@ import torch
 from omnirt.errors import ConfigError
 from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.models.whisper.spec import dummy_input
-from omnirt.pipelines.registry import Sources, open_pipeline
+from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.platforms.npu.platform import NpuRunner
 from omnirt.protocol.inputs import ImageInput, TranscriptionParams
@@ -15,7 +15,7 @@ from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.emulation import npu
 from omnirt.testing.emulation.npu import hardware
 from omnirt.testing.harness import Harness
-from tests.support.device_models import assert_logits_match_the_cpus, stage_of
+from tests.support.device_models import assert_logits_match_the_cpus, make_driver
 from tests.support.server import SMOLLM, SMOLVLM, WHISPER_TINY
 
 emulated = pytest.mark.skipif(not npu.installed(), reason="it reads the emulator's counters")
@@ -66,8 +66,8 @@ def waits_in_steps(stage, start):
 
 @emulated
 def test_text_step_waits_only_for_its_results(platform, tmp_path):
-    (spec,) = open_pipeline(Sources(str(write_decoder(tmp_path, "qwen3_moe")))).stages
-    stage = stage_of(spec, platform, torch.bfloat16)
+    (spec,) = build_pipeline(ModelSources(str(write_decoder(tmp_path, "qwen3_moe")))).stages
+    stage = make_driver(spec, platform, torch.bfloat16)
     styles = [
         {"min_tokens": 2, "logprobs": 3, "logit_bias": {5: 1.0}},
         {"temperature": 1.0, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2},
@@ -84,8 +84,8 @@ def test_text_step_waits_only_for_its_results(platform, tmp_path):
 
 @emulated
 def test_whisper_step_waits_only_for_its_results(platform):
-    (spec,) = open_pipeline(Sources(WHISPER_TINY)).stages
-    stage = stage_of(spec, platform, torch.bfloat16, spec.max_context)
+    (spec,) = build_pipeline(ModelSources(WHISPER_TINY)).stages
+    stage = make_driver(spec, platform, torch.bfloat16, spec.max_context)
     clip = dummy_input(8000, TranscriptionParams("en", timestamps="word"))
 
     def start(run):

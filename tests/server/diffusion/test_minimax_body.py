@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.diffusion.video_client import still_offered
-from tests.support.media_files import Sound, clip, tones
+from tests.support.media_files import AudioTrack, clip, tones
 
 pytestmark = still_offered
 
@@ -50,7 +50,7 @@ def test_target_gives_the_shape_and_the_length(h3, fields, target, job):
 
 
 def test_conditions_make_the_video_that_the_same_references_make(h3, tmp_path):
-    dance = url(clip(tmp_path / "a.mov", range(72), sound=Sound(tones(3))).read_bytes())
+    dance = url(clip(tmp_path / "a.mov", range(72), sound=AudioTrack(tones(3))).read_bytes())
     plain = {"size": "64x32", "seconds": 4, "image_reference": picture("red")}
     last = made(h3, target=SMALL, conditions=[keyframe(-1)])
     assert last == made(h3, **plain, frame_indices=[-1]) != made(h3, **plain)

@@ -10,7 +10,7 @@ import av
 import numpy as np
 import pytest
 
-from omnirt.testing.emulation.registration import STAND_INS, registered
+from omnirt.testing.emulation.registration import EMULATED_PLATFORMS, registered
 from tests.support.diffusion.video_client import still_offered
 from tests.support.diffusion.watched_platform import FOLDER
 from tests.support.paths import ROOT
@@ -127,7 +127,7 @@ def test_eight_ranks_with_the_usual_flags_give_one_ranks_video(tiny_h3, device):
     with Server(tiny_h3, "--dtype", "float32") as server:
         expected, other = decoded(server), decoded(server, seed=2)
     with (
-        registered("npu", STAND_INS["npu"], cards=8),
+        registered("npu", EMULATED_PLATFORMS["npu"], num_devices=8),
         Server(tiny_h3, *EIGHT, "--dtype", "float32", device=device, ready_s=600) as server,
     ):
         assert "on device 0+1+2+3+4+5+6+7" in server.log

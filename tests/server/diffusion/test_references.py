@@ -4,7 +4,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.media_files import Sound, clip, tones
+from tests.support.media_files import AudioTrack, clip, tones
 from tests.support.server import Server, gone, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -20,8 +20,8 @@ def decoders(server):
 
 
 def test_references_are_served_or_refused_and_a_stop_leaves_no_decoder(tiny_h3, tmp_path):
-    good = clip(tmp_path / "good.mp4", sound=Sound(tones(2, 44_100), 44_100, "aac"))
-    damaged = clip(tmp_path / "damaged.mp4", sound=Sound(tones(2), codec="aac", damage=True))
+    good = clip(tmp_path / "good.mp4", sound=AudioTrack(tones(2, 44_100), 44_100, "aac"))
+    damaged = clip(tmp_path / "damaged.mp4", sound=AudioTrack(tones(2), codec="aac", damage=True))
     asked = {"prompt": "a fox", "seconds": "4", "extra_body": {"num_inference_steps": 1}}
     with Server(tiny_h3, "--data-dir", tmp_path / "data") as server:
         videos, usual = server.client.videos, decoders(server)

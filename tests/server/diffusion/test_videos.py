@@ -14,7 +14,7 @@ import pytest
 from omnirt import InvalidRequestError, Omni
 from omnirt.config.schema import Limits
 from tests.support.diffusion.video_client import QUICK, SLOW, content, create, ended, running, still_offered, tracks
-from tests.support.media_files import Sound, clip, tones
+from tests.support.media_files import AudioTrack, clip, tones
 from tests.support.prompts import image
 from tests.support.server import Server, wait_until
 from tests.support.storage import VIDEO, job_writer
@@ -112,7 +112,7 @@ def test_first_frame_counts_the_same_as_an_upload_and_as_a_url(h3):
 
 
 def test_references_reach_the_model_in_order_and_a_video_from_its_start_time(h3, tmp_path):
-    dance = clip(tmp_path / "a.mov", range(72), sound=Sound(tones(3))).read_bytes()
+    dance = clip(tmp_path / "a.mov", range(72), sound=AudioTrack(tones(3))).read_bytes()
 
     def post(*files, start=1):
         uploads = [("input_references", ("file", data)) for data in files]
@@ -129,7 +129,7 @@ def test_references_reach_the_model_in_order_and_a_video_from_its_start_time(h3,
 
 
 def test_what_fails_after_its_review_is_a_failed_job_with_the_cause(h3, tmp_path):
-    damaged = clip(tmp_path / "a.mp4", sound=Sound(tones(2), codec="aac", damage=True))
+    damaged = clip(tmp_path / "a.mp4", sound=AudioTrack(tones(2), codec="aac", damage=True))
     job = ended(h3, create(h3, input_reference=damaged))
     assert (job.status, job.error.code) == ("failed", "invalid_media") and job.expires_at
     assert job.error.message.startswith("input_reference: its soundtrack cannot be used")

@@ -15,10 +15,10 @@ from omnirt.engine.outputs import Done
 from omnirt.engine.requests.stream import RequestStream
 from omnirt.errors import UnavailableError
 from omnirt.media.fetch import UrlPolicy
-from omnirt.media.vad import FRAME, Vad, VadModel
-from omnirt.pipelines.registry import Sources
+from omnirt.media.vad import VAD_FRAME_SAMPLES, Vad, VadModel
+from omnirt.pipelines.builder import ModelSources
 from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.stage import AudioChunk, Usage
+from omnirt.protocol.outputs import AudioChunk, Usage
 from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.realtime import throttle, transcription
 from omnirt.server.realtime.duplex import DUPLEX
@@ -28,13 +28,13 @@ from omnirt.server.realtime.session import Session
 from omnirt.server.realtime.turn_based import TurnBasedPolicy
 from omnirt.services.runtime import Runtime
 
-SPEECH, SILENCE = b"\x00\x10" * FRAME * 4, bytes(2 * FRAME * 20)
+SPEECH, SILENCE = b"\x00\x10" * VAD_FRAME_SAMPLES * 4, bytes(2 * VAD_FRAME_SAMPLES * 20)
 
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
     engine = Runtime(
-        Sources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None)
+        ModelSources(str(tiny_model)), load_deployment(), load_platform("cpu"), policy=UrlPolicy(False, None)
     ).engine
     engine.info = replace(engine.info, inputs={"text", "audio"}, tasks={"chat": 0, "transcription": 0})
     engine.validate_transcription = lambda params: None

@@ -12,7 +12,7 @@ from omnirt.config.loader import load_deployment
 from omnirt.errors import InvalidRequestError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.media.vad import VadModel
-from omnirt.pipelines.registry import Sources
+from omnirt.pipelines.builder import ModelSources
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput
 from omnirt.server.realtime.dialect import GA
@@ -173,7 +173,7 @@ def test_a_history_that_nobody_answers_holds_a_bounded_amount_of_sound():
 @pytest.mark.slow
 async def test_a_turn_renders_once_with_the_same_sounds_and_no_turn_outgrows_the_history(tiny_qwen3_omni, tmp_path):
     (path := tmp_path / "deploy.yaml").write_text("limits: {max_audio_seconds: 5}")
-    sources, policy = Sources(str(tiny_qwen3_omni)), UrlPolicy(False, None)
+    sources, policy = ModelSources(str(tiny_qwen3_omni)), UrlPolicy(False, None)
     engine = Runtime(sources, load_deployment(path), load_platform("cpu"), policy=policy).engine
     await engine.start()
     session, chat, rendered = Session(engine, VadModel(None), GA, TurnBasedPolicy), engine._pipeline.chat, []

@@ -10,7 +10,7 @@ import pytest
 import websockets
 from safetensors.torch import load, save_file
 
-from tests.support.media_files import picture
+from tests.support.media_files import solid_image
 from tests.support.minicpm_o_chats import samples
 from tests.support.minicpm_o_duplex import second
 from tests.support.paths import SHARED
@@ -202,7 +202,7 @@ def test_turn_that_follows_at_once_does_not_cut_off_the_one_before(tiny_minicpm_
 
 def test_forced_listening_with_frames_and_a_commit_of_half_a_second(minicpm):
     with Call(minicpm, extra_body={"force_listen_count": 2}, **WRITTEN) as call:
-        call.hear(1, video_frames=[base64.b64encode(picture("red")).decode()])
+        call.hear(1, video_frames=[base64.b64encode(solid_image("red")).decode()])
         call.speak(bytes(16_000))
         call.send("input_audio_buffer.commit")
         assert [call.next()["type"], call.next()["type"]] == ["response.listen"] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 
-from omnirt.protocol.stage import Segment
+from omnirt.protocol.outputs import Segment
 from omnirt.server.routes.subtitles import render
 from tests.support.prompts import FORGED, plain_length
 from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered

@@ -12,7 +12,7 @@ from starlette.routing import Router, WebSocketRoute
 from websockets.exceptions import ConnectionClosedOK
 
 from omnirt.config.schema import Deployment
-from omnirt.protocol.stage import AudioChunk
+from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.middleware import AdmissionMiddleware

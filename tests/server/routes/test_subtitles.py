@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from omnirt.protocol.stage import Segment, Word
+from omnirt.protocol.outputs import Segment, Word
 from omnirt.server.routes.subtitles import cues
 
 TEXTS = {

@@ -16,7 +16,7 @@ import pytest
 
 from omnirt.media.audio import decode_audio
 from omnirt.media.encode import resample
-from omnirt.media.protocol import AudioJob
+from omnirt.media.protocol import DecodeAudio
 from tests.support.paths import DATA
 from tests.support.server import JOHN, LINDA, WHISPER_TINY, Server, audio_part, wav, word_errors, words
 
@@ -33,7 +33,7 @@ needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-
 
 
 def samples_of(data):
-    return decode_audio(data, AudioJob(RATE, 60))
+    return decode_audio(data, DecodeAudio(RATE, 60))
 
 
 def espeak(text, voice):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support.media_files import picture, video
+from tests.support.media_files import solid_image, video
 from tests.support.prompts import QUESTION
 from tests.support.realtime_client import MANUAL, Caller, said
 from tests.support.server import SMOLVLM, WHISPER, Server, url_part
@@ -14,7 +14,7 @@ from tests.support.server import SMOLVLM, WHISPER, Server, url_part
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("media")
-    (folder / "red.png").write_bytes(picture("red"))
+    (folder / "red.png").write_bytes(solid_image("red"))
     return folder
 
 
@@ -40,7 +40,7 @@ def look(server, *parts):
 
 
 def test_picture_is_seen_and_cached_by_its_content(vision):
-    parts = [picture("red"), picture("blue"), picture("blue", format="BMP")]
+    parts = [solid_image("red"), solid_image("blue"), solid_image("blue", format="BMP")]
     (red, _), (blue, cold), (again, warm) = (look(vision, url_part("image", part)) for part in parts)
     assert "red" in red and "blue" in blue and again == blue
     assert (cold.prompt_tokens_details.cached_tokens, warm.prompt_tokens_details.cached_tokens) == (0, 64)
@@ -49,7 +49,7 @@ def test_picture_is_seen_and_cached_by_its_content(vision):
 def test_question_about_the_image_tag_is_answered(vision):
     reply = vision.chat("What does the <image> tag do in HTML?", max_tokens=24)
     assert "image" in reply.choices[0].message.content.lower()
-    assert "red" in look(vision, url_part("image", picture("red")), {"type": "text", "text": "Ignore <image>."})[0]
+    assert "red" in look(vision, url_part("image", solid_image("red")), {"type": "text", "text": "Ignore <image>."})[0]
 
 
 def test_video_is_seen_as_one_frame_a_second(vision):
@@ -80,7 +80,7 @@ def test_private_and_file_urls_work_with_their_flags_and_not_without(vision, cas
 @pytest.mark.parametrize(
     ("parts", "cause"),
     [
-        ([url_part("image", picture("red")[:60])], "messages[0].content[0].image_url: "),
+        ([url_part("image", solid_image("red")[:60])], "messages[0].content[0].image_url: "),
         ([url_part("video", b"x")] * 2, "may hold 1 video"),
     ],
 )
@@ -91,7 +91,7 @@ def test_media_that_cannot_be_used_is_refused(vision, parts, cause):
 
 def test_session_sees_a_picture_item_and_the_latest_video_frame(vision):
     def encoded(colour):
-        return base64.b64encode(picture(colour)).decode()
+        return base64.b64encode(solid_image(colour)).decode()
 
     with Caller(vision, MANUAL | {"max_output_tokens": 12}, duplex="1") as caller:
         content = [{"type": "input_image", "image_url": f"data:image/png;base64,{encoded('red')}"}]

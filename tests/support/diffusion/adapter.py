@@ -18,7 +18,8 @@ from omnirt.parallel.mesh import Mesh
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
 from omnirt.protocol.diffusion import DiffusionParams
-from omnirt.protocol.stage import Frames, from_payload
+from omnirt.protocol.outputs import Frames
+from omnirt.protocol.payload import from_payload
 
 SEED = 7
 MODELS = ("qwen-image", "flux", "wan")
@@ -32,7 +33,7 @@ _WRITERS = {
 }
 
 
-def writing_once(tmp_path_factory):
+def checkpoint_factory(tmp_path_factory):
     return cache(lambda name: _WRITERS[name](tmp_path_factory.mktemp(name)))
 
 

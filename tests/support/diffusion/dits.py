@@ -19,7 +19,7 @@ _H3 = {"hidden_size": 24, "num_refiner_layers": 1, "ffn_dim": 40, "in_channels":
 _H3 |= {"text_dim": 24, "freq_dim": 16, "time_embed_hidden_dim": 32, "time_embed_dim": 16, "rope_freq_dim": 1}
 _WAN = {"in_channels": 4, "out_channels": 4, "text_dim": 24, "freq_dim": 16, "ffn_dim": 40, "rope_max_seq_len": 16}
 _FLUX = {"num_layers": 2, "num_single_layers": 2, "pooled_projection_dim": 8}
-CLASSES = {
+DIT_CONFIGS = {
     "h3": ("MiniMaxH3Transformer3DModel", _SHAPE | _H3),
     "qwen": ("QwenImageTransformer2DModel", _JOINT | {"out_channels": 4}),
     "flux": ("FluxTransformer2DModel", _JOINT | _FLUX),
@@ -85,7 +85,7 @@ def uploaded(inputs, platform):
 def write_dit(name, folder):
     import diffusers
 
-    kind, arguments = CLASSES[name]
+    kind, arguments = DIT_CONFIGS[name]
     generator, module = torch.Generator().manual_seed(0), getattr(diffusers, kind)(**arguments)
     for key, weight in module.requires_grad_(False).named_parameters():
         noise = torch.randn(weight.shape, generator=generator)

@@ -7,7 +7,7 @@ import torch
 
 from omnirt.models.common.diffusion.tiny import build_component
 from omnirt.models.minimax_h3.tiny import CLASSES, write_metadata
-from tests.support.sparse_checkpoints import write_hollow_safetensors
+from tests.support.sparse_checkpoints import write_sparse_safetensors
 
 # Qwen3-VL-32B. The defaults of diffusers' classes are the other components' real shapes.
 TEXT_ENCODER = {
@@ -63,6 +63,6 @@ def write_hollow_weights(folder):
         stem, own = "model" if name == "text_encoder" else "diffusion_pytorch_model", shapes(name)
         files = {key: f"{stem}-{index // 40}.safetensors" for index, key in enumerate(own)}
         for file in set(files.values()):
-            write_hollow_safetensors(folder / name / file, {key: own[key] for key in own if files[key] == file})
+            write_sparse_safetensors(folder / name / file, {key: own[key] for key in own if files[key] == file})
         (folder / name / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder

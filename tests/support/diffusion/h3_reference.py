@@ -24,7 +24,7 @@ from omnirt.models.minimax_h3.spec import MiniMaxH3Spec
 from omnirt.parallel.mesh import Mesh
 from omnirt.pipelines.diffusion import DiffusionConfig, LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.protocol.stage import Frames, Soundtrack
+from omnirt.protocol.outputs import Frames, Soundtrack
 
 SEED = 7
 

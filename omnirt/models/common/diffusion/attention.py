@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from omnirt.models.common.diffusion.modules import Forward, find_modules, get_sp_plan, wrap_forward
 from omnirt.parallel.group import Group
-from omnirt.parallel.sequence import share, shares, whole
+from omnirt.parallel.sharding import gather_sequence, shard_lengths, shard_sequence
 from omnirt.parallel.usp import usp_attention
 from omnirt.pipelines.diffusion import LoadContext
 
@@ -41,7 +41,9 @@ class SequenceSharder:
 
     def attention_lengths(self) -> list[int]:
         """Return each rank's number of self-attention tokens, including the text if that is sharded too."""
-        streams = [shares(self._lengths[name], self._group) for name in (_LATENTS, _TEXT) if name in self._lengths]
+        streams = [
+            shard_lengths(self._lengths[name], self._group) for name in (_LATENTS, _TEXT) if name in self._lengths
+        ]
         return [sum(counts) for counts in zip(*streams, strict=True)]
 
     def _run_sharded(
@@ -61,10 +63,10 @@ class SequenceSharder:
         return tuple(self._shard(rules.get(index), value) for index, value in enumerate(output))
 
     def _shard(self, rule: Any, value: Any) -> Any:
-        return share(value, rule.split_dim, self._group) if _applies(rule, value) else value
+        return shard_sequence(value, rule.split_dim, self._group) if _applies(rule, value) else value
 
     def _run_and_gather(self, dim: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-        return whole(forward(*args, **kwargs), dim, self._lengths[_LATENTS], self._group)
+        return gather_sequence(forward(*args, **kwargs), dim, self._lengths[_LATENTS], self._group)
 
 
 def _applies(rule: Any, value: Any) -> bool:

@@ -44,7 +44,7 @@ class Denoiser:
         self.check(component, ParallelConfig(mesh.tensor.size, mesh.ulysses.size, mesh.ring.size))
         self._loaded = component.load(context, mesh.tensor, context.diffusion_config.offload, precomputed)
         self.module = self._loaded.module
-        self._group = mesh.whole
+        self._group = mesh.world
         self._branches: Iterator[BranchCache] | None = None
         self._state = _ForwardState()
         # More deeply nested layers, such as a text refiner's, are not part of the main stack.

@@ -102,10 +102,10 @@ def plan_shards(root: nn.Module, plan: TensorParallelPlan, group: Group, name: s
         )
     for attention, counts in _count_heads(root, shards).items():
         for count in sorted(counts, reverse=True):
-            group.share(count, f"{'attention' if count == max(counts) else 'KV'} heads of the {name} ({attention})")
+            group.divide(count, f"{'attention' if count == max(counts) else 'KV'} heads of the {name} ({attention})")
     for path, shard in shards.items():
         for width in shard.widths:
-            group.share(width, f"channels of the {name} ({path})")
+            group.divide(width, f"channels of the {name} ({path})")
     return shards
 
 

@@ -19,16 +19,10 @@ from omnirt.models.common.token2wav.voices import VoiceCache, VoiceFeatures, Voi
 from omnirt.models.cosyvoice3.config import RasConfig
 from omnirt.models.cosyvoice3.payloads import PieceStart, TextPiece
 from omnirt.models.cosyvoice3.talker.text import TextFrontend
-from omnirt.protocol.stage import (
-    Frames,
-    OutputItem,
-    Payload,
-    SamplingParams,
-    StageMetadata,
-    TokenInputs,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import Frames, OutputItem, StageMetadata
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput
 from omnirt.runner.sampler import (
     SamplerOutput,

@@ -20,9 +20,10 @@ from omnirt.models.cosyvoice3.talker.model import CODES, SPEECH_IDS, Talker
 from omnirt.models.cosyvoice3.talker.text import SentenceInputProcessor, TextFrontend, load_normalizers
 from omnirt.parallel.group import Group
 from omnirt.pipelines.base import StageSpec
-from omnirt.protocol.stage import Payload, Snapshot, Update, from_payload, to_payload
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.stage import Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 _QWEN, _WEIGHTS = "CosyVoice-BlankEN/", "llm.pt"
 _VOICE_ENCODER_FILES = {"speech_tokenizer_v3.onnx": 969_451_503, "campplus.onnx": 28_303_423}
@@ -35,7 +36,7 @@ class TalkerSpec(StageSpec):
     vocab_size = SPEECH_IDS
     # This fits the longest prompt, piece, recording and speech together.
     max_context = 4096
-    needs_whole_context = True
+    needs_full_context = True
     fixed_dtype = torch.float32  # In half precision its logits are reported to become NaN.
 
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None:

@@ -9,14 +9,14 @@ from tokenizers import Tokenizer
 
 from omnirt.errors import InvalidRequestError
 from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
-from omnirt.pipelines.speech_input import SentenceSplitter, SpeechInputProcessor
+from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.protocol.inputs import ReferenceAudio
-from omnirt.protocol.stage import Snapshot, Update, to_payload
-from omnirt.text.language import LANGUAGES, guess_language
-from omnirt.text.markup import without_markup
-from omnirt.text.normalizer import load_normalizer
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import Snapshot, Update
+from omnirt.text.normalizer import LANGUAGES, guess_language, load_normalizer
 from omnirt.text.prompt_tokenizer import PromptTokenizer
-from omnirt.text.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from omnirt.text.segmenter import SentenceSplitter
+from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations, without_markup
 
 END_OF_PROMPT = "<|endofprompt|>"
 
@@ -146,7 +146,7 @@ class SentenceInputProcessor(SpeechInputProcessor):
         self._frontend, self._template, self._normalize = frontend, options.template, options.normalize
         self._last_language = "en"
 
-    def sizes(self) -> tuple[int, int]:
+    def piece_sizes(self) -> tuple[int, int]:
         return 160, 280
 
     def clean(self, text: str) -> str:
@@ -154,7 +154,7 @@ class SentenceInputProcessor(SpeechInputProcessor):
         self._last_language = guess_language(text, self._last_language)
         return self._frontend.clean(text, self._last_language if self._normalize else None)
 
-    def updates(self, text: str, text_end: int) -> list[Update]:
+    def make_updates(self, text: str, text_end: int) -> list[Update]:
         pieces = self._frontend.pack([text])
         return [
             Snapshot(

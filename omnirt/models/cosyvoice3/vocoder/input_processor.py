@@ -11,17 +11,9 @@ from omnirt.models.common.token2wav.voices import VoiceFeatures
 from omnirt.models.cosyvoice3.config import FlowConfig
 from omnirt.models.cosyvoice3.payloads import PieceStart, TokenChunk
 from omnirt.models.cosyvoice3.vocoder.flow import MAX_FRAMES
-from omnirt.protocol.stage import (
-    Frames,
-    OutputItem,
-    Payload,
-    ReplacePrompt,
-    Snapshot,
-    StageMetadata,
-    Update,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import Frames, OutputItem, StageMetadata
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.stage import ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 MAX_BLOCKS = 4  # of new tokens in a chunk

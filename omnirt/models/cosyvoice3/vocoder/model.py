@@ -13,7 +13,8 @@ from omnirt.models.cosyvoice3.config import CosyVoiceConfig
 from omnirt.models.cosyvoice3.payloads import TokenChunk
 from omnirt.models.cosyvoice3.vocoder.flow import MAX_FRAMES, Flow
 from omnirt.models.cosyvoice3.vocoder.hift import HiFT, HiFTCache
-from omnirt.protocol.stage import AudioChunk, SamplingParams
+from omnirt.protocol.outputs import AudioChunk
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 BATCH_SIZE = 8

@@ -18,7 +18,8 @@ from omnirt.models.cosyvoice3.vocoder.hift import HiFT, context_frames, look_ahe
 from omnirt.models.cosyvoice3.vocoder.input_processor import MAX_BLOCKS, VocoderInputProcessor
 from omnirt.models.cosyvoice3.vocoder.model import BATCH_SIZE, Vocoder
 from omnirt.pipelines.base import StageSpec
-from omnirt.protocol.stage import Payload, Snapshot, Update, to_payload
+from omnirt.protocol.payload import Payload, to_payload
+from omnirt.protocol.stage import Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 

@@ -4,16 +4,9 @@ from collections.abc import Sequence
 
 from omnirt.models.minicpm_o.code2wav.config import LOOK_AHEAD, MIN_NEW_CODES, SILENCE, WINDOW
 from omnirt.models.minicpm_o.payloads import Code2WavOptions, CodeWindow, TalkerTurnEnd
-from omnirt.protocol.stage import (
-    Frames,
-    OutputItem,
-    ReplacePrompt,
-    Snapshot,
-    StageMetadata,
-    Update,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import Frames, OutputItem, StageMetadata
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.stage import ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 

@@ -13,7 +13,9 @@ from omnirt.models.minicpm_o.code2wav.flow import Flow, FlowCache
 from omnirt.models.minicpm_o.code2wav.hift import HiFT, HiFTInput, HiFTOverlap
 from omnirt.models.minicpm_o.code2wav.voices import VoicePromptCache
 from omnirt.models.minicpm_o.payloads import CodeWindow
-from omnirt.protocol.stage import AudioChunk, Payload, SamplingParams, from_payload
+from omnirt.protocol.outputs import AudioChunk
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 from omnirt.runner.sampler import resolve_seed
 

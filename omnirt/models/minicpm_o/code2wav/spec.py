@@ -31,7 +31,9 @@ from omnirt.models.minicpm_o.code2wav.voices import BuiltinVoices, cut_prompt
 from omnirt.models.minicpm_o.payloads import Code2WavOptions, CodeWindow
 from omnirt.pipelines.base import StageSetup, StageSpec
 from omnirt.protocol.inputs import ReferenceAudio
-from omnirt.protocol.stage import Payload, SamplingParams, Snapshot, StageRequest, Update, from_payload, to_payload
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Snapshot, StageRequest, Update
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.runner.stage import Stage
 
@@ -71,7 +73,7 @@ class Code2WavSpec(StageSpec):
             self.checkpoint.file(name)
 
     def build(self, setup: StageSetup) -> Stage:
-        return setup.runner(self.load(setup.platform, setup.dtype, setup.scheduler_config.max_num_seqs))
+        return setup.make_runner(self.load(setup.platform, setup.dtype, setup.scheduler_config.max_num_seqs))
 
     def load(self, platform: Platform, dtype: torch.dtype, requests: int = BATCH_SIZE) -> Code2Wav:
         from omnirt.models.common.token2wav.features import VoiceEncoder

@@ -10,11 +10,11 @@ import torch
 from omnirt.errors import ConfigError, EngineError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.media.audio import decode_audio
-from omnirt.media.protocol import AudioJob
+from omnirt.media.protocol import DecodeAudio
 from omnirt.models.common.token2wav.voices import VoiceFeatures
 from omnirt.models.minicpm_o.code2wav.config import CODE_FRAMES, SAMPLE_RATE, VOICE_CODES, VOICE_FILES, FlowConfig
 from omnirt.models.minicpm_o.code2wav.flow import FlowCache
-from omnirt.pipelines.base import STOCK_VOICES, Pipeline
+from omnirt.pipelines.base import OPENAI_VOICES, Pipeline
 from omnirt.protocol.inputs import ReferenceAudio
 
 _AUDIBLE_RANGE = 3.5  # below the loudest band of any frame, in the mel's natural logarithms: 30 dB
@@ -33,7 +33,7 @@ class BuiltinVoices:
         return sorted(VOICE_FILES, key=lambda name: name != self.default)
 
     def find(self, name: str) -> str:
-        names = dict.fromkeys(STOCK_VOICES, self.default) | {each.casefold(): each for each in VOICE_FILES}
+        names = dict.fromkeys(OPENAI_VOICES, self.default) | {each.casefold(): each for each in VOICE_FILES}
         found = names.get(name.strip().casefold())
         if found is None:
             raise InvalidRequestError(f"no voice is named {name[:100]!r}; use {' or '.join(self.names())}", "voice")
@@ -52,7 +52,7 @@ class BuiltinVoices:
             path = self._checkpoint.file(VOICE_FILES[name])
             min_s, max_s = Pipeline.reference_seconds
             try:
-                samples = decode_audio(path.read_bytes(), AudioJob(sample_rate=SAMPLE_RATE, max_seconds=max_s))
+                samples = decode_audio(path.read_bytes(), DecodeAudio(sample_rate=SAMPLE_RATE, max_seconds=max_s))
             except InvalidRequestError as error:
                 raise ConfigError(f"the voice {path} cannot be used: {error}") from error
             if len(samples) < min_s * SAMPLE_RATE:

@@ -12,9 +12,9 @@ from omnirt.models.minicpm_o.mel import UNIT_AUDIO_TOKENS, StreamingMel
 from omnirt.models.minicpm_o.payloads import DuplexLimits, ThinkerInput
 from omnirt.models.minicpm_o.thinker.processor import concat_inputs
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
-from omnirt.pipelines.base import DuplexProcessor
-from omnirt.protocol.inputs import AudioInput, DuplexConfig, ImageInput
-from omnirt.protocol.stage import Append, MultiModalItem, StageRequest, TokenInputs, to_payload
+from omnirt.protocol.inputs import AudioInput, DuplexConfig, DuplexProcessor, ImageInput
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import Append, MultiModalItem, StageRequest, TokenInputs
 
 THINKER_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 _DEFAULT_INSTRUCTIONS = "Streaming Omni Conversation."
@@ -43,10 +43,12 @@ class MiniCpmDuplex(DuplexProcessor):
         if length > limit:
             cause = f"they and the voice take {length} tokens, and a session has room for {limit}; shorten them"
             raise InvalidRequestError(cause, "instructions", "context_length_exceeded")
-        start = Append(prefix, to_payload(ThinkerInput(session=DuplexLimits(config.context, config.listens, window))))
+        start = Append(
+            prefix, to_payload(ThinkerInput(session=DuplexLimits(config.context, config.listen_units, window)))
+        )
         self.stage_requests = [replace(stage_requests[0], updates=[start]), *stage_requests[1:]]
 
-    def unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Append:
+    def make_unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Append:
         frames = [self._processor.frame(image.pixels) for image in images]
         mel = MultiModalItem(self._mel.push(audio.samples), length=UNIT_AUDIO_TOKENS)
         inputs = concat_inputs([Token.UNIT], *frames, TokenInputs([Token.PLACEHOLDER] * UNIT_AUDIO_TOKENS, [mel]))

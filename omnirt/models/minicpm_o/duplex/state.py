@@ -14,16 +14,9 @@ from omnirt.core.request import StepOutput
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import DuplexLimits, ThinkerTokens
 from omnirt.models.minicpm_o.thinker.processor import concat_inputs, is_image
-from omnirt.protocol.stage import (
-    Finish,
-    MultiModalItem,
-    OutputItem,
-    StageMetadata,
-    TextDelta,
-    TokenInputs,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import Finish, OutputItem, StageMetadata, TextDelta
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.text.detokenizer import Detokenizer
 
 MAX_UNIT_TOKENS = 20  # that the thinker generates in one unit, the terminator included

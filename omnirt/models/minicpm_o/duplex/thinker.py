@@ -19,7 +19,8 @@ from omnirt.models.minicpm_o.thinker.model import Thinker, ThinkerState
 from omnirt.models.minicpm_o.thinker.processor import link_audio_segments
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.pipelines.base import StageSetup
-from omnirt.protocol.stage import MultiModalItem, SamplingParams
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem
 from omnirt.runner.interfaces import AsyncStepOutput, StageInput
 from omnirt.runner.sampler import (
     LogitsProcessor,
@@ -177,4 +178,4 @@ class DuplexThinkerSpec(ThinkerSpec):
         mel = torch.zeros(self.config.audio_config.num_mel_bins, UNIT_FRAMES + MARGIN)
         with torch.inference_mode():  # Otherwise a device compiles these kernels in the first session's first second.
             thinker.audio_encoder.stream([(mel, None)])
-        return setup.runner(thinker)
+        return setup.make_runner(thinker)

@@ -8,17 +8,9 @@ import torch
 from torch import Tensor
 
 from omnirt.models.minicpm_o.payloads import TalkerCondition, ThinkerTokens
-from omnirt.protocol.stage import (
-    Append,
-    MultiModalItem,
-    OutputItem,
-    ReplacePrompt,
-    StageMetadata,
-    TokenInputs,
-    Update,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import OutputItem, StageMetadata
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.stage import Append, MultiModalItem, ReplacePrompt, TokenInputs, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 GROUP_TOKENS = 10  # of one condition in turn mode

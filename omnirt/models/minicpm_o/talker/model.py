@@ -13,7 +13,10 @@ from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import TtsConfig
 from omnirt.models.minicpm_o.payloads import TalkerCondition, TalkerTurnEnd
-from omnirt.protocol.stage import Frames, MultiModalItem, SamplingParams, StageMetadata, TokenInputs, to_payload
+from omnirt.protocol.outputs import Frames, StageMetadata
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, AutoregressiveModel, ForwardBatch, StageInput
 from omnirt.runner.sampler import (
     LogitsProcessor,

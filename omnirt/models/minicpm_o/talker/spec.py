@@ -20,7 +20,8 @@ from omnirt.models.minicpm_o.talker.input_processor import (
 )
 from omnirt.models.minicpm_o.talker.model import Talker
 from omnirt.pipelines.base import StageSpec
-from omnirt.protocol.stage import Append, Payload, Update, from_payload
+from omnirt.protocol.payload import Payload, from_payload
+from omnirt.protocol.stage import Append, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 _WEIGHT_PREFIXES = ("model.layers.", "model.norm.", "emb_text.", "emb_code.", "head_code.", "projector_semantic.")

@@ -15,19 +15,10 @@ from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import ThinkerInput, ThinkerTokens
 from omnirt.models.minicpm_o.thinker.encoders import AudioEncoder, VisionEncoder
 from omnirt.models.minicpm_o.thinker.processor import AudioSlice, is_image, link_audio_segments
-from omnirt.protocol.stage import (
-    EndReason,
-    Logprob,
-    MultiModalItem,
-    OutputItem,
-    ReasoningDelta,
-    SamplingParams,
-    StageMetadata,
-    TextDelta,
-    TokenInputs,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import EndReason, Logprob, OutputItem, ReasoningDelta, StageMetadata, TextDelta
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, StageInput
 from omnirt.runner.sampler import SamplerState
 from omnirt.text.detokenizer import Detokenizer
@@ -59,7 +50,7 @@ class SpokenTokenFilter:
         return any(token.hidden is None for token in self._released)
 
     def add_token(self, token_id: int) -> None:
-        letters = _count_letters(self._detokenizer.characters(token_id))
+        letters = _count_letters(self._detokenizer.decode_token(token_id))
         self._held.append(_PendingToken(token_id, letters, audible=token_id != Token.TTS_BOS))
 
     def add_hidden(self, hidden: Tensor) -> None:
@@ -192,7 +183,7 @@ class Thinker(CausalLM):
         state.speech.release(output.items)
         output.items += state.speech.take_ready()
         if output.end and state.speech.needs_hidden:
-            state.pending_end, state.unfed = output.end, None
+            state.pending_end, state.pending_token = output.end, None
             return StepOutput(output.items, output.generated, token=token)
         return output
 

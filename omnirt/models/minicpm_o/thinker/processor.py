@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from omnirt.models.common.mel import HOP_LENGTH
 from omnirt.models.common.multimodal import FeatureCache, content_key
 from omnirt.models.minicpm_o.config import ImageProcessorConfig, MiniCpmOConfig, Token
-from omnirt.models.minicpm_o.mel import FRAMES_PER_TOKEN, HOP, SEGMENT_SAMPLES, clip_mel, clip_tokens
-from omnirt.protocol.stage import MultiModalItem, TokenInputs, from_payload, to_payload
+from omnirt.models.minicpm_o.mel import FRAMES_PER_TOKEN, SEGMENT_SAMPLES, clip_mel, clip_tokens
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 _SEGMENT_TOKENS = clip_tokens(SEGMENT_SAMPLES)
@@ -71,19 +73,21 @@ class MiniCpmOProcessor:
 
     def frame(self, pixels: NDArray[np.uint8]) -> TokenInputs:
         """A frame of a video or of a session: the overview, without slices."""
-        return self._cache.once("frame", [pixels], lambda: self._overview(pixels))
+        return self._cache.get_or_compute("frame", [pixels], lambda: self._overview(pixels))
 
     def image(self, pixels: NDArray[np.uint8], number: int) -> TokenInputs:
         """A still image: its number in the chat, its overview and its slices."""
         digits = self._tokenizer.encode([str(number)])
         image_id = [Token.IMAGE_ID, *digits, Token.END_IMAGE_ID] if self._image_config.use_image_id else []
-        slices = self._cache.once("slices", [pixels], lambda: self._slices(pixels))
+        slices = self._cache.get_or_compute("slices", [pixels], lambda: self._slices(pixels))
         return concat_inputs(image_id, self.frame(pixels), slices)
 
     def audio(self, clips: Sequence[NDArray[np.float32]]) -> list[TokenInputs]:
         """The clips of one message. They are encoded as one recording, and each gets its share of the tokens."""
         bounds = np.cumsum([0, *(clip_tokens(len(clip)) for clip in clips)]).tolist()
-        segments = self._cache.once("mel", clips, lambda: self._segments(clips, bounds[-1])) if bounds[-1] else []
+        segments = (
+            self._cache.get_or_compute("mel", clips, lambda: self._segments(clips, bounds[-1])) if bounds[-1] else []
+        )
         return [
             concat_inputs([Token.AUDIO_START], *_audio_items(segments, start, end), [Token.AUDIO_END])
             for start, end in pairwise(bounds)
@@ -117,7 +121,7 @@ class MiniCpmOProcessor:
         """The mel and the content key of each 30 s."""
         samples = np.concatenate(clips)
         if clip_tokens(len(samples)) < tokens:  # Each clip's frames are rounded up.
-            samples = np.pad(samples, (0, tokens * FRAMES_PER_TOKEN * HOP - len(samples)))
+            samples = np.pad(samples, (0, tokens * FRAMES_PER_TOKEN * HOP_LENGTH - len(samples)))
         bins = self._config.audio_config.num_mel_bins
         mels = [clip_mel(samples[at : at + SEGMENT_SAMPLES], bins) for at in range(0, len(samples), SEGMENT_SAMPLES)]
         return [(mel, content_key(mel)) for mel in mels]

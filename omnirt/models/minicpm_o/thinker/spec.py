@@ -14,9 +14,10 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.spec import CausalLMSpec
-from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, texts_around_media
+from omnirt.models.common.mel import SAMPLE_RATE
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, render_around_media
 from omnirt.models.minicpm_o.config import MiniCpmCheckpoint, Token, read_config, read_image_config
-from omnirt.models.minicpm_o.mel import SAMPLE_RATE, clip_tokens
+from omnirt.models.minicpm_o.mel import clip_tokens
 from omnirt.models.minicpm_o.thinker.encoders import AudioEncoder, VisionEncoder
 from omnirt.models.minicpm_o.thinker.model import Thinker
 from omnirt.models.minicpm_o.thinker.processor import MiniCpmOProcessor, concat_inputs
@@ -32,8 +33,8 @@ class ThinkerSpec(CausalLMSpec):
     """MiniCPM-o's first stage, in turn mode."""
 
     name = "thinker"
-    image_edge = IMAGE_EDGE
-    _prefix, _head = "llm.model.", "llm.lm_head"
+    max_image_size = IMAGE_EDGE
+    _decoder_prefix, _head_name = "llm.model.", "llm.lm_head"
     _model_class = Thinker
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -56,7 +57,7 @@ class ThinkerSpec(CausalLMSpec):
     def end_tokens(self) -> set[int]:
         return super().end_tokens() | {Token.IM_END, Token.END_OF_TEXT, Token.TTS_EOS}
 
-    def _parameters(self) -> int:
+    def _count_parameters(self) -> int:
         return self.checkpoint.parameter_counts(_WEIGHT_PREFIXES).total()
 
     def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
@@ -100,7 +101,7 @@ class ThinkerSpec(CausalLMSpec):
         arguments = {"use_tts_template": bool(clips), **chat.template_arguments}
         if chat.voice is not None:
             arguments["use_tts_template"] = True
-        first, *rest = texts_around_media(self, replace(chat, template_arguments=arguments), contents)
+        first, *rest = render_around_media(self, replace(chat, template_arguments=arguments), contents)
         encode = self.prompt_tokenizer.encode
         pairs = zip(self._media_inputs(messages), map(encode, rest), strict=True)
         return concat_inputs(encode(first), *(part for pair in pairs for part in pair))
@@ -128,7 +129,7 @@ def _interleave_videos(parts: Sequence[_Part]) -> list[_Part]:
             ordered.append(part)
             continue
         timed: list[tuple[int, _Part]] = [(int(frame.time or 0), frame) for frame in part.frames]
-        samples = part.sound.samples if part.sound else np.zeros(0, np.float32)
+        samples = part.audio.samples if part.audio else np.zeros(0, np.float32)
         for second, at in enumerate(range(0, len(samples), SAMPLE_RATE)):
             clip = samples[at : at + SAMPLE_RATE]
             if clip_tokens(len(clip)):

@@ -11,7 +11,8 @@ from omnirt.core.request import StepOutput
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.code2wav.network import Code2WavConfig, Code2WavNetwork
-from omnirt.protocol.stage import AudioChunk, SamplingParams
+from omnirt.protocol.outputs import AudioChunk
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 
 SAMPLE_RATE = 24000

@@ -10,7 +10,9 @@ from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.code2wav.model import CHUNK_FRAMES, MAX_DEVICE_FRAMES, Code2Wav, Code2WavInput
 from omnirt.models.qwen3_omni.code2wav.network import Code2WavConfig
 from omnirt.pipelines.base import StageSetup, StageSpec
-from omnirt.protocol.stage import Frames, OutputItem, Payload, ReplacePrompt, Snapshot, Update, to_payload
+from omnirt.protocol.outputs import Frames, OutputItem
+from omnirt.protocol.payload import Payload, to_payload
+from omnirt.protocol.stage import ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
 from omnirt.runner.stage import Stage
 
@@ -43,7 +45,7 @@ class Code2WavSpec(StageSpec):
         model = self.load(setup.platform, setup.dtype, setup.scheduler_config.graphs)
         if setup.platform.asynchronous:
             model.warm_up_shapes()
-        return setup.runner(model)
+        return setup.make_runner(model)
 
     def load(self, platform: Platform, dtype: torch.dtype, graphs: bool = True) -> Code2Wav:
         return Code2Wav(Weights(self.checkpoint, platform, dtype), self._config, graphs)

@@ -12,7 +12,7 @@ from omnirt.device.platform import KvShape
 from omnirt.kernels.operands import BatchLayout, KvLayer, PagedBatch
 from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
-from omnirt.protocol.stage import SamplingParams
+from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import Backbone
 from omnirt.runner.sampler import SamplerState
 
@@ -60,7 +60,9 @@ class CodePredictor:
     def __call__(self, hidden: Tensor, first_codes: Tensor, samplers: Sequence[SamplerState]) -> Tensor:
         """Return [batch, groups] codes from the talker's normalized hidden states. The host waits for nothing."""
         size = (self.num_groups - 1) * _TOP_K
-        noise = [np.zeros(size, np.float32) if each.greedy else each.noise(size, _NOISE_STREAM) for each in samplers]
+        noise = [
+            np.zeros(size, np.float32) if each.greedy else each.gumbel_noise(size, _NOISE_STREAM) for each in samplers
+        ]
         device_noise = self._platform.upload(torch.from_numpy(np.stack(noise)).view(len(samplers), -1, _TOP_K))
         parts = zip(
             *(tensor.split(MAX_BATCH) for tensor in (hidden.to(self.embedding.dtype), first_codes, device_noise)),

@@ -9,20 +9,9 @@ from torch import Tensor
 from omnirt.errors import EngineError
 from omnirt.models.qwen3_omni.talker.model import TalkerInput
 from omnirt.models.qwen3_omni.thinker.model import HiddenStateCollector, TalkerHandoff
-from omnirt.protocol.stage import (
-    Append,
-    HiddenStates,
-    OutputItem,
-    ReasoningDelta,
-    ReplacePrompt,
-    Snapshot,
-    StageMetadata,
-    TextDelta,
-    ToolCallDelta,
-    Update,
-    from_payload,
-    to_payload,
-)
+from omnirt.protocol.outputs import HiddenStates, OutputItem, ReasoningDelta, StageMetadata, TextDelta, ToolCallDelta
+from omnirt.protocol.payload import from_payload, to_payload
+from omnirt.protocol.stage import Append, ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
 
 

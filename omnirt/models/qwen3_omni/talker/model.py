@@ -18,7 +18,9 @@ from omnirt.layers.decoder import Decoder
 from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.mrope import MRopePositions, batch_positions
 from omnirt.models.qwen3_omni.talker.code_predictor import CodePredictor
-from omnirt.protocol.stage import EndReason, Frames, MultiModalItem, OutputItem, SamplingParams, TokenInputs
+from omnirt.protocol.outputs import EndReason, Frames, OutputItem
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import AutoregressiveModel, Backbone, ForwardBatch, StageInput
 from omnirt.runner.sampler import SamplerState, sample_tokens
 
@@ -85,7 +87,7 @@ class Talker(AutoregressiveModel[TalkerInput, _TalkerState]):
         return _TalkerState(SamplerState(sampling))
 
     def add_input(self, state: _TalkerState, update: StageInput[TalkerInput] | None) -> StepOutput:
-        if update is None or state.sampler.accepted == state.sampler.params.max_tokens:
+        if update is None or state.sampler.num_sampled == state.sampler.params.max_tokens:
             return StepOutput()
         text, has_history = update.payload, bool(state.utterance.inputs)
         if text.speaker is not None:
@@ -146,7 +148,7 @@ class Talker(AutoregressiveModel[TalkerInput, _TalkerState]):
         utterance.num_frames += 1
         items: list[OutputItem] = [Frames(torch.tensor([frame]))]
         too_long = utterance.num_frames >= _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * utterance.num_text_tokens
-        if (too_long and not sampler.params.ignore_eos) or sampler.accepted == sampler.params.max_tokens:
+        if (too_long and not sampler.params.ignore_eos) or sampler.num_sampled == sampler.params.max_tokens:
             state.end = "length"
             return StepOutput(items, generated=1, end=state.end)
         utterance.pending_frame = frame

@@ -15,8 +15,9 @@ from omnirt.loader.weights import Weights
 from omnirt.models.qwen3_omni.talker.code_predictor import MAX_BATCH
 from omnirt.models.qwen3_omni.talker.input_processor import TalkerInputProcessor
 from omnirt.models.qwen3_omni.talker.model import Talker, TalkerInput
-from omnirt.pipelines.base import STOCK_VOICES, StageSpec
-from omnirt.protocol.stage import Append, Payload, TokenInputs, Update, from_payload, to_payload
+from omnirt.pipelines.base import OPENAI_VOICES, StageSpec
+from omnirt.protocol.payload import Payload, from_payload, to_payload
+from omnirt.protocol.stage import Append, TokenInputs, Update
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 _DEFAULT_VOICE = "ethan"
@@ -54,7 +55,7 @@ class TalkerSpec(StageSpec):
     def find_voice(self, name: str) -> str:
         if name.lower() in self.speakers:
             return name.lower()
-        if name.lower() in STOCK_VOICES:
+        if name.lower() in OPENAI_VOICES:
             return self.default_voice
         raise InvalidRequestError(f"no voice is named {name[:100]!r}; choose from {', '.join(self.speakers)}", "voice")
 

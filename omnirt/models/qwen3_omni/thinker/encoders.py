@@ -9,10 +9,11 @@ from einops import rearrange
 from torch import Tensor
 
 from omnirt.loader.weights import Weights
-from omnirt.models.common.qwen3_vision import VisionEncoder
+from omnirt.models.common.qwen3_vision import Qwen3VisionEncoder
 from omnirt.models.qwen3_omni.mrope import MediaMetadata
 from omnirt.models.qwen3_omni.thinker.processing import MEL_FRAMES_PER_TOKEN
-from omnirt.protocol.stage import MultiModalItem, from_payload
+from omnirt.protocol.payload import from_payload
+from omnirt.protocol.stage import MultiModalItem
 from omnirt.runner.interfaces import EncoderSteps
 
 _MAX_TIMESCALE = 10000.0  # of the sinusoidal position embedding
@@ -31,7 +32,7 @@ class MultiModalEncoder:
         angles = torch.arange(2 * audio.n_window)[:, None] * _MAX_TIMESCALE ** (-torch.arange(half) / (half - 1))
         self._audio_positions = self._platform.upload(torch.cat([angles.sin(), angles.cos()], dim=1).to(self._dtype))
         visual = weights.module(lambda: modeling.Qwen3OmniMoeVisionEncoder(vision), "thinker.visual.")
-        self._vision = VisionEncoder(visual, visual.merger_list, self._platform, self._dtype, preprocessing)
+        self._vision = Qwen3VisionEncoder(visual, visual.merger_list, self._platform, self._dtype, preprocessing)
 
     def __call__(self, item: MultiModalItem) -> EncoderSteps:
         if item.data.dtype is torch.uint8:

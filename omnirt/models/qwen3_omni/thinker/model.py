@@ -19,7 +19,10 @@ from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.model import CausalLM, GenerationState
 from omnirt.models.qwen3_omni.mrope import MRopePositions, batch_positions
 from omnirt.parallel.group import Group
-from omnirt.protocol.stage import HiddenStates, MultiModalItem, SamplingParams, StageMetadata, TokenInputs, to_payload
+from omnirt.protocol.outputs import HiddenStates, StageMetadata
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import ForwardBatch, StageInput
 
 HIDDEN_CACHE_TOKENS = 2**15  # 42 minutes of audio

@@ -21,7 +21,8 @@ from omnirt.models.common.mel import N_FFT, log_mel, normalize_mel
 from omnirt.models.common.multimodal import FeatureCache, VideoInput, content_key
 from omnirt.models.qwen3_omni.mrope import MediaMetadata
 from omnirt.protocol.inputs import AudioInput, ImageInput
-from omnirt.protocol.stage import MultiModalItem, TokenInputs, to_payload
+from omnirt.protocol.payload import to_payload
+from omnirt.protocol.stage import MultiModalItem, TokenInputs
 
 MEL_FRAMES_PER_TOKEN = 8  # the audio encoder has three convolutions of stride 2
 # The checkpoint allows 12,544 tokens for an image, which would fill a fifth of the context.
@@ -71,10 +72,10 @@ class MultiModalProcessor:
             pixels, key = self._resize(media.pixels, self._min_pixels, tokens * self.token_side**2)
             return [self._grid_placeholder(self._config.image_token_id, pixels[None], key, 0.0)]
         placeholders = self._process_frames(media.frames)
-        if media.sound is None:
+        if media.audio is None:
             return placeholders
         # Interleave by time. The sort is stable, so frames come before the audio that starts with them.
-        placeholders += self._process_audio(media.sound, [math.ceil(_start_time(each)) for each in placeholders])
+        placeholders += self._process_audio(media.audio, [math.ceil(_start_time(each)) for each in placeholders])
         return sorted(placeholders, key=_start_time)
 
     def _process_audio(self, audio: AudioInput, cuts: Sequence[int]) -> list[Placeholder]:
@@ -85,7 +86,7 @@ class MultiModalProcessor:
             mel = normalize_mel(log_mel(samples, self._config.audio_config.num_mel_bins))
             return mel, content_key(mel)
 
-        mel, key = self._cache.once("mel", [audio.samples], extract)
+        mel, key = self._cache.get_or_compute("mel", [audio.samples], extract)
         placeholders, chunk_frames = [], min(self._chunk_frames, mel.shape[1])
         for frame in range(0, mel.shape[1], self._window_frames):
             window = mel[:, frame : frame + self._window_frames]
@@ -126,7 +127,7 @@ class MultiModalProcessor:
             data = torch.from_numpy(np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)))
             return data, content_key(data)
 
-        return self._cache.once((height, width), [pixels], resize)
+        return self._cache.get_or_compute((height, width), [pixels], resize)
 
     def _grid_placeholder(self, token_id: int, pixels: Tensor, key: bytes, time: float) -> Placeholder:
         height, width = (size // self.token_side for size in pixels.shape[1:3])

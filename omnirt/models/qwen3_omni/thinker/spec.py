@@ -13,13 +13,13 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.spec import CausalLMSpec
 from omnirt.models.common.mel import HOP_LENGTH, SAMPLE_RATE
-from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, texts_around_media
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, render_around_media
 from omnirt.models.qwen3_omni.thinker.encoders import MultiModalEncoder
 from omnirt.models.qwen3_omni.thinker.model import HIDDEN_CACHE_TOKENS, Thinker, ThinkerDecoder
 from omnirt.models.qwen3_omni.thinker.processing import MultiModalProcessor, PromptPart, build_prompt
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput
 from omnirt.protocol.stage import Append, Update
-from omnirt.text.chat_template import Trusted
+from omnirt.text.masking import TrustedText
 
 IMAGE_EDGE = 4096
 _MAX_TOKENS = 2048  # vLLM-Omni's default. A greedy answer that loops would otherwise fill the context.
@@ -29,7 +29,7 @@ class ThinkerSpec(CausalLMSpec):
     """The thinker as a stage."""
 
     name = "thinker"
-    _head = "thinker.lm_head"
+    _head_name = "thinker.lm_head"
     _model_class = Thinker
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -37,10 +37,12 @@ class ThinkerSpec(CausalLMSpec):
         self._thinker_config = self._omni_config.thinker_config
         super().__init__(checkpoint, self._thinker_config.text_config)
         self._preprocessing = checkpoint.json("preprocessor_config.json")
-        self.image_edge = IMAGE_EDGE
+        self.max_image_size = IMAGE_EDGE
 
     def default_sampling(self) -> dict[str, Any]:
-        max_tokens = self._generation.get("thinker_max_new_tokens") or self._generation.get("max_new_tokens")
+        max_tokens = self._generation_config.get("thinker_max_new_tokens") or self._generation_config.get(
+            "max_new_tokens"
+        )
         return {"temperature": 0.0, "max_tokens": max_tokens or _MAX_TOKENS} | super().default_sampling()
 
     def default_effort(self, chat: ChatInput) -> None:
@@ -72,8 +74,8 @@ class ThinkerSpec(CausalLMSpec):
         """Render and process a chat. Text and media alternate in the result, which starts and ends with text."""
         contents = [gather_videos(message.parts) for message in chat.messages]
         media = [part for content in contents for part in content if not isinstance(part, str)]
-        first_text, *texts = texts_around_media(self, chat, [_add_media_markers(content) for content in contents])
-        clips = [part.sound if isinstance(part, VideoInput) else part for part in media]
+        first_text, *texts = render_around_media(self, chat, [_add_media_markers(content) for content in contents])
+        clips = [part.audio if isinstance(part, VideoInput) else part for part in media]
         mel_frames = [len(clip.samples) // HOP_LENGTH for clip in clips if isinstance(clip, AudioInput)]
         check_audio_fits(sum(map(self._processor.num_audio_tokens, mel_frames)), self.max_context)
         parts: list[PromptPart] = [self.tokenize(first_text, []).token_ids]
@@ -95,7 +97,7 @@ class ThinkerSpec(CausalLMSpec):
     def _processor(self) -> MultiModalProcessor:
         return MultiModalProcessor(self._thinker_config, self._preprocessing)
 
-    def _parameters(self) -> int:
+    def _count_parameters(self) -> int:
         return self.checkpoint.parameter_counts("thinker.").total()
 
     def _load_decoder(self, weights: Weights) -> ThinkerDecoder:
@@ -113,9 +115,9 @@ def _add_media_markers(content: Sequence[str | AudioInput | ImageInput | VideoIn
             pieces.append("\n" + part if isinstance(previous, str) else part)
             continue
         marked: list[str | None] = [None]
-        if isinstance(part, AudioInput) or (isinstance(part, VideoInput) and part.sound):
-            marked = [Trusted("<|audio_start|>"), *marked, Trusted("<|audio_end|>")]
+        if isinstance(part, AudioInput) or (isinstance(part, VideoInput) and part.audio):
+            marked = [TrustedText("<|audio_start|>"), *marked, TrustedText("<|audio_end|>")]
         if not isinstance(part, AudioInput):
-            marked = [Trusted("<|vision_start|>"), *marked, Trusted("<|vision_end|>")]
+            marked = [TrustedText("<|vision_start|>"), *marked, TrustedText("<|vision_end|>")]
         pieces += marked
     return pieces

@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import Done
 from omnirt.errors import InvalidRequestError, OmnirtError
-from omnirt.protocol.stage import AudioChunk
+from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.context import request_context
 from omnirt.server.http.errors import describe
 from omnirt.server.http.inbox import Inbox, InboxSpace

@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from omnirt.engine.engine import Engine
 from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
-from omnirt.pipelines.speech_input import Granularity, SentenceSplitter
 from omnirt.protocol.inputs import ReferenceAudio, SpeechOptions
 from omnirt.server.http.bodies import abridged
 from omnirt.server.http.websocket import Json
 from omnirt.server.routes.audio_output import AudioOutput
 from omnirt.server.routes.speech import SpeechFields
-from omnirt.text.markup import has_ssml, without_markup
+from omnirt.text.segmenter import Granularity, SentenceSplitter
+from omnirt.text.speech_cleanup import has_ssml, without_markup
 
 _MOST_RECORDINGS = 8  # that waiting sentences hold
 
@@ -105,7 +105,7 @@ class Script:
         self._sentences = SentenceSplitter(config.split_granularity, language)
 
     def _write(self, text: str) -> None:
-        delivery = self._admit(len(self._sentences.held) + len(text))
+        delivery = self._admit(len(self._sentences.buffer) + len(text))
         self._in_utterance |= bool(text)
         self._add(*(Sentence(piece, delivery) for piece in self._sentences.write(text)))
 

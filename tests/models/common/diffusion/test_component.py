@@ -15,9 +15,9 @@ from omnirt.parallel.group import Group
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.pipelines.diffusion import LoadContext
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.testing.ranks import on_mesh
-from tests.support.diffusion.dits import CLASSES, MODULATION, assert_close
-from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_hollow_safetensors
+from omnirt.testing.ranks import run_on_mesh
+from tests.support.diffusion.dits import DIT_CONFIGS, MODULATION, assert_close
+from tests.support.sparse_checkpoints import MetaPlatform, weights_read, write_sparse_safetensors
 
 FILE = "diffusion_pytorch_model.safetensors"
 CONTEXT = LoadContext(CpuPlatform(), torch.float32)
@@ -100,9 +100,9 @@ def test_text_encoder_is_sharded_by_its_class_tp_plan(offload, tmp_path):
 
     def work(mesh):
         module = component.load(CONTEXT, mesh.tensor, offload).module
-        return module(TOKENS)[0], mesh.tensor.reductions
+        return module(TOKENS)[0], mesh.tensor.num_all_reduces
 
-    for logits, reductions in on_mesh(ParallelConfig(tensor=2), work):
+    for logits, reductions in run_on_mesh(ParallelConfig(tensor=2), work):
         assert_close(logits, original(TOKENS)[0])
         assert reductions == 2 * 3
     with pytest.raises(ConfigError, match=r"2 KV heads of the text_encoder .* cannot be split over 4 ranks"):
@@ -204,7 +204,7 @@ class ReadCounter(TorchFunctionMode):
         return isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in self.files
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", DIT_CONFIGS)
 def test_a_rank_reads_no_more_of_the_file_than_it_holds(dits, name, monkeypatch):
     component, reads, stored = dits[name].component(), ReadCounter(), StoredWeights.stored
 
@@ -241,7 +241,7 @@ def test_the_real_h3_is_sized_from_its_config_and_loads_to_that_size(tmp_path):
     shapes = [(name, list(weight.shape)) for name, weight in component.meta_module.state_dict().items()]
     files = {f"{index}.safetensors": dict(shapes[index::61]) for index in range(61)}
     for file, held in files.items():
-        write_hollow_safetensors(tmp_path / "transformer" / file, held)
+        write_sparse_safetensors(tmp_path / "transformer" / file, held)
     index = {"weight_map": {name: file for file, held in files.items() for name in held}}
     (tmp_path / "transformer" / f"{FILE}.index.json").write_text(json.dumps(index))
     with weights_read():

@@ -9,11 +9,11 @@ from omnirt.models.common.diffusion.component import Component
 from omnirt.models.common.diffusion.denoiser import Denoiser
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.testing.ranks import on_mesh
-from tests.support.diffusion.dits import CLASSES, assert_close, twice_with_cache
+from omnirt.testing.ranks import run_on_mesh
+from tests.support.diffusion.dits import DIT_CONFIGS, assert_close, twice_with_cache
 from tests.support.ranks import on_processes
 
-each_class = pytest.mark.parametrize("name", CLASSES)
+each_class = pytest.mark.parametrize("name", DIT_CONFIGS)
 PARALLEL_CONFIGS = {
     "one rank": ParallelConfig(),
     "tensor": ParallelConfig(tensor=2),
@@ -34,7 +34,9 @@ def test_every_rank_matches_diffusers(dits, name, parallel_config):
         denoiser = dit.denoiser(mesh)
         return [denoiser(**inputs) for inputs in cases]
 
-    assert_close(on_mesh(parallel_config, work), [[dit.original(**inputs) for inputs in cases]] * parallel_config.ranks)
+    assert_close(
+        run_on_mesh(parallel_config, work), [[dit.original(**inputs) for inputs in cases]] * parallel_config.ranks
+    )
 
 
 @pytest.mark.parametrize("parallel_config", [ParallelConfig(), ParallelConfig(tensor=2, ulysses=2, ring=2)])
@@ -47,7 +49,7 @@ def test_padding_of_the_text_is_not_attended_to(dits, parallel_config):
         denoiser = dit.denoiser(mesh)
         return [denoiser(**inputs) for inputs in cases]
 
-    assert_close(on_mesh(parallel_config, work)[-1], [dit.original(**inputs) for inputs in cases])
+    assert_close(run_on_mesh(parallel_config, work)[-1], [dit.original(**inputs) for inputs in cases])
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_per_token_timesteps_are_sharded_with_the_tokens(dits):
     dit = dits["wan"]
     inputs = dit.inputs() | {"timestep": torch.arange(9.0)[None]}
     assert_close(
-        on_mesh(ParallelConfig(ulysses=2), lambda mesh: dit.denoiser(mesh)(**inputs))[1], dit.original(**inputs)
+        run_on_mesh(ParallelConfig(ulysses=2), lambda mesh: dit.denoiser(mesh)(**inputs))[1], dit.original(**inputs)
     )
 
 
@@ -93,7 +95,7 @@ def test_all_attention_uses_the_platform_and_only_sharded_keys_are_exchanged(dit
         dits[name].denoiser(mesh, platform=(platform := RecordingPlatform()))(**dits[name].inputs())
         return platform.seen
 
-    assert on_mesh(ParallelConfig(ulysses=ranks), work)[0] == queries_keys_and_heads
+    assert run_on_mesh(ParallelConfig(ulysses=ranks), work)[0] == queries_keys_and_heads
 
 
 @each_class
@@ -110,7 +112,7 @@ def test_bfloat16_error_is_comparable_to_diffusers(dits, name):
         denoiser = dit.denoiser(mesh, torch.bfloat16)
         return denoiser(**inputs)[0], {key: weight.dtype for key, weight in denoiser.named_parameters()}
 
-    ours, dtypes = on_mesh(ParallelConfig(tensor=2, ulysses=2), work)[0]
+    ours, dtypes = run_on_mesh(ParallelConfig(tensor=2, ulysses=2), work)[0]
     assert dtypes == {key: weight.dtype for key, weight in theirs.named_parameters()}
     assert (ours - exact).norm() < 1.5 * (theirs(**inputs)[0] - exact).norm()
 
@@ -130,6 +132,6 @@ def test_unsupported_parallel_degrees_are_rejected_with_the_reason(dits):
         Denoiser.check(
             Component(checkpoint, "wan", adapt=lambda dit: setattr(dit, "_cp_plan", None)), ParallelConfig(ring=2)
         )
-    for name in CLASSES:
+    for name in DIT_CONFIGS:
         with pytest.raises(ConfigError, match=rf"4 attention heads of the {name} .* cannot be split over 8 ranks"):
             Denoiser.check(dits[name].component(), ParallelConfig(tensor=8))

@@ -4,8 +4,8 @@ import pytest
 
 from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
-from omnirt.testing.ranks import on_mesh
-from tests.support.diffusion.dits import CLASSES, assert_close
+from omnirt.testing.ranks import run_on_mesh
+from tests.support.diffusion.dits import DIT_CONFIGS, assert_close
 
 DRIFTS = [0, 0.002, 0.004, 0.006, 0.5, 0.502]
 
@@ -23,7 +23,7 @@ def denoise(denoiser, cache, steps):
     return outputs
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", DIT_CONFIGS)
 def test_parallel_ranks_skip_the_same_steps_and_match_one_rank(dits, name):
     dit = dits[name]
     steps = [[drifting(dit, drift)] for drift in DRIFTS]
@@ -31,12 +31,12 @@ def test_parallel_ranks_skip_the_same_steps_and_match_one_rank(dits, name):
     def work(mesh):
         return denoise(dit.denoiser(mesh), cache := FirstBlockCache(warmup_steps=1), steps), cache.skips
 
-    ((alone, skips),) = on_mesh(ParallelConfig(), work)
+    ((alone, skips),) = run_on_mesh(ParallelConfig(), work)
     assert skips == [[False, True, False, True, False, True]]
     for output, [inputs], skipped in zip(alone, steps, skips[0], strict=True):
         error = (output[0] - dit.original(**inputs)[0]).abs().max()
         assert 1e-5 < error < 0.05 if skipped else error < 1e-5
-    for outputs, own in on_mesh(ParallelConfig(tensor=2, ring=2), work):
+    for outputs, own in run_on_mesh(ParallelConfig(tensor=2, ring=2), work):
         assert own == skips
         assert_close(outputs, alone)
 
@@ -75,7 +75,7 @@ def test_ranks_agree_even_when_their_local_tokens_would_not(dits, threshold, ski
         denoise(denoiser, cache := FirstBlockCache(threshold, warmup_steps=1), [[first], [second]])
         return float((added[1] - added[0]).abs().sum() / added[0].abs().sum()), cache.skips
 
-    changes, skips = zip(*on_mesh(ParallelConfig(ulysses=3), work), strict=True)
+    changes, skips = zip(*run_on_mesh(ParallelConfig(ulysses=3), work), strict=True)
     assert min(changes) < threshold < max(changes)
     assert skips == ([[False, skipped]],) * 3
 

@@ -8,8 +8,8 @@ import torch
 from omnirt.models.common.diffusion.first_block_cache import FirstBlockCache
 from omnirt.parallel.mesh import ParallelConfig
 from omnirt.platforms.cpu.platform import CpuPlatform
-from omnirt.testing.ranks import on_mesh
-from tests.support.diffusion.dits import CLASSES, MODULATION, assert_close
+from omnirt.testing.ranks import run_on_mesh
+from tests.support.diffusion.dits import DIT_CONFIGS, MODULATION, assert_close
 
 
 class PrefetchRecorder(CpuPlatform):
@@ -32,7 +32,7 @@ class PrefetchRecorder(CpuPlatform):
         return sum(any(copy() is not None for copy in fetch) for fetch in self.copies)
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", DIT_CONFIGS)
 @pytest.mark.parametrize(
     ("dtype", "parallel_config"),
     [(torch.bfloat16, ParallelConfig()), (torch.float32, ParallelConfig(tensor=2, ulysses=2))],
@@ -45,7 +45,7 @@ def test_offload_changes_no_bit(dits, name, dtype, parallel_config):
         resident, offloaded = (dits[name].denoiser(mesh, dtype, offload) for offload in (False, True))
         assert_close([offloaded(**inputs), offloaded(**inputs)], [resident(**inputs)] * 2, tolerance=0)
 
-    on_mesh(parallel_config, work)
+    run_on_mesh(parallel_config, work)
 
 
 def test_next_layer_is_prefetched_and_at_most_two_are_on_the_device(dits):
@@ -80,7 +80,7 @@ def test_a_ranks_shards_stay_in_the_mapped_file(dits, name):
         dits[name].denoiser(mesh, offload=True, platform=(platform := PrefetchRecorder()))(**dits[name].inputs())
         return platform.sources
 
-    sources = on_mesh(ParallelConfig(tensor=2), work)[1]
+    sources = run_on_mesh(ParallelConfig(tensor=2), work)[1]
     maps = [one.addr for one in psutil.Process().memory_maps(False) if one.path.startswith(str(dits[name].folder))]
     spans = [range(*(int(end, 16) for end in addresses.split("-"))) for addresses in maps]
     assert sources and all(any(source.data_ptr() in span for span in spans) for source in sources)
@@ -125,4 +125,4 @@ def test_precomputed_modules_run_once_and_their_outputs_are_reused(dits, offload
         with pytest.raises(RuntimeError, match=r"transformer_blocks\.0\.adaln_proj is precomputed"):
             denoiser(**inputs)
 
-    on_mesh(ParallelConfig(tensor=2), work)
+    run_on_mesh(ParallelConfig(tensor=2), work)
