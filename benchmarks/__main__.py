@@ -65,7 +65,7 @@ def _measure(record: Record, options: argparse.Namespace) -> list[str]:
     others: dict[str, tuple[Any, ...]] = {
         "perplexity": ("perplexity:perplexities",),
         "transcription": ("transcription:measure", options.clips, options.rounds),
-        "first-sound": ("cascade:measure",),
+        "first-audio": ("cascade:measure",),
         "callers": ("callers:measure",),
         "host": ("host:figures",),
     }

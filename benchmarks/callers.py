@@ -1,7 +1,7 @@
 """How many callers the cascade holds in real time: by playback deadline, and first come, first served.
 
 Each caller asks a spoken question, listens to the answer, and asks again at once. They begin at random moments within
-one answer's length. They are held if none has an underrun, and none waits longer than a bound for a first sound.
+one answer's length. They are held if none has an underrun, and none waits longer than a bound for a first audio.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from omnirt.cli.bench.report import underruns
 from omnirt.cli.bench.responses import PCM_BYTES_PER_SECOND, describe_http_error, read_chat
 from omnirt.cli.bench.workloads import Workload
 
-FIRST_SOUND_S = 2.0
+FIRST_AUDIO_S = 2.0
 _QUESTIONS = 16  # and the batch of the ceiling: a stage's slots
 _ROUTE = Workload("voice").route
 
@@ -37,18 +37,18 @@ class _Dropped(Exception):
     """A caller was not held."""
 
 
-def measure(first_sound_s: float = FIRST_SOUND_S, search_s: float = 240) -> dict[str, Any]:
+def measure(first_audio_s: float = FIRST_AUDIO_S, search_s: float = 240) -> dict[str, Any]:
     """Each side's search takes at most `search_s`. What it leaves open lies between `held` and `dropped`."""
     load = asking(spoken_questions(_QUESTIONS), VOICES[:1])
     with _server(load, first_come=False) as (server, bodies):
         ceiling, answer_s = uvloop.run(_unpaced(server, bodies))
-        # More than the ceiling could pass a short trial, on sound that was made ahead.
+        # More than the ceiling could pass a short trial, on audio that was made ahead.
         most = math.floor(ceiling)
-        ours = _search(server, bodies, math.ceil(0.9 * ceiling), most, answer_s, first_sound_s, search_s)
+        ours = _search(server, bodies, math.ceil(0.9 * ceiling), most, answer_s, first_audio_s, search_s)
     with _server(load, first_come=True) as (server, bodies):
-        theirs = _search(server, bodies, ours["held"] // 2 + 1, most, answer_s, first_sound_s, search_s)
+        theirs = _search(server, bodies, ours["held"] // 2 + 1, most, answer_s, first_audio_s, search_s)
     return {
-        "first_sound_bound_s": first_sound_s,
+        "first_audio_bound_s": first_audio_s,
         "answer_s": answer_s,
         "ceiling": ceiling,
         "by_deadline": ours,
@@ -69,7 +69,7 @@ def _server(load: Workload, first_come: bool) -> Iterator[tuple[Server, list[byt
 
 
 async def _unpaced(server: Server, bodies: Sequence[bytes]) -> tuple[float, float]:
-    """Seconds of speech a second, with all requests at once and nobody listening; and the mean answer's length."""
+    """Seconds of speech a second, with all requests at once and no playback deadline; and the mean answer's length."""
     whole = [json.dumps(json.loads(body) | {"stream": False, "stream_options": None}).encode() for body in bodies]
     began = time.perf_counter()
     replies = await asyncio.gather(*(server.endpoint.exchange(_ROUTE, body) for body in whole))
@@ -113,7 +113,7 @@ async def _trial(
             if gaps := underruns(outcome.audio):
                 raise _Dropped(f"an underrun of {gaps[0]:.2f} s")
             if outcome.audio[0][0] > bound_s:
-                raise _Dropped(f"a first sound after {outcome.audio[0][0]:.2f} s")
+                raise _Dropped(f"a first audio after {outcome.audio[0][0]:.2f} s")
             at += outcome.audio[0][0] + sum(seconds for _, seconds in outcome.audio)
 
     try:
@@ -122,16 +122,16 @@ async def _trial(
                 group.create_task(caller(time.perf_counter() + chance.uniform(0, answer_s)))
     except* _Dropped as dropped:
         failure = str(dropped.exceptions[0])
-    first_sound = {"median": median(waits), "most": max(waits)} if waits else None
-    return {"callers": callers, "answers": len(waits), "first_sound_s": first_sound, "failure": failure}
+    first_audio = {"median": median(waits), "most": max(waits)} if waits else None
+    return {"callers": callers, "answers": len(waits), "first_audio_s": first_audio, "failure": failure}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-sound", type=float, default=FIRST_SOUND_S, help="the bound, in seconds")
+    parser.add_argument("--first-audio", type=float, default=FIRST_AUDIO_S, help="the bound, in seconds")
     parser.add_argument("--search", type=float, default=240, help="seconds for each side")
     args = parser.parse_args()
-    print(json.dumps(measure(args.first_sound, args.search), indent=2))
+    print(json.dumps(measure(args.first_audio, args.search), indent=2))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class InTurn:
         self._processor: Any = WhisperProcessor.from_pretrained(ASR)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(LLM)
 
-    def first_sound(self, warm_up: Sequence[bytes], questions: Sequence[bytes]) -> dict[str, float]:
+    def first_audio(self, warm_up: Sequence[bytes], questions: Sequence[bytes]) -> dict[str, float]:
         """Median seconds for each step and in all. Each model runs in the dtype that is faster on this machine."""
         from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
@@ -71,7 +71,7 @@ class InTurn:
         runs = [self._answer(whispers[hearing], llms[writing], question) for question in questions]
         steps = (f"Whisper in {dtypes[hearing]}", f"{REPLY_TOKENS} tokens in {dtypes[writing]}", "Piper's first chunk")
         parts = {f"of which {name}, s": median(run[step] for run in runs) for step, name in enumerate(steps)}
-        return {"First sound, median, s": median(map(sum, runs)), **parts}
+        return {"First audio, median, s": median(map(sum, runs)), **parts}
 
     def _answer(self, whisper: Any, llm: Any, question: bytes) -> tuple[float, float, float]:
         # onnxruntime's threads spin for a while after a call; the next question should not pay for that.

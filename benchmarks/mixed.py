@@ -89,11 +89,11 @@ async def beside(server: Server, running: Sequence[Load]) -> AsyncIterator[Count
 
 
 async def call(server: Server, question: bytes) -> tuple[float, int]:
-    """Seconds from the question's last sample to the first sound of the answer, and the answer's underruns."""
+    """Seconds from the question's last sample to the first audio of the answer, and the answer's underruns."""
     turn, settings = TurnTimer(), {"type": "realtime", "max_output_tokens": REPLY_TOKENS, "ignore_eos": True, "seed": 1}
     async with server.endpoint.realtime(server.model) as socket, asyncio.timeout(_TURN_S):
         await socket.send(json.dumps({"type": "session.update", "session": settings}))
-        clock, sound, first_at = time.perf_counter(), io.BytesIO(question), None
+        clock, audio, first_at = time.perf_counter(), io.BytesIO(question), None
         ended = clock + len(question) / PCM_BYTES_PER_SECOND
         while not (turn.answered and clock > ended):
             clock += len(_FRAME) / PCM_BYTES_PER_SECOND
@@ -103,7 +103,7 @@ async def call(server: Server, question: bytes) -> tuple[float, int]:
                         event = json.loads(await socket.recv())
                         turn.add(now := time.perf_counter(), event)
                         first_at = (first_at or now) if turn.outcome.audio else None
-            frame = base64.b64encode(sound.read(len(_FRAME)).ljust(len(_FRAME), b"\0")).decode()
+            frame = base64.b64encode(audio.read(len(_FRAME)).ljust(len(_FRAME), b"\0")).decode()
             await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": frame}))
     if turn.outcome.failure or first_at is None:
         raise RealtimeClientError(turn.outcome.failure)
@@ -125,10 +125,10 @@ async def delays(server: Server, running: Sequence[Load], questions: Sequence[by
             with suppress(RealtimeClientError, TimeoutError):
                 turns.append(await call(server, to_pcm(question)))
         if turns:
-            figures["Call: first sound, median, s"] = median(delay for delay, _ in turns)
-            figures["Call: first sound, worst, s"] = max(delay for delay, _ in turns)
-        figures["Call: underruns"] = sum(underruns for _, underruns in turns)
-        figures["Call: turns lost"] = len(questions) - len(turns)
+            figures["Session: first audio, median, s"] = median(delay for delay, _ in turns)
+            figures["Session: first audio, worst, s"] = max(delay for delay, _ in turns)
+        figures["Session: underruns"] = sum(underruns for _, underruns in turns)
+        figures["Session: turns lost"] = len(questions) - len(turns)
         for name, case in short.items():
             seconds = []
             for _ in range(repeats):

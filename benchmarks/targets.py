@@ -19,17 +19,17 @@ class Verdict:
     ratio: float | None  # None where there is nothing to compare with
     target: str
     met: bool | None  # None where there is no target, or no peer to hold it to
-    race: bool = False  # The ratio is omnirt's lead over the best of the others.
+    comparison: bool = False  # The ratio is omnirt's lead over the best of the others.
 
 
-def _race(measure: str, unit: str, sides: dict[str, float], lead: float, holds: bool = True) -> Verdict:
+def _compare(measure: str, unit: str, sides: dict[str, float], lead: float, holds: bool = True) -> Verdict:
     """`lead` is the least ratio that meets the target, and `holds` its other conditions."""
     ours, theirs = sides[OURS], [figure for side, figure in sides.items() if side != OURS]
     target = "ahead" if lead == 1 else f"{lead:g} or more"
     if not theirs:
-        return Verdict(measure, unit, sides, None, target, None, race=True)
+        return Verdict(measure, unit, sides, None, target, None, comparison=True)
     ratio = min(theirs) / ours if unit in ("s", "ms") else ours / max(theirs)
-    return Verdict(measure, unit, sides, ratio, target, ratio >= lead and holds, race=True)
+    return Verdict(measure, unit, sides, ratio, target, ratio >= lead and holds, comparison=True)
 
 
 def _medians(figures: Figures, key: str) -> dict[str, float]:
@@ -40,7 +40,7 @@ def _text(
     title: str, figures: Figures, *, lead: float, first_token: float | None = None, share: float | None = None
 ) -> Iterator[Verdict]:
     rates = _medians(figures, "tokens_per_s")
-    yield _race(title, "tokens/s", rates, lead)
+    yield _compare(title, "tokens/s", rates, lead)
     if "read_bytes_per_s" in figures:
         rate = median(figures["read_bytes_per_s"])
         limit = rate / figures["weight_bytes"]
@@ -48,7 +48,7 @@ def _text(
         target, met = ("", None) if share is None else (f"{share:g} or more", reached >= share)
         yield Verdict(f"{title}: share of memory's limit", "tokens/s", sides, reached, target, met)
     if first_token is not None:
-        yield _race(f"{title}: first token", "ms", _medians(figures, "first_token_ms"), first_token)
+        yield _compare(f"{title}: first token", "ms", _medians(figures, "first_token_ms"), first_token)
 
 
 def _perplexity(figures: Figures) -> Iterator[Verdict]:
@@ -62,13 +62,13 @@ def _transcription(figures: Figures) -> Iterator[Verdict]:
     errors = {side: 100 * each["word_error_rate"] for side, each in figures["sides"].items()}
     as_good = errors[OURS] <= errors[min(seconds.keys() - {OURS}, key=seconds.__getitem__)]
     title = f"Transcription, {figures['clips']} clips at once"
-    yield _race(title, "s", seconds, 2, as_good)
+    yield _compare(title, "s", seconds, 2, as_good)
     yield Verdict(f"{title}: word errors", "%", errors, None, "no more than the faster", as_good)
 
 
-def _first_sound(figures: Figures) -> Iterator[Verdict]:
-    sides = {OURS: figures["first_sound_s"], "the libraries in turn": figures["libraries_first_sound_s"]}
-    yield _race("Spoken question to first sound", "s", sides, 6)
+def _first_audio(figures: Figures) -> Iterator[Verdict]:
+    sides = {OURS: figures["first_audio_s"], "the libraries in turn": figures["libraries_first_audio_s"]}
+    yield _compare("Spoken question to first audio", "s", sides, 6)
     ready_s = figures["ready_s"]
     yield Verdict("The cascade ready to serve", "s", {OURS: ready_s}, None, "under 10 s", ready_s < 10)
 
@@ -79,7 +79,9 @@ def _callers(figures: Figures) -> Iterator[Verdict]:
     theirs = dropped - 1 if dropped else int(ceiling)
     title, sides = "Voice callers held", {OURS: held, "first come, first served": theirs}
     ratio = held / theirs if theirs else None
-    yield Verdict(title, "callers", sides, ratio, "2 or more, or the next row", held >= max(1, 2 * theirs), race=True)
+    yield Verdict(
+        title, "callers", sides, ratio, "2 or more, or the next row", held >= max(1, 2 * theirs), comparison=True
+    )
     sides, share = {OURS: held, "the cascade unpaced": ceiling}, held / ceiling
     yield Verdict(f"{title}: share of the limit", "callers", sides, share, "0.9 or more", share >= 0.9)
 
@@ -100,7 +102,7 @@ _JUDGES: dict[str, Callable[[Figures], Iterator[Verdict]]] = {
     "large-1": partial(_text, "Random 1.5B model, 1 stream", lead=1),
     "large-16": partial(_text, "Random 1.5B model, 16 streams", lead=1),
     "transcription": _transcription,
-    "first-sound": _first_sound,
+    "first-audio": _first_audio,
     "callers": _callers,
     "host": _host,
 }

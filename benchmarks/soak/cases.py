@@ -1,4 +1,4 @@
-"""The requests. Each good one is about a subject whose text and sound no other subject shares."""
+"""The requests. Each good one is about a subject whose text and audio no other subject shares."""
 
 import base64
 import json

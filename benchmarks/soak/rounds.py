@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from benchmarks.servers import Server
 from benchmarks.soak.cases import BAD, GOOD, Subject, choose_subjects, endless, fresh_prompt
 from benchmarks.soak.client import Manner
-from benchmarks.soak.crowd import batch_work, check_strangers, stalling
+from benchmarks.soak.interference import batch_work, check_foreign_input, stalling
 from benchmarks.soak.ledger import UNCOUNTED, Check, Ledger
 from benchmarks.soak.probe import Probe
 from benchmarks.soak.requests import Requests
@@ -25,7 +25,7 @@ from omnirt.worker.loop import IDLE_S
 KV_TOKENS = 2048
 _CALLERS = 4
 _ROUND_S = 30
-_FULL_CROWD_S = 300  # A shorter soak has a smaller crowd.
+_FULL_LOAD_S = 300  # A shorter soak sends fewer batch requests.
 _ROUND_ABORTS = 100
 _RELEASE_S = 20  # A step in flight ends well within this, and requests that ran on unheard would not.
 _GROWTH = 0.05
@@ -50,7 +50,7 @@ class Soak:
             await self._prepare()
             ends = time.monotonic() + seconds
             await self._mix(seconds / 4, least_rounds=2, kills=False)
-            await self._crowd(min(1, seconds / _FULL_CROWD_S))
+            await self._beside_batch_work(min(1, seconds / _FULL_LOAD_S))
             await self._compare_memory(aborts)
             await self._mix(max(seconds / 3, ends - time.monotonic()), least_rounds=1, kills=True)
             await self._roll_call()
@@ -134,7 +134,7 @@ class Soak:
             killing = [self._kill_until(ends, Random(self._random.random()))] if kills else []
             await asyncio.gather(self._callers(call), *killing)
 
-    async def _crowd(self, share: float) -> None:
+    async def _beside_batch_work(self, share: float) -> None:
         """Calls, one after another, for as long as the batch work lasts."""
 
         def refused() -> int:
@@ -151,7 +151,7 @@ class Soak:
                 await work
                 if not await self._probe.healthy():
                     self.ledger.fault(Check.GOOD, "not healthy beside stalled clients")
-            await check_strangers(self._endpoint.url, self.ledger)
+            await check_foreign_input(self._endpoint.url, self.ledger)
         if refused() > before:
             self.ledger.fault(Check.QUEUED, f"{refused() - before} requests or turns were refused")
 

@@ -16,7 +16,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.servers import OMNIRT_SERVE, Server, serving
-from benchmarks.soak.crowd import stalling
+from benchmarks.soak.interference import stalling
 from benchmarks.soak.ledger import Check, Ledger
 from benchmarks.soak.probe import Probe
 from omnirt.models.minimax_h3.tiny import write_minimax_h3
@@ -62,8 +62,8 @@ def _client(server: Server) -> httpx.Client:
 
 
 def _create(client: httpx.Client) -> str:
-    Image.new("RGB", (320, 256), "red").save(picture := io.BytesIO(), "PNG")
-    reply = client.post(_VIDEOS, data=_FIELDS, files={"input_reference": picture.getvalue()})
+    Image.new("RGB", (320, 256), "red").save(image := io.BytesIO(), "PNG")
+    reply = client.post(_VIDEOS, data=_FIELDS, files={"input_reference": image.getvalue()})
     return str(reply.raise_for_status().json()["id"])
 
 

@@ -91,7 +91,13 @@ class Engine:
         ]
         streams = StreamAdmission()
         self._workers = WorkerPool(
-            plan, self._executor, processes, init_timeout_s, self.metrics, _core_stages(pipeline), streams.record_cost
+            plan,
+            self._executor,
+            processes,
+            init_timeout_s,
+            self.metrics,
+            _readiness_stages(pipeline),
+            streams.record_cost,
         )
         tasks = dict[str, int](pipeline.tasks.items())
         task_slots = {task: stage_slots(deployment, stage) for task, stage in tasks.items()}
@@ -265,7 +271,7 @@ class Engine:
         return self._pipeline.token_bytes(token_id)
 
 
-def _core_stages(pipeline: Pipeline) -> list[int]:
+def _readiness_stages(pipeline: Pipeline) -> list[int]:
     """The stages that readiness depends on. A diffusion stage takes minutes to reload, so others do not wait for it."""
     stages = list(range(len(pipeline.stages)))
     diffusion_stages = {stage for task, stage in pipeline.tasks.items() if task in ("image", "video")}

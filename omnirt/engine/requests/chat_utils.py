@@ -272,10 +272,12 @@ class MediaLoader:
     async def _load_part(
         self, part: _MediaPart, earlier_audio_s: float, use_audio_in_video: bool
     ) -> Sequence[AudioInput | ImageInput]:
-        limits, edge = self._limits, self._pipeline.max_image_size
+        limits, max_size = self._limits, self._pipeline.max_image_size
         data = await self._fetch(part)
         if isinstance(part, _ImageUrl):
-            pixels = await self._decoder_for(data).image(data, max_pixels=limits.max_image_pixels, longest_edge=edge)
+            pixels = await self._decoder_for(data).image(
+                data, max_pixels=limits.max_image_pixels, longest_edge=max_size
+            )
             return [ImageInput(pixels, detailed=part.source.detail in ("high", "original"))]
         if not isinstance(part, _VideoUrl):
             return [await self.load_audio(data, earlier_audio_s)]
@@ -285,7 +287,7 @@ class MediaLoader:
             max_pixels=limits.max_image_pixels,
             fps=limits.video_fps,
             max_frames=limits.max_video_frames,
-            longest_edge=self._pipeline.max_video_frame_size or edge,
+            longest_edge=self._pipeline.max_video_frame_size or max_size,
         )
         frames = [ImageInput(frame, time=time) for frame, time in zip(video.frames, video.times, strict=True)]
         if not use_audio_in_video:

@@ -36,12 +36,12 @@ class WorkerPool:
         processes: Sequence[Sequence[ProcessSpec]],
         init_timeout_s: float,
         metrics: Metrics,
-        core_stages: Sequence[int],
+        readiness_stages: Sequence[int],
         on_stream_cost: Callable[[int, StreamCost | None], None],
     ) -> None:
-        """`processes` has a list for each worker of the plan. The pool is ready while all `core_stages` are up."""
+        """`processes` has a list for each worker of the plan. The pool is ready while all `readiness_stages` are up."""
         self._stages, self._workers = plan.stages, plan.placement.workers
-        self._metrics, self._core_stages, self._on_stream_cost = metrics, core_stages, on_stream_cost
+        self._metrics, self._readiness_stages, self._on_stream_cost = metrics, readiness_stages, on_stream_cost
         self._replicas = [plan.placement.replicas(stage) for stage in range(len(plan.stages))]
         self._supervisors: list[Supervisor] = []
         self._supervisor_of: dict[Replica, Supervisor] = {}
@@ -63,7 +63,7 @@ class WorkerPool:
     @property
     def problem(self) -> str | None:
         """Why the pool is not ready, or None if it is."""
-        return self._outage(self._core_stages)
+        return self._outage(self._readiness_stages)
 
     @property
     def all_down(self) -> bool:

@@ -1,4 +1,4 @@
-"""What must not harm a call: a crowd of batch requests, clients that stall, and pages of other sites."""
+"""What must not harm a session: many batch requests, clients that stall, and pages of other sites."""
 
 import asyncio
 import resource
@@ -55,7 +55,7 @@ async def stalling(pid: int, port: int, uploads: int, route: str = TRANSCRIPTION
         yield
 
 
-async def check_strangers(url: str, ledger: Ledger) -> None:
+async def check_foreign_input(url: str, ledger: Ledger) -> None:
     """Pages of other sites are refused, and a message that spells a turn's end is only longer for it."""
 
     def body(text: str) -> object:
