@@ -39,7 +39,7 @@ def run_ranks(check: Literal["all_reduce", "meshes"], platform: Platform, size: 
         # Poll them all, since a rank that fails leaves the others waiting for it.
         while None in (statuses := [process.poll() for process in ranks]) and not any(statuses):
             if time.time() > folder.stat().st_mtime + _STALL_TIMEOUT_S:
-                return f"the ranks groups no progress over {platform.collective_backend} in {_STALL_TIMEOUT_S} s"
+                return f"the ranks made no progress over {platform.collective_backend} in {_STALL_TIMEOUT_S} s"
             time.sleep(0.05)
         causes = [
             f"rank {rank}: " + (path.read_text().strip().rpartition("\n")[2] or f"it ended with status {status}")
