@@ -1,4 +1,4 @@
-"""Requests for pictures and video."""
+"""Image and video generation: the request schemas, and the service that validates and runs them."""
 
 import asyncio
 import contextlib
@@ -19,20 +19,24 @@ from omnirt.pipelines.diffusion import DiffusionSpec, ValidatedRequest
 from omnirt.protocol.diffusion import Attachment, DiffusionParams, Medium
 
 _ROUTES = {"image": "/v1/images/generations", "video": "/v1/videos"}
-_PROBES = 4  # requests whose files are looked at, each by a process, at once
+_MAX_PROBES = 4  # requests whose files are probed at once; each takes a process
 
 
 class DiffusionService:
-    def __init__(self, engine: Engine, deployment: Deployment) -> None:
+    """The front end of a diffusion stage. On any other pipeline, it rejects every request."""
+
+    def __init__(self, engine: Engine, deployment: Deployment, init_timeout_s: float) -> None:
         self._engine, self._limits = engine, engine.limits
-        self.stage, last = len(engine.info.stages) - 1, engine.memory_plan.placement.specs[-1]
-        self._spec, settings = last if isinstance(last, DiffusionSpec) else None, deployment.stage(self.stage)
+        self._stage = len(engine.info.stages) - 1
+        spec, settings = engine.memory_plan.placement.specs[-1], deployment.stage(self._stage)
+        self._spec = spec if isinstance(spec, DiffusionSpec) else None
         self.medium = self._spec.medium if self._spec else None
-        self.slots = settings.num_replicas * settings.max_num_seqs if self._spec else 0  # requests at once
-        # What a stored job names its model by: the same from any working directory, and under any served name.
-        self.checkpoint = str(last.checkpoint.folder.resolve()) if last.checkpoint.folder else last.checkpoint.source
-        self._probes = asyncio.Semaphore(_PROBES)
-        self.default_seed = settings.default_sampling_params.seed
+        self.slots = settings.num_replicas * settings.max_num_seqs if self._spec else 0  # concurrent requests
+        # Identifies the model in a stored job. It depends on neither the working directory nor the served name.
+        self.checkpoint = str(spec.checkpoint.folder.resolve()) if spec.checkpoint.folder else spec.checkpoint.source
+        self._restart_timeout_s = init_timeout_s + deployment.restart_wait_s
+        self._probes = asyncio.Semaphore(_MAX_PROBES)
+        self._default_seed = settings.default_sampling_params.seed
 
     def check_medium(self, medium: Medium) -> DiffusionSpec:
         if self._spec is None or self._spec.medium != medium:
@@ -40,21 +44,25 @@ class DiffusionService:
             raise InvalidRequestError(f"{self._engine.info.name} makes no {medium}s; {hint}", "model", "unsupported")
         return self._spec
 
-    async def validate(self, medium: Medium, brief: DiffusionParams) -> ValidatedRequest:
-        spec, most = self.check_medium(medium), self._limits.max_prompt_characters
-        check_length(brief.prompt, most, "prompt")
-        check_length(brief.negative_prompt or "", most, "negative_prompt")
-        async with self._probes if brief.attachments else contextlib.nullcontext():
-            return await spec.validate(brief, self._limits)
+    async def validate(self, medium: Medium, params: DiffusionParams) -> ValidatedRequest:
+        spec, limit = self.check_medium(medium), self._limits.max_prompt_characters
+        check_length(params.prompt, limit, "prompt")
+        check_length(params.negative_prompt or "", limit, "negative_prompt")
+        async with self._probes if params.attachments else contextlib.nullcontext():
+            return await spec.validate(params, self._limits)
 
-    def seed(self, given: int | None) -> int:
-        """One that is drawn is small, so that every JSON reader keeps it exact."""
-        return next(seed for seed in (given, self.default_seed, secrets.randbits(31)) if seed is not None)
+    async def wait_for_worker(self) -> bool:
+        """Wait a bounded time for a worker that is restarting, and return whether it is up."""
+        return await self._engine.wait_for_stage(self._stage, self._restart_timeout_s)
 
-    def generate(self, commission: ValidatedRequest, seed: int, admitted: bool = False) -> Events:
-        """It is `admitted` if it has had its place in a queue already."""
+    def seed(self, requested: int | None) -> int:
+        """The request's seed, else the default, else a random one that is small enough for every JSON reader."""
+        return next(seed for seed in (requested, self._default_seed, secrets.randbits(31)) if seed is not None)
+
+    def generate(self, request: ValidatedRequest, seed: int, admitted: bool = False) -> Events:
+        """A request that has already waited in a queue skips admission."""
         assert self.medium is not None
-        return self._engine.generate(self.medium, commission.prepare_inputs, seed, admitted)
+        return self._engine.generate(self.medium, request.prepare_inputs, seed, admitted)
 
 
 _SIZE = re.compile(r"\s*([1-9][0-9]{0,5})\s*[xX×*]\s*([1-9][0-9]{0,5})\s*")
@@ -62,52 +70,52 @@ _Scale = Annotated[Real, Field(ge=0, le=100)]
 _Extent = Annotated[Positive, Field(lt=10**6)]
 
 
-def _whole_characters(value: object) -> object:
+def _check_surrogates(value: object) -> object:
     if isinstance(value, str):
         value.encode()  # Half of a surrogate pair raises a ValueError.
     return value
 
 
-def _in_64_bits(seed: int) -> int:
+def _check_int64(seed: int) -> int:
     if not -(2**63) <= seed < 2**63:  # pydantic's own message would round the bounds.
         raise ValueError(f"it must be from {-(2**63)} to {2**63 - 1}")
     return seed
 
 
-_Words = Annotated[str, BeforeValidator(_whole_characters)]
+_Text = Annotated[str, BeforeValidator(_check_surrogates)]
 
 
 class ImageGenerationRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    prompt: _Words
-    negative_prompt: _Words | None = None
+    prompt: _Text
+    negative_prompt: _Text | None = None
     size: str | None = None
     width: _Extent | None = None
     height: _Extent | None = None
     aspect_ratio: Annotated[str, Field(max_length=32)] | None = None
-    seed: Annotated[Integer, AfterValidator(_in_64_bits), Field(json_schema_extra={"format": "int64"})] | None = None
+    seed: Annotated[Integer, AfterValidator(_check_int64), Field(json_schema_extra={"format": "int64"})] | None = None
     num_inference_steps: Annotated[Positive, Field(le=200)] | None = None
     guidance_scale: _Scale | None = None
     true_cfg_scale: _Scale | None = None
     flow_shift: PositiveReal | None = None
 
     def to_params(self, attachments: Sequence[Attachment] = ()) -> DiffusionParams:
-        return DiffusionParams(**self._asked(), attachments=attachments)
+        return DiffusionParams(**self._param_fields(), attachments=attachments)
 
-    def _asked(self) -> dict[str, Any]:
-        asked = {
+    def _param_fields(self) -> dict[str, Any]:
+        fields = {
             name: getattr(self, name) for name in type(self).model_fields if name in DiffusionParams.__annotations__
         }
         if self.size in (None, "auto"):
-            return asked
+            return fields
         if not (size := _SIZE.fullmatch(self.size or "")):
             raise InvalidRequestError("it must be WIDTHxHEIGHT, such as 1024x768, or auto", "size")
         sides = {"width": int(size[1]), "height": int(size[2])}
         for name, side in sides.items():
-            if asked[name] not in (None, side):
-                raise InvalidRequestError(f"it is {asked[name]}, but size says {side}; give one of them", name)
-        return asked | sides
+            if fields[name] not in (None, side):
+                raise InvalidRequestError(f"it is {fields[name]}, but size says {side}; give one of them", name)
+        return fields | sides
 
 
 class VideoGenerationRequest(ImageGenerationRequest):
@@ -121,6 +129,7 @@ class VideoGenerationRequest(ImageGenerationRequest):
     frame_indices: Annotated[OneOrMore[Integer], Field(max_length=16)] | None = None
     quality: Literal["lossless", "high"] | None = None
 
-    def _asked(self) -> dict[str, Any]:
+    def _param_fields(self) -> dict[str, Any]:
         indices = None if self.frame_indices is None else tuple(self.frame_indices)
-        return super()._asked() | {"frame_indices": indices, "step_cache": self.quality and self.quality == "high"}
+        step_cache = self.quality and self.quality == "high"
+        return super()._param_fields() | {"frame_indices": indices, "step_cache": step_cache}

@@ -1,7 +1,6 @@
 """Builds the engine and its services, and starts and closes them together."""
 
 import asyncio
-from functools import partial
 from pathlib import Path
 
 from omnirt import scratch
@@ -17,7 +16,6 @@ from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.services.diffusion import DiffusionService
 from omnirt.services.videos.service import VideoService
 from omnirt.services.voices.library import VoiceLibrary
-from omnirt.services.voices.recordings import Recordings
 
 
 class Runtime:
@@ -41,16 +39,14 @@ class Runtime:
         scratch.sweep()
         pipeline, limits = build_pipeline(sources), deployment.limits
         media = MediaLoader(pipeline, limits, policy)
-        recordings = Recordings(pipeline, media.decoder, self._transcribe_reference)
-        self.voices = VoiceLibrary(pipeline, recordings, limits, policy, data_dir, sources.voice)
+        self.voices = VoiceLibrary(
+            pipeline, media.decoder, self._transcribe_reference, limits, policy, data_dir, sources.voice
+        )
         self.engine = engine = Engine(
             pipeline, sources, deployment, platform, media, self.voices, name, init_timeout_s, prespawned
         )
-        self.diffusion = DiffusionService(engine, deployment)
-        worker_up = partial(engine.wait_for_stage, self.diffusion.stage, init_timeout_s + deployment.restart_wait_s)
-        self.videos = VideoService(
-            self.diffusion, worker_up, engine.info.name, limits, policy, data_dir, engine.metrics
-        )
+        self.diffusion = DiffusionService(engine, deployment, init_timeout_s)
+        self.videos = VideoService(self.diffusion, engine, policy, data_dir)
 
     def download(self) -> None:
         """Fetch the weights. This blocks."""
@@ -59,7 +55,7 @@ class Runtime:
     async def start(self) -> None:
         """Load and warm up every stage. If that fails or is cancelled, the runtime closes itself."""
         try:
-            await asyncio.to_thread(self.voices.report)
+            await asyncio.to_thread(self.voices.log_status)
             await self.engine.start()
         except BaseException:
             await self.aclose()

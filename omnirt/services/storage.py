@@ -1,11 +1,11 @@
-"""A folder under `--data-dir` that several servers may share, and whose versioned records outlast a power cut."""
+"""The file handling that the voice store and the job store share: locking, atomic writes, checksums and I/O errors."""
 
 import errno
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -20,10 +20,18 @@ logger = logging.getLogger(__name__)
 
 _LOCK_WAIT_S = 20.0
 _MAX_CHECKSUMS = 2**14
+_DATA_DIR_HINT = "fix that, or give another --data-dir"
+NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
+EXHAUSTED = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM})  # These say nothing about the file at hand.
+_PERMANENT = NO_SPACE | {errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 class DamagedError(InvalidRequestError):
-    """What was read is not what was written. A read that fails is a `StorageError` instead."""
+    """Stored data is not what was written. A read that fails raises a `StorageError` instead."""
+
+
+class TransientIOError(StorageError, UnavailableError):
+    """The same call may succeed later."""
 
 
 class Versioned(msgspec.Struct, frozen=True):
@@ -43,52 +51,63 @@ def default_data_dir() -> Path:
 
 
 class FileStore:
-    """Every call blocks."""
+    """A folder of versioned entries under `--data-dir`, which several servers may share. Every method blocks."""
 
     def __init__(self, data_dir: Path, noun: str, version: int) -> None:
         self.folder = data_dir.absolute() / f"{noun}s"
-        self.part = f".{noun}-part"  # the suffix of what is half made or half removed
+        self.part = f".{noun}-part"  # marks an entry that is being written or removed
         self._noun, self._version = noun, version
-        self._way_out = "mend that, or give another --data-dir"
-        self._reported: set[str] = set()
-        self._checksums: dict[Path, tuple[tuple[int, ...], str]] = {}  # with the state of the file that was read
+        self._logged: set[str] = set()
+        self._checksums: dict[str, tuple[tuple[int, ...], str]] = {}  # each with the stat fields it is valid for
 
     def names(self) -> list[str]:
-        with self.failing("read"):
+        with self.translate_errors("read"):
             try:
                 return os.listdir(self.folder)  # noqa: PTH208
             except FileNotFoundError:
                 return []
 
     def decode(self, path: Path, text: bytes, kind: type[RecordT], where: str) -> RecordT:
+        """Parse a record, unless it has a newer version. `where` names its location in the entry, for errors."""
         try:
             if (version := msgspec.json.decode(text, type=Versioned).version) > self._version:
                 cause = f"has version {version}, which needs a newer omnirt; it is left as it is"
-                self._report(f"{path} {cause}")
-                raise InvalidRequestError(f"{self._title(path)} {cause}", self._noun, f"unreadable_{self._noun}")
+                self._log_once(f"{path} {cause}")
+                raise InvalidRequestError(f"{self._display_name(path)} {cause}", self._noun, f"unreadable_{self._noun}")
             return msgspec.json.decode(text, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise self.damaged(path, f"its {where} is not a {self._noun}'s ({error})") from None
 
     def damaged(self, path: Path, cause: str) -> DamagedError:
-        self._report(f"{path} is damaged: {cause}")
-        message = f"{self._title(path)} is damaged: {cause}; restore it from a backup, or delete it and send it again"
+        """Log that an entry is damaged, and return the error to raise."""
+        self._log_once(f"{path} is damaged: {cause}")
+        hint = "restore it from a backup, or delete it and send it again"
+        message = f"{self._display_name(path)} is damaged: {cause}; {hint}"
         return DamagedError(message, self._noun, f"unreadable_{self._noun}")
 
-    def checksum(self, path: Path, file: BinaryIO, reread: bool) -> str:
-        """Of the rest of `file`. A list reads only files that have changed, but a disk can change one unseen."""
+    def verify(self, path: Path, file: BinaryIO, name: str, size: int | None, sha256: str | None, reread: bool) -> None:
+        """Raise unless the rest of `file` has this size and, if one is given, this checksum.
+
+        The checksum of a file that looks unchanged is cached, so that listing is cheap. `reread` bypasses the cache.
+        """
         stat = os.fstat(file.fileno())
-        state, known = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns), self._checksums.get(path)
-        if reread or known is None or known[0] != state:
+        if (actual := stat.st_size - file.tell()) != size:
+            raise self.damaged(path, f"its {name} has {actual} bytes of {size}")
+        if sha256 is None:
+            return
+        state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        cached = self._checksums.get(file.name)
+        if reread or cached is None or cached[0] != state:
             if len(self._checksums) >= _MAX_CHECKSUMS:
                 self._checksums.clear()
-            known = self._checksums[path] = state, _sha256(file)
-        return known[1]
+            cached = self._checksums[file.name] = state, _sha256(file)
+        if cached[1] != sha256:
+            raise self.damaged(path, f"its {name} does not match its checksum")
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
-        """A file that is not there ends the block."""
-        with io_errors(f"{self._title(path)} cannot be read", self._way_out):
+        """Translate the I/O errors of reading an entry. A missing file leaves the block without an error."""
+        with io_errors(f"{self._display_name(path)} cannot be read", _DATA_DIR_HINT):
             try:
                 yield
             except (FileNotFoundError, NotADirectoryError):
@@ -97,49 +116,50 @@ class FileStore:
                 raise self.damaged(path, "a folder stands in the place of a file") from None
 
     @contextmanager
-    def skipping(self) -> Iterator[None]:
-        """One entry that cannot be used must not hide the others. A lack of descriptors or memory concerns them all."""
+    def skip_unusable(self) -> Iterator[None]:
+        """Skip an unusable entry, so that it hides no other. Running out of descriptors or memory still raises."""
         try:
             yield
-        except InvalidRequestError:  # It has been reported.
+        except InvalidRequestError:  # It has been logged.
             pass
         except StorageError as error:
             if errno_of(error) in EXHAUSTED:
                 raise
-            self._report(str(error))
+            self._log_once(str(error))
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        with self.failing("written"):
-            _make(self.folder)
+    def locked(self) -> Iterator[None]:
+        """Hold the folder's lock, which all servers share, and sync the folder afterwards."""
+        with self.translate_errors():
+            _make_folder(self.folder)
             with FileLock(self.folder / ".lock", _LOCK_WAIT_S):
-                for part in self.folder.glob(f"*{self.part}"):  # Its writer was killed, or it would hold the lock.
+                for part in self.folder.glob(f"*{self.part}"):  # Its writer was killed: a live one would hold the lock.
                     _discard(part)
                 yield
                 sync(self.folder)
 
     def remove(self, path: Path) -> None:
-        """A file or a folder, all at once. Use it inside `changing`."""
+        """Remove a file or a folder atomically. Call it inside `locked`."""
         with suppress(FileNotFoundError):
             part = path.rename(path.with_suffix(self.part))
-            sync(self.folder)  # Or a power cut could bring a folder back without its files.
+            sync(self.folder)  # Otherwise a power cut could bring a folder back without its files.
             _discard(part)
 
     @contextmanager
-    def failing(self, verb: str) -> Iterator[None]:
-        with io_errors(f"the {self.folder.name} in {self.folder} cannot be {verb}", self._way_out):
+    def translate_errors(self, verb: str = "written") -> Iterator[None]:
+        with io_errors(f"the {self.folder.name} in {self.folder} cannot be {verb}", _DATA_DIR_HINT):
             try:
                 yield
             except Timeout:
                 cause = f"another server has kept the {self.folder.name} locked for {_LOCK_WAIT_S:g} s"
                 raise UnavailableError(cause) from None
 
-    def _title(self, path: Path) -> str:
+    def _display_name(self, path: Path) -> str:
         return f"{self.folder.name}/{path.name}".encode(errors="replace").decode()
 
-    def _report(self, problem: str) -> None:
-        if problem not in self._reported:
-            self._reported.add(problem)
+    def _log_once(self, problem: str) -> None:
+        if problem not in self._logged:
+            self._logged.add(problem)
             logger.warning("%s", problem)
 
 
@@ -148,11 +168,11 @@ def checksum(path: Path) -> str:
         return _sha256(file)
 
 
-def write_atomically(path: Path, part: Path, pieces: Iterable[bytes]) -> None:
-    """A reader sees the old content or the new. Syncing the folder is left to the caller."""
+def write_record(path: Path, part: Path, record: Versioned, payload: bytes = b"") -> None:
+    """Atomically write one line of JSON and then `payload`, by way of `part`. The caller syncs the folder."""
     try:
         with part.open("wb") as file:
-            file.writelines(pieces)
+            file.writelines([msgspec.json.encode(record), b"\n", payload])
             file.flush()
             os.fsync(file.fileno())
         part.replace(path)
@@ -179,36 +199,27 @@ def _discard(path: Path) -> None:
         path.unlink()
 
 
-def _make(folder: Path) -> None:
+def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make(folder.parent)
+        _make_folder(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
         sync(folder.parent)
 
 
-NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
-EXHAUSTED = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM})  # These say nothing about the file at hand.
-_LASTING = NO_SPACE | {errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG}
-
-
-class TransientIOError(StorageError, UnavailableError):
-    """The same call may succeed later."""
-
-
 @contextmanager
-def io_errors(what: str, way_out: str = "mend that") -> Iterator[None]:
-    """Raise a `StorageError` that says `what` went wrong, and why."""
+def io_errors(what: str, hint: str = "fix that") -> Iterator[None]:
+    """Turn an I/O error into a `StorageError` whose message starts with `what`."""
     try:
         yield
     except (OSError, MemoryError) as error:
         cause = (error.strerror or error) if isinstance(error, OSError) else os.strerror(errno.ENOMEM)
-        if errno_of(error) in _LASTING:
-            raise StorageError(f"{what}: {cause}; {way_out}") from error
+        if errno_of(error) in _PERMANENT:
+            raise StorageError(f"{what}: {cause}; {hint}") from error
         raise TransientIOError(f"{what}: {cause}; try again shortly") from error
 
 
 def errno_of(error: BaseException | None) -> int | None:
-    """Of the I/O error that `error` is, or was raised from."""
+    """The errno of the I/O error that `error` is, or was raised from."""
     while error is not None:
         if isinstance(error, MemoryError):
             return errno.ENOMEM

@@ -18,8 +18,7 @@ from msgspec.structs import replace
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
-from omnirt.services.videos.record import VERSION, Failure, Job, new_id
-from omnirt.services.videos.request import load_request, store_request
+from omnirt.services.videos.record import VERSION, Failure, Job, load_request, new_id, store_request
 from omnirt.services.videos.store import JobStore
 from tests.support.paths import DATA
 from tests.support.storage import JOB_WRITER, VIDEO, failing_open, job_writer, no_descriptors
@@ -94,14 +93,14 @@ def test_folder_of_version_2_opens_and_is_what_is_written(tmp_path):
     (killed,) = store.claim(everything)
     assert (killed.id, killed.attempts, queued.status, queued.progress) == (queued.id, 1, "queued", 0)
     assert store.check_references(killed)
-    brief = load_request(killed, store.reference)
-    assert brief == DiffusionParams(
+    params = load_request(killed, store.reference_path)
+    assert params == DiffusionParams(
         *('A "fox" im Schnee, 雪', "blur", 48, 32, "3:2", 32, 0.2, 5, 24.0, 50, 1.0, 1.5, 12.0, 3.0, False, "ref2va"),
         frame_indices=(0, -1),
         step_cache=False,
-        attachments=[Attachment(store.reference(killed.id, 0), "video_reference", "video", 0.125)],
+        attachments=[Attachment(store.reference_path(killed.id, 0), "video_reference", "video", 0.125)],
     )
-    assert encode(store_request(brief, "MiniMaxAI/MiniMax-H3", 86400.0)) == encode(killed.request)
+    assert encode(store_request(params, "MiniMaxAI/MiniMax-H3", 86400.0)) == encode(killed.request)
     for job in (done, killed):
         assert encode(job) + b"\n" == (VERSION_2 / "videos" / job.id / "job.json").read_bytes()
 
@@ -146,11 +145,11 @@ def test_damaged_job_is_listed_as_such_and_can_be_deleted(store, tmp_path, caplo
     before = files(tmp_path)
     store.sweep()
     assert store.claim(everything) == [] and files(tmp_path) == before
-    sound = finish(store, begin(store))
+    intact = finish(store, begin(store))
     assert statuses(store) == ["failed", "completed"] and caplog.text.count(str(folder)) == 1
     error = store.find(folder.name).error
     assert error.code == "damaged" and folder.name in error.message and cause in error.message
-    assert store.delete(folder.name) and set(store.file_store.names()) - {".lock"} == {sound.id, "notes.txt"}
+    assert store.delete(folder.name) and set(store.file_store.names()) - {".lock"} == {intact.id, "notes.txt"}
 
 
 def test_change_that_leaves_no_trace_in_the_files_times_is_found_by_a_download(store, monkeypatch):
@@ -229,7 +228,7 @@ def test_references_count_against_new_jobs_but_not_against_their_own(tmp_path):
     job = begin(store, file)
     with pytest.raises(StorageError, match="take 100 bytes"):
         begin(store)
-    store.check_room()
+    store.check_capacity()
     store.fail(job, Failure("a", "b"))
     begin(store)
 
@@ -275,7 +274,7 @@ sys.stdin.readline(); print(*(job.id for job in store.claim(lambda _: True)), "e
 def test_job_whose_server_died_in_every_attempt_fails_and_leaves_only_its_record(store, tmp_path):
     (file := tmp_path / "upload").write_bytes(b"ref")
     store.release(replace(job := begin(store, file), attempts=3))
-    assert store.claim(everything) == [] and "begun 3 times" in store.find(job.id).error.message
+    assert store.claim(everything) == [] and "started 3 times" in store.find(job.id).error.message
     store.sweep()
     assert [path.name for path in files(tmp_path)] == ["job.json"] and store.find(job.id).expires_at
 
@@ -321,7 +320,7 @@ for kill in itertools.count(1):
         store.sweep()
         assert bystander == "completed" and statuses(store) == found
         for job in store.claim(everything):
-            assert store.check_references(job) and store.reference(job.id, 0).read_bytes() == b"ref"
+            assert store.check_references(job) and store.reference_path(job.id, 0).read_bytes() == b"ref"
             finish(store, job)
         kept = sorted(path.name for path in files(folder / "videos"))
         assert kept == ["job.json"] * len(found) + ["video.mp4"] * len(found)

@@ -28,16 +28,16 @@ class FakeDiffusion:
     def __init__(self):
         self.up, self.generating, self.kept_to_the_end = asyncio.Event(), {}, []
         self.up.set()
-        self.begun = []
+        self.started = []
 
-    async def worker_up(self):
+    async def wait_for_worker(self):
         return self.up is not None and await self.up.wait()
 
     def check_medium(self, medium):
         assert medium == self.medium
 
-    def seed(self, given):
-        return given
+    def seed(self, requested):
+        return requested
 
     async def validate(self, medium, params):
         if self.refusal:
@@ -46,7 +46,7 @@ class FakeDiffusion:
 
     async def generate(self, validated, seed, admitted):
         self.generating[seed] = events = asyncio.Queue()
-        self.begun.append(seed)
+        self.started.append(seed)
         assert validated.params.attachments[0].path.read_bytes() == b"content"
         try:
             while event := await events.get():
@@ -77,14 +77,15 @@ def diffusion():
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(runner, "_PAUSE_S", (0.01, 0.01))
-    monkeypatch.setattr("omnirt.services.videos.service._RESUME_S", 0.02)
+def short_intervals(monkeypatch):
+    monkeypatch.setattr(runner, "_BACKOFF_S", (0.01, 0.01))
+    monkeypatch.setattr("omnirt.services.videos.service._RESUME_INTERVAL_S", 0.02)
 
 
 def serving(diffusion, folder, **limits):
     limits = Limits(max_queued_videos=4, **limits)
-    return aclosing(VideoService(diffusion, diffusion.worker_up, "model", limits, UrlPolicy(), folder, Metrics("m")))
+    engine = SimpleNamespace(info=SimpleNamespace(name="model"), limits=limits, metrics=Metrics("m"))
+    return aclosing(VideoService(diffusion, engine, UrlPolicy(), folder))
 
 
 @pytest.fixture
@@ -101,11 +102,11 @@ async def videos(diffusion, tmp_path, request):
 
 
 async def submit(videos, seed):
-    async with videos.reserve() as place:
-        path = await place.new_reference("file", b"content")
-        job = await videos.submit(place, DiffusionParams("a", attachments=[Attachment(path, "file")]), seed)
+    async with videos.reserve() as reservation:
+        path = await reservation.new_reference("file", b"content")
+        job = await videos.submit(reservation, DiffusionParams("a", attachments=[Attachment(path, "file")]), seed)
     assert not path.exists()
-    return SimpleNamespace(id=job.id, path=videos._store.reference(job.id, 0))
+    return SimpleNamespace(id=job.id, path=videos._store.reference_path(job.id, 0))
 
 
 async def lose_worker(diffusion, *seeds):
@@ -145,7 +146,7 @@ async def test_video_that_ends_early_is_not_completed(videos, diffusion, store):
     job = await submit(videos, 0)
     await diffusion.send(0, FRAME, None)
     await videos.idle()
-    assert "1 frames, and not 2" in store.find(job.id).error.message and not store.video(job.id).exists()
+    assert "1 frames instead of 2" in store.find(job.id).error.message and not store.video(job.id).exists()
 
 
 async def test_jobs_that_lose_their_worker_run_again_before_those_that_waited(videos, diffusion, store):
@@ -160,7 +161,7 @@ async def test_jobs_that_lose_their_worker_run_again_before_those_that_waited(vi
         await diffusion.send(seed, FRAME, FRAME, None)
     await videos.idle()
     assert states(store) == ["completed"] * 3 and [job.attempts for job in store.listing()] == [2, 2, 1]
-    assert sorted(diffusion.begun[2:4]) == [0, 1]
+    assert sorted(diffusion.started[2:4]) == [0, 1]
 
 
 async def test_job_that_kills_every_worker_fails_and_takes_no_other_with_it(videos, diffusion, store):
@@ -171,7 +172,7 @@ async def test_job_that_kills_every_worker_fails_and_takes_no_other_with_it(vide
     await diffusion.send(1, FRAME, FRAME, None)
     await videos.idle()
     assert states(store) == ["engine_error", "completed"] and not poison.path.exists()
-    assert "was killed (the job was begun 3 times)" in store.find(poison.id).error.message
+    assert "was killed (the job was started 3 times)" in store.find(poison.id).error.message
 
 
 async def test_server_whose_worker_stays_down_leaves_its_jobs_to_another(videos, diffusion, store, tmp_path):
@@ -182,7 +183,7 @@ async def test_server_whose_worker_stays_down_leaves_its_jobs_to_another(videos,
         second.start_sweeping()
         await other.send(0, FRAME, FRAME, None)
         await second.idle()
-    assert (states(store), store.find(job.id).attempts, diffusion.begun) == (["completed"], 1, [])
+    assert (states(store), store.find(job.id).attempts, diffusion.started) == (["completed"], 1, [])
 
 
 async def test_job_that_another_server_deletes_stops_at_its_next_step(videos, diffusion, store):
@@ -201,7 +202,7 @@ async def test_shutdowns_cost_no_attempt_and_the_next_server_keeps_the_order(vid
     for last in [False] * 4 + [True]:
         assert [(job.status, job.progress, job.attempts) for job in store.listing()] == [("queued", 0, 0)] * 3
         assert not store.video(jobs[0].id).exists()
-        diffusion.slots, diffusion.begun = 1, []
+        diffusion.slots, diffusion.started = 1, []
         async with serving(diffusion, tmp_path) as again:
             again.start_sweeping()
             if last:
@@ -213,7 +214,7 @@ async def test_shutdowns_cost_no_attempt_and_the_next_server_keeps_the_order(vid
                 await again.idle()
             else:
                 await diffusion.send(0, Progress(1, 3))
-    assert diffusion.begun == [0, 1, 2, 3] and states(store) == ["completed"] * 4
+    assert diffusion.started == [0, 1, 2, 3] and states(store) == ["completed"] * 4
 
 
 async def test_worker_that_is_stopped_along_with_its_server_costs_no_attempt(videos, diffusion, store):
@@ -233,10 +234,10 @@ async def test_server_that_cannot_make_the_same_video_leaves_the_job(videos, dif
     vars(other := FakeDiffusion()).update(difference)
     async with serving(other, tmp_path) as second:
         second.start_sweeping()
-        await second._behind_resumed_jobs()
+        await second._wait_for_first_resume()
         await second._sweep()
         await second.idle()
-    assert (states(store), store.find(job.id).attempts, other.begun) == (["queued"], 0, []) and job.path.exists()
+    assert (states(store), store.find(job.id).attempts, other.started) == (["queued"], 0, []) and job.path.exists()
 
 
 async def test_job_whose_reference_has_changed_fails_as_damaged(videos, diffusion, store, tmp_path):
@@ -272,7 +273,7 @@ async def test_finished_video_is_kept_until_its_record_can_be_written(videos, di
         await diffusion.send(0, FRAME, FRAME, None)
         await until(lambda: "Permission denied" in caplog.text)
     await videos.idle()
-    assert (states(store), diffusion.begun) == (["completed"], [0])
+    assert (states(store), diffusion.started) == (["completed"], [0])
 
 
 async def test_job_whose_files_cannot_be_read_waits_and_holds_up_no_other(videos, diffusion, store):
@@ -290,7 +291,7 @@ async def test_job_whose_files_cannot_be_read_waits_and_holds_up_no_other(videos
 async def test_io_error_in_every_run_ends_the_job_at_last(videos, diffusion, store):
     job = await submit(videos, 0)
     for run in range(11):
-        await until(lambda: len(diffusion.begun) > run)  # noqa: B023
+        await until(lambda: len(diffusion.started) > run)  # noqa: B023
         await diffusion.send(0, OSError(errno.EIO, "Input/output error"))
     await videos.idle()
     assert states(store) == ["storage_error"] and "Input/output error" in store.find(job.id).error.message

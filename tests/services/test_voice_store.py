@@ -1,6 +1,5 @@
-"""The folder of voices, under real processes that are killed or race, and the cache of recordings."""
+"""The voice store, under real processes that are killed or race."""
 
-import asyncio
 import errno
 import hashlib
 import os
@@ -17,7 +16,6 @@ import pytest
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 from omnirt.services import storage
 from omnirt.services.storage import default_data_dir
-from omnirt.services.voices.recordings import ByContent
 from omnirt.services.voices.store import StoredVoice, VoiceStore
 from tests.support.storage import VOICES_V1, failing_open, no_descriptors
 
@@ -26,15 +24,15 @@ import hashlib, itertools, os, pathlib, signal, sys
 from omnirt.services.voices.store import StoredVoice, VoiceStore
 from omnirt.errors import InvalidRequestError
 store = VoiceStore(pathlib.Path(sys.argv[1]))
-def put(name, text, most=1000):
+def put(name, text, max_voices=1000):
     data = text.encode() * 50_000
-    store.put(StoredVoice(1, name, 0, text, len(data), hashlib.sha256(data).hexdigest()), data, most)
+    store.put(StoredVoice(1, name, 0, text, len(data), hashlib.sha256(data).hexdigest()), data, max_voices)
 """
 
 
-def put(store, name, text="old", most=1000):
+def put(store, name, text="old", max_voices=1000):
     data = text.encode() * 50_000
-    store.put(StoredVoice(1, name, 0, text, len(data), hashlib.sha256(data).hexdigest()), data, most)
+    store.put(StoredVoice(1, name, 0, text, len(data), hashlib.sha256(data).hexdigest()), data, max_voices)
 
 
 def text_of(store, name):
@@ -49,7 +47,7 @@ def writer(store, program):
 
 
 def names(store):
-    return [voice.name for voice in store.listing()]
+    return [voice.name for voice in store.scan()[0]]
 
 
 @pytest.fixture
@@ -58,7 +56,7 @@ def store(tmp_path):
 
 
 def test_nothing_is_created_until_a_voice_is_stored(store, tmp_path):
-    assert (store.listing(), store.find("a"), store.read("a"), store.delete("a")) == ([], None, None, None)
+    assert (store.scan()[0], store.find("a"), store.read("a"), store.delete("a")) == ([], None, None, None)
     assert not list(tmp_path.iterdir())
     put(store, "a")
     assert store.folder.stat().st_mode & 0o777 == 0o700
@@ -85,7 +83,7 @@ def test_name_is_never_a_path(store, tmp_path):
 @pytest.mark.parametrize(("first", "second"), [("Zo\u00eb", "ZOE\u0308"), ("Straße", "STRASSE"), ("Σοφός", "σοφόσ")])
 def test_spellings_of_one_name_are_one_voice(store, first, second):
     put(store, first)
-    put(store, second, "new", most=1)
+    put(store, second, "new", max_voices=1)
     assert (names(store), text_of(store, first)) == ([second], "new")
 
 
@@ -96,7 +94,7 @@ def test_folder_of_version_1_opens_and_is_what_is_written(store):
     assert (zoe.ref_text, zoe.created_at, zoe.consent) == ('She said "héllo".', 1798000000, "cons_1")
     assert (zoe.speaker_description, plain.consent, old.read("plain")[1][:4]) == ("A hum", None, b"fLaC")
     for name in names(old):
-        store.put(*old.read(name), most=2)
+        store.put(*old.read(name), max_voices=2)
     assert all((store.folder / path.name).read_bytes() == path.read_bytes() for path in old.folder.iterdir())
 
 
@@ -107,7 +105,7 @@ DAMAGE = {
     "not text": (lambda data: data.replace(b'"old"', b'"\xff"'), "is damaged"),
     "lacks a key": (lambda data: data.replace(b"ref_text", b"text"), "ref_text"),
     "another's": (lambda data: data.replace(b'"bad"', b'"other"'), "must be named"),
-    "changed": (lambda data: data[:-1] + b"?", "its recording has changed"),
+    "changed": (lambda data: data[:-1] + b"?", "its recording does not match its checksum"),
 }
 
 
@@ -123,7 +121,7 @@ def test_damaged_voice_is_listed_as_such_and_can_be_replaced_or_deleted(store, c
     with pytest.raises(InvalidRequestError, match=f"{path.name} .*{cause}"):
         store.read("bad")
     assert path.read_bytes() == damaged and caplog.text.count(str(path)) == 1
-    put(store, "bad", "new", most=2)
+    put(store, "bad", "new", max_voices=2)
     assert (text_of(store, "bad"), store.scan()[1]) == ("new", [])
     for name in ("BAD", listed.id):
         path.write_bytes(damaged)
@@ -163,7 +161,7 @@ def test_recording_that_has_changed_is_not_served(store):
     put(store, "a")
     (path,) = store.folder.glob("*.voice")
     path.write_bytes(path.read_bytes()[:-1] + b"?")
-    with pytest.raises(InvalidRequestError, match="its recording has changed"):
+    with pytest.raises(InvalidRequestError, match="its recording does not match its checksum"):
         store.read("a")
 
 
@@ -172,7 +170,7 @@ def test_other_files_in_the_folder_are_left_alone(store, caplog):
     others = [store.folder / name for name in ("notes.txt", "._a.voice", "download.part")]
     for path in others:
         path.write_text("mine")
-    put(store, "b", most=2)
+    put(store, "b", max_voices=2)
     assert names(store) == ["a", "b"] and all(path.exists() for path in others) and not caplog.text
 
 
@@ -268,7 +266,7 @@ def attempt(text):
         put("a", text)
     except StorageError as error:
         print(error)
-    assert store.read("a")[0].ref_text == "old" and len(store.listing()) == 1
+    assert store.read("a")[0].ref_text == "old" and len(store.scan()[0]) == 1
 assert not os.system(f"mount -t tmpfs -o size=256k none {sys.argv[1]}")
 put("a", "old"); attempt("new")
 assert not os.system(f"mount -o remount,ro,bind {sys.argv[1]}")
@@ -277,27 +275,3 @@ attempt("")
     command = ["unshare", "-rm", sys.executable, "-c", WRITER + program, tmp_path]
     full, read_only = subprocess.check_output(command, text=True, env=os.environ | {"LC_ALL": "C"}).splitlines()
     assert "No space left on device" in full and "Read-only file system" in read_only
-
-
-async def test_content_is_worked_on_once_and_the_least_recent_is_forgotten():
-    made, release = [], asyncio.Event()
-
-    async def make(data):
-        made.append(data)
-        await release.wait()
-        return int(data)
-
-    cache = ByContent(make, 2, lambda _: 1)
-    leaving = asyncio.create_task(cache.get(b"1"))
-    while not made:  # noqa: ASYNC110
-        await asyncio.sleep(0.001)
-    staying = asyncio.gather(*(cache.get(b"1") for _ in range(5)))
-    leaving.cancel()
-    release.set()
-    assert await staying == [1] * 5 and made == [b"1"] * 2
-    made.clear()
-    assert [await cache.get(data) for data in b"2 1 3 1 2".split()] == [2, 1, 3, 1, 2]
-    for _ in range(2):
-        with pytest.raises(ValueError, match="invalid literal"):
-            await cache.get(b"x")
-    assert made == b"2 3 2 x x".split()

@@ -1,5 +1,6 @@
 """Cloning without a server: the Python API, and an engine whose workers are not started."""
 
+import asyncio
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import InlineVoice, SpeechOptions, TranscriptionParams
 from omnirt.server.routes.speech_stream.script import Script
 from omnirt.services.runtime import Runtime
-from omnirt.services.voices.library import VoiceLibrary
+from omnirt.services.voices.library import ContentCache, VoiceLibrary
 from omnirt.services.voices.store import VoiceStore
 from tests.support.server import wav
 from tests.support.storage import VOICES_V1
@@ -62,8 +63,8 @@ async def test_upload_needs_a_transcript_and_room(runtime):
     with pytest.raises(InvalidRequestError, match="limit of 2 voices"):
         await runtime.voices.add("c", HUM, "Hum.", None, None)
     assert (runtime.voices.names(runtime.voices.stored()), await runtime.engine.find_voice("a")) == (["A", "b"], "A")
-    stored, brought = await runtime.voices.resolve("b"), await runtime.voices.resolve(InlineVoice(HUM, "Other."))
-    assert stored.samples is brought.samples and (stored.transcript, brought.transcript) == ("Hum.", "Other.")
+    stored, inline = await runtime.voices.resolve("b"), await runtime.voices.resolve(InlineVoice(HUM, "Other."))
+    assert stored.samples is inline.samples and (stored.transcript, inline.transcript) == ("Hum.", "Other.")
 
 
 async def test_socket_holds_few_recordings(runtime):
@@ -79,8 +80,8 @@ async def test_socket_holds_few_recordings(runtime):
 
 async def test_voices_of_the_model_come_before_stored_ones(tmp_path):
     shutil.copytree(VOICES_V1, tmp_path, dirs_exist_ok=True)
-    pipeline = SimpleNamespace(reference_rate=24000, needs_transcript=True, voices=lambda: ["First", "Plain"])
-    library = VoiceLibrary(pipeline, None, Deployment().limits, UrlPolicy(), tmp_path, None)
+    pipeline = SimpleNamespace(reference_sample_rate=24000, needs_transcript=True, voices=lambda: ["First", "Plain"])
+    library = VoiceLibrary(pipeline, None, None, Deployment().limits, UrlPolicy(), tmp_path, None)
     assert library.names(library.stored()) == ["First", "Plain", "Zoë / 声"]
     assert [await library.resolve(name) for name in ("plain", "nova")] == ["Plain", "First"]
     with pytest.raises(InvalidRequestError, match="of the model itself"):
@@ -111,3 +112,27 @@ async def test_hint_for_a_missing_task_offers_only_a_flag_that_the_pipeline_take
     with pytest.raises(InvalidRequestError, match="does chat, but no speech; start another server"):
         await engine.validate_speech(SpeechOptions())
     assert str(raised.value).endswith("add a model with --asr")
+
+
+async def test_content_cache_computes_once_and_evicts_the_least_recent():
+    computed, release = [], asyncio.Event()
+
+    async def compute(data):
+        computed.append(data)
+        await release.wait()
+        return int(data)
+
+    cache = ContentCache(compute, 2, lambda _: 1)
+    leaving = asyncio.create_task(cache.get(b"1"))
+    while not computed:  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+    staying = asyncio.gather(*(cache.get(b"1") for _ in range(5)))
+    leaving.cancel()
+    release.set()
+    assert await staying == [1] * 5 and computed == [b"1"] * 2
+    computed.clear()
+    assert [await cache.get(data) for data in b"2 1 3 1 2".split()] == [2, 1, 3, 1, 2]
+    for _ in range(2):
+        with pytest.raises(ValueError, match="invalid literal"):
+            await cache.get(b"x")
+    assert computed == b"2 3 2 x x".split()

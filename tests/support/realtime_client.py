@@ -1,7 +1,8 @@
-"""A caller on `openai`'s own realtime client. Every event of the GA protocol is held to that package's types."""
+"""A test client on top of `openai`'s realtime client. It validates every GA event against that package's types."""
 
 import base64
 import json
+from typing import Self
 
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
@@ -30,7 +31,7 @@ class Caller:
             if self.created["type"] == "session.created":
                 self.update(**STEADY | (session or {}))
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception):
@@ -53,6 +54,7 @@ class Caller:
         return event
 
     def refusal(self, kind, **fields):
+        """Send an event that must be rejected, and return the error."""
         self.send(kind, event_id="mine", **fields)
         error = self.until("error")["error"]
         assert error["event_id"] == "mine"
@@ -72,6 +74,7 @@ class Caller:
         return self.until("conversation.item.done")["item"]
 
     def ask(self, text=None, **response):
+        """Request a response, after a user message if `text` is given, and return it once it is done."""
         if text is not None:
             self.write(text)
         self.connection.response.create(response=response)
@@ -102,18 +105,19 @@ def said(holder):
 
 
 def answered(response):
+    """A response's text and its number of prompt tokens."""
     return said(response).strip(), response["usage"]["input_tokens"]
 
 
 def as_chat(server, *texts, max_tokens=8):
-    """What `answered` should give after these turns, the user's first."""
+    """The text and prompt tokens of a chat completion over these turns, the user's first."""
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     reply = server.client.chat.completions.create(model="any", messages=messages, max_tokens=max_tokens, **STEADY)
     return reply.choices[0].message.content.strip(), reply.usage.prompt_tokens
 
 
 def talking(caller):
-    """A response that would go on for minutes, once its first sound has come."""
+    """Start a response that would last minutes, and return its first audio delta."""
     caller.write(STORY)
     caller.connection.response.create(response=ENDLESS)
     return caller.until("response.output_audio.delta")

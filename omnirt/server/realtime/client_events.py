@@ -1,17 +1,51 @@
-"""The fields of the events that a client sends."""
+"""The schemas of client events, and of the conversation items in them."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from omnirt.config.values import Count, Real
-from omnirt.server.realtime.items import Id, NewItem
-from omnirt.server.realtime.settings import Rate
+from omnirt.server.realtime.config import Rate
 
 _Milliseconds = Annotated[Real, Field(ge=0, le=1e9)]
+Id = Annotated[str, Field(min_length=1, max_length=128)]
 
 
-class Bare(BaseModel):
+class ContentPart(BaseModel):
+    type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"]
+    text: str | None = None
+    audio: str | None = None
+    transcript: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+class NewMessage(BaseModel):
+    type: Literal["message"]
+    id: Id | None = None
+    role: Literal["system", "user", "assistant"]
+    content: list[ContentPart] = Field(max_length=64)
+
+
+class NewFunctionCall(BaseModel):
+    type: Literal["function_call"]
+    id: Id | None = None
+    call_id: Id | None = None
+    name: Id
+    arguments: str
+
+
+class NewFunctionOutput(BaseModel):
+    type: Literal["function_call_output"]
+    id: Id | None = None
+    call_id: Id
+    output: str
+
+
+NewItem = NewMessage | NewFunctionCall | NewFunctionOutput
+
+
+class NoFields(BaseModel):
     pass
 
 
@@ -31,11 +65,11 @@ class ItemCreate(BaseModel):
     previous_item_id: Id | None = None
 
 
-class AboutItem(BaseModel):
+class ItemEvent(BaseModel):
     item_id: Id
 
 
-class ItemTruncate(AboutItem):
+class ItemTruncate(ItemEvent):
     content_index: Count = 0
     audio_end_ms: _Milliseconds
 
@@ -46,7 +80,7 @@ class ItemReference(BaseModel):
 
 
 class ResponseOptions(BaseModel):
-    """Its other fields are the session's settings."""
+    """The `response` of `response.create`. Any extra field overrides the session's config for this response."""
 
     model_config = ConfigDict(extra="allow")
 

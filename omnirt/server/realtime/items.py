@@ -1,133 +1,101 @@
-"""A conversation's items: how a client writes them, how they are kept, and what a model is shown of them."""
+"""The conversation: its items, and their conversion to the chat messages of a prompt."""
 
 import asyncio
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Annotated, Literal
+from typing import Self
 from unicodedata import east_asian_width
 
 import msgspec
-from pydantic import BaseModel, Field
 
+from omnirt.engine.engine import Engine
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import AudioInput, ChatMessage, ImageInput, ToolCall
 from omnirt.server.http.websocket import Json
 
+_CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
+_SECONDS_PER_TOKEN = 0.16  # twice what a model that takes audio needs
+_CONTEXT_WITHOUT_CHAT_MODEL = 1024
 _LETTERS_PER_MS = 0.015  # in ordinary speech
-_LETTERS_PER_SYLLABLE = 3  # which is what a wide character stands for
-
-Id = Annotated[str, Field(min_length=1, max_length=128)]
-
-
-class Content(BaseModel):
-    type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"]
-    text: str | None = None
-    audio: str | None = None
-    transcript: str | None = None
-    image_url: str | None = None
-    detail: Literal["auto", "low", "high"] | None = None
-
-
-class NewMessage(BaseModel):
-    type: Literal["message"]
-    id: Id | None = None
-    role: Literal["system", "user", "assistant"]
-    content: list[Content] = Field(max_length=64)
-
-
-class NewCall(BaseModel):
-    type: Literal["function_call"]
-    id: Id | None = None
-    call_id: Id | None = None
-    name: Id
-    arguments: str
-
-
-class NewOutput(BaseModel):
-    type: Literal["function_call_output"]
-    id: Id | None = None
-    call_id: Id
-    output: str
-
-
-NewItem = NewMessage | NewCall | NewOutput
+_LETTERS_PER_SYLLABLE = 3  # A wide (CJK) character is one syllable.
 
 
 @dataclass(slots=True)
 class Speech:
-    """Where a spoken answer's words lie in its audio."""
+    """Aligns an assistant item's transcript with its audio, so that truncation can keep the words that were played."""
 
     text: str = ""
     duration_ms: float = 0.0
-    marks: list[tuple[float, int]] = field(default_factory=list)  # by this many ms, that many characters are said
-    acknowledged_ms: int | None = None
+    marks: list[tuple[float, int]] = field(default_factory=list)  # (ms of audio, characters spoken by then)
+    acknowledged_ms: int | None = None  # the playback position, once it is known
     speed: float = 1.0
-    whole: bool = False  # the audio has reached the end of the text
+    complete: bool = False  # The audio has reached the end of the text.
 
     def said_by(self, ms: float) -> str:
-        """Whole words. Within a clause, time is shared out by length."""
-        marks = self.marks or [(self.duration_ms, self._voiced())]
+        """Return the whole words in the first `ms` of audio. Between two marks, characters take equal time."""
+        marks = self.marks or [(self.duration_ms, self._estimate_characters())]
         end = marks[-1][1] if ms > 0 else 0
-        for (began, first), (ended, last) in pairwise([(0.0, 0), *marks]):
-            if began <= ms < int(ended):
-                end = first + int((last - first) * (ms - began) / (ended - began))
-        said = self.text[:end]
+        for (start_ms, first), (end_ms, last) in pairwise([(0.0, 0), *marks]):
+            if start_ms <= ms < int(end_ms):
+                end = first + int((last - first) * (ms - start_ms) / (end_ms - start_ms))
+        played = self.text[:end]
         if end < len(self.text) and not self.text[end].isspace() and " " in self.text:
-            said = said.rpartition(" ")[0] if said[-1:].strip() else said
-        return said.rstrip()
+            played = played.rpartition(" ")[0] if played[-1:].strip() else played
+        return played.rstrip()
 
-    def _voiced(self) -> int:
-        """How many characters the audio holds, where the model does not tell. Its text runs far ahead of its voice."""
-        if self.whole:
+    def _estimate_characters(self) -> int:
+        """Estimate how many characters the audio covers, for a model without marks, whose text runs far ahead."""
+        if self.complete:
             return len(self.text)
-        letters = accumulate(_LETTERS_PER_SYLLABLE if east_asian_width(each) == "W" else 1 for each in self.text)
+        letters = accumulate(_LETTERS_PER_SYLLABLE if east_asian_width(char) == "W" else 1 for char in self.text)
         return bisect_right(list(letters), self.duration_ms * self.speed * _LETTERS_PER_MS)
 
 
 @dataclass(eq=False, slots=True)
-class Item:
-    shown: Json  # as events carry it, without audio or picture data
-    pictures: dict[int, ImageInput] = field(default_factory=dict)  # by their place in the content
-    sounds: dict[int, AudioInput] = field(default_factory=dict)  # likewise, for a model that hears them itself
-    transcribing: list[asyncio.Task[None]] = field(default_factory=list)  # for a model that reads the transcripts
-    untranscribed: set[int] = field(default_factory=set)  # places in the content
-    failure: Exception | None = None  # of a transcription
-    speech: Speech | None = None
-    dropped: bool = False  # a question that the user gave up before any of its answer was heard
+class ConversationItem:
+    """A message, function call or function output, with the media and state that events do not carry."""
+
+    wire: Json  # the item as events carry it, without audio or image data
+    images: dict[int, ImageInput] = field(default_factory=dict)  # by content index
+    audio: dict[int, AudioInput] = field(default_factory=dict)  # by content index, for a model that takes audio
+    transcription_tasks: list[asyncio.Task[None]] = field(default_factory=list)  # tasks that a cascade waits for
+    untranscribed: set[int] = field(default_factory=set)  # content indices
+    transcription_error: Exception | None = None
+    alignment: Speech | None = None  # of an assistant item with audio
+    dropped: bool = False  # The user moved on from this question before any of its answer was played.
 
     @property
     def id(self) -> str:
-        name: str = self.shown["id"]
-        return name
+        return str(self.wire["id"])
 
     @property
     def role(self) -> str | None:
-        return self.shown.get("role")
+        return self.wire.get("role")
 
     @property
     def characters(self) -> int:
-        texts = [self.shown.get("arguments", ""), self.shown.get("output", "")]
-        return sum(map(len, [*texts, *map(_text_of, self.shown.get("content", []))]))
+        texts = [self.wire.get("arguments", ""), self.wire.get("output", "")]
+        return sum(map(len, [*texts, *map(_text_of, self.wire.get("content", []))]))
 
     @property
     def samples(self) -> int:
-        return sum(len(sound.samples) for sound in self.sounds.values())
+        return sum(len(audio.samples) for audio in self.audio.values())
 
-    def cut(self, ms: float) -> None:
-        """Keep of a spoken answer what had been said by then."""
-        assert self.speech is not None
-        self.shown["content"][0]["transcript"] = self.speech.said_by(ms)
+    def truncate(self, ms: float) -> None:
+        """Truncate the transcript to the words in the first `ms` of audio."""
+        assert self.alignment is not None
+        self.wire["content"][0]["transcript"] = self.alignment.said_by(ms)
 
     def parts(self) -> list[str | AudioInput | ImageInput]:
-        media: dict[int, AudioInput | ImageInput] = {**self.pictures, **self.sounds}
-        found = (media.get(place) or _text_of(part) for place, part in enumerate(self.shown["content"]))
-        return [part for part in found if part]
+        media: dict[int, AudioInput | ImageInput] = {**self.images, **self.audio}
+        parts = (media.get(index) or _text_of(part) for index, part in enumerate(self.wire["content"]))
+        return [part for part in parts if part]
 
 
-def user_message(item_id: str, content: list[Json]) -> Json:
-    shown = {"id": item_id, "object": "realtime.item", "type": "message", "status": "completed"}
-    return shown | {"role": "user", "content": content}
+def user_message(item_id: str, content: list[Json]) -> ConversationItem:
+    wire = {"id": item_id, "object": "realtime.item", "type": "message", "status": "completed"}
+    return ConversationItem(wire | {"role": "user", "content": content})
 
 
 def _text_of(part: Json) -> str:
@@ -142,90 +110,103 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _dropped(items: list[Item]) -> set[Item]:
-    """Those of the dropped questions that another follows. A late acknowledgement or an edit may have changed that."""
+def _superseded_questions(items: list[ConversationItem]) -> set[ConversationItem]:
+    """The dropped questions that another question still follows. A late ack or an edit may have changed that."""
     dropped, followed = set(), False
     for item in reversed(items):
         if item.dropped and followed:
             dropped.add(item)
-        elif item.role != "system" and (item.parts() if item.role else item.shown.get("status") != "incomplete"):
+        elif item.role != "system" and (item.parts() if item.role else item.wire.get("status") != "incomplete"):
             followed = item.role == "user"
     return dropped
 
 
-def turns_of(items: list[Item]) -> list[ChatMessage]:
-    """Messages that say nothing are left out, and neighbours joined: many templates want roles to alternate."""
-    turns: list[ChatMessage] = []
-    dropped = _dropped(items)
-    answered = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call_output"}
-    called = {item.shown["call_id"] for item in items if item.shown["type"] == "function_call"}
+def to_chat_messages(items: list[ConversationItem]) -> list[ChatMessage]:
+    """Skip empty messages and join neighbours of one role, since many templates need roles to alternate."""
+    messages: list[ChatMessage] = []
+    dropped = _superseded_questions(items)
+    output_ids = {item.wire["call_id"] for item in items if item.wire["type"] == "function_call_output"}
+    call_ids = {item.wire["call_id"] for item in items if item.wire["type"] == "function_call"}
     for item in items:
-        shown = item.shown
-        if shown["type"] == "function_call_output":
-            if shown["call_id"] not in called:  # Its call was deleted, or has slid out.
+        wire = item.wire
+        if wire["type"] == "function_call_output":
+            if wire["call_id"] not in call_ids:  # Its function call was deleted or truncated.
                 continue
-            turn = ChatMessage("tool", [shown["output"]], tool_call_id=shown["call_id"])
-        elif shown["type"] == "function_call":
-            if shown["status"] != "completed" and not (shown["call_id"] in answered and _is_json(shown["arguments"])):
-                called.discard(shown["call_id"])  # It was cut short. If it was whole and the client ran it, it stays.
+            message = ChatMessage("tool", [wire["output"]], tool_call_id=wire["call_id"])
+        elif wire["type"] == "function_call":
+            # An interrupted function call stays only if its arguments are complete and the client has run it.
+            if wire["status"] != "completed" and not (wire["call_id"] in output_ids and _is_json(wire["arguments"])):
+                call_ids.discard(wire["call_id"])
                 continue
-            turn = ChatMessage("assistant", [], [ToolCall(shown["call_id"], shown["name"], shown["arguments"])])
-        elif item in dropped:  # The next question may be about its pictures.
-            turn = ChatMessage("user", [part for part in item.parts() if isinstance(part, ImageInput)])
+            message = ChatMessage("assistant", [], [ToolCall(wire["call_id"], wire["name"], wire["arguments"])])
+        elif item in dropped:  # The next question may be about its images.
+            message = ChatMessage("user", [part for part in item.parts() if isinstance(part, ImageInput)])
         else:
-            turn = ChatMessage(shown["role"], item.parts())
-        if not (turn.parts or turn.tool_calls):
+            message = ChatMessage(wire["role"], item.parts())
+        if not (message.parts or message.tool_calls):
             continue
-        if turns and turns[-1].role == turn.role != "tool":
-            turns[-1] = ChatMessage(turn.role, turns[-1].parts + turn.parts, [*turns[-1].tool_calls, *turn.tool_calls])
+        if messages and messages[-1].role == message.role != "tool":
+            last = messages[-1]
+            messages[-1] = ChatMessage(last.role, last.parts + message.parts, [*last.tool_calls, *message.tool_calls])
         else:
-            turns.append(turn)
-    return turns
+            messages.append(message)
+    return messages
 
 
-class History:
-    """It is bounded even if no response ever slides it."""
+class ConversationHistory:
+    """The items in order. `add` evicts the oldest, so it is bounded even if no response ever truncates it."""
 
-    def __init__(self, most_items: int, most_characters: int, most_pictures: int, most_samples: int) -> None:
-        self.items: list[Item] = []
-        self.most_samples = most_samples
-        self._most_items, self._most_characters, self._most_pictures = most_items, most_characters, most_pictures
+    def __init__(self, max_items: int, max_characters: int, max_images: int, max_samples: int) -> None:
+        self.items: list[ConversationItem] = []
+        self.max_samples = max_samples
+        self._max_items, self._max_characters, self._max_images = max_items, max_characters, max_images
 
-    def find(self, item_id: str, param: str = "item_id") -> Item:
+    @classmethod
+    def for_engine(cls, engine: Engine) -> Self:
+        stage, limits = engine.info.tasks.get("chat"), engine.limits
+        tokens = _CONTEXT_WITHOUT_CHAT_MODEL if stage is None else engine.info.stages[stage].max_model_len
+        samples = int(engine.info.input_rate * min(_SECONDS_PER_TOKEN * tokens, limits.max_audio_seconds))
+        return cls(min(tokens // 2, 4096), _CHARACTERS_PER_TOKEN * tokens, limits.max_media_items, samples)
+
+    def find(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> ConversationItem:
         if (item := next((item for item in self.items if item.id == item_id), None)) is None:
-            raise InvalidRequestError(f"the conversation has no item {item_id!r}", param, "item_not_found")
+            raise InvalidRequestError(f"the conversation has no item {item_id!r}", param, code)
         return item
 
-    def before(self, item: Item) -> str | None:
+    def previous_id(self, item: ConversationItem) -> str | None:
         return next((earlier.id for earlier, later in pairwise(self.items) if later is item), None)
 
-    def check_new(self, item: Item) -> None:
+    def check_new(self, item: ConversationItem) -> None:
         if any(other.id == item.id for other in self.items):
             raise InvalidRequestError(f"the conversation already has an item {item.id!r}", "item.id", "bad_event")
-        if item.characters > self._most_characters:
+        if item.characters > self._max_characters:
             cause = f"{item.characters} characters do not fit in the model's context"
             raise InvalidRequestError(cause, "item", "context_length_exceeded")
-        if item.samples > self.most_samples:
+        if item.samples > self.max_samples:
             cause = "its audio is longer than the model's context or max_audio_seconds allows"
             raise InvalidRequestError(cause, "item", "context_length_exceeded")
 
-    def add(self, item: Item, after: str | None = None) -> None:
-        place = 0 if after == "root" else self.items.index(self.find(after, "previous_item_id")) + 1 if after else None
-        self.items.insert(len(self.items) if place is None else place, item)
-        excess = sum(other.characters for other in self.items) - 2 * self._most_characters
+    def add(self, item: ConversationItem, after: str | None = None) -> None:
+        if after == "root":
+            self.items.insert(0, item)
+        elif after:
+            self.items.insert(self.items.index(self.find(after, "previous_item_id")) + 1, item)
+        else:
+            self.items.append(item)
+        excess = sum(other.characters for other in self.items) - 2 * self._max_characters
         samples = sum(other.samples for other in self.items)
-        while excess > 0 or samples > self.most_samples or len(self.items) > self._most_items:
-            oldest = self.items.pop(self.pinned)
+        while excess > 0 or samples > self.max_samples or len(self.items) > self._max_items:
+            oldest = self.items.pop(self.num_pinned)
             excess, samples = excess - oldest.characters, samples - oldest.samples
-        pictures = [(other, place) for other in self.items for place in other.pictures]
-        for other, place in pictures[: -self._most_pictures]:
-            del other.pictures[place]
+        images = [(other, index) for other in self.items for index in other.images]
+        for other, index in images[: -self._max_images]:
+            del other.images[index]
 
     @property
-    def pinned(self) -> int:
-        """A system message at the very start counts as instructions, and never slides out."""
+    def num_pinned(self) -> int:
+        """1 if the first item is a system message, which counts as instructions and is never evicted; else 0."""
         return int(bool(self.items) and self.items[0].role == "system")
 
-    def forget(self, items: list[Item]) -> None:
-        gone = set(items)
-        self.items = [item for item in self.items if item not in gone]
+    def remove(self, items: list[ConversationItem]) -> None:
+        removed = set(items)
+        self.items = [item for item in self.items if item not in removed]

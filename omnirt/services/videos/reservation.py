@@ -1,7 +1,9 @@
-"""A request's place among the videos that are waiting, and the references that it holds on disk meanwhile."""
+"""The video queue: `JobReservation` limits what may wait in it, and `SlotQueue` decides what runs next."""
 
+import asyncio
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -15,21 +17,24 @@ from omnirt.shielding import to_thread_shielded
 
 
 class JobReservation:
-    """`async with` opens it for an upload, whose bytes count at once. It joins the queue only by `take` or `hold`.
+    """A request's place in the queue, and its reference files on disk.
 
-    So a client that is slow to send its request keeps nobody out of the queue.
+    Inside `async with`, uploaded bytes count against the limits at once. The request counts against the queue's length
+    only once it is enqueued, so a slow upload keeps nobody out.
     """
 
-    def __init__(self, places: set["JobReservation"], limits: Limits, policy: UrlPolicy, held: int = 0) -> None:
-        self.held = held  # bytes
-        self._places, self._limits, self._policy = places, limits, policy
+    def __init__(
+        self, reservations: set["JobReservation"], limits: Limits, policy: UrlPolicy, num_bytes: int = 0
+    ) -> None:
+        self.num_bytes = num_bytes
+        self._reservations, self._limits, self._policy = reservations, limits, policy
         self._sizes: dict[Path, int] = {}
         self._scratch: Scratch | None = None
         self._queued = False
 
     async def __aenter__(self) -> Self:
-        self._check_room()  # Nobody should upload in vain.
-        self._places.add(self)
+        self._check_capacity()  # Reject before the upload, if the queue is full already.
+        self._reservations.add(self)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -37,26 +42,26 @@ class JobReservation:
             if self._scratch:
                 await to_thread_shielded(self._scratch.close)
         finally:
-            self.leave()
+            self.release()
 
     def take(self) -> None:
-        """Join the queue, if it has room."""
+        """Join the queue, or raise if it is full."""
         if not self._queued:
-            self._check_room()
-            self.hold()
+            self._check_capacity()
+            self.force_enqueue()
 
-    def hold(self) -> None:
-        """Join the queue even if it is full, as a job does that was accepted before."""
+    def force_enqueue(self) -> None:
+        """Join the queue even if it is full. This is for a job that has been accepted before."""
         self._queued = True
-        self._places.add(self)
+        self._reservations.add(self)
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._queued = False
-        self._places.discard(self)
+        self._reservations.discard(self)
 
-    def _check_room(self) -> None:
-        if sum(place._queued for place in self._places) >= (most := self._limits.max_queued_videos):
-            raise OverloadedError(f"the server already holds its limit of {most} videos to make; try again later")
+    def _check_capacity(self) -> None:
+        if sum(other._queued for other in self._reservations) >= (limit := self._limits.max_queued_videos):
+            raise OverloadedError(f"the server already holds its limit of {limit} videos to generate; try again later")
 
     def new_path(self) -> Path:
         with temporary_files():
@@ -64,32 +69,36 @@ class JobReservation:
         return self._scratch.path / uuid.uuid4().hex
 
     async def new_reference(self, param: str, data: bytes = b"") -> Path:
-        if len(self._sizes) >= (most := self._limits.max_media_items):
-            raise InvalidRequestError(f"a request may have {most} references", param, "limit_exceeded")
-        self._sizes[path := self.new_path()] = 0
+        if len(self._sizes) >= (limit := self._limits.max_media_items):
+            raise InvalidRequestError(f"a request may have {limit} references", param, "limit_exceeded")
+        path = self.new_path()
+        self._sizes[path] = 0
         await self.extend(path, param, data)
         return path
 
     async def extend(self, path: Path, param: str, data: bytes) -> None:
+        """Append to a reference file, within the size limits."""
+
         def append() -> None:
             with temporary_files(), path.open("ab") as file:
                 file.write(data)
 
-        limits, others = self._limits, sum(place.held for place in self._places) - self.held
+        limits, other_bytes = self._limits, sum(other.num_bytes for other in self._reservations) - self.num_bytes
         self._sizes[path] += len(data)
-        self.held += len(data)
-        if self._sizes[path] > (most := limits.max_reference_bytes):
-            cause = f"the file is larger than the limit of {most} bytes (limits.max_reference_bytes)"
+        self.num_bytes += len(data)
+        if self._sizes[path] > (limit := limits.max_reference_bytes):
+            cause = f"the file is larger than the limit of {limit} bytes (limits.max_reference_bytes)"
             raise InvalidRequestError(cause, param, "too_large")
         for key in ("max_video_request_bytes", "max_queued_reference_bytes"):
-            if self.held > (most := getattr(limits, key)):
-                cause = f"the references together exceed the limit of {most} bytes (limits.{key})"
+            if self.num_bytes > (limit := getattr(limits, key)):
+                cause = f"the references together exceed the limit of {limit} bytes (limits.{key})"
                 raise InvalidRequestError(cause, param, "too_large")
-        if others + self.held > (most := limits.max_queued_reference_bytes):
-            raise OverloadedError(f"other videos' references take {others} of the {most} bytes; try again later")
+        if other_bytes + self.num_bytes > (limit := limits.max_queued_reference_bytes):
+            raise OverloadedError(f"other videos' references take {other_bytes} of the {limit} bytes; try again later")
         await to_thread_shielded(append)
 
     async def fetch(self, param: str, url: str) -> Path:
+        """Download a reference file."""
         path, limits = await self.new_reference(param), self._limits
         with error_param(param):
             data = await fetch(
@@ -104,4 +113,42 @@ class JobReservation:
 
 
 def temporary_files() -> AbstractContextManager[None]:
-    return io_errors("the server's temporary folder cannot be written", "mend that, or set TMPDIR")
+    return io_errors("the server's temporary folder cannot be written", "fix that, or set TMPDIR")
+
+
+class SlotQueue:
+    """Gives the stage's slots to the lowest id first, so that a resumed or retried job keeps its position."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._queued: set[str] = set()
+        self._running: dict[str, int] = {}  # the slots that each job holds
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def queued(self, id: str) -> Iterator[None]:
+        """No later video starts while this one is queued and not running."""
+        self._queued.add(id)
+        try:
+            yield
+        finally:
+            self._queued.remove(id)
+            self._notify()
+
+    @asynccontextmanager
+    async def running(self, id: str, exclusive: bool = False) -> AsyncIterator[None]:
+        """Wait for a slot, or for all of them if `exclusive`. Call it inside `queued`."""
+        slots = self._slots if exclusive else 1
+        while id != min(self._queued - self._running.keys()) or sum(self._running.values()) + slots > self._slots:
+            await self._changed.wait()
+        self._running[id] = slots
+        self._notify()
+        try:
+            yield
+        finally:
+            del self._running[id]
+            self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,76 +1,79 @@
-"""Runs videos in their turn, and takes a stored job through lost workers and I/O errors to its end."""
+"""Runs video jobs in order, retries them after a lost worker or an I/O error, and encodes their results."""
 
 import asyncio
 import errno
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from omnirt.engine.observability.metrics import Metrics
 from omnirt.engine.observability.trace import describe_error
+from omnirt.engine.outputs import Events
 from omnirt.errors import EngineError, InvalidRequestError, StorageError, UnavailableError
+from omnirt.media.mp4 import Mp4Writer
 from omnirt.pipelines.diffusion import ValidatedRequest
+from omnirt.protocol.diffusion import OutputSpec
+from omnirt.protocol.outputs import Frames, Progress, Soundtrack
 from omnirt.services.diffusion import DiffusionService
 from omnirt.services.storage import EXHAUSTED, NO_SPACE, DamagedError, errno_of, io_errors
-from omnirt.services.videos.encode import encode_video
-from omnirt.services.videos.record import MAX_ATTEMPTS, Failure, Job
-from omnirt.services.videos.request import load_request
-from omnirt.services.videos.reservation import JobReservation
-from omnirt.services.videos.slots import SlotQueue
+from omnirt.services.videos.record import MAX_ATTEMPTS, Failure, Job, load_request
+from omnirt.services.videos.reservation import JobReservation, SlotQueue
 from omnirt.services.videos.store import JobStore
 from omnirt.shielding import run_shielded, to_thread_shielded
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_S = (0.5, 10.0)  # the shortest and the longest, after an I/O error
+_FRAMES_PER_WRITE = 8  # A cancellation waits for the write in progress.
+_BACKOFF_S = (0.5, 10.0)  # the shortest and the longest wait after an I/O error
 _MAX_IO_RERUNS = 10
-_EXPIRY_LAG_S = 120.0  # by which time the results that expired have left the disk
+_EXPIRY_LAG_S = 120.0  # Expired results are removed from the disk within this time.
 
 
 class _DeletedError(Exception):
-    """Its folder has gone from under a job."""
+    """The job was deleted while it ran."""
 
 
 class _ReleasedError(Exception):
-    """This server cannot run the job now. Another may."""
+    """This server cannot run the job at present, and leaves it to any other."""
 
 
 @dataclass
 class JobRun:
-    """A job that this server owns."""
+    """The state of a job that this server owns."""
 
     job: Job
     store: JobStore
-    place: JobReservation
+    reservation: JobReservation
     resumed: bool  # Another server accepted it.
-    begun: bool = False  # An attempt is under way, and is counted in `job.attempts`.
+    in_attempt: bool = False  # An attempt is in progress, and is counted in `job.attempts`.
     outcome: str | None = None
     io_reruns: int = 0
     io_errors_since: float | None = None
 
     def end_attempt(self, counts: bool) -> None:
-        self.job = replace(self.job, attempts=self.job.attempts - (self.begun and not counts))
-        self.begun = False
+        if self.in_attempt and not counts:
+            self.job = replace(self.job, attempts=self.job.attempts - 1)
+        self.in_attempt = False
 
 
 class VideoRunner:
-    def __init__(self, diffusion: DiffusionService, worker_up: Callable[[], Awaitable[bool]], metrics: Metrics) -> None:
+    def __init__(self, diffusion: DiffusionService, metrics: Metrics) -> None:
         self.queue = SlotQueue(diffusion.slots)
         self.declined: set[str] = set()  # resumed jobs that this server's flags or limits do not allow
         self.draining = False
-        self._diffusion, self._worker_up, self._metrics = diffusion, worker_up, metrics
-        self._pause: asyncio.Task[None] | None = None
+        self._diffusion, self._metrics = diffusion, metrics
+        self._backoff: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def turn(self, id: str, alone: bool = False) -> AsyncIterator[None]:
-        """Use it inside `queue.queued`, and while the video is counted as waiting."""
-        async with self.queue.running(id, alone):
-            await self._worker_up()  # If it is not back in time, the caller finds out.
+    async def slot(self, id: str, exclusive: bool = False) -> AsyncIterator[None]:
+        """Wait for a slot and for the worker. Call it inside `queue.queued`, while the video is counted as waiting."""
+        async with self.queue.running(id, exclusive):
+            await self._diffusion.wait_for_worker()  # If the worker is still down, the caller finds out.
             self._metrics.videos_waiting.dec()
             try:
                 with self._metrics.videos_running.track_inprogress():
@@ -79,34 +82,34 @@ class VideoRunner:
                 self._metrics.videos_waiting.inc()
 
     async def run(self, run: JobRun) -> None:
-        """A cancel leaves the job to the next server, and costs it no attempt."""
+        """Run a job to its end. Cancellation leaves the job to the next server, and costs it no attempt."""
         try:
             with self._metrics.videos_waiting.track_inprogress():
                 while not run.outcome:
                     with self.queue.queued(run.job.id):
-                        await asyncio.sleep(0)  # Jobs that come back together are all queued before one starts.
-                        while not run.outcome and await self._try(run):
+                        await asyncio.sleep(0)  # Let jobs that retry together all queue before one starts.
+                        while not run.outcome and await self._attempt_in_slot(run):
                             pass
-                    if not run.outcome:  # Out of the queue, so that one unreadable folder holds up no other video.
-                        await self._wait_for_disk(run)
+                    if not run.outcome:  # Wait outside the queue, so that an unreadable job blocks no other.
+                        await self._back_off(run)
         except _ReleasedError as error:
             logger.warning("The job %s is left to another server, or for later: %s", run.job.id, error)
         finally:
             run.end_attempt(counts=False)
-            await run_shielded(self._leave(run))
+            await run_shielded(self._release(run))
 
-    async def _leave(self, run: JobRun) -> None:
+    async def _release(self, run: JobRun) -> None:
         if not await asyncio.to_thread(run.store.release, run.job):
             run.outcome = "deleted"
         if run.outcome:
             self._metrics.record_video_job(run.outcome)
 
-    async def _try(self, run: JobRun) -> bool:
-        """False if it must leave the queue for a while. The next video begins once this one's record is written."""
-        # The last attempt has the worker to itself, so that a job which kills it takes no other down for good.
-        async with self.turn(run.job.id, alone=run.job.attempts >= MAX_ATTEMPTS - 1):
+    async def _attempt_in_slot(self, run: JobRun) -> bool:
+        """Run one attempt in a slot, held until its record is written. Return False to back off outside the queue."""
+        # The last attempt runs alone, so that a job that kills the worker cannot use up another job's attempts.
+        async with self.slot(run.job.id, exclusive=run.job.attempts >= MAX_ATTEMPTS - 1):
             try:
-                with io_errors("the video cannot be made"):
+                with io_errors("the video cannot be generated"):
                     await self._attempt(run)
             except _ReleasedError:
                 raise
@@ -117,55 +120,52 @@ class VideoRunner:
         return True
 
     async def _attempt(self, run: JobRun) -> None:
-        async def report(progress: int) -> None:
+        async def save_progress(progress: int) -> None:
             run.job = replace(run.job, status="in_progress", progress=progress)
             try:
                 if not await to_thread_shielded(store.update, run.job):
                     raise _DeletedError
             except StorageError:
-                if not progress:  # Later, an hour's work is not given up: there may be room again by its end.
+                if not progress:  # Later on, keep working: the disk may have space again by the end.
                     raise
 
         store = run.store
-        run.place.hold()
+        run.reservation.force_enqueue()
         if not await to_thread_shielded(store.check_references, run.job):
             raise _DeletedError
-        await to_thread_shielded(store.check_room)
-        commission = await self._commission(run)
-        if not await self._worker_up():
+        await to_thread_shielded(store.check_capacity)
+        request = await self._validate(run)
+        if not await self._diffusion.wait_for_worker():
             raise _ReleasedError("the worker is down")
-        before, run.job, run.begun = run.job, replace(run.job, attempts=run.job.attempts + 1), True
+        before = run.job
+        run.job, run.in_attempt = replace(before, attempts=before.attempts + 1), True
         try:
-            await report(0)
+            await save_progress(0)
         except StorageError:
-            run.job, run.begun = before, False
+            run.job, run.in_attempt = before, False
             raise
         run.io_errors_since = None
-        events = self._diffusion.generate(commission, run.job.seed, admitted=True)
-        await encode_video(
-            events,
-            commission.output_spec,
-            store.video(run.job.id),
-            partial(store.file_store.failing, "written"),
-            report,
-        )
-        run.place.leave()  # Whoever sees that it has ended finds its place free.
+        events = self._diffusion.generate(request, run.job.seed, admitted=True)
+        path = store.video(run.job.id)
+        await encode_video(events, request.output_spec, path, store.file_store.translate_errors, save_progress)
+        run.reservation.release()  # A client that sees the job end must find its place in the queue free.
         await self._complete(run)
 
-    async def _commission(self, run: JobRun) -> ValidatedRequest:
-        job, brief = run.job, load_request(run.job, run.store.reference)
+    async def _validate(self, run: JobRun) -> ValidatedRequest:
+        """Validate the stored request again. A resumed job is released if this server's result would differ."""
+        job, params = run.job, load_request(run.job, run.store.reference_path)
         try:
-            commission = await self._diffusion.validate("video", brief)
-            output_spec = commission.output_spec
-            made = f"{output_spec.width}x{output_spec.height}", output_spec.frames, output_spec.fps, output_spec.steps
-            if made != (job.size, job.num_frames, job.fps, job.num_inference_steps):
+            request = await self._diffusion.validate("video", params)
+            output_spec = request.output_spec
+            shape = f"{output_spec.width}x{output_spec.height}", output_spec.frames, output_spec.fps, output_spec.steps
+            if shape != (job.size, job.num_frames, job.fps, job.num_inference_steps):
                 raise InvalidRequestError("this server would give the video another size, length or number of steps")
         except InvalidRequestError as error:
             if not run.resumed:
                 raise
             self.declined.add(job.id)
             raise _ReleasedError(describe_error(error)) from None
-        return commission
+        return request
 
     async def _complete(self, run: JobRun) -> None:
         async def complete() -> None:
@@ -176,66 +176,101 @@ class VideoRunner:
                 await run_shielded(complete())
             except StorageError as error:
                 # After a failed write, a second fsync may succeed though the bytes never reached the disk.
-                if errno_of(error) in NO_SPACE | {errno.EIO} or not _note_io_error(run, error):
+                if errno_of(error) in NO_SPACE | {errno.EIO} or not _may_retry_io(run, error):
                     raise
-                await self._wait_for_disk(run)
+                await self._back_off(run)
 
     async def _recover(self, run: JobRun, error: Exception) -> bool:
-        io = isinstance(error, StorageError) or (isinstance(error, EngineError) and errno_of(error) is not None)
-        again = False
-        if io:
-            run.io_reruns += run.begun
+        """Requeue or fail the job after a failed attempt. Return False to back off outside the queue."""
+        is_io = isinstance(error, StorageError) or (isinstance(error, EngineError) and errno_of(error) is not None)
+        retry = False
+        if is_io:
+            run.io_reruns += run.in_attempt
             run.end_attempt(counts=errno_of(error) in NO_SPACE)  # A video that does not fit may never fit.
-            again = _note_io_error(run, error) and run.io_reruns <= _MAX_IO_RERUNS
+            retry = _may_retry_io(run, error) and run.io_reruns <= _MAX_IO_RERUNS
         elif isinstance(error, UnavailableError):
             if self.draining:  # A service manager signals the worker along with the server.
                 raise _ReleasedError(describe_error(error))
             run.end_attempt(counts=True)
             logger.warning("The job %s lost attempt %d of %d: %s", run.job.id, run.job.attempts, MAX_ATTEMPTS, error)
-            again = True
-        if again and run.job.attempts < MAX_ATTEMPTS:
+            retry = True
+        if retry and run.job.attempts < MAX_ATTEMPTS:
             if not await to_thread_shielded(run.store.requeue, run.job):
                 run.outcome = "deleted"
-            elif io and errno_of(error) in EXHAUSTED:  # No other video could run either, so it keeps its turn.
-                await self._wait_for_disk(run)
+            elif is_io and errno_of(error) in EXHAUSTED:  # No other video could run either, so it keeps its slot.
+                await self._back_off(run)
                 return True
-            return not io
-        await run_shielded(_fail(run, _failure(error, io, run.job.attempts)))
+            return not is_io
+        await run_shielded(_fail(run, _to_failure(error, is_io, run.job.attempts)))
         return True
 
-    async def _wait_for_disk(self, run: JobRun) -> None:
-        """All jobs wait for the same moment, so that they come back in their order."""
-        if self._pause is None or self._pause.done():
+    async def _back_off(self, run: JobRun) -> None:
+        """All jobs wait on one timer, so that they return to the queue in their order."""
+        if self._backoff is None or self._backoff.done():
             lasted_s = time.monotonic() - (run.io_errors_since or 0.0)
-            self._pause = asyncio.create_task(asyncio.sleep(min(max(_PAUSE_S[0], lasted_s / 4), _PAUSE_S[1])))
-        await asyncio.shield(self._pause)
+            self._backoff = asyncio.create_task(asyncio.sleep(min(max(_BACKOFF_S[0], lasted_s / 4), _BACKOFF_S[1])))
+        await asyncio.shield(self._backoff)
 
 
-def _note_io_error(run: JobRun, error: Exception) -> bool:
-    """False once they have lasted so long that even the results which filled the disk have expired."""
+def _may_retry_io(run: JobRun, error: Exception) -> bool:
+    """Record an I/O error. Return False once errors have lasted so long that every stored result has expired."""
     assert run.job.request is not None
     if run.io_errors_since is None:
         run.io_errors_since = time.monotonic()
-        logger.warning("The job %s waits: %s", run.job.id, describe_error(error))
+        logger.warning("The job %s will retry after an I/O error: %s", run.job.id, describe_error(error))
     return time.monotonic() - run.io_errors_since <= run.job.request.ttl_s + _EXPIRY_LAG_S
 
 
 async def _fail(run: JobRun, failure: Failure) -> None:
-    run.place.leave()
+    run.reservation.release()
     run.outcome = "failed" if await asyncio.to_thread(run.store.fail, run.job, failure) else "deleted"
     if run.outcome == "failed":
         logger.warning("The job %s failed: %r", run.job.id, failure.message)
 
 
-def _failure(error: Exception, io: bool, attempts: int) -> Failure:
+def _to_failure(error: Exception, is_io: bool, attempts: int) -> Failure:
+    if isinstance(error, DamagedError):
+        return Failure("damaged", error.cause)
     if isinstance(error, InvalidRequestError):
-        return (
-            Failure("damaged", error.cause)
-            if isinstance(error, DamagedError)
-            else Failure(error.code, describe_error(error))
-        )
+        return Failure(error.code, describe_error(error))
     if isinstance(error, EngineError):
-        tried = f" (the job was begun {attempts} times)" if attempts > 1 else ""
-        return Failure("storage_error" if io else "engine_error", describe_error(error) + tried)
+        attempts_note = f" (the job was started {attempts} times)" if attempts > 1 else ""
+        return Failure("storage_error" if is_io else "engine_error", describe_error(error) + attempts_note)
     logger.error("a video job failed", exc_info=error)
     return Failure("internal_error", "an internal error; see the server's log")
+
+
+async def encode_video(
+    events: Events,
+    output_spec: OutputSpec,
+    path: Path,
+    write_errors: Callable[[], AbstractContextManager[None]],
+    on_progress: Callable[[int], Awaitable[None]] | None = None,
+) -> None:
+    """Encode a diffusion stage's outputs as an MP4.
+
+    `write_errors` translates I/O errors. `on_progress` gets each new percentage; decoding counts as one step.
+    """
+    writer = Mp4Writer(path, output_spec.width, output_spec.height, output_spec.fps, output_spec.sample_rate)
+    steps, percent = Progress(0, output_spec.steps), 0
+    try:
+        async with aclosing(events):
+            async for item in events:
+                if isinstance(item, Progress):
+                    steps = item
+                elif isinstance(item, Soundtrack):
+                    await to_thread_shielded(writer.set_audio, item.samples.numpy())
+                elif isinstance(item, Frames):
+                    for frames in item.data.split(_FRAMES_PER_WRITE):
+                        with write_errors():
+                            await to_thread_shielded(writer.write, frames.numpy())
+                current = min(99, int(100 * (steps.done + writer.frames / output_spec.frames) / (steps.total + 1)))
+                if on_progress and current > percent:
+                    percent = current
+                    await on_progress(percent)
+        if writer.frames != output_spec.frames:
+            raise EngineError(f"the model generated {writer.frames} frames instead of {output_spec.frames}")
+        with write_errors():
+            await to_thread_shielded(writer.finish)
+    finally:
+        await to_thread_shielded(writer.close)

@@ -1,14 +1,11 @@
-"""Video jobs on disk, a folder each: a JSON record, the references, and the MP4. Every call blocks.
+"""Video jobs on disk. Each is a folder with a JSON record, the references and the MP4.
 
-Later releases must open what this writes; docs/reference/storage.md defines it. A folder comes and goes by a rename. The server
-that owns a job locks a file in it, which the kernel unlocks however that server ends: so anyone can tell an owned job
-from an orphaned one, without a clock and without writing. Only a job's owner writes its record.
+Later releases must read this layout, which docs/reference/storage.md defines. A folder is created and removed by a
+rename. Only the server that owns a job (see `locks.py`) writes its record.
 """
 
-import fcntl
 import logging
 import math
-import os
 import re
 import shutil
 import time
@@ -16,42 +13,45 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from omnirt.config.schema import Limits
 from omnirt.errors import StorageError
-from omnirt.services.storage import DamagedError, FileStore, checksum, sync, write_atomically
+from omnirt.services.storage import DamagedError, FileStore, checksum, sync, write_record
+from omnirt.services.videos.locks import LOCK_FILE, JobLocks
 from omnirt.services.videos.record import MAX_ATTEMPTS, VERSION, Failure, Job, placeholder
 
 logger = logging.getLogger(__name__)
 
 ID = re.compile("video_[0-9a-f]{32}")
-_RECORD, _RECORD_PART, _VIDEO, _LOCK, _REFERENCE = "job.json", "job.part", "video.mp4", "lock", "reference-"
-_NEW = ".video-new"  # the suffix of a folder that is being filled
-_LONGEST_RECORD = 2**26
+_RECORD, _RECORD_PART = "job.json", "job.part"
+_VIDEO, _REFERENCE = "video.mp4", "reference-"
+_STAGING = ".video-new"  # the suffix of a folder that is being filled
+_MAX_RECORD_BYTES = 2**26
 _STOPPED = Failure("interrupted", "the server stopped before this job had ended; send it again")
 
 
 class JobStore:
+    """The stored jobs. Every method blocks. Those that return a bool return False if the job has been deleted."""
+
     def __init__(self, data_dir: Path, limits: Limits) -> None:
         self.file_store = FileStore(data_dir, "video", VERSION)
         self._limits = limits
-        self._locks: dict[str, int] = {}  # of the jobs that this store owns
-        self._unwritten: dict[str, Job] = {}  # failures that the disk would not take; their jobs stay owned
-        self._settled: set[str] = set()  # ended and unowned, so they can never be orphaned
+        self._locks = JobLocks(self.file_store)
+        self._unwritten: dict[str, Job] = {}  # failed jobs whose record could not be written; they stay locked
+        self._ended_ids: set[str] = set()  # ended and unlocked jobs, which `claim` need not read again
 
     def video(self, id: str) -> Path:
         return self._folder(id) / _VIDEO
 
-    def reference(self, id: str, index: int) -> Path:
+    def reference_path(self, id: str, index: int) -> Path:
         return self._folder(id) / f"{_REFERENCE}{index}"
 
     def find(self, id: str, reread: bool = False) -> Job | None:
-        """A damaged job has failed. An unchanged video's checksum is computed once, unless it is to be `reread`."""
+        """A damaged job is returned as failed. `reread` verifies the video even if it looks unchanged."""
         job = None
         try:
-            job = self._current(id) if ID.fullmatch(id) else None
+            job = self._read_current(id) if ID.fullmatch(id) else None
             if job is None or job.expired:
                 return None
             if job.status == "completed":
@@ -65,63 +65,64 @@ class JobStore:
     def listing(self, after: str | None = None, newest_first: bool = False) -> Iterator[Job]:
         for id in sorted(self._ids(), reverse=newest_first):
             if after is None or (id < after if newest_first else id > after):
-                with self.file_store.skipping():
+                with self.file_store.skip_unusable():
                     if job := self.find(id):
                         yield job
 
     def create(self, job: Job, references: Sequence[Path] = ()) -> None:
-        """It moves `references` in. This store owns the job until `complete`, `fail` or `release`."""
+        """Store a job and move `references` into it. This store owns it until `complete`, `fail` or `release`."""
         folder = self._folder(job.id)
-        new = folder.with_suffix(_NEW)
-        if self._lack(new_job=True):
+        staging = folder.with_suffix(_STAGING)
+        if self._limit_reached(new_job=True):
             self.sweep()
         try:
-            with self.file_store.changing():
-                self.check_room(new_job=True)
-                new.mkdir()
-                self._lock(job.id, new)
-            with self.file_store.failing("written"):  # A long copy must not keep other servers waiting for the lock.
+            with self.file_store.locked():
+                self.check_capacity(new_job=True)
+                staging.mkdir()
+                self._locks.acquire(job.id, staging)
+            with self.file_store.translate_errors():  # Outside the lock, since a copy can take long.
                 for index, path in enumerate(references):
-                    shutil.move(path, stored := new / self.reference(job.id, index).name, shutil.copyfile)
+                    stored = staging / f"{_REFERENCE}{index}"
+                    shutil.move(path, stored, shutil.copyfile)
                     sync(stored)
-                _write(new, job)
-                new.rename(folder)
+                _write(staging, job)
+                staging.rename(folder)
                 sync(folder.parent)
         except BaseException:
-            with suppress(OSError):  # Its sender is told that it was refused, so nobody may resume it.
-                folder.rename(new)
-            shutil.rmtree(new, ignore_errors=True)
+            with suppress(OSError):  # The client gets an error, so no server may resume the job.
+                folder.rename(staging)
+            shutil.rmtree(staging, ignore_errors=True)
             self._unlock(job.id)
             raise
 
-    def check_room(self, new_job: bool = False) -> None:
-        if lack := self._lack(new_job):
-            raise StorageError(f"{lack}; delete some jobs, or wait until they expire")
+    def check_capacity(self, new_job: bool = False) -> None:
+        if cause := self._limit_reached(new_job):
+            raise StorageError(f"{cause}; delete some jobs, or wait until they expire")
 
     def check_references(self, job: Job) -> bool:
-        """False if it has been deleted."""
         try:
             for index, reference in enumerate(job.request.references if job.request else ()):
-                self._verify(self.reference(job.id, index), reference.file_size, reference.sha256, reread=True)
+                self._verify(self.reference_path(job.id, index), reference.file_size, reference.sha256, reread=True)
         except DamagedError:
             if self._exists(job.id):
                 raise
         return self._exists(job.id)
 
-    def claim(self, wanted: Callable[[Job], bool]) -> list[Job]:
-        """Become the owner of the orphaned jobs that can run again and are `wanted`, oldest first."""
+    def claim(self, can_run: Callable[[Job], bool]) -> list[Job]:
+        """Take ownership of the orphaned jobs that can run again and pass `can_run`, oldest first."""
 
         def due(job: Job) -> bool:
-            return not job.ended and not _exhausted(job) and wanted(job)
+            return not job.ended and not _unrecoverable(job) and can_run(job)
 
         found = [job.id for job in self._orphans() if due(job)]
         claimed: list[Job] = []
         try:
             if found:
-                with self.file_store.changing():
+                with self.file_store.locked():
                     for id in found:
-                        with self.file_store.skipping():
-                            claimed += filter(None, [self._take(id, due)])
+                        with self.file_store.skip_unusable():
+                            if job := self._acquire_orphan(id, due):
+                                claimed.append(job)
         except BaseException:
             for job in claimed:
                 self._unlock(job.id)
@@ -129,46 +130,46 @@ class JobStore:
         return claimed
 
     def update(self, job: Job) -> bool:
-        """False if it has been deleted."""
-        with self.file_store.failing("written"), suppress(FileNotFoundError):
+        with self.file_store.translate_errors(), suppress(FileNotFoundError):
             _write(self._folder(job.id), job)
             return True
         return False
 
     def requeue(self, job: Job) -> bool:
-        """Discard an attempt's work, as far as the disk allows. False if it has been deleted."""
+        """Discard an attempt's work, as far as the disk allows."""
         with suppress(OSError):
             self.video(job.id).unlink(missing_ok=True)
         with suppress(StorageError):
-            return self.update(_queued(job))
+            return self.update(_as_queued(job))
         return True
 
     def release(self, job: Job) -> bool:
-        """Leave it to the next server, unless it has ended. False if it has been deleted."""
-        if job.id not in self._locks or job.id in self._unwritten:
+        """Give up ownership, and leave an unfinished job to the next server."""
+        if job.id not in self._locks.held or job.id in self._unwritten:
             return True
         try:
-            self._touch(job.id)
+            self._locks.touch(job.id)
             return self.requeue(job)
         finally:
             self._unlock(job.id)
 
     def complete(self, job: Job) -> bool:
-        """Its `video` is written. False if it has been deleted."""
-        with self.file_store.failing("written"), suppress(FileNotFoundError):
-            sync(video := self.video(job.id))
+        """Mark a job as completed, once its video has been written."""
+        with self.file_store.translate_errors(), suppress(FileNotFoundError):
+            video = self.video(job.id)
+            sync(video)
             sync(video.parent)
             size, sha256 = video.stat().st_size, checksum(video)
-            self._end(replace(job, status="completed", progress=100, file_size=size, sha256=sha256))
+            self._write_final(replace(job, status="completed", progress=100, file_size=size, sha256=sha256))
             return True
         return False
 
     def fail(self, job: Job, failure: Failure) -> bool:
-        """False if it has been deleted. A disk that takes no more is no error here: `sweep` tries again."""
+        """Mark a job as failed. If the record cannot be written, `sweep` tries again."""
         job = replace(job, status="failed", error=failure)
         try:
             self.video(job.id).unlink(missing_ok=True)
-            self._end(job)
+            self._write_final(job)
         except FileNotFoundError:
             self._unlock(job.id)
             return False
@@ -177,53 +178,54 @@ class JobStore:
         return True
 
     def delete(self, id: str) -> bool:
-        """The server that runs it finds out at its next `update`."""
+        """A server that is running the job finds out at its next `update`."""
         with suppress(DamagedError):  # Taking the lock would create the folder.
             if not ID.fullmatch(id) or (job := self._read(id)) is None or job.expired:
                 return False
-        with self.file_store.changing():
+        with self.file_store.locked():
             self.file_store.remove(self._folder(id))
         return True
 
-    def sweep(self, runs_here: Callable[[Job], bool] = lambda _: True) -> None:
-        """Remove what has expired and what a kill has left, and fail the orphans that will not run again.
+    def sweep(self, can_run: Callable[[Job], bool] = lambda _: True) -> None:
+        """Apply retention: remove expired jobs and the debris of killed servers, and fail orphans that cannot run.
 
-        One that this server cannot run fails only when it has had no owner for as long as results are kept.
+        An orphan that only this server cannot run is failed once it has had no owner for its whole TTL.
         """
 
         def due(job: Job) -> bool:
             if job.ended:
-                return (self._folder(job.id) / _LOCK).exists()
-            if job.request is None or _exhausted(job):
+                return (self._folder(job.id) / LOCK_FILE).exists()
+            if job.request is None or _unrecoverable(job):
                 return True
-            return not runs_here(job) and self._orphaned_s(job.id) > job.request.ttl_s
+            return not can_run(job) and self._locks.seconds_orphaned(self._folder(job.id)) > job.request.ttl_s
 
-        for id in list(self._locks):
-            self._touch(id)
+        for id in list(self._locks.held):
+            self._locks.touch(id)
         expired, orphans = [], []
         for id in self._ids():
-            with self.file_store.skipping(), self.file_store.reading(self._folder(id)):
+            with self.file_store.skip_unusable(), self.file_store.reading(self._folder(id)):
                 if (job := self._read(id)) and job.expired:
                     expired.append(id)
-                elif job and due(job) and not self._owned(self._folder(id)):
+                elif job and due(job) and not self._locks.has_owner(self._folder(id)):
                     orphans.append(id)
-        left = [name for name in self.file_store.names() if name.endswith((self.file_store.part, _NEW))]
-        if expired or orphans or left or self._unwritten:
-            with self.file_store.changing():
+        debris = [name for name in self.file_store.names() if name.endswith((self.file_store.part, _STAGING))]
+        if expired or orphans or debris or self._unwritten:
+            with self.file_store.locked():
                 for id in expired:
                     self.file_store.remove(self._folder(id))
-                for name in left:
-                    if name.endswith(_NEW) and not self._owned(self.file_store.folder / name):
+                for name in debris:
+                    if name.endswith(_STAGING) and not self._locks.has_owner(self.file_store.folder / name):
                         self.file_store.remove(self.file_store.folder / name)
                 for job in list(self._unwritten.values()):
                     self.fail(job, job.error or _STOPPED)
                 for id in orphans:
-                    with self.file_store.skipping():
-                        if (job := self._take(id, due)) and job.ended:
-                            self._tidy(id)
+                    with self.file_store.skip_unusable():
+                        if (job := self._acquire_orphan(id, due)) and job.ended:
+                            self._clean_up(id)
                         elif job:
-                            self.fail(job, cause := _exhausted(job) or _unclaimed(job))
-                            logger.warning("The job %s failed: %r", id, cause.message)
+                            failure = _unrecoverable(job) or _unclaimed_failure(job)
+                            self.fail(job, failure)
+                            logger.warning("The job %s failed: %r", id, failure.message)
 
     def _folder(self, id: str) -> Path:
         if not ID.fullmatch(id):
@@ -242,7 +244,7 @@ class JobStore:
         folder = self._folder(id)
         for _ in range(2):  # The folder may have been renamed into place just now.
             with self.file_store.reading(folder), (folder / _RECORD).open("rb") as file:
-                job = self.file_store.decode(folder, file.read(_LONGEST_RECORD), Job, _RECORD)
+                job = self.file_store.decode(folder, file.read(_MAX_RECORD_BYTES), Job, _RECORD)
                 if job.id != id:
                     raise self.file_store.damaged(folder, f"it holds the job {job.id[:64]!r}, and must have that name")
                 return job
@@ -250,22 +252,19 @@ class JobStore:
                 return None
         raise self.file_store.damaged(folder, f"it has no {_RECORD}")
 
-    def _current(self, id: str) -> Job | None:
-        """Its record, corrected for what its last owner could not write."""
+    def _read_current(self, id: str) -> Job | None:
+        """Read a record, and correct it for what its last owner could not write."""
         job = self._read(id)
-        if job and not job.ended and not self._owned(self._folder(id)):
+        if job and not job.ended and not self._locks.has_owner(self._folder(id)):
             job = self._read(id)  # It may have ended in between.
             if job and not job.ended:
-                failure = _exhausted(job)
-                return replace(job, status="failed", error=failure) if failure else _queued(job)
+                failure = _unrecoverable(job)
+                return replace(job, status="failed", error=failure) if failure else _as_queued(job)
         return job and self._unwritten.get(id, job)
 
     def _verify(self, path: Path, size: int | None, sha256: str | None, reread: bool) -> None:
         with self.file_store.reading(folder := path.parent), path.open("rb") as file:
-            if (found := os.fstat(file.fileno()).st_size) != size:
-                raise self.file_store.damaged(folder, f"its {path.name} has {found} bytes of {size}")
-            if sha256 is not None and self.file_store.checksum(path, file, reread) != sha256:
-                raise self.file_store.damaged(folder, f"its {path.name} does not match its checksum")
+            self.file_store.verify(folder, file, path.name, size, sha256, reread)
             return
         if self._exists(folder.name):
             raise self.file_store.damaged(folder, f"it has no {path.name}")
@@ -273,114 +272,87 @@ class JobStore:
 
     def _orphans(self) -> Iterator[Job]:
         ids = set(self._ids())
-        self._settled &= ids
-        for id in sorted(ids - self._settled - set(self._locks)):
-            with self.file_store.skipping():
-                if not self._owned(self._folder(id)) and (job := self._read(id)):
+        self._ended_ids &= ids
+        for id in sorted(ids - self._ended_ids - set(self._locks.held)):
+            with self.file_store.skip_unusable():
+                if not self._locks.has_owner(self._folder(id)) and (job := self._read(id)):
                     if job.ended:
-                        self._settled.add(id)
+                        self._ended_ids.add(id)
                     else:
                         yield job
 
-    def _take(self, id: str, due: Callable[[Job], bool]) -> Job | None:
-        """The caller holds the shelf's lock, so no other server can become the owner meanwhile."""
-        with self.file_store.failing("written"), suppress(FileNotFoundError):
-            if not self._owned(folder := self._folder(id)) and (job := self._read(id)) and due(job):
-                self._lock(id, folder)
+    def _acquire_orphan(self, id: str, due: Callable[[Job], bool]) -> Job | None:
+        """Lock a job if it is still an orphan and `due`. The caller holds the store's lock, which makes this atomic."""
+        with self.file_store.translate_errors(), suppress(FileNotFoundError):
+            if not self._locks.has_owner(folder := self._folder(id)) and (job := self._read(id)) and due(job):
+                self._locks.acquire(id, folder)
                 return job
         return None
 
-    def _owned(self, folder: Path) -> bool:
-        with self.file_store.reading(folder), (folder / _LOCK).open("rb") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
-
-    def _lock(self, id: str, folder: Path) -> None:
-        self._locks[id] = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._locks[id], fcntl.LOCK_EX)  # It waits only for a glance by `_owned`.
-        except OSError:
-            self._unlock(id)
-            raise
-
     def _unlock(self, id: str) -> None:
         self._unwritten.pop(id, None)
-        if (lock := self._locks.pop(id, None)) is not None:
-            os.close(lock)
+        self._locks.release(id)
 
-    def _touch(self, id: str) -> None:
-        with suppress(OSError):
-            os.utime(self._folder(id) / _LOCK)
-
-    def _orphaned_s(self, id: str) -> float:
-        with self.file_store.reading(folder := self._folder(id)):
-            return time.time() - (folder / _LOCK if (folder / _LOCK).exists() else folder).stat().st_mtime
-        return 0.0
-
-    def _end(self, job: Job) -> None:
+    def _write_final(self, job: Job) -> None:
         now = time.time()
         expires_at = math.ceil(now + (job.request.ttl_s if job.request else self._limits.stored_video_ttl_s))
         _write(self._folder(job.id), replace(job, completed_at=int(now), expires_at=expires_at, request=None))
-        self._tidy(job.id)
+        self._clean_up(job.id)
 
-    def _tidy(self, id: str) -> None:
-        """The lock file goes last: while it is there, `sweep` knows that this did not get to its end."""
+    def _clean_up(self, id: str) -> None:
+        """Remove an ended job's references, and last its lock file, by which `sweep` finds an unfinished cleanup."""
         with suppress(OSError):
-            for path in (*self._folder(id).glob(f"{_REFERENCE}*"), self._folder(id) / _LOCK):
+            for path in (*self._folder(id).glob(f"{_REFERENCE}*"), self._folder(id) / LOCK_FILE):
                 path.unlink()
         self._unlock(id)
 
-    def _lack(self, new_job: bool) -> str | None:
-        """References count only against a new job. Otherwise they could keep their own job from ever freeing them."""
-        most, most_bytes = self._limits.max_stored_videos, self._limits.max_stored_video_bytes
-        folders = [
-            self.file_store.folder / name for name in self.file_store.names() if ID.fullmatch(name.removesuffix(_NEW))
-        ]
-        if new_job and len(folders) >= most:
-            return f"{len(folders)} video jobs are stored, and limits.max_stored_videos is {most}"
-        size = sum(_size(folder / _VIDEO) or 0 for folder in folders)
+    def _limit_reached(self, new_job: bool) -> str | None:
+        """Name the limit that is reached. References count only against a new job, or they could block their own."""
+        max_jobs, max_bytes = self._limits.max_stored_videos, self._limits.max_stored_video_bytes
+        names = (name for name in self.file_store.names() if ID.fullmatch(name.removesuffix(_STAGING)))
+        folders = [self.file_store.folder / name for name in names]
+        if new_job and len(folders) >= max_jobs:
+            return f"{len(folders)} video jobs are stored, and limits.max_stored_videos is {max_jobs}"
+        size = sum(_file_size(folder / _VIDEO) or 0 for folder in folders)
         size += sum(map(_reference_bytes, folders)) if new_job else 0
-        if size >= most_bytes:
-            return f"the stored video jobs take {size} bytes, and limits.max_stored_video_bytes is {most_bytes}"
+        if size >= max_bytes:
+            return f"the stored video jobs take {size} bytes, and limits.max_stored_video_bytes is {max_bytes}"
         return None
 
 
-def _queued(job: Job) -> Job:
+def _as_queued(job: Job) -> Job:
     return replace(job, status="queued", progress=0)
 
 
-def _exhausted(job: Job) -> Failure | None:
-    """Why an orphaned job cannot run again."""
+def _unrecoverable(job: Job) -> Failure | None:
+    """The reason why an orphaned job cannot run again, if there is one."""
     if job.request is None:
         return _STOPPED
     if job.attempts >= MAX_ATTEMPTS:
-        cause = f"the job was begun {job.attempts} times, and its server or worker was lost each time"
+        cause = f"the job was started {job.attempts} times, and its server or worker was lost each time"
         return Failure("interrupted", f"{cause}; it may need more memory than there is")
     return None
 
 
-def _unclaimed(job: Job) -> Failure:
+def _unclaimed_failure(job: Job) -> Failure:
     assert job.request is not None
     cause = f"no server that can run this job, with {job.request.checkpoint}, came back for it"
     return Failure("interrupted", f"{cause} in {job.request.ttl_s:g} s; send it again")
 
 
 def _write(folder: Path, job: Job) -> None:
-    write_atomically(folder / _RECORD, folder / _RECORD_PART, [msgspec.json.encode(job), b"\n"])
+    write_record(folder / _RECORD, folder / _RECORD_PART, job)
     sync(folder)
 
 
 def _reference_bytes(folder: Path) -> int:
     total = index = 0
-    while (size := _size(folder / f"{_REFERENCE}{index}")) is not None:
+    while (size := _file_size(folder / f"{_REFERENCE}{index}")) is not None:
         total, index = total + size, index + 1
     return total
 
 
-def _size(path: Path) -> int | None:
+def _file_size(path: Path) -> int | None:
     with suppress(OSError):
         return path.stat().st_size
     return None

@@ -1,1 +1,1 @@
-"""The voices that a caller can name, bring or store."""
+"""Built-in, stored and cloned voices. `library.py` is the interface, and `store.py` has the format on disk."""

@@ -1,11 +1,10 @@
-"""Voices on disk, a file each: one line of JSON, then the recording as it was uploaded. Every call blocks.
+"""Voices on disk. Each is one file: a line of JSON, then the recording as it was uploaded. Every method blocks.
 
-Later releases must open what this writes; docs/reference/storage.md defines it. A file is only ever renamed into place whole,
-so readers need no lock, and nothing here is remembered, so servers that share a folder see each other's changes.
+Later releases must read this format, which docs/reference/storage.md defines. Files are renamed into place, so readers
+need no lock. No voice is cached, so servers that share a folder see each other's changes.
 """
 
 import hashlib
-import os
 import re
 import unicodedata
 import uuid
@@ -16,12 +15,12 @@ from typing import BinaryIO
 import msgspec
 
 from omnirt.errors import InvalidRequestError
-from omnirt.services.storage import DamagedError, FileStore, Versioned, write_atomically
+from omnirt.services.storage import DamagedError, FileStore, Versioned, write_record
 
 VERSION = 1
-_LONGEST_HEADER = 2**24
+_MAX_HEADER_BYTES = 2**24
 _NAME = re.compile(rb'"name":\s*("(?:[^"\\]|\\.)*")')
-_NAME_WITHIN = 4096  # bytes of a file's start
+_NAME_SEARCH_BYTES = 4096
 
 
 class StoredVoice(Versioned, frozen=True):
@@ -35,13 +34,13 @@ class StoredVoice(Versioned, frozen=True):
 
 
 class DamagedVoice(msgspec.Struct, frozen=True):
-    id: str  # the file's name, by which it can be deleted even if its own is lost
+    id: str  # the file name, by which it can be deleted even if the voice's name is unreadable
     name: str | None
     message: str
 
 
-def folded(name: str) -> str:
-    """The same for all spellings of a name that differ in case, or in how their accents are encoded."""
+def normalize_name(name: str) -> str:
+    """Normalize a name, so that spellings that differ in case or in the encoding of accents are equal."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
 
 
@@ -50,47 +49,45 @@ class VoiceStore:
         self._file_store = FileStore(data_dir, "voice", VERSION)
         self.folder = self._file_store.folder
 
-    def listing(self) -> list[StoredVoice]:
-        """Those that can be used, by name."""
-        return self.scan()[0]
-
     def scan(self) -> tuple[list[StoredVoice], list[DamagedVoice]]:
-        """The sound voices and the damaged ones. One of a newer version is neither."""
+        """List the usable voices by name, and the damaged ones. A voice of a newer version is in neither list."""
         found = []
         for path in sorted(self._files()):
-            with self._file_store.skipping():
+            with self._file_store.skip_unusable():
                 found.append(self._inspect(path))
-        voices = sorted((each for each in found if isinstance(each, StoredVoice)), key=lambda voice: folded(voice.name))
+        voices = [each for each in found if isinstance(each, StoredVoice)]
+        voices.sort(key=lambda voice: normalize_name(voice.name))
         return voices, [each for each in found if isinstance(each, DamagedVoice)]
 
     def find(self, name: str) -> StoredVoice | None:
         with self._file_store.reading(path := self._path(name)), path.open("rb") as file:
-            return self._header(path, file)
+            return self._read_header(path, file)
         return None
 
     def read(self, name: str) -> tuple[StoredVoice, bytes] | None:
         with self._file_store.reading(path := self._path(name)), path.open("rb") as file:
-            voice, start = self._header(path, file), file.tell()
-            self._verify(path, file, voice, reread=True)
+            voice, start = self._read_header(path, file), file.tell()
+            self._file_store.verify(path, file, "recording", voice.file_size, voice.sha256, reread=True)
             file.seek(start)
             return voice, file.read()
         return None
 
-    def put(self, voice: StoredVoice, recording: bytes, most: int) -> None:
-        """It replaces the voice of that name, even a damaged one. Once this returns, the voice outlasts a power cut."""
+    def put(self, voice: StoredVoice, recording: bytes, max_voices: int) -> None:
+        """Store a voice durably. It replaces any voice of that name, even a damaged one."""
         path, part = self._path(voice.name), self.folder / f"{uuid.uuid4().hex}{self._file_store.part}"
-        with self._file_store.changing():
-            if self._inspect(path) is None and len(self._files()) >= most:
-                raise InvalidRequestError(f"the limit of {most} voices is reached; delete one", code="limit_exceeded")
+        with self._file_store.locked():
+            if self._inspect(path) is None and len(self._files()) >= max_voices:
+                cause = f"the limit of {max_voices} voices is reached; delete one"
+                raise InvalidRequestError(cause, code="limit_exceeded")
             if path.is_dir():
                 self._file_store.remove(path)
-            write_atomically(path, part, [msgspec.json.encode(voice), b"\n", recording])
+            write_record(path, part, voice, recording)
 
     def delete(self, name: str) -> StoredVoice | DamagedVoice | None:
         """`name` may also be the id of a damaged voice."""
         if self._locate(name) is None:  # Taking the lock would create the folder.
             return None
-        with self._file_store.changing():
+        with self._file_store.locked():
             if found := self._locate(name):
                 self._file_store.remove(found[0])
         return found[1] if found else None
@@ -99,49 +96,43 @@ class VoiceStore:
         if found := self._inspect(path := self._path(name)):
             return path, found
         for path in self._files():
-            if _id(path) == name and isinstance(found := self._inspect(path), DamagedVoice):
+            if _file_id(path) == name and isinstance(found := self._inspect(path), DamagedVoice):
                 return path, found
         return None
 
     def _inspect(self, path: Path) -> StoredVoice | DamagedVoice | None:
         try:
             with self._file_store.reading(path), path.open("rb") as file:
-                self._verify(path, file, voice := self._header(path, file), reread=False)
+                voice = self._read_header(path, file)
+                self._file_store.verify(path, file, "recording", voice.file_size, voice.sha256, reread=False)
                 return voice
         except DamagedError as error:
-            return DamagedVoice(_id(path), self._surviving_name(path), error.cause)
+            return DamagedVoice(_file_id(path), self._recover_name(path), error.cause)
         return None
 
-    def _surviving_name(self, path: Path) -> str | None:
-        """The file's own name confirms it."""
+    def _recover_name(self, path: Path) -> str | None:
+        """Look for the name in a damaged file, and trust it only if the file name is its hash."""
         with suppress(OSError, msgspec.DecodeError, UnicodeError), path.open("rb") as file:
-            if match := _NAME.search(file.read(_NAME_WITHIN)):
+            if match := _NAME.search(file.read(_NAME_SEARCH_BYTES)):
                 name = msgspec.json.decode(match[1], type=str)
                 return name if self._path(name) == path else None
         return None
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{hashlib.sha256(folded(name).encode(errors='surrogatepass')).hexdigest()}.voice"
+        return self.folder / f"{hashlib.sha256(normalize_name(name).encode(errors='surrogatepass')).hexdigest()}.voice"
 
     def _files(self) -> list[Path]:
-        # A copy made on macOS has a hidden twin of each file.
+        # A copy made on macOS adds a hidden `._` file beside each one.
         return [self.folder / name for name in self._file_store.names() if name.endswith(".voice") and name[0] != "."]
 
-    def _header(self, path: Path, file: BinaryIO) -> StoredVoice:
-        line = file.readline(_LONGEST_HEADER)
-        voice = self._file_store.decode(path, line, StoredVoice, "first line")
-        if (size := os.fstat(file.fileno()).st_size - len(line)) != voice.file_size:
-            raise self._file_store.damaged(path, f"its recording has {size} bytes of {voice.file_size}")
-        if path != (own := self._path(voice.name)):
-            raise self._file_store.damaged(
-                path, f"it holds the voice {voice.name!r}, whose file must be named {own.name}"
-            )
+    def _read_header(self, path: Path, file: BinaryIO) -> StoredVoice:
+        voice = self._file_store.decode(path, file.readline(_MAX_HEADER_BYTES), StoredVoice, "first line")
+        self._file_store.verify(path, file, "recording", voice.file_size, sha256=None, reread=False)
+        if path != (expected := self._path(voice.name)):
+            cause = f"it holds the voice {voice.name!r}, whose file must be named {expected.name}"
+            raise self._file_store.damaged(path, cause)
         return voice
 
-    def _verify(self, path: Path, file: BinaryIO, voice: StoredVoice, reread: bool) -> None:
-        if self._file_store.checksum(path, file, reread) != voice.sha256:
-            raise self._file_store.damaged(path, "its recording has changed")
 
-
-def _id(path: Path) -> str:
+def _file_id(path: Path) -> str:
     return path.name.encode(errors="replace").decode()
