@@ -217,7 +217,7 @@ def _may_retry_io(run: JobRun, error: Exception) -> bool:
     assert run.job.request is not None
     if run.io_errors_since is None:
         run.io_errors_since = time.monotonic()
-        logger.warning("The job %s will retry after an I/O error: %s", run.job.id, describe_error(error))
+        logger.warning("The job %s waits to retry after an I/O error: %s", run.job.id, describe_error(error))
     return time.monotonic() - run.io_errors_since <= run.job.request.ttl_s + _EXPIRY_LAG_S
 
 

@@ -49,7 +49,7 @@ def noise(seconds, seed=0):
 
 
 def as_chat(server, *turns):
-    """What `answered` should give after these turns, the user's first. Bytes are a WAV file, and a tuple is parts."""
+    """A chat's text and prompt tokens after these turns, the user's first. Bytes are a WAV; a tuple is parts."""
 
     def part(each):
         return {"type": "text", "text": each} if isinstance(each, str) else audio_part(each)
