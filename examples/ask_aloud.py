@@ -1,6 +1,8 @@
-"""Ask a running server a spoken question; print the answer as it is written, and save it as it is spoken.
+"""Ask a running server a spoken question. Print the answer's text as it streams, and save its audio.
 
 python examples/ask_aloud.py [RECORDING]
+
+Without a recording, the server speaks a sample question first.
 """
 
 import base64

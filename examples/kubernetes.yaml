@@ -1,4 +1,4 @@
-# The starter cascade on one GPU. Build docker/cuda.Dockerfile, push it where the cluster can pull it, and name it below.
+# The starter cascade on one GPU. Build docker/cuda.Dockerfile, push the image to your registry, and set `image` below.
 #
 #   kubectl create secret generic omnirt --from-literal=api-key=KEY
 #   kubectl apply -f examples/kubernetes.yaml
@@ -8,7 +8,7 @@ metadata:
   name: omnirt
 spec:
   replicas: 1
-  # A rolling update needs a spare card, and a cache that two nodes can mount (ReadWriteMany).
+  # A rolling update needs a spare GPU, and a cache that two nodes can mount (ReadWriteMany).
   strategy: {type: Recreate}
   selector:
     matchLabels: {app: omnirt}
@@ -20,18 +20,18 @@ spec:
         prometheus.io/port: "8000"
         prometheus.io/path: /metrics
     spec:
-      terminationGracePeriodSeconds: 75 # preStop, --drain-timeout, and 10 s to end the workers
+      terminationGracePeriodSeconds: 75 # preStop, --drain-timeout, and 10 s to stop the workers
       containers:
         - name: omnirt
           image: omnirt-cuda # On Ascend: omnirt-npu, with --device=npu.
-          # Not `command`, which would replace the entry point that sets up CANN in the Ascend image.
+          # Use `args`, because `command` would replace the entry point that sets up CANN in the Ascend image.
           # For a web app on another origin, add --allowed-origin=https://app.example.
           args: [omnirt, serve, --device=cuda, --host=0.0.0.0, --port=8000, --log-format=json, --drain-timeout=60]
           env:
             - name: OMNIRT_API_KEY
               valueFrom:
                 secretKeyRef: {name: omnirt, key: api-key}
-            # For spans, build the image with EXTRAS=voice,cuda,otel and add:
+            # For tracing, build the image with EXTRAS=voice,cuda,otel and add:
             # - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://otel-collector:4318"}
           ports:
             - {name: http, containerPort: 8000}
@@ -40,7 +40,7 @@ spec:
             limits:
               memory: 16Gi
               nvidia.com/gpu: 1 # On Ascend: huawei.com/Ascend910
-          # It covers imports and the memory plan. Downloads and loading take as long as they need, alive but not ready.
+          # Covers imports and memory planning. While it downloads and loads, the server is live but not ready.
           startupProbe:
             httpGet: {path: /health/live, port: http}
             periodSeconds: 2
@@ -62,12 +62,12 @@ spec:
               exec: {command: [sleep, "5"]}
           volumeMounts:
             - {name: cache, mountPath: /root/.cache}
-            - {name: cache, mountPath: /root/.local/share, subPath: data} # stored voices
+            - {name: cache, mountPath: /root/.local/share, subPath: data} # stored voices and video jobs
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: cache
           persistentVolumeClaim: {claimName: omnirt-cache}
-        # The default has 64 MiB. What is used here counts against the memory limit.
+        # The default /dev/shm has only 64 MiB. Shared memory counts against the memory limit.
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
 ---

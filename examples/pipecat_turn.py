@@ -27,16 +27,18 @@ from pipecat.workers.runner import WorkerRunner
 RATE, FRAME_S = 24_000, 0.02
 
 
-async def microphone(worker, pcm, rate, answered):
-    """The recording in real time, then the silence in which the server hears that the turn has ended."""
+async def send_audio(worker, pcm, rate, answer_finished):
+    """Send the recording in real time, and then silence, from which the server detects the end of the turn."""
     size = 2 * round(rate * FRAME_S)
-    while pcm or not answered.is_set():
-        sound, pcm = pcm[:size] or bytes(size), pcm[size:]
-        await worker.queue_frame(InputAudioRawFrame(sound, rate, num_channels=1))
+    while pcm or not answer_finished.is_set():
+        audio, pcm = pcm[:size] or bytes(size), pcm[size:]
+        await worker.queue_frame(InputAudioRawFrame(audio, rate, num_channels=1))
         await asyncio.sleep(FRAME_S)
 
 
-class Loudspeaker(BaseOutputTransport):
+class WavOutput(BaseOutputTransport):
+    """Writes the answer to a WAV file, where a live agent would play it."""
+
     def __init__(self, file):
         super().__init__(TransportParams(audio_out_enabled=True, audio_out_end_silence_secs=0))
         self._file = file
@@ -50,7 +52,7 @@ class Loudspeaker(BaseOutputTransport):
         return True
 
 
-async def converse(question, rate, answer):
+async def run_turn(question, rate, answer):
     llm = OpenAIRealtimeLLMService(
         base_url=os.environ.get("OMNIRT_REALTIME_URL", "ws://127.0.0.1:8000/v1/realtime"),  # Pipecat adds `?model=`.
         api_key=os.environ.get("OMNIRT_API_KEY", "unused"),
@@ -66,15 +68,15 @@ async def converse(question, rate, answer):
     )
     user, assistant = LLMContextAggregatorPair(LLMContext())
     worker = PipelineWorker(
-        Pipeline([user, llm, Loudspeaker(answer), assistant]),
+        Pipeline([user, llm, WavOutput(answer), assistant]),
         params=PipelineParams(audio_in_sample_rate=rate, audio_out_sample_rate=RATE),
         idle_timeout_secs=60,
     )
-    started, asked, answered = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    pipeline_started, user_finished, answer_finished = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     @worker.event_handler("on_pipeline_started")
     async def on_started(worker, frame):
-        started.set()
+        pipeline_started.set()
 
     @worker.event_handler("on_pipeline_error")
     async def on_error(worker, frame):
@@ -87,31 +89,31 @@ async def converse(question, rate, answer):
     # A pause in the recording ends a turn too. The speech after it interrupts that answer, so wait for the next.
     @user.event_handler("on_user_turn_started")
     async def on_speech(aggregator, strategy):
-        asked.clear()
-        answered.clear()
+        user_finished.clear()
+        answer_finished.clear()
 
     @user.event_handler("on_user_turn_stopped")
     async def on_silence(aggregator, strategy, message):
-        asked.set()
+        user_finished.set()
 
     @assistant.event_handler("on_assistant_turn_stopped")
     async def on_answer(aggregator, message):
         if message.content:
             print(f"assistant: {message.content}")
-            if asked.is_set():
-                answered.set()
+            if user_finished.is_set():
+                answer_finished.set()
 
     async def ask():
-        await started.wait()
-        await microphone(worker, question, rate, answered)
+        await pipeline_started.wait()
+        await send_audio(worker, question, rate, answer_finished)
         await worker.stop_when_done()
 
     runner = WorkerRunner()
     await runner.add_workers(worker)
-    asking = asyncio.create_task(ask())
+    ask_task = asyncio.create_task(ask())
     await runner.run()
-    asking.cancel()
-    return answered.is_set()
+    ask_task.cancel()
+    return answer_finished.is_set()
 
 
 if len(sys.argv) != 3:
@@ -121,5 +123,5 @@ logger.add(sys.stderr, level="WARNING")
 samples, rate = soundfile.read(sys.argv[1], dtype="int16", always_2d=True)
 with wave.open(sys.argv[2], "wb") as file:
     file.setparams((1, 2, RATE, 0, "NONE", ""))
-    if not asyncio.run(converse(samples[:, 0].tobytes(), rate, file)):
-        sys.exit("no answer came")
+    if not asyncio.run(run_turn(samples[:, 0].tobytes(), rate, file)):
+        sys.exit("the server gave no answer")
