@@ -61,14 +61,17 @@ SUBSTITUTIONS = {
         "check --device cuda": "check --device cuda --only swiglu",
         "serve --device cuda": "serve --device npu --max-num-seqs 1 --max-num-batched-tokens 64",
         WHISPER: WHISPER_TINY,
-        "Qwen/Qwen3-8B": "tiny-llm",
+        "Qwen/Qwen3-4B-Instruct-2507": "tiny-llm",
     },
     "from-vllm-omni": {
         "Qwen/Qwen3-Omni-30B-A3B-Instruct": "tiny-qwen3-omni",
         "--port 8091": "--port 0",
         "max_tokens=64": "max_tokens=2",
     },
-    "adding-a-backend": {"pip install": "pip install --quiet --no-deps --target site-packages"},
+    "adding-a-backend": {
+        "pip install": "pip install --quiet --no-deps --target site-packages",
+        "check --device abacus\n": "check --device abacus --only 'end to end'\n",  # tests/testing runs the whole check.
+    },
     "adding-a-model": {},
 }
 
