@@ -1,4 +1,4 @@
-"""The server's own settings. It imports nothing heavy, since the command line reads it for `--help`."""
+"""The server's own settings. The CLI reads them for `--help`, so this module imports no library."""
 
 import re
 from dataclasses import dataclass
@@ -16,22 +16,22 @@ class ServerOptions:
     api_key: str | None = None
     audio_stream_form: StreamForm = "auto"
     speech_format: SpeechFormat = "mp3"
-    allowed_origins: tuple[str, ...] = ()  # of pages that may call, beside the server's own; from `normal_origin`
+    allowed_origins: tuple[str, ...] = ()  # besides the server's own; as `normal_origin` returns them
     drain_timeout_s: float = 10.0
-    allowed_hosts: tuple[str, ...] | None = ()  # beside the server's own; from `host_name`. None: any
+    allowed_hosts: tuple[str, ...] | None = ()  # likewise, from `host_name`; None allows any
 
 
 def host_name(host: str) -> str | None:
-    """Of a `Host` header, without its port. None if it is malformed."""
-    found = re.fullmatch(_HOST, host.lower())
-    return found["name"].strip("[]").removesuffix(".") if found else None
+    """Return a `Host` header's name without its port, or None if it is malformed."""
+    match = re.fullmatch(_HOST, host.lower())
+    return match["name"].strip("[]").removesuffix(".") if match else None
 
 
 def normal_origin(origin: str) -> str | None:
-    """As a browser would spell it. None if it is no origin."""
+    """Return `origin` as a browser would send it, or None if it is malformed."""
     if origin in ("null", "file://"):  # of sandboxed frames and local files
         return origin
-    if not (found := re.fullmatch(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://{_HOST}/*", origin.lower())):
+    if not (match := re.fullmatch(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://{_HOST}/*", origin.lower())):
         return None
-    port = "" if found["port"] in (None, _DEFAULT_PORTS.get(found["scheme"])) else f":{found['port']}"
-    return f"{found['scheme']}://{found['name']}{port}"
+    port = "" if match["port"] in (None, _DEFAULT_PORTS.get(match["scheme"])) else f":{match['port']}"
+    return f"{match['scheme']}://{match['name']}{port}"

@@ -1,4 +1,4 @@
-"""Who may call: the name that the server is reached by, the origin of the calling page, and the key."""
+"""Access control: the `Host` header, the calling page's origin, and the API key."""
 
 import base64
 import ipaddress
@@ -12,12 +12,11 @@ from starlette.types import ASGIApp, Scope
 
 from omnirt.errors import InvalidRequestError
 from omnirt.server.options import ServerOptions, host_name, normal_origin
+from omnirt.server.playground import is_playground
 
 PROBES = ("/health", "/health/live", "/health/ready")
 
-_OPEN = ("/", "/metrics", *PROBES)
-_OPEN_FOLDER = "/playground/"
-_UNDER_ANY_HOST = ("/health/live", "/health/ready")  # A sidecar passes probes on under the pod's address.
+_ANY_HOST_PATHS = ("/health/live", "/health/ready")  # A sidecar passes probes on under the pod's address.
 _EXPOSED_HEADERS = (
     "X-Request-Id",
     "X-Omnirt-Ignored",
@@ -33,9 +32,9 @@ _EXPOSED_HEADERS = (
 
 def check_access(scope: Scope, options: ServerOptions) -> None:
     headers, path = Headers(scope=scope), scope["path"] if scope["type"] == "http" else ""
-    if path not in _UNDER_ANY_HOST:
+    if path not in _ANY_HOST_PATHS:
         _check_host(headers, scope["server"] and scope["server"][0], options)
-    if path in _OPEN or path.startswith(_OPEN_FOLDER):
+    if path in ("/metrics", *PROBES) or is_playground(path):
         return
     _check_origin(headers, options)
     if not options.api_key or is_preflight(scope):
@@ -45,7 +44,7 @@ def check_access(scope: Scope, options: ServerOptions) -> None:
 
 
 def is_preflight(scope: Scope) -> bool:
-    """A browser's question whether it may send a request. It carries no key, and reaches no route."""
+    """Whether this is a CORS preflight, which carries no key and reaches no route."""
     headers = Headers(scope=scope)
     return scope.get("method") == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
 
@@ -67,11 +66,11 @@ def _has_key(headers: Headers, subprotocols: list[str], key: bytes) -> bool:
         return True
     # A browser can set no header on a WebSocket. The second form takes a key that is not a valid subprotocol.
     forms = b"openai-insecure-api-key." + key, b"omnirt-key." + base64.urlsafe_b64encode(key).rstrip(b"=")
-    return any(secrets.compare_digest(name.encode(errors="replace"), form) for name in subprotocols for form in forms)
+    return any(secrets.compare_digest(name.encode(errors="replace"), each) for name in subprotocols for each in forms)
 
 
 def _check_host(headers: Headers, own_address: str | None, options: ServerOptions) -> None:
-    """A page whose own name is made to resolve to this machine has the server's origin. Only `Host` tells it apart."""
+    """Block DNS rebinding: a page whose name resolves to this machine passes the origin check, but not this one."""
     if options.allowed_hosts is None or "*" in options.allowed_hosts:
         return
     for host in headers.getlist("host"):
@@ -92,9 +91,9 @@ def _check_origin(headers: Headers, options: ServerOptions) -> None:
     # No page can set this header, and it stays true behind a proxy that rewrites `Host`.
     if "*" in options.allowed_origins or headers.get("sec-fetch-site") == "same-origin":
         return
-    for given in headers.getlist("origin"):
-        own = normal_origin(f"{given.partition('://')[0]}://{headers.get('host', '')}")
-        origin = normal_origin(given)
-        if given and (origin is None or origin not in (own, *options.allowed_origins)):
-            cause = f"pages of {given[:200]} may not call this server; allow them with --allowed-origin"
+    for header in headers.getlist("origin"):
+        own_origin = normal_origin(f"{header.partition('://')[0]}://{headers.get('host', '')}")
+        origin = normal_origin(header)
+        if header and (origin is None or origin not in (own_origin, *options.allowed_origins)):
+            cause = f"pages of {header[:200]} may not call this server; allow them with --allowed-origin"
             raise InvalidRequestError(cause, code="origin_not_allowed")

@@ -1,119 +1,172 @@
-"""Bodies of fields and files. Large files go straight to disk."""
+"""Reads forms with Starlette's parser, and moves their files to where a decoder process can open them."""
 
 import asyncio
+import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
-from starlette.datastructures import FormData
+from python_multipart.multipart import parse_options_header
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
+from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.scratch import Scratch
-from omnirt.server.http.multipart import MOST_FIELDS, Part, media_type, read_parts
 from omnirt.server.http.parsing import decode_body
 from omnirt.services.videos.reservation import JobReservation, temporary_files
-from omnirt.shielding import to_thread_shielded
+from omnirt.shielding import run_shielded, to_thread_shielded
 
 Fields = list[tuple[str, Any]]  # in the request's order; a file is its `Path`
 
 _MULTIPART = b"multipart/form-data"
-_MOST_TEXT = _MOST_IN_MEMORY = 2**20
+_MAX_FIELDS = 200
+_MAX_TEXT_BYTES = _CHUNK_BYTES = 2**20
 
 
-async def read_form(request: Request, field: str) -> tuple[FormData, bytes]:
-    """The text fields of a multipart form, and the content of its one file."""
-    form, file = await _read_audio_form(request, field, None)
-    return form, bytes(file.data)
+class _StrictParser(MultiPartParser):
+    """Adds what Starlette's parser lacks: it reads bad UTF-8 as Latin-1, accepts a truncated form, and limits each text
+    field but not their sum."""
+
+    def __init__(self, request: Request, max_files: int, max_text_bytes: int, hint: str = "") -> None:
+        chunks = self._read_chunks(request)
+        super().__init__(
+            request.headers, chunks, max_files=_MAX_FIELDS, max_fields=_MAX_FIELDS, max_part_size=max_text_bytes
+        )
+        self._hint, self._files_left = hint, max_files
+        self._text_bytes, self._complete = 0, False
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[FormData]:
+        try:
+            with temporary_files():
+                form = await self.parse()
+        except (MultiPartException, ValueError) as error:
+            cause = str(error.__cause__ or error)[:200]
+            raise InvalidRequestError(f"the multipart form cannot be read: {cause}") from None
+        try:
+            yield form
+        finally:
+            await run_shielded(form.close())
+
+    async def _read_chunks(self, request: Request) -> AsyncGenerator[bytes, None]:
+        async for chunk in request.stream():
+            yield chunk
+        if not self._complete:
+            raise MultiPartException("it ends before its last boundary")
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if self._current_part.file is None:
+            self._text_bytes += end - start
+            if self._text_bytes > self.max_part_size:
+                cause = f"the form's text fields exceed the limit of {self.max_part_size} bytes{self._hint}"
+                raise InvalidRequestError(cause, code="too_large")
+        elif self._files_left <= 0:
+            return  # Each file costs memory or a descriptor, so extra ones stay empty. The caller rejects them by name.
+        super().on_part_data(data, start, end)
+
+    def on_part_end(self) -> None:
+        part = self._current_part
+        if part.file:
+            self._files_left -= 1
+            return super().on_part_end()
+        try:
+            self.items.append((part.field_name, part.data.decode("utf-8-sig")))
+        except UnicodeError:
+            cause = "it is not UTF-8 text, and has no file name; send text as UTF-8"
+            raise InvalidRequestError(cause, part.field_name[:64]) from None
+
+    def on_end(self) -> None:
+        self._complete = True
+
+
+class _VideoParser(_StrictParser):
+    def on_headers_finished(self) -> None:
+        super().on_headers_finished()
+        # A browser sends an unused file input as a part with an empty file name.
+        if self._current_part.file and not self._current_part.file.filename:
+            self._current_part.file.file.close()
+            self._current_part.file = None
 
 
 @asynccontextmanager
-async def spooled_form(request: Request, field: str) -> AsyncIterator[tuple[FormData, bytes | Path]]:
-    """As `read_form`, but a large file is on disk, until the block ends."""
+async def open_audio_form(request: Request, field: str) -> AsyncIterator[tuple[FormData, UploadFile]]:
+    """Yield the text fields of a multipart form and its one file, which must be in `field`."""
+    missing = InvalidRequestError("send the audio as a file in a multipart form", field, "missing_required_parameter")
+    if _media_type(request) != _MULTIPART:
+        raise missing
+    async with _StrictParser(request, 1, _MAX_TEXT_BYTES).open() as form:
+        texts = FormData([(name, value) for name, value in form.multi_items() if isinstance(value, str)])
+        file_fields = [name for name, value in form.multi_items() if isinstance(value, UploadFile)]
+        if len(file_fields) > 1:
+            raise InvalidRequestError("the multipart form may have one file", file_fields[1][:64])
+        if field in texts or not isinstance(file := form.get(field), UploadFile):
+            raise missing
+        yield texts, file
 
-    def spool(file: Part) -> None:
-        with temporary_files():
-            file.path = file.path or stack.enter_context(Scratch()) / "upload"
-            with file.path.open("ab") as sink:
-                sink.write(file.data)
-        file.data.clear()
+
+@asynccontextmanager
+async def bytes_or_path(file: UploadFile) -> AsyncIterator[bytes | Path]:
+    """Yield a small file's content, or the path of a large one. Starlette's own temporary file has no path."""
+
+    def move() -> Path:
+        with temporary_files(), file.file:
+            path = stack.enter_context(Scratch()) / "upload"
+            with path.open("wb") as target:
+                shutil.copyfileobj(file.file, target)
+        return path
 
     stack = ExitStack()
     try:
-        form, file = await _read_audio_form(request, field, spool)
-        if file.path:
-            await to_thread_shielded(spool, file)
-        yield form, file.path or bytes(file.data)
+        yield await (to_thread_shielded(move) if (file.size or 0) > _CHUNK_BYTES else file.read())
     finally:
         await to_thread_shielded(stack.close)
 
 
-async def _read_audio_form(request: Request, field: str, spool: Callable[[Part], None] | None) -> tuple[FormData, Part]:
-    missing = InvalidRequestError("send the audio as a file in a multipart form", field, "missing_required_parameter")
-    if media_type(request) != _MULTIPART:
-        raise missing
-    texts: list[Part] = []
-    files: list[Part] = []
-    async for parts in read_parts(request):
-        texts = [part for part in parts if part.filename is None]
-        files = [part for part in parts if part.filename is not None]
-        if len(files) > 1:
-            raise InvalidRequestError("the multipart form may have one file", files[1].name[:64])
-        if any(part.name != field for part in files) or any(part.name == field for part in texts):
-            raise missing
-        if sum(len(part.data) for part in texts) > _MOST_TEXT:
-            raise InvalidRequestError(
-                f"the form's text fields exceed the limit of {_MOST_TEXT} bytes", code="too_large"
-            )
-        if spool and files and len(files[0].data) > _MOST_IN_MEMORY:
-            await to_thread_shielded(spool, files[0])
-    if not files:
-        raise missing
-    return FormData([(part.name, part.text()) for part in texts]), files[0]
-
-
-async def read_fields(request: Request, place: JobReservation, most_bytes: int) -> Fields:
-    """Of a video request's form or JSON object. `most_bytes` bounds what is held in memory."""
-    if (kind := media_type(request)) == _MULTIPART:
-        return await _read_video_form(request, place, most_bytes)
+async def read_video_fields(request: Request, reservation: JobReservation, limits: Limits) -> Fields:
+    """Read a multipart form, a URL-encoded form or a JSON object. Uploaded files go into `reservation`."""
+    hint = " (limits.max_request_bytes); upload large references as files"
+    if (media_type := _media_type(request)) == _MULTIPART:
+        async with _VideoParser(request, limits.max_media_items, limits.max_request_bytes, hint).open() as form:
+            return await _store_references(form, reservation)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body), most_bytes)
-    # curl calls its JSON a form, unless it is told otherwise.
+        if len(body) > limits.max_request_bytes:
+            cause = f"the body exceeds the limit of {limits.max_request_bytes} bytes{hint}"
+            raise InvalidRequestError(cause, code="too_large")
+    # `curl -d` labels JSON as a URL-encoded form.
     looks_like_json = body[:64].decode("utf-8-sig", "replace").lstrip().startswith(("{", "["))
-    if kind != b"application/x-www-form-urlencoded" or looks_like_json:
+    if media_type != b"application/x-www-form-urlencoded" or looks_like_json:
         return list((await asyncio.to_thread(decode_body, bytes(body))).items())
-    try:
-        return await asyncio.to_thread(parse_qsl, body.decode(), errors="strict", max_num_fields=MOST_FIELDS)
+    try:  # Starlette would replace bad UTF-8 silently.
+        return await asyncio.to_thread(parse_qsl, body.decode(), errors="strict", max_num_fields=_MAX_FIELDS)
     except UnicodeError:
         raise InvalidRequestError("the form is not UTF-8 text; send it as UTF-8") from None
     except ValueError as error:
         raise InvalidRequestError(f"the form cannot be read: {str(error)[:200]}") from None
 
 
-async def _read_video_form(request: Request, place: JobReservation, most_bytes: int) -> Fields:
-    parts: list[Part] = []
-    files = Counter[str]()
-    async for parts in read_parts(request):
-        for part in parts:
-            # A browser sends a file input that was left empty as a part with an empty file name.
-            if part.filename and (part.data or part.path is None):
-                if part.path is None:
-                    files[part.name] += 1
-                param = part.name.removesuffix("[]")[:64]
-                param += f"[{files[part.name] - 1}]" if files[part.name] > 1 or param.endswith("s") else ""
-                part.path = part.path or await place.new_reference(param)
-                await place.extend(part.path, param, bytes(part.data))
-                part.data.clear()
-        _check_size(sum(len(part.data) for part in parts), most_bytes)
-    return [(part.name, part.path or part.text()) for part in parts]
+async def _store_references(form: FormData, reservation: JobReservation) -> Fields:
+    fields: Fields = form.multi_items()
+    counts = Counter[str]()
+    for index, (name, file) in enumerate(fields):
+        if isinstance(file, UploadFile):
+            param = name.removesuffix("[]")[:64]
+            if counts[name] or param.endswith("s"):
+                param += f"[{counts[name]}]"
+            counts[name] += 1
+            path = await reservation.new_reference(param)
+            with temporary_files():
+                while chunk := await file.read(_CHUNK_BYTES):
+                    await reservation.extend(path, param, chunk)
+            fields[index] = name, path
+    return fields
 
 
-def _check_size(size: int, most_bytes: int) -> None:
-    if size > most_bytes:
-        cause = f"the body, its uploaded files aside, exceeds the limit of {most_bytes} bytes"
-        raise InvalidRequestError(f"{cause} (limits.max_request_bytes); upload large references", code="too_large")
+def _media_type(request: Request) -> bytes:
+    return parse_options_header(request.headers.get("content-type", ""))[0].lower()

@@ -1,8 +1,4 @@
-"""A WebSocket's messages, read ahead of their route.
-
-Pings and pongs come down the same connection as audio, so they are seen only if all before them has been read. What the
-route is not ready for waits in temporary files.
-"""
+"""Reads a WebSocket's messages ahead of its route."""
 
 import asyncio
 import time
@@ -22,7 +18,7 @@ from omnirt.shielding import run_shielded, to_thread_shielded
 
 _BATCH_BYTES = 2**18
 _MESSAGE_OVERHEAD = 64
-# Reading takes the event loop from other callers, so even reading ahead has a top speed.
+# Reading takes event loop time from other clients, so it is rate limited.
 _MESSAGES_PER_S, _BYTES_PER_S, _BURST_S = 5000, 32 * 2**20, 1.0
 _RETRY_S = 0.25
 
@@ -35,6 +31,11 @@ class InboxSpace:
 
 
 class Inbox:
+    """A queue of messages that overflows into temporary files.
+
+    Pings and pongs share the connection with audio, so they are seen only if everything before them has been read.
+    """
+
     def __init__(self, space: InboxSpace) -> None:
         self._space = space
         # The messages, in order.
@@ -43,17 +44,17 @@ class Inbox:
         self._newest: list[str | bytes] = []
         self._newest_bytes = self._spooled_bytes = self._unhandled = 0
         self._scratch: Scratch | None = None
-        self._moving = asyncio.Lock()
+        self._io_lock = asyncio.Lock()
         self._arrived, self._emptied = asyncio.Event(), asyncio.Event()
 
     @property
     def empty(self) -> bool:
-        """No message is waiting, or being handled."""
+        """Whether no message is waiting or being handled."""
         return not self._unhandled
 
     async def fill(self, socket: WebSocket) -> None:
-        """It raises `WebSocketDisconnect` once the client has gone."""
-        due = 0.0
+        """Read messages until the client disconnects, which raises `WebSocketDisconnect`."""
+        next_read_at = 0.0
         while True:
             size = len(message := await receive_text(socket))
             self._newest.append(message)
@@ -62,11 +63,11 @@ class Inbox:
             self._unhandled += 1
             self._arrived.set()
             now = time.monotonic()
-            due = max(due, now - _BURST_S) + 1 / _MESSAGES_PER_S + size / _BYTES_PER_S
-            await asyncio.sleep(max(0, due - now))  # A route that is waiting takes the message meanwhile.
+            next_read_at = max(next_read_at, now - _BURST_S) + 1 / _MESSAGES_PER_S + size / _BYTES_PER_S
+            await asyncio.sleep(max(0, next_read_at - now))  # A route that is waiting takes the message meanwhile.
             while self._newest_bytes > _BATCH_BYTES:
                 if not await self._spool():
-                    await asyncio.sleep(_RETRY_S)  # Nothing is lost: the client is slowed by its own connection.
+                    await asyncio.sleep(_RETRY_S)  # Nothing is lost: TCP backpressure slows the client.
 
     async def handle_next(self, handle: Callable[[str | bytes], Awaitable[None]]) -> None:
         while not self._oldest:
@@ -85,16 +86,16 @@ class Inbox:
         """Call it once the tasks that use this inbox have been cancelled."""
         self._space.free += self._spooled_bytes
         self._spooled_bytes = 0
-        if self._scratch or self._moving.locked():
+        if self._scratch or self._io_lock.locked():
             await run_shielded(self._remove_files())
 
     async def _remove_files(self) -> None:
-        async with self._moving:
+        async with self._io_lock:
             if self._scratch:
                 await asyncio.to_thread(self._scratch.close)
 
     async def _spool(self) -> bool:
-        """False if there is no room, within the limit or on the disk."""
+        """Write the newest messages to a file. Returns False if the limit or the disk leaves no room."""
 
         def write() -> Path:
             self._scratch = self._scratch or Scratch()
@@ -106,17 +107,17 @@ class Inbox:
                 raise
             return path
 
-        async with self._moving:
+        async with self._io_lock:
             if not (size := self._newest_bytes):
                 return True
-            if self._spooled_bytes + 2 * size > self._space.free:  # It leaves others as much as it takes.
+            if self._spooled_bytes + 2 * size > self._space.free:  # Leave others as much as this one takes.
                 return False
-            self._count(size)
+            self._add_spooled(size)
             with suppress(OSError):
                 self._batches.append((await to_thread_shielded(write), size))
                 self._newest, self._newest_bytes = [], 0
                 return True
-            self._count(-size)
+            self._add_spooled(-size)
             return False
 
     async def _refill(self) -> None:
@@ -125,18 +126,18 @@ class Inbox:
             path.unlink()
             return messages
 
-        async with self._moving:
+        async with self._io_lock:
             self._arrived.clear()
             if self._batches:
                 path, size = self._batches.popleft()
                 self._oldest += await to_thread_shielded(read, path)
-                self._count(-size)
+                self._add_spooled(-size)
             else:
                 self._oldest += self._newest
                 self._newest, self._newest_bytes = [], 0
         if not self._oldest:
             await self._arrived.wait()
 
-    def _count(self, size: int) -> None:
+    def _add_spooled(self, size: int) -> None:
         self._spooled_bytes += size
         self._space.free -= size

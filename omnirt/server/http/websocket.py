@@ -8,25 +8,25 @@ import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omnirt.errors import InvalidRequestError
-from omnirt.server.http.errors import describe
-from omnirt.server.http.parsing import MOST_VALUES, decode_json, marks
+from omnirt.server.http.parsing import MAX_VALUES, count_separators, decode_json
+from omnirt.server.http.responses import status_and_body
 
 Json = dict[str, Any]
 
 LARGEST_EVENT = 15 * 2**20
-LARGEST_FRAME = 2 * LARGEST_EVENT  # Up to here a client gets an error event; beyond it the connection is closed.
-_LARGE_EVENT = 2**18
+MAX_FRAME_BYTES = 2 * LARGEST_EVENT  # Up to here a client gets an error event; beyond it the connection is closed.
+_MAX_INLINE_BYTES = 2**18  # A larger event is parsed in a thread.
 
 
 async def accept(socket: WebSocket) -> None:
-    """A browser that offers subprotocols, as it does to send a key, needs one of them chosen."""
+    """Accept with one of the offered subprotocols. A browser offers them to send a key, and requires a choice."""
     offered = socket.scope["subprotocols"]
     await socket.accept("realtime" if "realtime" in offered else next(iter(offered), None))
 
 
 async def receive_text(socket: WebSocket) -> str | bytes:
-    """The next message. It raises `WebSocketDisconnect` once the client has gone."""
-    await asyncio.sleep(0)  # Messages that are queued already would otherwise keep the event loop from everyone else.
+    """Return the next message, or raise `WebSocketDisconnect`."""
+    await asyncio.sleep(0)  # A backlog of messages would otherwise starve other tasks.
     message = await socket.receive()
     if message["type"] == "websocket.disconnect":
         raise WebSocketDisconnect(message["code"])
@@ -37,10 +37,10 @@ async def receive_text(socket: WebSocket) -> str | bytes:
 async def parse_event(text: str | bytes) -> Json:
     if len(text) > LARGEST_EVENT:
         raise InvalidRequestError(f"an event may have {LARGEST_EVENT} bytes, not {len(text)}", code="event_too_large")
-    if len(text) > MOST_VALUES and marks(text) > MOST_VALUES:
-        cause = f"an event may have {MOST_VALUES} commas and opening brackets; send it in parts"
+    if len(text) > MAX_VALUES and count_separators(text) > MAX_VALUES:
+        cause = f"an event may have {MAX_VALUES} commas and opening brackets; send it in parts"
         raise InvalidRequestError(cause, code="event_too_large")
-    large = len(text) > _LARGE_EVENT
+    large = len(text) > _MAX_INLINE_BYTES
     event = await asyncio.to_thread(decode_json, text, "event") if large else decode_json(text, "event")
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         raise InvalidRequestError("an event is a JSON object with a `type`", code="bad_event")
@@ -48,7 +48,7 @@ async def parse_event(text: str | bytes) -> Json:
 
 
 def encode_event(event: Json) -> str:
-    """Bytes become base64."""
+    """Encode as JSON, with `bytes` as base64."""
     return msgspec.json.encode(event).decode()
 
 
@@ -61,7 +61,7 @@ def server_event(kind: str, **fields: Any) -> Json:
 
 
 def error_fields(error: Exception, event_id: object = None) -> Json:
-    status, body = describe(error)
+    status, body = status_and_body(error)
     fields: Json = body["error"] | {"event_id": event_id[:512] if isinstance(event_id, str) else None}
     if fields["code"] == "input_backpressure":
         fields["type"] = "rate_limit_error"

@@ -1,4 +1,4 @@
-"""The page at `/` and its files, which hold no secret and so need no key."""
+"""Serves the playground at `/`. Its files hold no secret and so need no key. The page starts at `static/main.js`."""
 
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ def is_playground(path: str) -> bool:
 
 
 def playground_routes() -> list[Route]:
-    """One route a file, so that no path from a request reaches the file system."""
+    """Return one route for each file, so that no path from a request reaches the file system."""
     return [
         Route(
             "/" if file.name == "index.html" else f"/playground/{file.name}",

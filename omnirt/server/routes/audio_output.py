@@ -1,4 +1,4 @@
-"""A reply's audio in the format that was asked for. The encoding runs off the event loop."""
+"""Encodes a response's audio in the requested format, off the event loop."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ class _Voice(BaseModel):
 
 
 VoiceName = Annotated[
-    str, BeforeValidator(lambda given: given.get("id") if isinstance(given, dict) else given, str | _Voice)
+    str, BeforeValidator(lambda value: value.get("id") if isinstance(value, dict) else value, str | _Voice)
 ]
 
 
@@ -30,35 +30,37 @@ class AudioOutput:
     rate: int = PCM_RATE
     speed: float = 1.0
 
-    async def file(self, events: Iterable[OutputItem | Done]) -> bytes:
-        def encode() -> bytes:
+    async def encode(self, events: Iterable[OutputItem | Done]) -> bytes:
+        def run() -> bytes:
             speech = to_speech(events)
             return encode_audio(
                 speech.samples, self.format, input_rate=speech.sample_rate, output_rate=self.rate, speed=self.speed
             )
 
-        return await asyncio.to_thread(encode)
+        return await asyncio.to_thread(run)
 
 
 class AudioStream:
-    """One encoder for a whole response. Every piece but the last is a multiple of 6 bytes, which is whole samples and
+    """Encodes a streamed response. Every piece but the last is a multiple of 6 bytes, which is whole samples and
     base64 without padding, so a client may join the pieces before or after decoding them."""
 
     def __init__(self, output: AudioOutput) -> None:
         self._output = output
         self._encoder: AudioStreamEncoder | None = None
-        self._rest = b""
+        self._remainder = b""
 
-    async def push(self, audio: AudioChunk) -> Iterator[bytes]:
-        data = self._rest + await asyncio.to_thread(lambda: self._open(audio.sample_rate).push(audio.samples.numpy()))
-        whole = len(data) - len(data) % 6
-        self._rest = data[whole:]
-        return _pieces(data[:whole])
+    async def push(self, item: AudioChunk | Done) -> Iterator[bytes]:
+        """Return the pieces that are ready. `Done` flushes the encoder."""
+        if isinstance(item, Done):
+            tail = await asyncio.to_thread(lambda: self._get_encoder(self._output.rate).finish())
+            return _split(self._remainder + tail)
+        data = await asyncio.to_thread(lambda: self._get_encoder(item.sample_rate).push(item.samples.numpy()))
+        data = self._remainder + data
+        aligned = len(data) - len(data) % 6
+        self._remainder = data[aligned:]
+        return _split(data[:aligned])
 
-    async def finish(self) -> Iterator[bytes]:
-        return _pieces(self._rest + await asyncio.to_thread(lambda: self._open(self._output.rate).finish()))
-
-    def _open(self, rate: int) -> AudioStreamEncoder:
+    def _get_encoder(self, rate: int) -> AudioStreamEncoder:
         if self._encoder is None:
             output = self._output
             self._encoder = AudioStreamEncoder(
@@ -67,5 +69,5 @@ class AudioStream:
         return self._encoder
 
 
-def _pieces(data: bytes) -> Iterator[bytes]:
-    return (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+def _split(data: bytes) -> Iterator[bytes]:
+    return (data[offset : offset + _PIECE_BYTES] for offset in range(0, len(data), _PIECE_BYTES))

@@ -13,7 +13,8 @@ from starlette.responses import Response
 from omnirt.engine.engine import Engine
 from omnirt.engine.outputs import Done
 from omnirt.protocol.outputs import AudioChunk, Logprob, ReasoningDelta, TextDelta, ToolCallDelta, Usage
-from omnirt.server.http.bodies import EventStream, event, ignored, json_response, read_json
+from omnirt.server.http.parsing import read_json
+from omnirt.server.http.responses import EventStream, ignored_header, json_response, sse_event
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioStream
 from omnirt.server.routes.chat_request import ChatRequest
@@ -25,7 +26,7 @@ Json = dict[str, Any]
 async def chat_completions(engine: Engine, options: ServerOptions, request: Request) -> Response:
     body = await read_json(request, ChatRequest)
     completion = _Completion(engine, body)
-    headers = ignored(body.ignored_fields(engine.info.can_reason))
+    headers = ignored_header(body.ignored_fields(engine.info.can_reason))
     if not body.stream:
         return json_response(await completion.collect(), headers)
     form = options.audio_stream_form
@@ -64,7 +65,7 @@ class _Completion:
         reason = _finish_reason(done, bool(tool_calls))
         choice = {"index": 0, "message": message, "logprobs": self._logprobs(texts), "finish_reason": reason}
         if self._wants_audio:
-            data = await self._output.file(events)
+            data = await self._output.encode(events)
             message["audio"] = {"id": self._audio_id, "data": data, "expires_at": self._expires_at, "transcript": text}
             seconds = sum(len(item.samples) / item.sample_rate for item in events if isinstance(item, AudioChunk))
             choice["audio_metadata"] = {
@@ -108,16 +109,16 @@ class _Completion:
                 elif isinstance(item, AudioChunk) and audio:
                     chunks += self._audio_chunks(await audio.push(item))
                 elif isinstance(item, AudioChunk):
-                    chunks.append(self._chunk({"content": await self._output.file([item])}, "audio"))
+                    chunks.append(self._chunk({"content": await self._output.encode([item])}, "audio"))
                 elif isinstance(item, Done):
                     if audio:
-                        chunks += self._audio_chunks(await audio.finish())
+                        chunks += self._audio_chunks(await audio.push(item))
                         chunks.append(self._chunk({"audio": {"expires_at": self._expires_at}}, "audio"))
                     reason = _finish_reason(item, has_tool_calls)
                     chunks.append(self._chunk({}, "audio" if audio else "text", finish_reason=reason))
                     if self._body.stream_options.include_usage:
                         counts = {"usage": _usage(item.usage, reasoning_tokens), "metrics": self._metrics(item)}
-                        chunks.append(event(self._envelope | {"choices": [], "modality": "text"} | counts))
+                        chunks.append(sse_event(self._envelope | {"choices": [], "modality": "text"} | counts))
                     chunks.append(b"data: [DONE]\n\n")
                 if first_delta:
                     chunks.insert(0, self._chunk(first_delta, "text"))
@@ -129,7 +130,7 @@ class _Completion:
         self, delta: Json, modality: str, logprobs: Json | None = None, finish_reason: str | None = None
     ) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return event(self._envelope | {"choices": [choice], "modality": modality})
+        return sse_event(self._envelope | {"choices": [choice], "modality": modality})
 
     def _reasoning(self, text: str) -> Json:
         """The reasoning, under both of the field names that vLLM has used."""

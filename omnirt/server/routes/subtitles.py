@@ -1,4 +1,4 @@
-"""Segments as SRT or WebVTT cues that are fit to show: two short lines, for a few seconds."""
+"""Renders transcript segments as SRT or WebVTT cues of at most two short lines and a few seconds."""
 
 import html
 import re
@@ -13,13 +13,13 @@ from rich.cells import cell_len
 
 from omnirt.protocol.outputs import Segment
 
-LINE_WIDTH, LONGEST_CUE_S = 42, 7.0
-_PAUSE_S = 1.5  # No cue stays up through so long a silence.
-_SHORTEST_CUE_S = 0.1
+_LINE_WIDTH, _MAX_CUE_S = 42, 7.0
+_PAUSE_S = 1.5  # A silence this long ends a cue.
+_MIN_CUE_S = 0.1
 
-# What it costs to break at a place. A break at the very edge of a text costs `_UNEVEN` more than one in its middle.
+# The cost of each kind of line break. A break at the very edge of a text costs `_IMBALANCE` more than a central one.
 _SENTENCE, _CLAUSE, _WORD, _SYLLABLE, _ANYWHERE = 0, 2, 5, 20, 100
-_UNEVEN = 8
+_IMBALANCE = 8
 _UNSPACED = regex.compile(r"[\p{lb=ID}\p{lb=SA}\p{lb=CJ}\p{Tibetan}\p{ea=F}。、]")
 _NO_START = regex.compile(
     r"[\p{lb=CL}\p{lb=CP}\p{lb=EX}\p{lb=IS}\p{lb=NS}\p{lb=CJ}\p{lb=BA}\p{lb=PO}\p{Pf}\p{M}ะาๆະາໆ]"
@@ -43,30 +43,32 @@ class SubtitleCue:
 
 
 def render(segments: Sequence[Segment], vtt: bool) -> str:
-    def clock(seconds: float) -> str:
+    def timestamp(seconds: float) -> str:
         minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
         return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}".replace(".", "." if vtt else ",")
 
-    def payload(lines: list[str]) -> str:
+    def escape(lines: list[str]) -> str:
         text = "\n".join(lines)
         return html.escape(text, quote=False) if vtt else re.sub("-+>", "->", text)  # SRT has no escapes.
 
-    blocks = [f"{clock(cue.start)} --> {clock(cue.end)}\n{payload(cue.lines)}\n\n" for cue in cues(segments)]
+    blocks = [
+        f"{timestamp(cue.start)} --> {timestamp(cue.end)}\n{escape(cue.lines)}\n\n" for cue in split_into_cues(segments)
+    ]
     return "WEBVTT\n\n" + "".join(blocks) if vtt else "".join(f"{n}\n{block}" for n, block in enumerate(blocks, 1))
 
 
-def cues(segments: Sequence[Segment]) -> Iterator[SubtitleCue]:
-    """In order, and without overlap."""
+def split_into_cues(segments: Sequence[Segment]) -> Iterator[SubtitleCue]:
+    """Yield cues in order and without overlap."""
     end = 0.0
     for segment in segments:
-        layout = _Layout(segment)
-        for cue in layout.cues(0, len(layout.text)) if layout.text else ():
+        layout = _SegmentLayout(segment)
+        for cue in layout.split(0, len(layout.text)) if layout.text else ():
             start = max(cue.start, end)
-            end = min(max(cue.end, start + _SHORTEST_CUE_S), start + LONGEST_CUE_S)
+            end = min(max(cue.end, start + _MIN_CUE_S), start + _MAX_CUE_S)
             yield SubtitleCue(start, end, cue.lines)
 
 
-class _Layout:
+class _SegmentLayout:
     """One segment's text, with the time of each character and the cost of a break before it."""
 
     def __init__(self, segment: Segment) -> None:
@@ -76,53 +78,54 @@ class _Layout:
         # Chinese and Japanese characters take two columns.
         self._columns = [0, *accumulate(max(1, cell_len(character)) for character in self.text)]
 
-    def cues(self, first: int, after: int) -> Iterator[SubtitleCue]:
-        after -= self.text[after - 1] == " "
-        start, end = self._times[first][0], self._times[after - 1][1]
-        breaks = [at for at in range(first + 1, after) if at in self._costs]
+    def split(self, left: int, right: int) -> Iterator[SubtitleCue]:
+        """Split `text[left:right]` at its cheapest break, recursively, until each part fits a cue."""
+        right -= self.text[right - 1] == " "
+        start, end = self._times[left][0], self._times[right - 1][1]
+        breaks = [at for at in range(left + 1, right) if at in self._costs]
         words = [at for at in breaks if self._costs[at] < _ANYWHERE]
         pauses = [at for at in words if self._times[at][0] - self._times[at - 1][1] >= _PAUSE_S]
-        lines = self._lines(first, after, words) or (None if words else self._lines(first, after, breaks))
-        if lines and not pauses and (end - start <= LONGEST_CUE_S or not words):
+        lines = self._fit_lines(left, right, words) or (None if words else self._fit_lines(left, right, breaks))
+        if lines and not pauses and (end - start <= _MAX_CUE_S or not words):
             yield SubtitleCue(start, end, lines)
         else:
-            at = self._best(first, after, pauses or words or breaks)
-            yield from self.cues(first, at)
-            yield from self.cues(at, after)
+            at = self._cheapest_break(left, right, pauses or words or breaks)
+            yield from self.split(left, at)
+            yield from self.split(at, right)
 
-    def _lines(self, first: int, after: int, breaks: list[int]) -> list[str] | None:
-        if self._width(first, after) <= LINE_WIDTH:
-            return [self.text[first:after]]
-        fitting = [at for at in breaks if max(self._width(first, at), self._width(at, after)) <= LINE_WIDTH]
+    def _fit_lines(self, left: int, right: int, breaks: list[int]) -> list[str] | None:
+        if self._width(left, right) <= _LINE_WIDTH:
+            return [self.text[left:right]]
+        fitting = [at for at in breaks if max(self._width(left, at), self._width(at, right)) <= _LINE_WIDTH]
         if not fitting:
             return None
-        at = self._best(first, after, fitting)
-        return [self.text[first:at].rstrip(), self.text[at:after]]
+        at = self._cheapest_break(left, right, fitting)
+        return [self.text[left:at].rstrip(), self.text[at:right]]
 
-    def _best(self, first: int, after: int, breaks: list[int]) -> int:
+    def _cheapest_break(self, left: int, right: int, breaks: list[int]) -> int:
         def cost(at: int) -> float:
-            lean = abs(self._width(first, at) - self._width(at, after)) / self._width(first, after)
-            return self._costs[at] + _UNEVEN * lean**2
+            imbalance = abs(self._width(left, at) - self._width(at, right)) / self._width(left, right)
+            return self._costs[at] + _IMBALANCE * imbalance**2
 
         return min(breaks, key=cost)
 
-    def _width(self, first: int, after: int) -> int:
-        return self._columns[after - (self.text[after - 1] == " ")] - self._columns[first]
+    def _width(self, left: int, right: int) -> int:
+        return self._columns[right - (self.text[right - 1] == " ")] - self._columns[left]
 
 
 def _character_times(text: str, segment: Segment) -> list[tuple[float, float]]:
-    """Each word's time is shared evenly among its characters. Without word times, the segment's is."""
+    """Divide each word's time evenly among its characters, or the segment's time if it has no word times."""
     times: list[tuple[float, float]] = []
     for word in segment.words:
         spelling = " ".join(word.word.split())
         if (at := text.find(spelling, len(times))) >= 0:
             last = times[-1][1] if times else word.start
-            times += [(last, last)] * (at - len(times)) + _shares(word.start, word.end, len(spelling))
+            times += [(last, last)] * (at - len(times)) + _divide_time(word.start, word.end, len(spelling))
     start = times[-1][1] if times else segment.start
-    return times + _shares(start, max(start, segment.end), len(text) - len(times))
+    return times + _divide_time(start, max(start, segment.end), len(text) - len(times))
 
 
-def _shares(start: float, end: float, count: int) -> list[tuple[float, float]]:
+def _divide_time(start: float, end: float, count: int) -> list[tuple[float, float]]:
     return list(pairwise(start + (end - start) * n / max(count, 1) for n in range(count + 1)))
 
 
@@ -132,7 +135,7 @@ def _break_costs(text: str, language: str) -> dict[int, int]:
     for grapheme in regex.finditer(r"\X", text):
         at = grapheme.start()
         # Piled-up accents can be wider than a line.
-        costs |= dict.fromkeys(range(at + LINE_WIDTH // 2, grapheme.end()), _ANYWHERE)
+        costs |= dict.fromkeys(range(at + _LINE_WIDTH // 2, grapheme.end()), _ANYWHERE)
         if not at or text[at] == " ":
             continue
         before, spaced = text[max(0, at - 4) : at], text[at - 1] == " "

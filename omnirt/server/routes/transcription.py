@@ -19,13 +19,13 @@ from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.protocol.outputs import Segment
-from omnirt.server.http.bodies import EventStream, event, ignored, json_response
-from omnirt.server.http.forms import spooled_form
+from omnirt.server.http.forms import bytes_or_path, open_audio_form
+from omnirt.server.http.responses import EventStream, ignored_header, json_response, sse_event
 from omnirt.server.routes import subtitles
 
 TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
 
-_LISTS = ("timestamp_granularities", "include", "languages")
+_LIST_FIELDS = ("timestamp_granularities", "include", "languages")
 _SEGMENT_FIELDS = (
     "seek start end text language tokens temperature avg_logprob compression_ratio no_speech_prob".split()  # noqa: SIM905
 )
@@ -46,28 +46,28 @@ class TranscriptionForm(BaseModel):
     include: list[Literal["logprobs"]] = []
 
 
-async def transcription(engine: Engine, translate: bool, request: Request) -> Response:
+async def transcribe(engine: Engine, request: Request, translate: bool = False) -> Response:
     return _Transcription(engine, translate, request)
 
 
 class _Transcription(Response):
-    """It reads the form as it is called, since the uploaded file must stay until a stream has ended."""
+    """A response that reads the form itself, since the uploaded file must exist until a stream has ended."""
 
     def __init__(self, engine: Engine, translate: bool, request: Request) -> None:
         self._engine, self._translate, self._request = engine, translate, request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with spooled_form(self._request, "file") as (form, file):
-            response = await _respond(self._engine, self._translate, _checked(form), file)
+        async with open_audio_form(self._request, "file") as (form, upload), bytes_or_path(upload) as file:
+            response = await _respond(self._engine, self._translate, _validate_form(form), file)
             await response(scope, receive, send)
 
 
-def _checked(form: FormData) -> TranscriptionForm:
-    given: dict[str, object] = {name: value for name, value in form.items() if value}
-    for name in _LISTS:
-        given.pop(f"{name}[]", None)
-        given[name] = [value for key, value in form.multi_items() if value and key in (name, f"{name}[]")]
-    fields = validate(TranscriptionForm, given | {"file": b""})
+def _validate_form(form: FormData) -> TranscriptionForm:
+    values: dict[str, object] = {name: value for name, value in form.items() if value}
+    for name in _LIST_FIELDS:
+        values.pop(f"{name}[]", None)
+        values[name] = [value for key, value in form.multi_items() if value and key in (name, f"{name}[]")]
+    fields = validate(TranscriptionForm, values | {"file": b""})
     kind = fields.response_format
     if "word" in fields.timestamp_granularities and kind != "verbose_json":
         raise InvalidRequestError("word times need response_format verbose_json", "timestamp_granularities")
@@ -81,10 +81,10 @@ def _checked(form: FormData) -> TranscriptionForm:
 async def _respond(engine: Engine, translate: bool, fields: TranscriptionForm, file: bytes | Path) -> Response:
     kind, words, logprobs = fields.response_format, "word" in fields.timestamp_granularities, bool(fields.include)
     timestamps: Any = "word" if words else {"verbose_json": "segment", "srt": "cue", "vtt": "cue"}.get(kind, "none")
-    listening = TranscriptionParams(fields.language, fields.prompt, translate, timestamps, tuple(fields.languages))
+    params = TranscriptionParams(fields.language, fields.prompt, translate, timestamps, tuple(fields.languages))
     sampling = fields.model_dump(include={"temperature"}, exclude_none=True)
-    events = engine.transcribe(file, listening, sampling, streamed=fields.stream)
-    headers = ignored(fields.model_extra or {})
+    events = engine.transcribe(file, params, sampling, streamed=fields.stream)
+    headers = ignored_header(fields.model_extra or {})
     if fields.stream:
         return EventStream(_stream(events, logprobs), headers)
     transcript = to_transcript([item async for item in events])
@@ -93,7 +93,7 @@ async def _respond(engine: Engine, translate: bool, fields: TranscriptionForm, f
     if kind in ("srt", "vtt"):
         text = await asyncio.to_thread(subtitles.render, transcript.segments, kind == "vtt")
         return PlainTextResponse(text, headers=headers)
-    content = {"text": transcript.text} | summary(transcript.segments, logprobs)
+    content = {"text": transcript.text} | _summary(transcript.segments, logprobs)
     if kind == "verbose_json":
         content |= {"task": "translate" if translate else "transcribe"} | _details(transcript, words)
     return json_response(content | {"usage": {"type": "duration", "seconds": math.ceil(transcript.duration)}}, headers)
@@ -105,23 +105,25 @@ async def _stream(events: Events, logprobs: bool) -> AsyncGenerator[bytes, None]
         async for item in events:
             if isinstance(item, Segment):
                 delta = {"type": "transcript.text.delta", "delta": item.text if segments else item.text.lstrip()}
-                yield event(delta | {"logprobs": _logprobs([item], not segments)} if logprobs else delta)
+                yield sse_event(delta | {"logprobs": _logprobs([item], not segments)} if logprobs else delta)
                 segments.append(item)
     text = "".join(segment.text for segment in segments).strip()
-    yield event({"type": "transcript.text.done", "text": text} | summary(segments, logprobs))
+    yield sse_event({"type": "transcript.text.done", "text": text} | _summary(segments, logprobs))
 
 
-def summary(segments: Sequence[Segment], logprobs: bool) -> dict[str, Any]:
-    """The fields that go with a whole transcript's text."""
+def _summary(segments: Sequence[Segment], logprobs: bool) -> dict[str, Any]:
+    """Return the fields that accompany a whole transcript's text."""
     languages = [{"code": code} for code in dict.fromkeys(segment.language_code for segment in segments)]
     return {"languages": languages} | ({"logprobs": _logprobs(segments, True)} if logprobs else {})
 
 
-def _logprobs(segments: Sequence[Segment], begins: bool) -> list[dict[str, Any]]:
-    """The tokens' bytes add up to the text, which `begins` without a space."""
+def _logprobs(segments: Sequence[Segment], at_start: bool) -> list[dict[str, Any]]:
+    """The tokens' bytes must add up to the text, which has no leading space `at_start`."""
     entries: list[dict[str, Any]] = []
     for data, logprob in (pair for segment in segments for pair in segment.logprobs):
-        if data := data.lstrip() if begins and not entries else data:
+        if at_start and not entries:
+            data = data.lstrip()
+        if data:
             entries.append({"token": data.decode(errors="replace"), "bytes": list(data), "logprob": logprob})
     return entries
 

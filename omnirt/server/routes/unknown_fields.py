@@ -9,33 +9,33 @@ from typing import Any
 
 from omnirt.errors import InvalidRequestError
 
-# Other servers' bookkeeping and tuning, and what only matters beside a switch that is refused.
-_WITHOUT_EFFECT = {
+# Other servers' bookkeeping and tuning, and the settings of unsupported features.
+_IGNORED = {
     *("user", "metadata", "request_id", "safety_identifier", "moderation", "return_stage_metrics", "preencode_mp4"),
     *("vae_use_slicing", "vae_use_tiling", "generator_device", "partial_images"),
     *("frame_interpolation_exp", "frame_interpolation_scale", "frame_interpolation_model_path", "upscaling_scale"),
-    *("quality", "style"),  # of a picture: OpenAI's clients send them unasked, for its own models
+    *("quality", "style"),  # OpenAI's clients send these for an image by default.
 }
-# The values that ask for what is done anyway.
-_USUAL = {
+# Values that ask for what the server does anyway.
+_NEUTRAL_VALUES = {
     "background": ("auto", "opaque"),
     "output_mode": ("decoded_files",),
     "output_format": ("mp4",),
     "num_outputs_per_prompt": (1,),
 }
-# These may be false. Any other name may be that of a switch which is on here.
-_OFF = {
+# Accepted only when off. An unlisted field is rejected even when false, since its feature may be on here.
+_UNSUPPORTED_FEATURES = {
     "lora": "this server loads no LoRA; merge it into the checkpoint",
     **dict.fromkeys(("source_video", "source_audio", "video_noise_mask", "audio_noise_mask"), "it edits no video"),
-    "long_video": "it makes one clip of a request",
-    "audio_mode": "it always makes the sound anew",
+    "long_video": "it generates one clip for each request",
+    "audio_mode": "it always generates the audio",
     "stream": "the result is sent whole",
     "enable_frame_interpolation": "the model's own frames are sent",
     "enable_upscaling": "the model's own size is sent",
     "watermark": "it adds none",
     **dict.fromkeys(("prompt_optimizer", "prompt_extend", "enhance_prompt"), "the prompt is used as it is written"),
 }
-_OTHER_NAMES = {
+_SYNONYMS = {
     "steps": "num_inference_steps",
     **dict.fromkeys(("cfg", "cfg_scale", "guidance"), "guidance_scale"),
     "ratio": "aspect_ratio",
@@ -67,23 +67,23 @@ def set_once(fields: dict[str, Any], name: str, value: Any, param: str | None = 
 
 
 def check_switch(name: str, value: Any) -> None:
-    if name in _OFF and value not in (None, "", False, "false", {}, []):
-        raise InvalidRequestError(f"it is not supported: {_OFF[name]}", name, "unsupported")
+    if name in _UNSUPPORTED_FEATURES and value not in (None, "", False, "false", {}, []):
+        raise InvalidRequestError(f"it is not supported: {_UNSUPPORTED_FEATURES[name]}", name, "unsupported")
 
 
 def check_unknown(extra: Mapping[str, Any], known: Collection[str]) -> list[str]:
-    """The names of those that have no effect."""
-    given = {name: value for name, value in extra.items() if value is not None}
-    for name, value in given.items():
+    """Reject the unknown fields that might matter, and return the names of the ignored ones."""
+    fields = {name: value for name, value in extra.items() if value is not None}
+    for name, value in fields.items():
         check_switch(name, value)
-        if name in _WITHOUT_EFFECT or name in _OFF or value in ("", [], {}, *_USUAL.get(name, ())):
+        if name in _IGNORED or name in _UNSUPPORTED_FEATURES or value in ("", [], {}, *_NEUTRAL_VALUES.get(name, ())):
             continue
-        near = [_OTHER_NAMES[name]] if _OTHER_NAMES.get(name) in known else get_close_matches(name[:64], known, 1, 0.8)
-        if near:
-            cause = f"there is no such field; did you mean `{near[0]}`?"
-        elif name in _USUAL:
-            cause = f"it is not supported, except as {' or '.join(map(str, _USUAL[name]))}"
+        similar = [_SYNONYMS[name]] if _SYNONYMS.get(name) in known else get_close_matches(name[:64], known, 1, 0.8)
+        if similar:
+            cause = f"there is no such field; did you mean `{similar[0]}`?"
+        elif name in _NEUTRAL_VALUES:
+            cause = f"it is not supported, except as {' or '.join(map(str, _NEUTRAL_VALUES[name]))}"
         else:
             cause = "this server has no such field, and the result may depend on it; leave it out"
         raise InvalidRequestError(cause, name[:64], "unsupported")
-    return list(given)
+    return list(fields)

@@ -1,7 +1,6 @@
 """/v1/audio/voices: list, store and delete."""
 
 import asyncio
-from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -9,11 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from omnirt.engine.requests.validation import validate
-from omnirt.server.http.bodies import ignored, json_response
-from omnirt.server.http.forms import read_form
+from omnirt.server.http.forms import open_audio_form
+from omnirt.server.http.responses import ignored_header, json_response
 from omnirt.services.voices.library import VoiceLibrary
 from omnirt.services.voices.store import StoredVoice
 
@@ -29,45 +27,38 @@ class VoiceForm(BaseModel):
     type: Literal["audio_sample"] = "audio_sample"
 
 
-class _Name(PathConvertor):
+class _VoiceNameConvertor(PathConvertor):
     regex = ".+"  # It may hold slashes, but a trailing slash alone is no name.
 
 
-register_url_convertor("voice_name", _Name())
+register_url_convertor("voice_name", _VoiceNameConvertor())
 
 
-def voice_routes(library: VoiceLibrary) -> list[Route]:
-    return [
-        Route("/v1/audio/voices", partial(_list, library), methods=["GET"]),
-        Route("/v1/audio/voices", partial(_create, library), methods=["POST"]),
-        Route("/v1/audio/voices/{name:voice_name}", partial(_delete, library), methods=["DELETE"]),
-    ]
-
-
-async def _list(library: VoiceLibrary, request: Request) -> Response:
+async def list_voices(library: VoiceLibrary, request: Request) -> Response:
     def listing() -> Response:
         stored, damaged = library.scan()
-        usable = {"voices": library.names(stored), "uploaded_voices": [*map(_shown, stored)]}
+        usable = {"voices": library.names(stored), "uploaded_voices": [*map(_to_json, stored)]}
         return json_response(usable | ({"damaged_voices": [*map(asdict, damaged)]} if damaged else {}))
 
     return await asyncio.to_thread(listing)
 
 
-async def _create(library: VoiceLibrary, request: Request) -> Response:
+async def create_voice(library: VoiceLibrary, request: Request) -> Response:
     library.cloning_store("audio_sample")
-    given, recording = await read_form(request, "audio_sample")
-    form = validate(VoiceForm, {name: value for name, value in given.items() if value} | {"audio_sample": recording})
+    async with open_audio_form(request, "audio_sample") as (texts, file):
+        recording = await file.read()
+    form = validate(VoiceForm, {name: value for name, value in texts.items() if value} | {"audio_sample": recording})
     voice = await library.add(form.name, recording, form.ref_text, form.consent, form.speaker_description)
     fields = {"id": voice.name, "object": "audio.voice", "name": voice.name, "type": form.type}
-    reply = {**fields, "created_at": voice.created_at, "success": True, "voice": _shown(voice)}
-    return json_response(reply, ignored(form.model_extra or {}))
+    reply = {**fields, "created_at": voice.created_at, "success": True, "voice": _to_json(voice)}
+    return json_response(reply, ignored_header(form.model_extra or {}))
 
 
-async def _delete(library: VoiceLibrary, request: Request) -> Response:
+async def delete_voice(library: VoiceLibrary, request: Request) -> Response:
     name = await library.delete(request.path_params["name"])
     reply = {"id": name, "object": "audio.voice.deleted", "deleted": True}
     return json_response(reply | {"success": True, "message": f"the voice {name!r} is deleted"})
 
 
-def _shown(voice: StoredVoice) -> dict[str, Any]:
+def _to_json(voice: StoredVoice) -> dict[str, Any]:
     return {key: value for key, value in asdict(voice).items() if key not in ("version", "sha256")}

@@ -79,7 +79,7 @@ export class Conversation {
     for (const turn of this.#spokenTurns.values()) turn.settle("", "The session ended before this was transcribed.");
   }
 
-  /** Falls silent, and has the server forget whatever was not heard. */
+  /** Stops playback, and truncates the reply on the server to what was played. */
   #cutReply() {
     const reply = this.#reply;
     if (!reply || reply.stopped || !(reply.active || this.#speaker.playing)) return;

@@ -1,4 +1,4 @@
-// Finding and making elements.
+// Helpers that find and create elements.
 
 export const byId = (id) => document.getElementById(id);
 

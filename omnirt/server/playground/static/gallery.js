@@ -1,4 +1,4 @@
-// The pictures that were made. The server keeps none, so the browser does.
+// The generated images. The server keeps none, so the browser does.
 
 import { button, byId, element } from "./dom.js";
 import { complain, hideResult, promptOf, showResult, timeOf } from "./result.js";

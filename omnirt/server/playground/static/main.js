@@ -146,7 +146,7 @@ async function startSession() {
 }
 
 function receive(event) {
-  // A picture that is waiting belongs to what the user now says.
+  // An image that is waiting belongs to what the user now says.
   if (event.type === "input_audio_buffer.speech_started" && picture) {
     conversation.add("", picture);
     picture = null;

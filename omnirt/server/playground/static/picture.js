@@ -1,4 +1,4 @@
-// Pictures that are chosen, pasted or dropped, made small enough to send.
+// Images that are chosen, pasted or dropped, made small enough to send.
 
 import { byId } from "./dom.js";
 
@@ -37,7 +37,7 @@ export function watchForPictures(onFiles) {
     input.value = ""; // Or choosing the same file again would be no change.
   };
   document.addEventListener("paste", (event) => {
-    // Office programs copy a picture of the text along with it.
+    // Office programs copy an image of the text along with it.
     if (!event.clipboardData.types.includes("text/rtf")) accept(event, event.clipboardData.files);
   });
   document.addEventListener("dragover", (event) => {

@@ -1,4 +1,4 @@
-// Lays the pieces of one reply end to end, and counts what was played and where it had to wait.
+// Plays one reply's chunks back to back, and counts played samples and underruns.
 
 const REPORT_EVERY = 512; // Samples.
 
@@ -40,7 +40,7 @@ export class PlaybackQueue {
       this.#pieces[0] = this.#pieces[0].subarray(part.length);
       if (!this.#pieces[0].length) this.#pieces.shift();
     }
-    // Silence is a gap only once more sound has followed it.
+    // Silence is a gap only once more audio has followed it.
     if (filled && this.#waited) {
       progress.gaps += 1;
       progress.silent += this.#waited;

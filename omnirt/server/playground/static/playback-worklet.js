@@ -1,4 +1,4 @@
-// On the audio thread, where a busy page cannot interrupt the sound.
+// On the audio thread, where a busy page cannot interrupt the audio.
 
 import { PlaybackQueue } from "./playback-queue.js";
 

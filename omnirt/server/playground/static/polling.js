@@ -1,6 +1,6 @@
-// Asking the server again and again, while the page is in view.
+// Polls the server while the page is visible.
 
-/** `task` resolves to the milliseconds until its next turn. The function that is returned gives it one at once. */
+/** `task` resolves to the milliseconds until its next run. The returned function runs it at once. */
 export function poll(task) {
   let timer;
   let last = Promise.resolve();

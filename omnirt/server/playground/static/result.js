@@ -1,4 +1,4 @@
-// The video or picture that is on show, and what a list says about each.
+// The video or image that is shown, and what a list says about each.
 
 import { byId, element } from "./dom.js";
 
@@ -6,7 +6,7 @@ const player = byId("player");
 const drawing = byId("drawing");
 const download = byId("download");
 
-let shown = null; // A job's id, or a picture's record.
+let shown = null; // A job's id, or an image's record.
 
 export function complain(text) {
   byId("studio-notice").hidden = !text;
@@ -21,7 +21,7 @@ export function reveal(node) {
   if (!document.activeElement.matches("textarea")) node?.scrollIntoView({ block: "nearest" });
 }
 
-/** With an `item`, only if that one is on show. */
+/** With an `item`, only if that one is shown. */
 export function hideResult(item = shown) {
   if (item !== shown) return;
   player.pause();

@@ -1,4 +1,4 @@
-// Reaching the server, with its key if it has one.
+// Requests to the server, with its API key if it has one.
 
 import { byId } from "./dom.js";
 import { explain } from "./labels.js";

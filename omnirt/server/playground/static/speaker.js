@@ -14,7 +14,7 @@ export class Speaker {
   #progress = null;
   #onEnded;
 
-  /** Call it on a click or a key press: browsers start sound at no other time. */
+  /** Call it on a click or a key press: browsers start audio at no other time. */
   async open() {
     this.#context ??= new AudioContext({ sampleRate: RATE });
     this.#context.resume();

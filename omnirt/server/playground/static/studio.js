@@ -1,4 +1,4 @@
-// The form that asks for a video or a picture.
+// The form that asks for a video or an image.
 
 import { byId, setText } from "./dom.js";
 import { addPicture, listPictures } from "./gallery.js";
@@ -32,7 +32,7 @@ async function makePicture(signal) {
   signal.onabort = () => drawing.abort();
   const body = JSON.stringify(fields);
   const response = await call("images/generations", { method: "POST", body, signal: drawing.signal });
-  signal.onabort = null; // It is drawn, so a cancel would only throw it away.
+  signal.onabort = null; // It is already generated, so a cancel would only throw it away.
   const { data, size } = await readJson(response);
   const blob = new Blob([Uint8Array.from(atob(data[0].b64_json), (byte) => byte.charCodeAt())], { type: "image/png" });
   await addPicture({ blob, prompt: fields.prompt, size, seed: data[0].seed, made: Date.now() });

@@ -1,4 +1,4 @@
-// Where a turn's time went.
+// A turn's latency by stage.
 
 import { element } from "./dom.js";
 

@@ -92,7 +92,7 @@ export function endTranscript() {
   log.append(element("p", "divider", "Session ended. The next one starts afresh."));
 }
 
-/** Its words outlast a reload. Its pictures would not fit. */
+/** Its words outlast a reload. Its images would not fit. */
 export function saveTranscript() {
   const turns = [...log.querySelectorAll(".turn")].map((node) => ({
     role: node.matches(".user") ? "user" : "assistant",

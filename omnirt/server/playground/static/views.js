@@ -15,7 +15,7 @@ function show(name) {
   for (const tab of ["studio", "chat"]) byId(`${tab}-tab`).ariaSelected = tab === name;
 }
 
-/** A server that makes neither videos nor pictures has no `medium`, and no tabs. */
+/** A server that generates neither videos nor images has no `medium`, and no tabs. */
 export function offerViews(medium, chats) {
   byId("tabs").hidden = !medium;
   byId("studio-tab").textContent = medium === "video" ? "Video" : "Pictures";
