@@ -18,14 +18,14 @@ CLIP = wav(np.zeros(2400))
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "maximum": 3}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "Does it.", "parameters": SCHEMA}
 HELLO = {"role": "user", "content": "Hi"}
-CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+TOOL_CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "repetition_penalty": 1.1}
 CHATS = [
     {"messages": [HELLO], "stop": ["x"], "logit_bias": {"5": 1}, "logprobs": True, "top_logprobs": 2, **SAMPLING},
     {"messages": [HELLO], "stream": True, "stream_options": {"include_usage": True}, "stop_token_ids": [2], "n": 1},
     {"messages": [HELLO], "modalities": ["text", "audio"], "audio": {"voice": JOHN, "format": "mp3"}, "min_tokens": 1},
     {"messages": [HELLO], "chat_template_kwargs": {"add_generation_prompt": True}, "presence_penalty": 1},
-    {"messages": [HELLO, CALL, {"role": "tool", "content": "1", "tool_call_id": "a"}], "ignore_eos": True},
+    {"messages": [HELLO, TOOL_CALL, {"role": "tool", "content": "1", "tool_call_id": "a"}], "ignore_eos": True},
     {"messages": [HELLO], "tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "required"},
     {"messages": [HELLO], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     {
@@ -34,13 +34,13 @@ CHATS = [
         "sampling_params_list": [SAMPLING | {"logprobs": 1}, {"frequency_penalty": 1}, {"seed": 1}],
     },
 ]
-SPEAKING = {"voice": JOHN, "response_format": "wav", "speed": 1.5, "sample_rate": 16000, "seed": 1}
+SPEECH_FIELDS = {"voice": JOHN, "response_format": "wav", "speed": 1.5, "sample_rate": 16000, "seed": 1}
 SPEECHES = [
-    {"input": "Hi.", **SPEAKING},
+    {"input": "Hi.", **SPEECH_FIELDS},
     *({"input": "*", "response_format": kind, "stream_format": "sse", "speed": 4} for kind in ("opus", "aac", "flac")),
 ]
 SPEECH_EVENTS = [
-    {"type": "session.config", **SPEAKING, "split_granularity": "clause"},
+    {"type": "session.config", **SPEECH_FIELDS, "split_granularity": "clause"},
     {"type": "session.config", "stream_audio": True, "split_granularity": "sentence", "word_timestamps": False},
     {"type": "input.text", "text": "A. "},
     {"type": "input.text", "text": "**\n，"},
@@ -57,11 +57,11 @@ def update(**session):
 
 
 DETECTION = {"type": "server_vad", "threshold": 0, "prefix_padding_ms": 0, "silence_duration_ms": 0}
-HEARD = {"format": {"type": "audio/pcm", "rate": 8000}, "transcription": {"language": "en", "prompt": "Hi"}}
+INPUT_AUDIO = {"format": {"type": "audio/pcm", "rate": 8000}, "transcription": {"language": "en", "prompt": "Hi"}}
 RETENTION = {"type": "retention_ratio", "retention_ratio": 0.5, "token_limits": {"post_instructions": 40}}
 REALTIME_EVENTS = [
     update(type="realtime", instructions="Be brief.", output_modalities=["audio"], temperature=1, seed=1),
-    update(audio={"input": HEARD | {"turn_detection": DETECTION | {"idle_timeout_ms": 1000}}}),
+    update(audio={"input": INPUT_AUDIO | {"turn_detection": DETECTION | {"idle_timeout_ms": 1000}}}),
     update(audio={"output": {"format": {"type": "audio/pcmu"}, "voice": JOHN, "speed": 2}}, truncation=RETENTION),
     update(turn_detection={"type": "semantic_vad", "eagerness": "low"}, overlap_policy="listen_only"),
     update(turn_detection=None, input_audio_format="pcm_f32le", output_audio_format="wav", sample_rate_hz=16000),
@@ -102,8 +102,8 @@ def opened(server, path):
     return connect(f"ws{server.url.removeprefix('http')}{path}", proxy=None, max_size=None)
 
 
-def exchange(socket, event, seen, patient=False):
-    """Sends `event`, and returns what arrives until the server has dealt with it; if `patient`, until it has spoken."""
+def send_and_collect(socket, event, seen, wait_for_audio=False):
+    """Sends `event`, and returns what arrives until the server has dealt with it; or also for audio."""
     socket.send(json.dumps(event))
     socket.send('{"type": "fence"}')
     received, fenced, waiting = [], False, False
@@ -116,7 +116,7 @@ def exchange(socket, event, seen, patient=False):
             continue
         received.append(reply := json.loads(message))
         if reply["type"] in ("response.created", "response.output_audio.delta", "response.done"):
-            waiting = patient and reply["type"] == "response.created"
+            waiting = wait_for_audio and reply["type"] == "response.created"
     seen.update(reply["type"] for reply in received)
     return received
 
@@ -139,13 +139,13 @@ def test_realtime_events(server, path):
     mutate = Mutator(random, REALTIME_EVENTS)
     for _ in range(2 * SCALE):
         with opened(server, path) as socket:
-            exchange(socket, update(max_output_tokens=2), seen)
+            send_and_collect(socket, update(max_output_tokens=2), seen)
             answer = None
             for _ in range(40):
                 event = mutate()
                 if answer and event.get("item_id") == "a" and random.random() < 0.7:
                     event["item_id"] = answer
-                for reply in exchange(socket, event, seen, patient=random.random() < 0.5):
+                for reply in send_and_collect(socket, event, seen, wait_for_audio=random.random() < 0.5):
                     answer = reply["item"]["id"] if reply["type"] == "response.output_item.added" else answer
             socket.send('{"type": "session.close"}')  # A duplex session would outlive its connection.
     print(seen)
@@ -173,7 +173,7 @@ def test_speech_stream_events(server):
     for _ in range(SCALE):
         with opened(server, "/v1/audio/speech/stream") as socket:
             for _ in range(60):
-                exchange(socket, mutate(), seen)
+                send_and_collect(socket, mutate(), seen)
             socket.send('{"type": "session.close"}')
             rest = [message for message in socket if isinstance(message, str)]
             assert "server_error" not in "".join(rest)

@@ -17,7 +17,7 @@ from omnirt.services.runtime import Runtime
 PATHS = ("/health/live", "/health/ready", "/health", "/v1/models", "/metrics")
 
 
-class HeldRuntime(Runtime):
+class PausedRuntime(Runtime):
     closed = False
 
     def __init__(self, model):
@@ -51,7 +51,7 @@ async def test_probes_follow_loading_a_fault_and_a_drain_that_a_second_signal_en
 
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr(Engine, "problem", None)
-    runtime, ready = HeldRuntime(tiny_model), asyncio.Event()
+    runtime, ready = PausedRuntime(tiny_model), asyncio.Event()
     with run.bind("127.0.0.1", 0) as listener:
         address = listener.getsockname()
         serving = asyncio.create_task(run.serve(runtime, ServerOptions(drain_timeout_s=3600), listener, ready.set))

@@ -366,7 +366,7 @@ def test_key_is_asked_for_and_missing_stages_are_named(visit, tiny_model):
 
 
 @pytest.mark.slow
-def test_dropped_picture_is_seen(visit):
+def test_dropped_image_is_seen(visit):
     Image.new("RGB", (4000, 3000), "red").save(buffer := io.BytesIO(), "PNG")
     drop = """([bytes, name]) => {
       const dataTransfer = new DataTransfer();

@@ -1,4 +1,4 @@
-"""Seeded damage to good input. FUZZ_SEED chooses another run, and FUZZ_SCALE makes it so many times longer."""
+"""Seeded mutation of valid input. FUZZ_SEED chooses another run, and FUZZ_SCALE makes it so many times longer."""
 
 import copy
 import json
@@ -20,11 +20,11 @@ ODD = [
 ]
 
 
-def places(value):
-    """Each container in `value` with each of its keys."""
+def locations(value):
+    """Yield each container in `value` with each of its keys."""
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from places(value[key])
+        yield from locations(value[key])
 
 
 class Mutator:
@@ -32,29 +32,29 @@ class Mutator:
 
     def __init__(self, random, samples, odd=()):
         self._random, self._samples, self._odd = random, samples, [*ODD, *odd]
-        self._parts = [(key, holder[key]) for sample in samples for holder, key in places(sample)]
+        self._parts = [(key, container[key]) for sample in samples for container, key in locations(sample)]
         self._keys = [key for key, _ in self._parts if isinstance(key, str)]
 
     def __call__(self, sample=None):
         random = self._random
         sample = copy.deepcopy(sample or random.choice(self._samples))
         # An event of no known type reaches little code.
-        found = [place for place in places(sample) if place != (sample, "type") or random.random() < 0.1]
-        for holder, key in random.sample(found, min(len(found), random.choice([0, 0, 1, 1, 1, 1, 2, 3]))):
+        found = [location for location in locations(sample) if location != (sample, "type") or random.random() < 0.1]
+        for container, key in random.sample(found, min(len(found), random.choice([0, 0, 1, 1, 1, 1, 2, 3]))):
             name, part = copy.deepcopy(random.choice(self._parts))
             roll, odd = random.random(), copy.deepcopy(random.choice(self._odd))
             if roll < 0.5:
-                holder[key] = odd
+                container[key] = odd
             elif roll < 0.6:
-                holder[key] = part
+                container[key] = part
             elif roll < 0.65:
-                holder[key] = nested(key if key in self._keys else "a", random.choice([3, 90, 300, 700]))
-            elif isinstance(holder, list):
-                holder.append(part if roll < 0.8 else holder[key])
+                container[key] = nested(key if key in self._keys else "a", random.choice([3, 90, 300, 700]))
+            elif isinstance(container, list):
+                container.append(part if roll < 0.8 else container[key])
             elif roll < 0.75:
-                del holder[key]
+                del container[key]
             else:
-                holder[str(name if roll < 0.97 else odd)[:100]] = part if roll < 0.9 else odd
+                container[str(name if roll < 0.97 else odd)[:100]] = part if roll < 0.9 else odd
         return sample
 
 

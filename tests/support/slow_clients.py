@@ -26,7 +26,7 @@ def head(path=CHAT, method="POST", **headers):
 
 
 def frame_head(size, first=0x81):
-    """Of a WebSocket frame whose mask changes nothing. 0x81 is a whole text, 0x01 its first fragment, 0 a later one."""
+    """Build a frame's header with a zero mask. 0x81 is a whole text, 0x01 its first fragment, 0 a later one."""
     return struct.pack("!BBQ4x", first, 0x80 | 127, size)
 
 
@@ -52,7 +52,7 @@ class Sockets(contextlib.ExitStack):
         return connection
 
 
-def answer(connection):
+def read_response(connection):
     """The status and body of the next response."""
     with contextlib.closing(http.client.HTTPResponse(connection)) as response:
         response.begin()
@@ -74,15 +74,15 @@ def has_news(connection):
     return True
 
 
-def resident(server):
+def resident_bytes(server):
     return psutil.Process(server.process.pid).memory_info().rss
 
 
 @contextlib.contextmanager
-def descriptors(server, most):
+def descriptor_limit(server, limit):
     pid = server.process.pid
     before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (most, before[1]))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, before[1]))
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.server import OMNIRT, Server, wait_until
-from tests.support.slow_clients import CHAT, Sockets, answer, descriptors, has_news, head
+from tests.support.slow_clients import CHAT, Sockets, descriptor_limit, has_news, head, read_response
 
 MIB = 2**20
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -37,7 +37,7 @@ def local(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def keyed(tiny_model, tmp_path_factory):
-    """It has little patience, and is started with a low soft limit on open files."""
+    """It has a short client timeout, and is started with a low soft limit on open files."""
     config = tmp_path_factory.mktemp("keyed") / "deploy.yaml"
     config.write_text("limits: {client_timeout_s: 1}")
     flags = ["--allowed-origin", "https://Friend.example:443/", "--deploy-config", config]
@@ -65,7 +65,7 @@ def test_page_of_another_origin_can_do_nothing(local, origin):
 
 def test_null_origin_does_not_match_a_missing_host(local):
     with Sockets(local.url) as sockets:
-        assert answer(sockets.open(b"GET /v1/models HTTP/1.0\r\nOrigin: null\r\n\r\n"))[0] == 403
+        assert read_response(sockets.open(b"GET /v1/models HTTP/1.0\r\nOrigin: null\r\n\r\n"))[0] == 403
 
 
 def test_own_page_is_served_also_through_a_proxy(local):
@@ -78,11 +78,11 @@ def test_own_page_is_served_also_through_a_proxy(local):
 
 
 def test_allowed_origin_gets_a_preflight_without_the_key_and_can_read_answers_and_errors(keyed):
-    asked = {
+    preflight_headers = {
         "Access-Control-Request-Method": "DELETE",
         "Access-Control-Request-Headers": "authorization,x-stainless-os",
     }
-    preflight = httpx.options(keyed.url + CHAT, headers={"Origin": FRIEND, **asked}, trust_env=False)
+    preflight = httpx.options(keyed.url + CHAT, headers={"Origin": FRIEND, **preflight_headers}, trust_env=False)
     assert preflight.is_success and "DELETE" in preflight.headers["access-control-allow-methods"]
     assert preflight.headers["access-control-allow-headers"] == "authorization,x-stainless-os"
     responses = [
@@ -98,7 +98,10 @@ def test_allowed_origin_gets_a_preflight_without_the_key_and_can_read_answers_an
         exposed = response.headers["access-control-expose-headers"].split(", ")
         assert {"X-Request-Id", "X-Omnirt-Ignored", "Retry-After"} <= {*exposed}
     for origin in (STRANGER, f"{FRIEND}:8443", f"{FRIEND}.stranger.example", "http://friend.example"):
-        assert refusal(keyed.http.options(CHAT, headers={"Origin": origin, **asked})) == (403, "origin_not_allowed")
+        assert refusal(keyed.http.options(CHAT, headers={"Origin": origin, **preflight_headers})) == (
+            403,
+            "origin_not_allowed",
+        )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,7 @@ def test_server_and_worker_raise_their_soft_limit_on_open_files(keyed):
 
 
 def test_silent_and_dribbling_clients_are_dropped(keyed):
-    """Each dribbles for as long as it is let, in pauses far shorter than the timeout."""
+    """Each trickles bytes until it is dropped, with pauses far shorter than the timeout."""
 
     def dribble(connection, data=b"a"):
         def dropped():
@@ -153,7 +156,7 @@ def test_silent_and_dribbling_clients_are_dropped(keyed):
 
     def after(request, status):
         connection = sockets.open(request)
-        assert answer(connection)[0] == status
+        assert read_response(connection)[0] == status
         return connection
 
     with Sockets(keyed.url) as sockets, ThreadPoolExecutor(8) as pool:
@@ -177,27 +180,27 @@ def test_steady_upload_and_kept_connection_outlast_the_deadlines(keyed):
     body = padded(15 * 4096)
     with Sockets(keyed.url) as sockets:
         kept = sockets.open(head("/health", "GET"))
-        assert answer(kept)[0] == 200
+        assert read_response(kept)[0] == 200
         accepted, refused = (sockets.open(head(Content_Length=len(body), **key)) for key in (KEYED, {}))
         for at in range(0, len(body), 4096):
             time.sleep(0.1)
             for connection in (accepted, refused):
                 connection.sendall(body[at : at + 4096])
-        assert (answer(accepted)[0], answer(refused)[0]) == (200, 401)
+        assert (read_response(accepted)[0], read_response(refused)[0]) == (200, 401)
         for connection in (kept, refused):
             connection.sendall(head("/health", "GET"))
-            assert answer(connection)[0] == 200
+            assert read_response(connection)[0] == 200
 
 
 def test_at_the_limit_working_requests_are_kept_and_probes_are_answered(local):
     endless = padded(0, max_tokens=None, ignore_eos=True)
-    with descriptors(local, 128), Sockets(local.url) as sockets:
+    with descriptor_limit(local, 128), Sockets(local.url) as sockets:
         working = []
         for _ in range(28):
             working.append(connection := sockets.open(head(Content_Length=len(endless), Expect="100-continue")))
             assert connection.recv(100).startswith(b"HTTP/1.1 100")
             connection.sendall(endless)
-        status, error = answer(sockets.open(head(Content_Length=1)))
+        status, error = read_response(sockets.open(head(Content_Length=1)))
         assert status == 429 and b"all 28 connections" in error
         assert local.http.get("/health/ready").is_success and not any(map(has_news, working))
     local.wait_idle()
@@ -217,8 +220,8 @@ def test_pipelined_requests_are_answered_up_to_a_limit(local):
 
 def test_headers_and_trailers_cannot_grow_without_end(local):
     with Sockets(local.url) as sockets:
-        assert answer(sockets.open(head("/health", "GET", Cookie="a" * 60_000)))[0] == 200
-        status, body = answer(sockets.open(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 2**16))
+        assert read_response(sockets.open(head("/health", "GET", Cookie="a" * 60_000)))[0] == 200
+        status, body = read_response(sockets.open(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 2**16))
         assert (status, json.loads(body)["error"]["code"]) == (431, "headers_too_large")
         with pytest.raises(ConnectionError):
             sockets.open(head(Transfer_Encoding="chunked"), b"0\r\nTrailer: ").sendall(b"a" * 64 * MIB)
@@ -232,11 +235,11 @@ def test_stalled_uploads_give_way_to_one_that_is_moving(local):
         assert not any(map(has_news, stalled))
         assert local.http.post(CHAT, content=body).status_code == 200
         (evicted,) = filter(has_news, stalled)
-        status, error = answer(evicted)
+        status, error = read_response(evicted)
         assert status == 429 and b"uploads together exceed" in error
         stalled.remove(evicted)
         stalled[0].sendall(body[-1:])
-        assert answer(stalled[0])[0] == 200
+        assert read_response(stalled[0])[0] == 200
 
 
 def test_large_body_waits_for_memory_and_smaller_ones_pass_it(local):
@@ -248,10 +251,10 @@ def test_large_body_waits_for_memory_and_smaller_ones_pass_it(local):
             assert local.http.post(CHAT, content=padded(3 * MIB)).status_code == 200
         assert not has_news(waiting)
         running.close()
-        assert answer(waiting)[0] == 200
+        assert read_response(waiting)[0] == 200
 
 
-def test_upload_that_cannot_be_spooled_is_told_why_and_the_next_is_served(local):
+def test_upload_that_cannot_be_spooled_gets_the_cause_and_the_next_is_served(local):
     before = resource.prlimit(local.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(local.process.pid, resource.RLIMIT_FSIZE, (MIB, before[1]))
     try:

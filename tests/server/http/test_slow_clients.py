@@ -1,4 +1,4 @@
-"""A call beside floods of idle clients, pings behind audio, and a drain, on one server. The last test ends it."""
+"""A session beside floods of idle clients, pings behind audio, and a drain, on one server. The last test ends it."""
 
 import base64
 import contextlib
@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from tests.support.realtime_client import MANUAL, WRITTEN, Caller, silence, wait_for_sessions
 from tests.support.server import PIPER, WHISPER_TINY, Server, wait_until
-from tests.support.slow_clients import CHAT, Sockets, answer, descriptors, frame_head, head, resident
+from tests.support.slow_clients import CHAT, Sockets, descriptor_limit, frame_head, head, read_response, resident_bytes
 
 MIB = 2**20
 SPEECH = "/v1/audio/speech/stream"
@@ -84,30 +84,30 @@ FLOODS = {
 
 @pytest.mark.parametrize("kind", FLOODS)
 def test_1100_idle_clients_with_1024_descriptors_keep_nobody_out(server, kind):
-    with Caller(server, WRITTEN) as call, descriptors(server, 1024), Sockets(server.url) as sockets:
+    with Caller(server, WRITTEN) as session, descriptor_limit(server, 1024), Sockets(server.url) as sockets:
         for _ in range(1100):
             FLOODS[kind](sockets)
-        assert answer(sockets.open(head("/health/live", "GET")))[0] == 200
+        assert read_response(sockets.open(head("/health/live", "GET")))[0] == 200
         assert len(list(Path(f"/proc/{server.process.pid}/fd").iterdir())) < 600
         time.sleep(0.3)  # A client that has only just come is not yet taken for stalled.
         large = json.dumps(HELLO).rjust(2 * MIB)  # It needs a file.
         assert httpx.post(server.url + CHAT, content=large, trust_env=False, timeout=60).status_code == 200
-        with Caller(server, WRITTEN) as new_call:
-            for each in (call, new_call):
+        with Caller(server, WRITTEN) as new_session:
+            for each in (session, new_session):
                 assert each.ask("Hi", max_output_tokens=2, ignore_eos=True)["usage"]["output_tokens"] == 2
     wait_for_sessions(server)
 
 
 def test_unfinished_uploads_take_little_memory_and_can_be_finished(server):
-    body, before = json.dumps(HELLO).encode().rjust(20 * MIB), resident(server)
+    body, before = json.dumps(HELLO).encode().rjust(20 * MIB), resident_bytes(server)
     with Sockets(server.url) as sockets:
         large = [sockets.open(head(Content_Length=len(body)), body[:-1]) for _ in range(10)]
         for _ in range(200):
             sockets.open(head(Content_Length=MIB), bytes(MIB - 1))
         assert server.http.post(CHAT, json=HELLO).status_code == 200
-        assert resident(server) - before < 120 * MIB
+        assert resident_bytes(server) - before < 120 * MIB
         large[0].sendall(body[-1:])
-        assert answer(large[0])[0] == 200
+        assert read_response(large[0])[0] == 200
 
 
 @pytest.mark.parametrize("first", [0x81, 0x01])
@@ -124,32 +124,32 @@ def test_unfinished_websocket_messages_are_bounded_together(server, first):
 
 
 def test_pings_pass_a_long_recording_both_ways_in_little_memory(server):
-    before = resident(server)
-    with open_socket(server, "/v1/realtime") as call:
-        append(call, 1500)
-        send(call, "input_audio_buffer.clear")
+    before = resident_bytes(server)
+    with open_socket(server, "/v1/realtime") as session:
+        append(session, 1500)
+        send(session, "input_audio_buffer.clear")
         time.sleep(2 * PONG_S)
-        assert call.ping().wait(30)
-        assert resident(server) - before < 40 * MIB < spooled_bytes(server)
-        assert json.loads(call.recv())["type"] == "session.created"
-        with pytest.raises(TimeoutError):  # The audio is still being heard.
-            call.recv(0)
+        assert session.ping().wait(30)
+        assert resident_bytes(server) - before < 40 * MIB < spooled_bytes(server)
+        assert json.loads(session.recv())["type"] == "session.created"
+        with pytest.raises(TimeoutError):  # The audio is still being processed.
+            session.recv(0)
     wait_for_sessions(server)
     wait_until(lambda: not spooled_bytes(server), "the files' removal", 30)
 
 
 def test_events_that_waited_on_disk_are_all_handled_in_order(server):
-    with open_socket(server, "/v1/realtime") as call:
-        send(call, "session.update", session={"type": "realtime", **MANUAL})
+    with open_socket(server, "/v1/realtime") as session:
+        send(session, "session.update", session={"type": "realtime", **MANUAL})
         for number in range(26):
-            append(call, 5)
-            call.send(json.dumps({"type": "mark", "event_id": f"é{number}"}).encode(), text=bool(number % 2))
+            append(session, 5)
+            session.send(json.dumps({"type": "mark", "event_id": f"é{number}"}).encode(), text=bool(number % 2))
         wait_until(lambda: spooled_bytes(server), "a backlog on disk", 30)
-        assert [until(call, "error")["error"]["event_id"] for _ in range(26)] == [f"é{n}" for n in range(26)]
+        assert [until(session, "error")["error"]["event_id"] for _ in range(26)] == [f"é{n}" for n in range(26)]
     wait_for_sessions(server)
 
 
-def test_listener_whose_pong_is_late_behind_its_audio_is_kept_and_a_dead_client_is_not(server):
+def test_client_whose_pong_is_late_behind_its_audio_is_kept_and_a_dead_client_is_not(server):
     with Sockets(server.url) as sockets:
         dead, reading = sockets.websocket(SPEECH), sockets.websocket(SPEECH)
         text = "This takes a while to say, and much longer to read. " * 3

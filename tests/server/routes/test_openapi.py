@@ -14,8 +14,8 @@ from starlette.routing import Route, Router
 
 from omnirt.config.schema import Deployment
 from omnirt.server import app
-from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.options import ServerOptions
+from omnirt.server.status import Lifecycle
 from tests.support.fuzzing import SCALE, SEED, names_a_host
 from tests.support.server import wav
 
@@ -61,8 +61,8 @@ def test_document_and_route_agree_on_a_body(cascade, document, fields, valid):
     assert cascade.http.post("/v1/chat/completions", json=body).status_code == (200 if valid else 400)
 
 
-def tamed(body, path, random):
-    """With a short answer. Some field of a random body is nearly always refused, so most keep only a few."""
+def shortened(body, path, random):
+    """Keep the answer short. Some field of a random body is nearly always refused, so most keep only a few."""
     if random.random() < 0.7:
         body = GOOD[path] | {name: body[name] for name in random.sample(sorted(body), min(len(body), 2))}
     if isinstance(stages := body.get("sampling_params_list"), list):
@@ -90,7 +90,7 @@ def test_schemathesis_finds_no_server_error(cascade, document, mode):
         def call(case):
             assume(not names_a_host(case.body))
             if isinstance(case.body, dict) and case.path in GOOD:
-                case.body = tamed(case.body, case.path, random)
+                case.body = shortened(case.body, case.path, random)
             response = case.call_and_validate(cascade.url, checks=CHECKS, timeout=100)
             assert b"server_error" not in response.content or case.method == "GET"
             statuses[case.path, response.status_code] += 1

@@ -14,10 +14,10 @@ from websockets.exceptions import ConnectionClosedOK
 from omnirt.config.schema import Deployment
 from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.inbox import InboxSpace
-from omnirt.server.lifecycle import Lifecycle
 from omnirt.server.middleware import AdmissionMiddleware
 from omnirt.server.options import ServerOptions
-from omnirt.server.routes.speech_stream import speech_stream
+from omnirt.server.routes.speech_stream import stream_speech
+from omnirt.server.status import Lifecycle
 from tests.support.server import LINDA, wait_until, wav, words
 from tests.support.speech import audio, configure, opened, send, texts, until, utter
 
@@ -34,11 +34,11 @@ def socket(cascade):
 
 def test_by_default_an_utterance_is_one_file_as_over_http(cascade, socket):
     configure(socket)
-    file, place = cascade.say(TEXT, LINDA), {"utterance_index": 0, "sentence_index": 0}
+    file, indices = cascade.say(TEXT, LINDA), {"utterance_index": 0, "sentence_index": 0}
     assert utter(socket, TEXT[:9], TEXT[9:]) == [
-        {"type": "audio.start", **place, "sentence_text": TEXT, "format": "wav", "sample_rate": 24000},
+        {"type": "audio.start", **indices, "sentence_text": TEXT, "format": "wav", "sample_rate": 24000},
         file,
-        {"type": "audio.done", **place, "total_bytes": len(file), "error": False, "finish_reason": "stop"},
+        {"type": "audio.done", **indices, "total_bytes": len(file), "error": False, "finish_reason": "stop"},
         {"type": "session.done", "utterance_index": 0, "total_sentences": 1},
     ]
     assert utter(socket, " 🙂 ") == [{"type": "session.done", "utterance_index": 1, "total_sentences": 0}]
@@ -138,7 +138,7 @@ def impatient():
         validate_speech=AsyncMock(side_effect=lambda options: options),
         voice_language=AsyncMock(return_value="en"),
     )
-    router = Router([WebSocketRoute("/v1/audio/speech/stream", partial(speech_stream, engine, InboxSpace(0)))])
+    router = Router([WebSocketRoute("/v1/audio/speech/stream", partial(stream_speech, engine, InboxSpace(0)))])
     (lifecycle := Lifecycle()).phase = "serving"
     app = AdmissionMiddleware(router, MagicMock(engine=engine), ServerOptions(), lifecycle)
     config = uvicorn.Config(app, ws="websockets-sansio", ws_per_message_deflate=False, lifespan="off", log_config=None)

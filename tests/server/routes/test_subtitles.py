@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from omnirt.protocol.outputs import Segment, Word
-from omnirt.server.routes.subtitles import cues
+from omnirt.server.routes.subtitles import render, split_into_cues
 
 TEXTS = {
     "english": "Printing, in the only sense with which we are at present concerned, differs from most if not from all "
@@ -28,7 +28,7 @@ def segment(text, start, end, language="english", words=()):
 
 
 def checked_lines(segments):
-    shown = list(cues(segments))
+    shown = list(split_into_cues(segments))
     lines = [line for cue in shown for line in cue.lines]
     assert all(len(cue.lines) <= 2 and 0 < cue.end - cue.start <= 7 + 1e-9 for cue in shown)
     assert all(line and line == line.strip() and len(line) <= 42 for line in lines)
@@ -51,13 +51,13 @@ def test_long_segment_becomes_short_cues_that_break_where_a_reader_would(languag
 
 def test_cues_take_their_times_from_the_words_and_end_at_a_pause():
     words = [Word("Wait.", 1.0, 1.4), Word("Now", 4.0, 4.3), Word("go.", 4.3, 4.9)]
-    shown = [(cue.start, cue.end, cue.lines) for cue in cues([segment(" Wait. Now go.", 1, 5, words=words)])]
+    shown = [(cue.start, cue.end, cue.lines) for cue in split_into_cues([segment(" Wait. Now go.", 1, 5, words=words)])]
     assert shown == [(1.0, pytest.approx(1.4), ["Wait."]), (4.0, pytest.approx(4.9), ["Now go."])]
 
 
 def test_cue_ends_with_a_sentence_if_one_ends_nearby():
     text = "The train left the station at noon without us. We had to walk all the way home through the heavy rain."
-    assert [" ".join(cue.lines) for cue in cues([segment(text, 0, 6)])] == [text[:46], text[47:]]
+    assert [" ".join(cue.lines) for cue in split_into_cues([segment(text, 0, 6)])] == [text[:46], text[47:]]
 
 
 @settings(max_examples=100, deadline=None, database=None, derandomize=True)
@@ -67,3 +67,17 @@ def test_cue_ends_with_a_sentence_if_one_ends_nearby():
 )
 def test_any_text_keeps_to_the_bounds(pieces, seconds):
     checked_lines([segment("".join(pieces), 0, seconds), segment(" Next.", seconds, seconds)])
+
+
+@pytest.mark.parametrize(
+    ("text", "vtt", "srt"),
+    [
+        (" R&D <b>a</b> &lt;", "R&amp;D &lt;b&gt;a&lt;/b&gt; &amp;lt;", "R&D <b>a</b> &lt;"),
+        ("a\r\n\r\n00:01.000 ---> b\n", "a 00:01.000 ---&gt; b", "a 00:01.000 -> b"),
+        ('It\'s "so"', 'It\'s "so"', 'It\'s "so"'),
+    ],
+)
+def test_subtitle_text_makes_no_tag_and_no_cue(text, vtt, srt):
+    segments = [Segment(text, 0.0, 1.0, "english", 0, [], 0.0, 0.0, 0.0, 0.0)]
+    assert render(segments, vtt=True) == f"WEBVTT\n\n00:00:00.000 --> 00:00:01.000\n{vtt}\n\n"
+    assert render(segments, vtt=False) == f"1\n00:00:00,000 --> 00:00:01,000\n{srt}\n\n"

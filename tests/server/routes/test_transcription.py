@@ -27,6 +27,7 @@ RINGING_THEN_SPANISH, CLICKS = (
 )
 PROMPT = "Notes on Grafana, Postgres and the Marlowe cluster."
 FIRST, SECOND = "The village gave him a new coat and a basket of apples.", "One night a storm broke the window."
+TEXT = "It is a fine day. We shall walk to the river."
 SPANISH = "Buenos días a todos. Mañana vamos a visitar el museo de la ciudad."
 
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
@@ -66,7 +67,7 @@ def spoken(cascade):
 
 
 @pytest.mark.parametrize("sound", [CLICKS, joined(ringing()), joined(music(6))], ids=["clicks", "ringing", "music"])
-def test_sound_that_is_not_speech_gives_no_text_and_no_language(cascade, sound):
+def test_audio_that_is_not_speech_gives_no_text_and_no_language(cascade, sound):
     result = cascade.hear(sound, prompt=PROMPT)
     assert (result.text, result.languages) == ("", [])
     assert cascade.hear(sound, language="en", response_format="srt") == ""
@@ -233,3 +234,35 @@ def test_large_recording_goes_by_way_of_the_disk(spoken, tmp_path):
             server.hear(file)
         assert refusal.value.status_code == 413
         assert "167772160 bytes (limits.max_recording_bytes)" in refusal.value.message
+
+
+@pytest.fixture(scope="module")
+def clip(cascade):
+    return cascade.say(TEXT, LINDA)
+
+
+def test_verbose_transcript_has_language_duration_and_segments(cascade, clip):
+    result = cascade.hear(clip, response_format="verbose_json")
+    type(result).model_validate(result.model_dump())
+    assert (result.language, result.duration) == ("english", pytest.approx((len(clip) - 44) / 48000, abs=0.01))
+    assert words("".join(segment.text for segment in result.segments)) == words(result.text) == words(TEXT)
+    assert result.segments[0].start == 0 and result.segments[-1].end == pytest.approx(result.duration, abs=0.6)
+
+
+def test_plain_transcript_formats(cascade, clip):
+    assert cascade.hear(clip, response_format="text") == cascade.hear(clip).text + "\n"
+    srt, vtt = (cascade.hear(clip, response_format=name) for name in ("srt", "vtt"))
+    assert re.fullmatch(r"(\d\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}\n(.+\n){1,2}\n)+", srt)
+    assert re.fullmatch(r"WEBVTT\n\n(00:00:0\d\.\d{3} --> 00:00:0\d\.\d{3}\n(.+\n){1,2}\n)+", vtt)
+
+
+def test_streamed_transcript_adds_up(cascade, clip):
+    *deltas, done = cascade.hear(clip, stream=True)
+    assert done.type == "transcript.text.done"
+    assert "".join(delta.delta for delta in deltas) == done.text == cascade.hear(clip).text
+
+
+def test_prompt_steers_the_spelling(cascade):
+    clip = cascade.say("Please call Kathryn tomorrow.", LINDA)
+    for name in ("Kathryn", "Catherine"):
+        assert name in cascade.hear(clip, prompt=f"I met {name}. {name} is a friend.").text

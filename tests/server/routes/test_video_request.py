@@ -1,4 +1,4 @@
-"""From the bytes that clients send to a brief."""
+"""From the bytes that clients send to `DiffusionParams`."""
 
 import base64
 import json
@@ -39,11 +39,11 @@ async def read(piece=7, cut=None, **body):
     data = sent.read()[:cut]
     pieces = [data[at : at + piece] for at in range(0, len(data) or 1, piece)]
     request = Request({"type": "http", "headers": [(k.lower(), v) for k, v in sent.headers.raw]}, receive)
-    async with JobReservation(set(), LIMITS, UrlPolicy()) as place:
-        asked = await read_video_request(SimpleNamespace(limits=LIMITS), request, place)
-        found = [(each.param, each.kind, each.path.read_bytes().decode()) for each in asked.brief.attachments]
-    assert not any(each.path.exists() for each in asked.brief.attachments)
-    return replace(asked.brief, attachments=()), found, asked.ignored
+    async with JobReservation(set(), LIMITS, UrlPolicy()) as reservation:
+        parsed = await read_video_request(SimpleNamespace(limits=LIMITS), request, reservation)
+        found = [(each.param, each.kind, each.path.read_bytes().decode()) for each in parsed.params.attachments]
+    assert not any(each.path.exists() for each in parsed.params.attachments)
+    return replace(parsed.params, attachments=()), found, parsed.ignored
 
 
 EXTRA = {"task": "fl2va", "duration": 4.5, "audio_flow_shift": 2, "frame_indices": [0, -1], "preencode_mp4": True}
@@ -64,10 +64,10 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("body", SPELLINGS.values(), ids=SPELLINGS)
-async def test_every_spelling_gives_one_brief(body):
-    brief, _, ignored = await read(**body)
+async def test_every_spelling_gives_the_same_params(body):
+    params, _, ignored = await read(**body)
     extra = {"task": "fl2va", "seconds": 4.5, "audio_flow_shift": 2, "frame_indices": (0, -1)}
-    assert brief == DiffusionParams(
+    assert params == DiffusionParams(
         "雪", None, 96, 64, num_inference_steps=3, generate_sound=False, step_cache=True, **extra
     )
     assert ignored == ["user", "preencode_mp4"]
@@ -91,6 +91,13 @@ async def test_references_keep_the_requests_order_across_fields(piece):
     ]
 
 
+async def test_part_with_an_empty_file_name_is_text():
+    part = '--b\r\nContent-Disposition: form-data; name="{}"; filename=""\r\n\r\n{}\r\n'
+    content = part.format("prompt", "fox") + part.format("input_reference", "") + "--b--\r\n"
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    assert await read(content=content, headers=headers) == (DiffusionParams("fox"), [], [])
+
+
 TARGET = {"short_edge": 768, "aspect_ratio": "9:16", "duration_seconds": 9.5}
 CONDITIONS = [
     {"type": "audio", "uri": url("one"), "role": "reference"},
@@ -98,7 +105,7 @@ CONDITIONS = [
 ]
 FIRST, LAST = ({"type": "image", "uri": url("a"), "role": "keyframe", "frame_index": index} for index in (0, -1))
 BY_KEY = [(f"conditions[][{key}]", str(each[key])) for key in CONDITIONS[1] for each in CONDITIONS if key in each]
-MINIMAX_SPELLINGS = {
+CONDITION_SPELLINGS = {
     "json": {"json": {"prompt": "fox", "task": "ref2va", "target": TARGET, "conditions": CONDITIONS}},
     "extra_params": {"json": {"prompt": "fox", "extra_params": {"target": TARGET, "conditions": CONDITIONS}}},
     "strings of json": form(("target", json.dumps(TARGET)), ("conditions", json.dumps(CONDITIONS))),
@@ -106,12 +113,12 @@ MINIMAX_SPELLINGS = {
 }
 
 
-def minimax(**fields):
+def json_body(**fields):
     return {"json": {"prompt": "fox", **fields}}
 
 
-@pytest.mark.parametrize("body", MINIMAX_SPELLINGS.values(), ids=MINIMAX_SPELLINGS)
-async def test_minimaxs_body_is_mapped(body):
+@pytest.mark.parametrize("body", CONDITION_SPELLINGS.values(), ids=CONDITION_SPELLINGS)
+async def test_target_and_conditions_are_mapped(body):
     assert await read(**body) == (
         DiffusionParams("fox", aspect_ratio="9:16", short_edge=768, seconds=9.5, task="ref2va"),
         [("conditions[0]", "audio", "one"), ("conditions[1]", "video", "two")],
@@ -128,37 +135,39 @@ async def test_minimaxs_body_is_mapped(body):
     ],
 )
 async def test_roles_choose_the_task(conditions, task, indices):
-    assert (await read(**minimax(conditions=conditions)))[0] == DiffusionParams("fox", task=task, frame_indices=indices)
+    assert (await read(**json_body(conditions=conditions)))[0] == DiffusionParams(
+        "fox", task=task, frame_indices=indices
+    )
 
 
 async def test_what_asks_for_no_change_is_named_and_not_refused():
     fields = {"enable_frame_interpolation": False, "frame_interpolation_exp": 1, "output_mode": "decoded_files"}
-    brief, _, ignored = await read(**minimax(**fields, boundary_ratio=None, seconds=10, target=TARGET))
-    assert (brief.seconds, ignored) == (9.5, [*fields, "seconds"])
+    params, _, ignored = await read(**json_body(**fields, boundary_ratio=None, seconds=10, target=TARGET))
+    assert (params.seconds, ignored) == (9.5, [*fields, "seconds"])
 
 
 URLENCODED = {"Content-Type": "application/x-www-form-urlencoded"}
 REFUSALS = [
-    (minimax(target={"resolution": "2K"}), "target.resolution", "not permitted"),
-    (minimax(target=TARGET, aspect_ratio="16:9"), "target.aspect_ratio", "aspect_ratio is 16:9"),
-    (minimax(target=TARGET, seconds=5), "target.duration_seconds", "seconds is 5"),
-    (minimax(conditions=CONDITIONS), "target.duration_seconds", "length from a reference"),
-    (minimax(conditions=[FIRST | {"strength": 0.5}]), "conditions[0].strength", "not permitted"),
-    (minimax(conditions=[FIRST | {"frame_index": 60}]), "conditions[0].frame_index", "must be 0"),
-    (minimax(conditions=[FIRST | {"role": "reference"}]), "conditions[0].frame_index", "only a keyframe"),
-    (minimax(conditions=[FIRST | {"type": "video"}]), "conditions[0].type", "is an image"),
-    (minimax(conditions=[FIRST | {"start_time_seconds": 1}]), "conditions[0].start_time_seconds", "only a video"),
-    (minimax(conditions=[FIRST | {"uri": "file:///etc/hostname"}]), "conditions[0]", "allowed-local-media-path"),
-    (minimax(conditions=[FIRST, CONDITIONS[0]]), "conditions[1].role", "cannot be mixed"),
-    (minimax(conditions=[LAST, FIRST]), "conditions", "in that order"),
-    (minimax(conditions=[FIRST], task="t2va"), "conditions[0].role", "needs the task fl2va"),
-    (minimax(conditions=[FIRST], image_reference=url("a")), "image_reference", "beside `conditions`"),
+    (json_body(target={"resolution": "2K"}), "target.resolution", "not permitted"),
+    (json_body(target=TARGET, aspect_ratio="16:9"), "target.aspect_ratio", "aspect_ratio is 16:9"),
+    (json_body(target=TARGET, seconds=5), "target.duration_seconds", "seconds is 5"),
+    (json_body(conditions=CONDITIONS), "target.duration_seconds", "length from a reference"),
+    (json_body(conditions=[FIRST | {"strength": 0.5}]), "conditions[0].strength", "not permitted"),
+    (json_body(conditions=[FIRST | {"frame_index": 60}]), "conditions[0].frame_index", "must be 0"),
+    (json_body(conditions=[FIRST | {"role": "reference"}]), "conditions[0].frame_index", "only a keyframe"),
+    (json_body(conditions=[FIRST | {"type": "video"}]), "conditions[0].type", "is an image"),
+    (json_body(conditions=[FIRST | {"start_time_seconds": 1}]), "conditions[0].start_time_seconds", "only a video"),
+    (json_body(conditions=[FIRST | {"uri": "file:///etc/hostname"}]), "conditions[0]", "allowed-local-media-path"),
+    (json_body(conditions=[FIRST, CONDITIONS[0]]), "conditions[1].role", "cannot be mixed"),
+    (json_body(conditions=[LAST, FIRST]), "conditions", "in that order"),
+    (json_body(conditions=[FIRST], task="t2va"), "conditions[0].role", "needs the task fl2va"),
+    (json_body(conditions=[FIRST], image_reference=url("a")), "image_reference", "beside `conditions`"),
     (form(*BY_KEY, ("conditions[][frame_index]", "0")), "conditions", "which have frame_index"),
-    (minimax(guidance_scale_2=3), "guidance_scale_2", "no such field"),
-    (minimax(boundary_ratio=0.9), "boundary_ratio", "may depend on it"),
-    (minimax(resolution="2K"), "resolution", "did you mean `size`"),
-    (minimax(generate_audio=False), "generate_audio", "did you mean `generate_sound`"),
-    (minimax(extra_params={"extra_params": {"second": 4}}), "second", "did you mean `seconds`"),
+    (json_body(guidance_scale_2=3), "guidance_scale_2", "no such field"),
+    (json_body(boundary_ratio=0.9), "boundary_ratio", "may depend on it"),
+    (json_body(resolution="2K"), "resolution", "did you mean `size`"),
+    (json_body(generate_audio=False), "generate_audio", "did you mean `generate_sound`"),
+    (json_body(extra_params={"extra_params": {"second": 4}}), "second", "did you mean `seconds`"),
     (form(("enable_frame_interpolation", "true")), "enable_frame_interpolation", "not supported"),
     ({"json": {}}, "prompt", "required"),
     ({"json": []}, None, "JSON object"),
@@ -188,6 +197,8 @@ REFUSALS = [
     (form(("image_reference", url("a" * 1001))), "image_reference", "1000 bytes .limits.max_reference_bytes"),
     (form(*[("input_references", b"a")] * 6), "input_references[5]", "may have 5"),
     (form(prompt="a" * 3001), None, "limit of 3000 bytes .limits.max_request_bytes"),
+    (form(("negative_prompt", "a" * 2000), prompt="a" * 2000), None, "limit of 3000 bytes"),
+    (form(("a" * 2**15, "a")), None, "cannot be read"),
     (form(("input_reference", bytes(500))) | {"cut": -100}, None, "ends before"),
     ({"content": b"a", "headers": {"Content-Type": "multipart/form-data; boundary=b"}}, None, "cannot be read"),
 ]

@@ -22,7 +22,7 @@ LAYOUT = {"1": {"devices": "1,2", "num_replicas": 2, "stall_timeout_s": STALL_S,
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    (config := tmp_path_factory.mktemp("spread") / "deploy.yaml").write_text("duplex_session: {max_sessions: 2}")
+    (config := tmp_path_factory.mktemp("replicas") / "deploy.yaml").write_text("duplex_session: {max_sessions: 2}")
     models = ["--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER]
     with Server(*models, "--deploy-config", config, "--stage-overrides", json.dumps(LAYOUT)) as server:
         yield server
@@ -44,11 +44,15 @@ def health(server):
 
 def test_spoken_answer_is_that_of_one_process(server, cascade):
     question = [audio_part(cascade.say("What is the capital of France?"))]
-    spread, whole = (each.chat(question, **SPOKEN) for each in (server, cascade))
-    assert spread.choices[0].message.content == whole.choices[0].message.content == "The capital of France is Paris."
-    heard, expected = (np.frombuffer(base64.b64decode(r.choices[0].message.audio.data), "<i2") for r in (spread, whole))
-    np.testing.assert_allclose(heard, expected, atol=2)
-    assert spread.usage.prompt_tokens == whole.usage.prompt_tokens
+    distributed, whole = (each.chat(question, **SPOKEN) for each in (server, cascade))
+    assert (
+        distributed.choices[0].message.content == whole.choices[0].message.content == "The capital of France is Paris."
+    )
+    actual, expected = (
+        np.frombuffer(base64.b64decode(r.choices[0].message.audio.data), "<i2") for r in (distributed, whole)
+    )
+    np.testing.assert_allclose(actual, expected, atol=2)
+    assert distributed.usage.prompt_tokens == whole.usage.prompt_tokens
     assert server.metric("transfer_size_bytes_count", stage="0") and server.metric("transfer_tx_s_count", stage="1")
     assert not [c for n in range(3) for c in server.worker(n).net_connections() if c.status == psutil.CONN_LISTEN]
 
@@ -71,7 +75,7 @@ def test_session_stays_with_its_replica_and_can_be_interrupted_across_processes(
         caller.until("response.output_audio.delta")
         caller.connection.response.cancel()
         assert caller.done()["status"] == "cancelled"
-        for options in ({}, WRITTEN, {}):  # Each of these changes opens a new route.
+        for options in ({}, WRITTEN, {}):  # Each of these changes opens new stage requests.
             assert caller.ask("Say hello.", max_output_tokens=4, **options)["status"] != "failed"
     assert sorted(steps(server) > before) == [False, True]
 

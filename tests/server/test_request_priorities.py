@@ -1,4 +1,4 @@
-"""A call and short requests beside more batch work than the server has slots for. None of that work ever ends."""
+"""Sessions and short requests are served beside more endless batch work than the server has slots for."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -24,15 +24,15 @@ def server(tiny_model, tmp_path_factory):
 
 
 @asynccontextmanager
-async def crowd(server, body, count):
+async def batch_load(server, body, count):
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=server.url, timeout=200, limits=limits, trust_env=False) as client:
         requests = [asyncio.create_task(client.post("/v1/chat/completions", json=body)) for _ in range(count)]
 
-        def held():
+        def in_progress():
             return server.metric("num_requests_running") + server.metric("num_requests_waiting")
 
-        await asyncio.to_thread(wait_until, lambda: held() >= count, "the crowd")
+        await asyncio.to_thread(wait_until, lambda: in_progress() >= count, "the batch requests")
         try:
             yield requests
         finally:
@@ -49,7 +49,7 @@ def spoken_turn(server, question):
         return caller.transcripts(), response["status"], caller.sound(response)
 
 
-async def test_call_and_short_requests_are_served_beside_a_full_queue(server):
+async def test_session_and_short_requests_are_served_beside_a_full_queue(server):
     question = server.say("What is the capital of France?", response_format="pcm")
     short = [
         lambda: spoken_turn(server, question),
@@ -58,7 +58,7 @@ async def test_call_and_short_requests_are_served_beside_a_full_queue(server):
     ]
     alone = [await asyncio.to_thread(ask) for ask in short]
     await asyncio.to_thread(wait_for_sessions, server)
-    async with crowd(server, ENDLESS, CHATS) as requests:
+    async with batch_load(server, ENDLESS, CHATS) as requests:
         refused = await asyncio.to_thread(server.http.post, "/v1/chat/completions", json=ENDLESS)
         assert refused.status_code == 429 and f"limit of {CHATS} requests" in refused.text
         assert [await asyncio.to_thread(ask) for ask in short] == alone
@@ -83,7 +83,7 @@ def test_first_audio_of_a_turn_is_timed_from_its_end_and_so_includes_recognition
     assert abs(first_audio_ms - sum(timings.values())) < abs(first_audio_ms - timings["llm"] - timings["tts"])
 
 
-def test_sessions_come_from_the_plan_and_a_refusal_is_told_logged_and_counted(server):
+def test_sessions_come_from_the_plan_and_a_refusal_is_reported_logged_and_counted(server):
     assert "Realtime sessions: 2 at once" in server.log
     wait_for_sessions(server)
     with Caller(server), Caller(server), Caller(server) as third:

@@ -39,7 +39,7 @@ def look(server, *parts):
     return reply.choices[0].message.content.lower(), reply.usage
 
 
-def test_picture_is_seen_and_cached_by_its_content(vision):
+def test_image_is_seen_and_cached_by_its_content(vision):
     parts = [solid_image("red"), solid_image("blue"), solid_image("blue", format="BMP")]
     (red, _), (blue, cold), (again, warm) = (look(vision, url_part("image", part)) for part in parts)
     assert "red" in red and "blue" in blue and again == blue
@@ -58,7 +58,7 @@ def test_video_is_seen_as_one_frame_a_second(vision):
     assert long.prompt_tokens - short.prompt_tokens == 2 * (64 + 3)
 
 
-def test_videos_sound_is_heard_when_asked_for_and_present(vision, cascade):
+def test_videos_audio_is_used_when_asked_for_and_present(vision, cascade):
     def prompt_tokens(*parts, hear):
         options = {"mm_processor_kwargs": {"use_audio_in_video": hear}}
         return vision.chat(list(parts), max_tokens=1, extra_body=options).usage.prompt_tokens
@@ -89,7 +89,7 @@ def test_media_that_cannot_be_used_is_refused(vision, parts, cause):
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
-def test_session_sees_a_picture_item_and_the_latest_video_frame(vision):
+def test_session_sees_an_image_item_and_the_latest_video_frame(vision):
     def encoded(colour):
         return base64.b64encode(solid_image(colour)).decode()
 

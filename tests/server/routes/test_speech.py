@@ -1,7 +1,6 @@
 import base64
 import io
 import json
-import re
 import wave
 
 import av
@@ -57,7 +56,7 @@ def test_speed_scales_the_length_of_a_stream(cascade, clip, speed):
     assert len(cascade.say(TEXT, LINDA, "pcm", speed=speed)) == pytest.approx(len(clip) / speed, rel=0.03)
 
 
-def test_sample_rate_is_honoured(cascade, clip):
+def test_sample_rate_is_applied(cascade, clip):
     request = {"input": TEXT, "voice": LINDA, "seed": 1, "response_format": "pcm", "sample_rate": 8000}
     assert len(cascade.http.post("/v1/audio/speech", json=request).content) == pytest.approx(
         (len(clip) - 44) / 3, abs=4
@@ -76,30 +75,3 @@ def test_voices_and_model_are_listed(cascade):
     assert (
         [model.id for model in cascade.client.models.list()] == [SMOLLM] == [cascade.client.models.retrieve(SMOLLM).id]
     )
-
-
-def test_verbose_transcript_has_language_duration_and_segments(cascade, clip):
-    result = cascade.hear(clip, response_format="verbose_json")
-    type(result).model_validate(result.model_dump())
-    assert (result.language, result.duration) == ("english", pytest.approx((len(clip) - 44) / 48000, abs=0.01))
-    assert words("".join(segment.text for segment in result.segments)) == words(result.text) == words(TEXT)
-    assert result.segments[0].start == 0 and result.segments[-1].end == pytest.approx(result.duration, abs=0.6)
-
-
-def test_plain_transcript_formats(cascade, clip):
-    assert cascade.hear(clip, response_format="text") == cascade.hear(clip).text + "\n"
-    srt, vtt = (cascade.hear(clip, response_format=name) for name in ("srt", "vtt"))
-    assert re.fullmatch(r"(\d\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}\n(.+\n){1,2}\n)+", srt)
-    assert re.fullmatch(r"WEBVTT\n\n(00:00:0\d\.\d{3} --> 00:00:0\d\.\d{3}\n(.+\n){1,2}\n)+", vtt)
-
-
-def test_streamed_transcript_adds_up(cascade, clip):
-    *deltas, done = cascade.hear(clip, stream=True)
-    assert done.type == "transcript.text.done"
-    assert "".join(delta.delta for delta in deltas) == done.text == cascade.hear(clip).text
-
-
-def test_prompt_steers_the_spelling(cascade):
-    clip = cascade.say("Please call Kathryn tomorrow.", LINDA)
-    for name in ("Kathryn", "Catherine"):
-        assert name in cascade.hear(clip, prompt=f"I met {name}. {name} is a friend.").text

@@ -29,7 +29,7 @@ def test_cap_leaves_no_room_to_decode_an_hour(cascade):
     assert "could not be decoded" in response.json()["error"]["message"]
 
 
-async def test_picture_and_video_are_refused_under_the_cap():
+async def test_image_and_video_are_refused_under_the_cap():
     decoder, others = MediaDecoder(max_children=1, timeout_s=60), psutil.Process().children()
     await decoder.start()
     (child,) = set(psutil.Process().children()) - set(others)

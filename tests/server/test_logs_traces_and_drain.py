@@ -113,11 +113,11 @@ def test_request_is_one_log_line_and_one_span_with_a_child_per_stage(server, col
     assert (collector.paths, collector.services) == ({"/spans"}, {"omnirt"})
 
 
-@pytest.mark.parametrize("given", [b"", b"x" * 129, b"two words", b'"quoted"', "é".encode()])
-def test_unsafe_id_and_broken_traceparent_are_replaced(server, given):
-    headers = {"X-Request-Id": given, "traceparent": given}
-    made = server.http.post(CHAT, json=HELLO | {"max_tokens": 1}, headers=headers).headers["x-request-id"]
-    assert re.fullmatch("[0-9a-f]{32}", made) and logged(server, made, "length")["trace_id"]
+@pytest.mark.parametrize("header", [b"", b"x" * 129, b"two words", b'"quoted"', "é".encode()])
+def test_unsafe_id_and_broken_traceparent_are_replaced(server, header):
+    headers = {"X-Request-Id": header, "traceparent": header}
+    generated = server.http.post(CHAT, json=HELLO | {"max_tokens": 1}, headers=headers).headers["x-request-id"]
+    assert re.fullmatch("[0-9a-f]{32}", generated) and logged(server, generated, "length")["trace_id"]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_stalled_upload_and_readers_are_dropped_and_their_work_is_aborted(server
     readers["stream"] = post_and_read_nothing(server, "stream", SPEECH, ENDLESS_SPEECH | BULKY)
     assert re.match(rb"HTTP/1.1 408 .*connection: close.*client_timeout", read_to_the_end(upload), re.S)
     for name in readers:
-        assert logged(server, name, "cut")["error"] == "the client took none of its response for 1 s"
+        assert logged(server, name, "cut")["error"] == "the client read none of its response for 1 s"
     assert not read_to_the_end(readers["stream"]).endswith(b"\r\n0\r\n\r\n")
     head, _, body = read_to_the_end(readers["whole"]).partition(b"\r\n\r\n")
     assert len(body) < int(re.search(rb"content-length: (\d+)", head)[1])
@@ -191,10 +191,10 @@ def test_kubernetes_example_has_real_flags_open_probes_and_time_to_drain(server)
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     _, command, *flags = container["args"]
-    given = get_command(app).commands[command].make_context(command, flags).params
-    assert container["ports"] == [{"name": "http", "containerPort": given["port"]}]
+    params = get_command(app).commands[command].make_context(command, flags).params
+    assert container["ports"] == [{"name": "http", "containerPort": params["port"]}]
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert pause + given["drain_timeout"] < pod["terminationGracePeriodSeconds"]
+    assert pause + params["drain_timeout"] < pod["terminationGracePeriodSeconds"]
     for probe, status in (("startupProbe", "alive"), ("livenessProbe", "alive"), ("readinessProbe", "ready")):
         assert httpx.get(server.url + container[probe]["httpGet"]["path"]).json() == {"status": status}
 
@@ -204,7 +204,7 @@ def test_what_outlasts_the_drain_fails_visibly_and_the_server_exits_cleanly(serv
         request = server.http.build_request("POST", path, json=body, headers={"X-Request-Id": name})
         return server.http.send(request, stream=True)
 
-    def last_words(connection):
+    def last_event(connection):
         frames = []
         with pytest.raises(ConnectionClosed, match="1012"):
             while True:
@@ -225,7 +225,7 @@ def test_what_outlasts_the_drain_fails_visibly_and_the_server_exits_cleanly(serv
             send(voice, "input.text", text=ENDLESS_SPEECH["input"])
             send(voice, "input.done")
             next(frame for frame in voice if isinstance(frame, bytes))
-            sockets = [pool.submit(last_words, connection) for connection in (call, voice)]
+            sockets = [pool.submit(last_event, connection) for connection in (call, voice)]
             chat = pool.submit(post("end-chat", CHAT, HELLO | {"stream": True}).read)
             events = pool.submit(post("end-events", SPEECH, ENDLESS_SPEECH | {"stream": True}).read)
             audio = pool.submit(post("end-audio", SPEECH, ENDLESS_SPEECH).read)

@@ -28,7 +28,7 @@ def server(tiny_model, tmp_path_factory):
         yield server
 
 
-def test_start_up_names_what_is_not_honoured_and_ends_with_a_command(server):
+def test_start_up_names_what_is_ignored_and_ends_with_a_command(server):
     assert "Ignored: stages[0].skip_mm_profiling" in server.log
     assert f" Ready at {server.url}  Try: curl" in server.log.splitlines()[-1]
 
@@ -120,20 +120,20 @@ def test_worker_that_keeps_dying_is_restarted_ever_more_slowly(server):
 
 
 def test_nothing_outlives_a_killed_server_and_the_next_one_drains_and_sweeps(tiny_model):
-    def belongings(server):
+    def resources(server):
         children = psutil.Process(server.process.pid).children()
         held = [fd.readlink() for fd in Path(f"/proc/{server.process.pid}/fd").iterdir() if fd.is_dir()]
         assert any(folder.is_relative_to("/dev/shm") for folder in held)
         return children, held
 
     with Server(tiny_model) as server:
-        children, folders = belongings(server)
+        children, folders = resources(server)
         server.worker().suspend()  # as one that is stuck, and cannot notice
         server.process.kill()
         wait_until(lambda: all(map(gone, children)), "the children to exit")
     with Server(tiny_model) as server:
         assert not any(map(Path.exists, folders))
-        children, folders = belongings(server)
+        children, folders = resources(server)
         stream = server.chat("Hi", stream=True, max_tokens=300, **ENDLESS)
         server.process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"

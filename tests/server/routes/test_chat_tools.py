@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.server import JOHN, audio_part
 
-ASKED = [{"role": "user", "content": "What is the weather in Paris?"}]
+MESSAGES = [{"role": "user", "content": "What is the weather in Paris?"}]
 GREEDY = {"model": "any", "temperature": 0, "seed": 1, "max_tokens": 60}
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": JOHN, "format": "pcm16"}}
 
@@ -24,21 +24,21 @@ CLOCK = {"type": "function", "function": {"name": "get_time"}}
 REQUIRED = {"tools": [WEATHER], "tool_choice": "required", **GREEDY}
 
 
-def test_required_call_parses_and_its_result_is_read_after_a_cached_prefix(cascade):
-    first = cascade.client.chat.completions.parse(messages=ASKED, **REQUIRED)
+def test_required_tool_call_parses_and_its_result_is_read_after_a_cached_prefix(cascade):
+    first = cascade.client.chat.completions.parse(messages=MESSAGES, **REQUIRED)
     (choice,) = first.choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
     assert call.function.parsed_arguments.city == "Paris"
     result = {"role": "tool", "tool_call_id": call.id, "content": "The temperature in Paris is 23 degrees."}
-    messages = [*ASKED, choice.message, result]
+    messages = [*MESSAGES, choice.message, result]
     second = cascade.client.chat.completions.create(messages=messages, **REQUIRED | {"tool_choice": "none"})
     assert "23" in second.choices[0].message.content and second.choices[0].message.tool_calls is None
     assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens
 
 
-def test_streamed_call_to_a_spoken_question_is_rebuilt_and_not_read_aloud(cascade):
-    messages = [{"role": "user", "content": [audio_part(cascade.say(ASKED[0]["content"]))]}]
+def test_streamed_tool_call_to_a_spoken_question_is_rebuilt_and_not_read_aloud(cascade):
+    messages = [{"role": "user", "content": [audio_part(cascade.say(MESSAGES[0]["content"]))]}]
     with cascade.client.chat.completions.stream(messages=messages, **REQUIRED, **SPOKEN) as stream:
         pieces = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
         (choice,) = stream.get_final_completion().choices
@@ -53,14 +53,14 @@ def test_named_function_is_called_whatever_was_asked(cascade):
     assert (choice.message.audio.transcript, choice.audio_metadata["frame_count"]) == ("", 0)
 
 
-def test_call_cut_by_the_limit_says_length(cascade):
-    (choice,) = cascade.client.chat.completions.create(messages=ASKED, **REQUIRED | {"max_tokens": 22}).choices
+def test_tool_call_cut_by_the_limit_says_length(cascade):
+    (choice,) = cascade.client.chat.completions.create(messages=MESSAGES, **REQUIRED | {"max_tokens": 22}).choices
     arguments = choice.message.tool_calls[0].function.arguments
     assert choice.finish_reason == "length" and arguments.startswith("{") and not arguments.endswith("}")
 
 
 def test_schema_output_parses(cascade):
-    (choice,) = cascade.client.chat.completions.parse(messages=ASKED, response_format=Weather, **GREEDY).choices
+    (choice,) = cascade.client.chat.completions.parse(messages=MESSAGES, response_format=Weather, **GREEDY).choices
     assert (choice.message.parsed.city, choice.finish_reason) == ("Paris", "stop")
 
 

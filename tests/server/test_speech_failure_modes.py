@@ -26,7 +26,7 @@ from omnirt.errors import EngineError
 from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioOutput, AudioStream
-from omnirt.server.routes.speech import speech
+from omnirt.server.routes.speech import create_speech
 from tests.support.realtime_client import STORY, Caller, said, talking
 from tests.support.server import JOHN, LINDA, audio_part, wait_until, wav
 
@@ -37,7 +37,7 @@ ASR, LLM, TTS = "012"
 TONE = AudioChunk(torch.full((24000,), 0.1), 24000)
 
 
-def aloud(audio_format="pcm16"):
+def with_audio(audio_format="pcm16"):
     return {"modalities": ["text", "audio"], "audio": {"voice": JOHN, "format": audio_format}}
 
 
@@ -45,7 +45,7 @@ def schema(definition):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}
 
 
-def sound_of(chunk):
+def audio_of(chunk):
     return base64.b64decode((chunk.choices[0].delta.model_dump().get("audio") or {}).get("data") or "")
 
 
@@ -77,7 +77,7 @@ def test_request_that_fails_inside_a_stage_spares_the_stream_in_its_batch(cascad
 
 
 @pytest.mark.parametrize("stage", [ASR, TTS], ids=["transcription", "speech"])
-def test_hanging_up_on_a_whole_reply_stops_its_work(cascade, stage):
+def test_disconnect_during_a_whole_reply_stops_its_work(cascade, stage):
     """Either would take over a hundred steps."""
     if stage == ASR:
         recording = wav(cascade.say(QUESTION, response_format="pcm") * 40)
@@ -95,23 +95,23 @@ def test_hanging_up_on_a_whole_reply_stops_its_work(cascade, stage):
 
 
 def test_batch_work_beyond_its_share_of_the_queue_is_refused_and_an_admitted_stream_plays_on(cascade, cascade_config):
-    limit, heard, enough = load_deployment(cascade_config).limits.max_queued_requests, [], threading.Event()
+    limit, received, enough = load_deployment(cascade_config).limits.max_queued_requests, [], threading.Event()
     limit -= limit // 8
     endless = {"messages": [{"role": "user", "content": "Hello"}], "ignore_eos": True, "max_tokens": 4000}
 
     def listen(stream):
         while not enough.is_set():
-            heard.append(len(sound_of(next(stream))))
+            received.append(len(audio_of(next(stream))))
 
     def admitted():
         return cascade.metric("num_requests_running") + cascade.metric("num_requests_waiting")
 
     cascade.wait_idle()
     with ExitStack() as held:
-        stream = held.enter_context(cascade.chat(STORY, stream=True, extra_body={"ignore_eos": True}, **aloud()))
+        stream = held.enter_context(cascade.chat(STORY, stream=True, extra_body={"ignore_eos": True}, **with_audio()))
         listening = held.enter_context(ThreadPoolExecutor(1)).submit(listen, stream)
         held.callback(enough.set)
-        wait_until(lambda: any(heard), "the first sound")
+        wait_until(lambda: any(received), "the first audio")
         for _ in range(limit - 1):
             held.enter_context(post_unread(cascade, CHAT, json=endless))
         wait_until(lambda: admitted() == limit, "a full queue")
@@ -120,8 +120,8 @@ def test_batch_work_beyond_its_share_of_the_queue_is_refused_and_an_admitted_str
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
         assert cascade.chat(QUESTION, max_tokens=16).choices[0].message.content == ANSWER
         assert cascade.http.get("/health").status_code == 200
-        spoken, played = steps(cascade, TTS), sum(heard)
-        wait_until(lambda: listening.done() or (steps(cascade, TTS) > spoken and sum(heard) > played), "more sound")
+        spoken, played = steps(cascade, TTS), sum(received)
+        wait_until(lambda: listening.done() or (steps(cascade, TTS) > spoken and sum(received) > played), "more audio")
         assert admitted() == limit
     listening.result()
     cascade.wait_idle()
@@ -137,24 +137,24 @@ def test_decoder_that_is_stuck_holds_up_only_its_own_upload(cascade):
             decoder.suspend()
             stuck.callback(decoder.resume)
         upload = pool.submit(cascade.hear, silence)
-        assert cascade.chat(QUESTION, **aloud()).choices[0].message.content == ANSWER
+        assert cascade.chat(QUESTION, **with_audio()).choices[0].message.content == ANSWER
         assert cascade.http.get("/health").status_code == 200 and not upload.done()
     assert upload.result().text == ""
 
 
 async def test_audio_is_encoded_off_the_event_loop(monkeypatch):
     threads = []
-    for name in ("AudioEncoder.push", "encode_audio"):
+    for name in ("AudioStreamEncoder.push", "encode_audio"):
         monkeypatch.setattr(
             f"omnirt.server.routes.audio_output.{name}", lambda *_, **__: threads.append(threading.get_ident()) or b""
         )
     await AudioStream(AudioOutput("mp3")).push(TONE)
-    await AudioOutput("mp3").file([TONE])
+    await AudioOutput("mp3").encode([TONE])
     assert len(threads) == 2 and threading.get_ident() not in threads
 
 
 @pytest.mark.parametrize("form", ["sse", "audio"])
-async def test_speech_that_fails_after_its_first_sound_does_not_end_like_a_whole_one(form):
+async def test_speech_that_fails_after_its_first_audio_does_not_end_like_a_whole_one(form):
     async def speak(*_, **__):
         yield TONE
         raise EngineError("the voice broke")
@@ -166,7 +166,7 @@ async def test_speech_that_fails_after_its_first_sound_does_not_end_like_a_whole
         sent.append(message)
 
     engine = SimpleNamespace(speak=speak, info=MagicMock(speaks_in_tokens=False))
-    sent, route = [], Route("/", partial(speech, engine, ServerOptions()), methods=["POST"])
+    sent, route = [], Route("/", partial(create_speech, engine, ServerOptions()), methods=["POST"])
     with suppress(EngineError):
         await route({"type": "http", "method": "POST", "path": "/", "headers": []}, receive, send)
     assert sent[0]["status"] == 200
@@ -178,7 +178,7 @@ async def test_speech_that_fails_after_its_first_sound_does_not_end_like_a_whole
         assert (last["type"], last["error"]["message"]) == ("speech.audio.error", "the voice broke")
 
 
-def test_next_caller_hears_nothing_of_one_who_hung_up_in_mid_answer(cascade):
+def test_next_session_gets_no_audio_of_one_that_disconnected_in_mid_response(cascade):
     with Caller(cascade, {"audio": {"output": {"voice": LINDA}}}) as first:
         talking(first)
     with Caller(cascade) as second:
@@ -199,7 +199,7 @@ def test_spoken_message_longer_than_a_window_reaches_the_model_whole(cascade):
 
 
 def test_clause_too_long_for_one_pass_is_neither_cut_nor_drawn_out(cascade):
-    # Each is over a hundred phonemes, and the edge keeps all four in one clause.
+    # Each is over a hundred phonemes, and the input processor keeps all four in one clause.
     one, four = (len(cascade.say(" ".join(["7777777"] * count), response_format="pcm")) for count in (1, 4))
     assert 3.3 < four / one < 4.7
 
@@ -207,16 +207,16 @@ def test_clause_too_long_for_one_pass_is_neither_cut_nor_drawn_out(cascade):
 @pytest.mark.parametrize(("audio_format", "padding"), [("wav", 0), ("mp3", 2304)])
 def test_chat_stream_of_several_clauses_has_one_header_and_one_encoder(cascade, audio_format, padding):
     line = schema({"const": "Hello. Come in. Sit."})
-    chunks = list(cascade.chat("Hello", stream=True, response_format=line, **aloud(audio_format)))
+    chunks = list(cascade.chat("Hello", stream=True, response_format=line, **with_audio(audio_format)))
     pcm = cascade.say("".join(chunk.choices[0].delta.content or "" for chunk in chunks), response_format="pcm")
-    with av.open(io.BytesIO(b"".join(map(sound_of, chunks)))) as file:
+    with av.open(io.BytesIO(b"".join(map(audio_of, chunks)))) as file:
         assert file.format.name == audio_format
         assert 0 <= sum(frame.samples for frame in file.decode()) - len(pcm) // 2 <= padding
 
 
 def test_markup_that_is_split_over_tokens_is_returned_but_not_spoken(cascade):
     written = "It is **about** `3.14` now"
-    message = cascade.chat("Hello", response_format=schema({"const": written}), **aloud()).choices[0].message
+    message = cascade.chat("Hello", response_format=schema({"const": written}), **with_audio()).choices[0].message
     assert message.content == message.audio.transcript == f'"{written}"'
     assert base64.b64decode(message.audio.data) == cascade.say('"It is about 3.14 now"', response_format="pcm")
 
@@ -229,7 +229,7 @@ def test_silence_is_empty_in_every_form_of_transcript(cascade):
     assert [(event.type, event.text) for event in hear(stream=True)] == [("transcript.text.done", "")]
 
 
-def test_underrun_is_the_time_for_which_a_listener_had_nothing_to_play(monkeypatch):
+def test_underrun_is_the_time_for_which_a_client_had_nothing_to_play(monkeypatch):
     trace, clock = Trace("speech", playback_speed=2), SimpleNamespace()
     monkeypatch.setattr("omnirt.engine.observability.trace.time", clock)
     for arrival in (10, 10.5, 13, 14.25):  # Each lasts a second at that speed.

@@ -1,4 +1,4 @@
-"""Stored and inline voices on a tiny CosyVoice3, whose seeded sound depends on the recording and its transcript."""
+"""Stored and inline voices on a tiny CosyVoice3, whose seeded audio depends on the recording and its transcript."""
 
 import base64
 import json
@@ -21,7 +21,7 @@ from tests.support.server import LINDA, Server, wav, words
 
 VOICES, SPEECH = "/v1/audio/voices", "/v1/audio/speech"
 LETTER = 67  # a token of the tiny chat model
-BRIEF = {"input": "Good morning to you.", "seed": 1, "max_new_tokens": 4, "response_format": "pcm"}
+SHORT = {"input": "Good morning to you.", "seed": 1, "max_new_tokens": 4, "response_format": "pcm"}
 
 
 def hum(pitch, seconds=1.0, level=0.3, rate=16000):
@@ -42,10 +42,10 @@ def upload(server, name, data=LOW, ref_text="Low.", **fields):
 
 
 def request(server, **fields):
-    return server.http.post(SPEECH, json=BRIEF | fields)
+    return server.http.post(SPEECH, json=SHORT | fields)
 
 
-def sound(server, **fields):
+def synthesize(server, **fields):
     response = request(server, **fields)
     assert response.status_code == 200 and response.content, response.text
     return response.content
@@ -69,7 +69,7 @@ def server(cosy):
 
 @pytest.fixture(scope="module")
 def low(cosy):
-    return sound(cosy, **INLINE)
+    return synthesize(cosy, **INLINE)
 
 
 def test_official_client_stores_uses_replaces_and_deletes_a_voice(server, low):
@@ -79,10 +79,10 @@ def test_official_client_stores_uses_replaces_and_deletes_a_voice(server, low):
     shown = {"name": name, "created_at": voice.created_at, "ref_text": "Low.", "file_size": len(LOW)}
     assert voice.voice == shown | {"consent": "cons_1", "speaker_description": None}
     assert server.http.get(VOICES).json() == {"voices": [name], "uploaded_voices": [voice.voice]}
-    spoken = server.client.audio.speech.create(model="any", input="", voice={"id": name.upper()}, extra_body=BRIEF)
+    spoken = server.client.audio.speech.create(model="any", input="", voice={"id": name.upper()}, extra_body=SHORT)
     assert spoken.content == low
     upload(server, name, HIGH)
-    assert sound(server, voice=name) == sound(server, ref_audio=url(HIGH), ref_text="Low.") != low
+    assert synthesize(server, voice=name) == synthesize(server, ref_audio=url(HIGH), ref_text="Low.") != low
     deleted = voices.delete(name.lower())
     assert type(deleted).model_validate(deleted.model_dump()).deleted and deleted.id == name
     assert refused(request(server, voice=name), "voice", "no voice is named")
@@ -92,14 +92,16 @@ def test_official_client_stores_uses_replaces_and_deletes_a_voice(server, low):
 
 def test_each_way_of_cloning_is_its_own_and_the_same_for_a_stored_voice(server, low):
     upload(server, "low")
-    heard = {low, sound(server, **INLINE | {"ref_text": "Other words."})}
+    heard = {low, synthesize(server, **INLINE | {"ref_text": "Other words."})}
     for way in ({"instructions": "Whisper."}, {"instructions": "Shout."}, {"x_vector_only_mode": True}):
-        heard.add(inline := sound(server, ref_audio=url(LOW), **way))
-        assert sound(server, voice="low", **way) == inline
-    assert len(heard) == 5 and sound(server, references=[{"audio_path": url(LOW), "text": "\ufeffLow.\r\n"}]) == low
+        heard.add(inline := synthesize(server, ref_audio=url(LOW), **way))
+        assert synthesize(server, voice="low", **way) == inline
+    assert (
+        len(heard) == 5 and synthesize(server, references=[{"audio_path": url(LOW), "text": "\ufeffLow.\r\n"}]) == low
+    )
 
 
-def test_fields_without_effect_are_named(server, cascade):
+def test_ignored_fields_are_named(server, cascade):
     assert "x-omnirt-ignored" not in request(server, **INLINE).headers
     response = request(server, **INLINE, voice="alloy", instructions="Whisper.", task_type="Base")
     assert response.headers["x-omnirt-ignored"] == "voice, ref_text, task_type"
@@ -107,14 +109,14 @@ def test_fields_without_effect_are_named(server, cascade):
     assert response.headers["x-omnirt-ignored"] == "ref_text, x_vector_only_mode, instructions, max_new_tokens"
 
 
-def test_missing_transcript_is_heard_once_for_each_content(server, cascade):
+def test_missing_transcript_is_transcribed_once_for_each_content(server, cascade):
     clip = cascade.say(text := "It is a fine day.", LINDA)
     heard = server.log.count("transcription request finished")
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: sound(server, ref_audio=url(clip)), range(3)))
+        list(pool.map(lambda _: synthesize(server, ref_audio=url(clip)), range(3)))
     voice = server.client.audio.voices.create(name="linda", consent="yes", audio_sample=clip).voice
     assert words(voice["ref_text"]) == words(text)
-    assert sound(server, ref_audio=url(clip)) == sound(server, voice="linda")
+    assert synthesize(server, ref_audio=url(clip)) == synthesize(server, voice="linda")
     assert server.log.count("transcription request finished") == heard + 1
 
 
@@ -192,7 +194,7 @@ def test_upload_needs_a_file_within_the_limit_and_a_model_that_clones(server, ca
 
 def test_stock_name_may_be_stored_and_a_near_name_is_suggested(server, low):
     upload(server, "Alloy")
-    assert sound(server, voice="alloy") == low
+    assert synthesize(server, voice="alloy") == low
     assert refused(request(server, voice="nova"), "voice", "no default")
     assert refused(request(server, voice="aloy"), "voice", "did you mean Alloy?")
 
@@ -208,7 +210,7 @@ def test_changes_to_the_folder_show_at_once_and_its_faults_are_named(server, cos
     assert listing["voices"] == listing["uploaded_voices"] == []
     assert [(voice["id"], voice["name"]) for voice in listing["damaged_voices"]] == [(path.name, "a")]
     upload(server, "a").raise_for_status()
-    assert sound(server, voice="a") == low
+    assert synthesize(server, voice="a") == low
     path.write_bytes(b"")
     assert server.http.delete(f"{VOICES}/{path.name}").json()["deleted"] and not path.exists()
     path.write_bytes(whole)
@@ -216,7 +218,7 @@ def test_changes_to_the_folder_show_at_once_and_its_faults_are_named(server, cos
     lock.mkdir()
     try:
         assert refused(upload(server, "b"), None, "cannot be written: Is a directory", 507)
-        assert sound(server, voice="a") == low
+        assert synthesize(server, voice="a") == low
     finally:
         lock.rmdir()
     store.delete("a")
@@ -231,7 +233,7 @@ def test_speech_that_a_limit_cut_never_ends_as_if_whole(server, cascade, low):
         assert json.loads(last).items() >= {"type": "speech.audio.done", "finish_reason": reason}.items()
     received = bytearray()
     with (
-        server.http.stream("POST", SPEECH, json=BRIEF | INLINE | {"stream_format": "audio"}) as response,
+        server.http.stream("POST", SPEECH, json=SHORT | INLINE | {"stream_format": "audio"}) as response,
         pytest.raises(httpx.RemoteProtocolError),
     ):
         for piece in response.iter_raw():
@@ -242,11 +244,11 @@ def test_speech_that_a_limit_cut_never_ends_as_if_whole(server, cascade, low):
 @pytest.mark.parametrize("stream_audio", [False, True])
 def test_socket_clones_and_follows_a_stored_voice(server, low, stream_audio):
     def configure(**fields):
-        settings = {name: value for name, value in BRIEF.items() if name != "input"}
+        settings = {name: value for name, value in SHORT.items() if name != "input"}
         socket.send(json.dumps({"type": "session.config", "stream_audio": stream_audio, **settings, **fields}))
 
     def utter():
-        socket.send(json.dumps({"type": "input.text", "text": BRIEF["input"]}))
+        socket.send(json.dumps({"type": "input.text", "text": SHORT["input"]}))
         socket.send('{"type": "input.done"}')
         events, audio = {}, b""
         while "session.done" not in events:
@@ -315,14 +317,14 @@ def test_session_speaks_in_a_stored_voice_and_needs_none_to_write(server):
     wait_for_sessions(server)
 
 
-def tried(command, folder):
+def run_example(command, folder):
     (folder / "speech.wav").write_bytes(hum(120, 1.0, rate=96000))  # Its base64 is too long for an argument.
     subprocess.run(["sh", "-c", command.replace("curl", "curl -sS --noproxy '*'", 1)], cwd=folder, check=True)
     return (folder / "hello.wav").read_bytes()
 
 
 def test_example_for_a_server_without_a_voice_works(server, tmp_path):
-    hello = tried(_example_command(server.url, ["speech"], has_voice=False, has_key=False), tmp_path)
+    hello = run_example(_example_command(server.url, ["speech"], has_voice=False, has_key=False), tmp_path)
     assert hello.startswith(b"RIFF") and len(hello) > 44
 
 
@@ -332,21 +334,21 @@ def test_two_servers_share_a_folder_that_outlasts_their_kill(tiny_cosyvoice3, tm
     flags = [tiny_cosyvoice3, "--data-dir", data, "--voice", "Mine", "--allowed-local-media-path", tmp_path]
     flags += ["--dtype", "float32"]
     with Server(*flags) as first, Server(*flags, "--allow-private-media-urls") as second:
-        assert tried(first.log.partition("Try: ")[2].splitlines()[0], tmp_path).startswith(b"RIFF")
+        assert run_example(first.log.partition("Try: ")[2].splitlines()[0], tmp_path).startswith(b"RIFF")
         assert "'Mine' is not stored" in first.log and refused(request(first), "voice", "'Mine' is not stored")
         assert refused(upload(first, "mine", ref_text=""), "ref_text", "--asr") and not data.exists()
         (tmp_path / "low.wav").write_bytes(LOW)
-        assert sound(first, ref_audio=(tmp_path / "low.wav").as_uri(), ref_text="Low.") == low
+        assert synthesize(first, ref_audio=(tmp_path / "low.wav").as_uri(), ref_text="Low.") == low
         with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as files:
             Thread(target=files.handle_request, daemon=True).start()
-            assert sound(second, ref_audio=f"http://127.0.0.1:{files.server_port}/low.wav", ref_text="Low.") == low
+            assert synthesize(second, ref_audio=f"http://127.0.0.1:{files.server_port}/low.wav", ref_text="Low.") == low
         upload(first, "mine", HIGH), upload(first, "another")
-        assert sound(second) != low
+        assert synthesize(second) != low
         upload(second, "MINE")
-        assert sound(first, voice="nova") == low
+        assert synthesize(first, voice="nova") == low
         for server in (first, second):
             server.process.kill()
     with Server(*flags) as third:
-        assert third.http.get(VOICES).json()["voices"] == ["MINE", "another"] and sound(third) == low
+        assert third.http.get(VOICES).json()["voices"] == ["MINE", "another"] and synthesize(third) == low
         assert "base64" not in (example := third.log.partition("Try: ")[2].splitlines()[0])
-        assert tried(example, tmp_path).startswith(b"RIFF")
+        assert run_example(example, tmp_path).startswith(b"RIFF")

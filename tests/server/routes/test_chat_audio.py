@@ -132,7 +132,7 @@ def test_every_spoken_turn_takes_its_own_place_in_the_conversation(cascade):
     assert spoken == ask(*({"type": "text", "text": line} for line in lines))
 
 
-def test_hanging_up_stops_every_stage(cascade):
+def test_disconnect_stops_every_stage(cascade):
     before = cascade.metric("speech_stream_aborted_total")
     with cascade.chat(STORY, stream=True, extra_body={"ignore_eos": True}, **SPOKEN) as stream:
         next(chunk for chunk in stream if chunk.modality == "audio")

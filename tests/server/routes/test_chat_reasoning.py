@@ -55,7 +55,7 @@ def test_stop_strings_spare_the_reasoning_and_a_caller_may_leave_it_out(server, 
     assert (message.choices[0].message.content, message.choices[0].message.model_extra) == ('"Good ', {})
 
 
-def test_reasoning_that_is_cut_off_gives_no_text_and_no_sound(server, scripted):
+def test_reasoning_that_is_cut_off_gives_no_text_and_no_audio(server, scripted):
     (choice,) = server.chat(
         "Hi", reasoning_effort="low", max_tokens=3, logit_bias=scripted["logit_bias"], **SPOKEN
     ).choices
