@@ -13,7 +13,7 @@ from omnirt.media.fetch import UrlPolicy
 from omnirt.pipelines.builder import ModelSources
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import InlineVoice, SpeechOptions, TranscriptionParams
-from omnirt.server.routes.speech_stream.script import Script
+from omnirt.server.routes.speech_stream import SentenceQueue
 from omnirt.services.runtime import Runtime
 from omnirt.services.voices.library import VoiceLibrary
 from omnirt.services.voices.store import VoiceStore
@@ -67,7 +67,7 @@ async def test_upload_needs_a_transcript_and_room(runtime):
 
 
 async def test_socket_holds_few_recordings(runtime):
-    script, config = Script(runtime.engine, 1000), {"type": "session.config", "x_vector_only_mode": True}
+    script, config = SentenceQueue(runtime.engine, 1000), {"type": "session.config", "x_vector_only_mode": True}
     config["ref_audio"] = "data:," + "".join(f"%{byte:02x}" for byte in HUM)
     for event in [config, {"type": "input.text", "text": "Hi"}, {"type": "input.done"}] * 8:
         await script.apply(event)
