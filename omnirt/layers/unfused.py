@@ -22,7 +22,7 @@ def _mlp(layer: DecoderLayer, platform: Platform) -> Linear:
     return lambda x: main(x).addcmul(shared(x), gate(x).sigmoid())
 
 
-class _Layer:
+class _UnfusedLayer:
     def __init__(self, weights: DecoderLayer, platform: Platform, group: Group) -> None:
         self._platform, self._group = platform, group
         self._heads = [weights.heads, weights.kv_heads, weights.kv_heads]
@@ -56,7 +56,7 @@ class UnfusedStack:
     """A `LayerStack` made of the platform's single ops."""
 
     def __init__(self, layers: Sequence[DecoderLayer], platform: Platform, group: Group) -> None:
-        self._layers = [_Layer(weights, platform, group) for weights in layers]
+        self._layers = [_UnfusedLayer(weights, platform, group) for weights in layers]
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Sequence[KvLayer], batch: PagedBatch) -> Tensor:
         delta = None

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 from safetensors import SafetensorError, safe_open
 
 from omnirt.errors import ConfigError
@@ -19,6 +20,13 @@ from omnirt.scratch import Scratch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+StructT = TypeVar("StructT", bound=msgspec.Struct)
+# For the fields of a config's struct.
+PositiveInt = Annotated[int, msgspec.Meta(gt=0)]
+PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
+NonNegativeInt = Annotated[int, msgspec.Meta(ge=0)]
+NonNegativeFloat = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _LEGACY_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "spiece.model")
@@ -83,6 +91,13 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise ConfigError(f"{name} of {self.source} must hold a JSON object")
         return content
+
+    def struct(self, name: str, struct_type: type[StructT]) -> StructT:
+        """Read a JSON file, and check it against a struct."""
+        try:
+            return msgspec.convert(self.json(name), struct_type)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{name} of {self.source}: {error}") from error
 
     @cached_property
     def config(self) -> "PreTrainedConfig":

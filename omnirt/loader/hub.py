@@ -132,11 +132,9 @@ class HubRepository:
                 f"{self.name} is neither a folder nor a model on the hub; a gated or private one needs HF_TOKEN"
             ) from error
         except Exception as error:
-            cause = (
-                "it is not cached, and HF_HUB_OFFLINE is set"
-                if hub.is_offline_mode()
-                else first_line(_root_cause(error))
-            )
+            cause = first_line(_root_cause(error))
+            if hub.is_offline_mode():
+                cause = "it is not cached, and HF_HUB_OFFLINE is set"
             raise HubError(f"cannot get {what} of {self.name} from the hub: {cause}") from error
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -17,7 +18,7 @@ from omnirt.loader.checkpoint import Checkpoint
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-class _PlatformLinear(nn.Module):
+class _LinearModule(nn.Module):
     def __init__(self, linear: Linear) -> None:
         super().__init__()
         self.forward = linear
@@ -71,10 +72,19 @@ class Weights(StoredWeights):
     def get(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self._readers else None
 
-    def linear(self, *names: str, shape: tuple[int, ...] = ()) -> Linear:
+    def weight_and_bias(self, name: str, *shape: int) -> tuple[Tensor, Tensor]:
+        """`shape` is that of the weight."""
+        return self.tensor(f"{name}.weight", *shape), self.tensor(f"{name}.bias", *shape[:1])
+
+    def layer_norm(self, name: str, *shape: int, eps: float = 1e-5) -> Linear:
+        weight, bias = self.weight_and_bias(name, *shape)
+        return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=eps)
+
+    def linear(self, *names: str, shape: tuple[int, ...] = (), needs_bias: bool = False) -> Linear:
         """Merge the named linear layers into one with concatenated outputs. `shape` is that of each weight."""
         weights = [self.tensor(f"{name}.weight", *shape) for name in names]
-        biases = [self.get(f"{name}.bias", len(weight)) for name, weight in zip(names, weights, strict=True)]
+        read_bias = self.tensor if needs_bias else self.get
+        biases = [read_bias(f"{name}.bias", len(weight)) for name, weight in zip(names, weights, strict=True)]
         bias = None
         if any(part is not None for part in biases):
             bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True)])
@@ -86,9 +96,8 @@ class Weights(StoredWeights):
             module = build()
         for name, child in list(module.named_modules()):
             if isinstance(child, nn.Linear):
-                if child.bias is not None:
-                    self.stored(f"{prefix}{name}.bias")
-                module.set_submodule(name, _PlatformLinear(self.linear(prefix + name, shape=child.weight.shape)))
+                linear = self.linear(prefix + name, shape=child.weight.shape, needs_bias=child.bias is not None)
+                module.set_submodule(name, _LinearModule(linear))
         state = {name: self.tensor(prefix + name, *blank.shape) for name, blank in module.state_dict().items()}
         module.load_state_dict(state, assign=True)
         return module.eval().requires_grad_(False)

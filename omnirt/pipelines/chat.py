@@ -85,26 +85,19 @@ class ChatSpec(StageSpec):
     def process_chat(
         self, stage: int, chat: ChatInput, sampling: SamplingParams
     ) -> tuple[StageRequest, PromptTemplate]:
-        """Return the results of `stage_request` and `render`, from one rendering of the chat."""
-        rendering = self._start_rendering(chat)
+        """Return this stage's request, with its grammar, stop strings and reasoning format, and its prompt."""
+        rendering = ChatRendering(self.chat_template, chat, self.default_effort(chat))
         return self._build_request(stage, rendering, sampling), self._build_prompt(rendering)
-
-    def stage_request(self, stage: int, chat: ChatInput, sampling: SamplingParams) -> StageRequest:
-        """Build this stage's request, without its prompt: add the grammar, stop strings and reasoning format."""
-        return self._build_request(stage, self._start_rendering(chat), sampling)
 
     def render(self, chat: ChatInput) -> PromptTemplate:
         """Apply the chat template, leaving a gap for each audio input."""
-        return self._build_prompt(self._start_rendering(chat))
+        return self._build_prompt(ChatRendering(self.chat_template, chat, self.default_effort(chat)))
 
     def tokenize(self, prompt: Prompt, media: Sequence[MultiModalItem]) -> TokenInputs:
         return TokenInputs(self.prompt_tokenizer.encode(prompt))
 
     def token_bytes(self, token_id: int) -> bytes:
         return detokenizer.token_bytes(self.checkpoint.tokenizer.backend_tokenizer, token_id)
-
-    def _start_rendering(self, chat: ChatInput) -> ChatRendering:
-        return ChatRendering(self.chat_template, chat, self.default_effort(chat))
 
     def _build_prompt(self, rendering: ChatRendering) -> PromptTemplate:
         prompt, media = self._expand_images(*rendering.prompt())

@@ -8,13 +8,7 @@ from omnirt.protocol.outputs import OutputItem, TextDelta
 from omnirt.protocol.payload import Payload, to_payload
 from omnirt.protocol.stage import ReplacePrompt, Snapshot, Update
 from omnirt.runner.input_processor import StageInputProcessor
-from omnirt.text.segmenter import (
-    CONTEXT_CHARS,
-    GAP,
-    MIN_CLAUSE_BYTES,
-    is_between_plain_words,
-    is_boundary,
-)
+from omnirt.text.segmenter import CONTEXT_CHARS, GAP, MIN_CLAUSE_BYTES, is_between_plain_words, is_boundary
 from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations, without_markup
 
 # Sizes are in UTF-8 bytes, which track speaking time across scripts better than characters do. The first piece is

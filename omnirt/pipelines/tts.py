@@ -1,14 +1,43 @@
-"""The interface of a text-to-speech family."""
+"""The interface of a text-to-speech family, and the lookup of a model's built-in voices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.pipelines.base import StageSpec
+from omnirt.pipelines.base import OPENAI_VOICES, StageSpec
 from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import StageRequest
 from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
+
+
+class VoiceNames:
+    """The names of a model's built-in voices. They match in any case, and OpenAI's names all mean the default."""
+
+    def __init__(self, names: Collection[str], preferred_default: str = "") -> None:
+        self._names = {name.casefold(): name for name in names}
+        self.default = preferred_default if preferred_default in names else next(iter(names))
+
+    def names(self) -> list[str]:
+        """The default comes first."""
+        return sorted(self._names.values(), key=lambda name: name != self.default)
+
+    def find(self, name: str) -> str:
+        known = dict.fromkeys(OPENAI_VOICES, self.default) | self._names
+        if name.casefold() not in known:
+            hint = self._suggest(name[:100].casefold(), known)
+            raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}", "voice")
+        return known[name.casefold()]
+
+    def set_default(self, name: str) -> None:
+        try:
+            self.default = self.find(name)
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from error
+
+    def _suggest(self, query: str, known: Mapping[str, str]) -> str:
+        return f"choose from {', '.join(self._names.values())}"
 
 
 class TTSPipeline(ABC):

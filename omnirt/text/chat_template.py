@@ -155,15 +155,15 @@ class ChatRendering:
         if self._template.reasoning_tags is None:
             return ReasoningFormat()
         start, end = self._template.reasoning_tags
-        text = self._unmasked_text().rstrip()
         if self.chat.template_arguments.get("continue_final_message"):
             final_message = "".join(part for part in self.chat.messages[-1].parts if isinstance(part, str))
             if final_message.lstrip().startswith(start) and end not in final_message:
                 return ReasoningFormat(start, end, "open")
-        if text.endswith(start):
+        # A start-of-speech token may follow the tag.
+        ending = re.sub(r"\s*<\|\w+\|>$", "", self._unmasked_text().rstrip()[-100:])
+        if ending.endswith(start):
             return ReasoningFormat(start, end, "open")
-        closed = re.search(rf"{re.escape(end)}\s*(<\|\w+\|>)?$", text[-100:])  # A start-of-speech token may follow.
-        return ReasoningFormat(start, end, "none" if closed else "optional")
+        return ReasoningFormat(start, end, "none" if ending.endswith(end) else "optional")
 
     def _unmasked_text(self) -> str:
         if self._text is None:

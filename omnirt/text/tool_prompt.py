@@ -86,11 +86,8 @@ def add_instructions(messages: Sequence[ChatMessage], paragraphs: Sequence[str],
     text = JoinedText(*[piece for paragraph in paragraphs for piece in ("\n\n", paragraph)][1:])
     if not messages or messages[0].role != role:
         return [ChatMessage(role, [text]), *messages]
-    parts = (
-        [*messages[0].parts, JoinedText("\n", text)]
-        if role == "system"
-        else [JoinedText(text, "\n"), *messages[0].parts]
-    )
+    existing = messages[0].parts
+    parts = [*existing, JoinedText("\n", text)] if role == "system" else [JoinedText(text, "\n"), *existing]
     return [ChatMessage(role, parts), *messages[1:]]
 
 

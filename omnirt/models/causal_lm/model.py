@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -41,10 +42,15 @@ class GenerationState:
     pending_token: int | None = None  # the last token of a truncated answer: already sent, but not yet in the history
 
 
-class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
+StateT = TypeVar("StateT", bound=GenerationState)
+
+
+class CausalLM(AutoregressiveModel[Any, StateT]):
     """A decoder with an LM head: embeds inputs, samples a token for each request and turns it into output."""
 
-    payload_type = NoPayload
+    payload_type: type[Any] = NoPayload
+    state_type: type[Any] = GenerationState  # `StateT`, whose further fields must have defaults
+    penalizes_prompt = True  # whether the repetition penalty covers the prompt's tokens
 
     def __init__(
         self,
@@ -71,12 +77,13 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
     def prepared(self, payload: Payload) -> GrammarMatcher | None:
         return self._grammars.get_cached(from_payload(payload, GrammarPayload).grammar)
 
-    def open(self, sampling: SamplingParams) -> GenerationState:
+    def open(self, sampling: SamplingParams) -> StateT:
         end_tokens = resolve_end_tokens(sampling, self._end_tokens)
         output_processor = OutputProcessor(self._decode, sampling, end_tokens, self._token_texts)
-        return GenerationState(SamplerState(sampling), end_tokens, output_processor)
+        state: StateT = self.state_type(SamplerState(sampling, self.penalizes_prompt), end_tokens, output_processor)
+        return state
 
-    def add_input(self, state: GenerationState, update: StageInput[NoPayload] | None) -> StepOutput:
+    def add_input(self, state: StateT, update: StageInput[Any] | None) -> StepOutput:
         if update is None or not update.inputs.token_ids:
             return StepOutput()
         inputs, params = update.inputs, state.sampler.params
@@ -100,13 +107,13 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
     def embed(self, batch: ForwardBatch) -> Tensor:
         return self._decoder.embed(batch)
 
-    def flush(self, state: GenerationState) -> list[OutputItem]:
+    def flush(self, state: StateT) -> list[OutputItem]:
         return state.output_processor.flush()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._decoder.normalize(hidden).float())
 
-    def sample(self, hidden: Tensor, states: Sequence[GenerationState]) -> AsyncStepOutput:
+    def sample(self, hidden: Tensor, states: Sequence[StateT]) -> AsyncStepOutput:
         platform, logits, logprobs = self._platform, self.logits(hidden), {}
         samplers = [state.sampler for state in states]
         for row in [row for row, sampler in enumerate(samplers) if not sampler.plain]:
@@ -131,7 +138,7 @@ class CausalLM(AutoregressiveModel[NoPayload, GenerationState]):
 
         return AsyncStepOutput(sampled, resolve)
 
-    def advance(self, state: GenerationState, token: int, logprob: Logprob | None) -> StepOutput:
+    def advance(self, state: StateT, token: int, logprob: Logprob | None) -> StepOutput:
         """Accept a sampled token, and return its output with either the token to feed next or the end reason."""
         state.sampler.accept(token)
         items, end = state.output_processor.push(token, logprob)

@@ -20,11 +20,17 @@ from omnirt.runner.interfaces import EncoderSteps
 from omnirt.text.grammar.matcher import GrammarCompiler
 
 
+def full_batch(scheduler_config: SchedulerConfig) -> tuple[int, int]:
+    """Return the number of requests in the largest step, and the tokens of each."""
+    requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
+    return requests, min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+
+
 class CausalLMSpec(ChatSpec):
     """A decoder-only chat model. A multimodal subclass overrides `_load_encoder` and the weights' names."""
 
     _decoder_prefix, _head_name = "model.", "lm_head"
-    _model_class = CausalLM
+    _model_class: type[CausalLM[Any]] = CausalLM
 
     def __init__(self, checkpoint: Checkpoint, text_config: Any = None) -> None:
         super().__init__(checkpoint, text_config or checkpoint.config.get_text_config())
@@ -60,9 +66,8 @@ class CausalLMSpec(ChatSpec):
     def weight_bytes(self, dtype: torch.dtype) -> int:
         head: int = self.vocab_size * self._config.hidden_size
         int8_parameters = layer_parameters(self._config, self._group, with_experts=False) + head if self.int8 else 0
-        return (
-            self._count_parameters() - self._other_ranks_parameters - int8_parameters
-        ) * dtype.itemsize + int8_parameters
+        float_parameters = self._count_parameters() - self._other_ranks_parameters - int8_parameters
+        return float_parameters * dtype.itemsize + int8_parameters
 
     def _count_parameters(self) -> int:
         # A tied head is stored once, but a platform that repacks it holds it twice.
@@ -73,13 +78,12 @@ class CausalLMSpec(ChatSpec):
         per_token: int = 8 * self._config.hidden_size + 3 * self._config.intermediate_size
         return 4 * (tokens * per_token + 3 * requests * self.vocab_size)
 
-    def load(self, platform: Platform, dtype: torch.dtype) -> CausalLM:
+    def load(self, platform: Platform, dtype: torch.dtype) -> CausalLM[Any]:
         weights = Weights(self.checkpoint, platform, dtype)
         decoder = self._load_decoder(weights)
-        tied = f"{self._head_name}.weight" not in weights and getattr(self._config, "tie_word_embeddings", False)
-        head_weight = (
-            decoder.embedding if tied else weights.tensor(f"{self._head_name}.weight", *decoder.embedding.shape)
-        )
+        name = f"{self._head_name}.weight"
+        tied = name not in weights and getattr(self._config, "tie_word_embeddings", False)
+        head_weight = decoder.embedding if tied else weights.tensor(name, *decoder.embedding.shape)
         linear = platform.int8_linear if self.int8 else platform.linear
         head = linear(head_weight, weights.get(f"{self._head_name}.bias"))
         del head_weight
@@ -95,8 +99,7 @@ class CausalLMSpec(ChatSpec):
         return Append(TokenInputs([0] * 16))
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
-        tokens = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        requests, tokens = full_batch(scheduler_config)
         return [Append(TokenInputs([0] * tokens))] * requests
 
     def _load_decoder(self, weights: Weights) -> Decoder:

@@ -7,11 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from omnirt.models.common.tiny import CHATML_TEMPLATE
+
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def write_decoder(folder: Path, family: str = "qwen3", **changes: Any) -> Path:
@@ -21,7 +19,7 @@ def write_decoder(folder: Path, family: str = "qwen3", **changes: Any) -> Path:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_SPECIAL[2], chat_template=_TEMPLATE)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_SPECIAL[2], chat_template=CHATML_TEMPLATE)
     wrapped.save_pretrained(folder)
     sizes: dict[str, Any] = {
         "vocab_size": len(pieces),

@@ -7,12 +7,18 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from omnirt.errors import InvalidRequestError
 from omnirt.pipelines.chat import ChatSpec
+from omnirt.pipelines.omni import THINKER
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import MultiModalItem, StageRequest
 from omnirt.text.masking import JoinedText, TrustedText
 from omnirt.text.prompt_tokenizer import Prompt, split_prompt
 
@@ -36,6 +42,15 @@ class FeatureCache:
             for source in sources:
                 weakref.finalize(source, self._features.pop, key, None)
         return feature
+
+
+def is_image(item: MultiModalItem) -> bool:
+    """Whether an item holds pixels, and not audio features."""
+    return item.data.dtype is torch.uint8
+
+
+def resize_image(pixels: NDArray[np.uint8], width: int, height: int) -> Tensor:
+    return torch.from_numpy(np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)))
 
 
 def content_key(data: Tensor) -> bytes:
@@ -70,16 +85,19 @@ def gather_videos(parts: Sequence[str | AudioInput | ImageInput]) -> list[str | 
     return gathered
 
 
-def render_around_media(spec: ChatSpec, chat: ChatInput, contents: Sequence[Sequence[str | None]]) -> Sequence[Prompt]:
-    """Render the chat template with `contents` as the messages' content, and split it at each None, where media go."""
+def process_around_media(
+    spec: ChatSpec, chat: ChatInput, contents: Sequence[Sequence[str | None]], sampling: SamplingParams
+) -> tuple[StageRequest, Sequence[Prompt]]:
+    """Run `process_chat` with `contents` as the messages' content. The prompt is split at each None, where media go."""
     gap = TrustedText(f"\ue001{secrets.token_hex(8)}\ue001")
     texts_with_gaps = (JoinedText(*(gap if piece is None else piece for piece in pieces)) for pieces in contents)
     messages = [replace(message, parts=[text]) for message, text in zip(chat.messages, texts_with_gaps, strict=True)]
-    (prompt,) = spec.render(replace(chat, messages=messages)).pieces
+    request, template = spec.process_chat(THINKER, replace(chat, messages=messages), sampling)
+    (prompt,) = template.pieces
     texts = split_prompt(prompt, gap)
     if len(texts) - 1 != sum(pieces.count(None) for pieces in contents):
         raise InvalidRequestError("the model's chat template drops or repeats a message with media", "messages")
-    return texts
+    return request, texts
 
 
 def check_audio_fits(tokens: int, context: int) -> None:

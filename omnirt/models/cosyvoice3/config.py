@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.config import Amount, Count, HiFTConfig, MelConfig, Size, read_yaml
+from omnirt.loader.checkpoint import Checkpoint, NonNegativeFloat, NonNegativeInt, PositiveInt
+from omnirt.models.common.token2wav.config import HiFTConfig, MelConfig, read_yaml
 from omnirt.models.cosyvoice3 import CONFIG_FILE
 
 FLOW_FILE, HIFT_FILE = "flow.pt", "hift.pt"
@@ -15,32 +15,32 @@ class RasConfig(Struct, frozen=True):
     """Repetition-aware sampling: resample a token that fills `tau_r` of the last `win_size` tokens."""
 
     top_p: Annotated[float, Meta(gt=0, le=1)]
-    top_k: Size
-    win_size: Size
-    tau_r: Amount
+    top_k: PositiveInt
+    win_size: PositiveInt
+    tau_r: NonNegativeFloat
 
 
 class LlmConfig(Struct, frozen=True):
-    speech_token_size: Size
+    speech_token_size: PositiveInt
     sampling: RasConfig
 
 
 class LookaheadConfig(Struct, frozen=True):
-    channels: Size
-    pre_lookahead_len: Size
+    channels: PositiveInt
+    pre_lookahead_len: PositiveInt
 
 
 class DiTConfig(Struct, frozen=True):
     dim: Annotated[int, Meta(gt=0, multiple_of=16)]  # the groups of its convolutions
-    depth: Size
-    heads: Size
+    depth: PositiveInt
+    heads: PositiveInt
     dim_head: Annotated[int, Meta(gt=0, multiple_of=2)]
-    ff_mult: Size
-    static_chunk_size: Size  # frames in a block of the attention mask
+    ff_mult: PositiveInt
+    static_chunk_size: PositiveInt  # frames in a block of the attention mask
 
 
 class GuidanceConfig(Struct, frozen=True):
-    inference_cfg_rate: Amount
+    inference_cfg_rate: NonNegativeFloat
 
 
 class SolverConfig(Struct, frozen=True):
@@ -53,10 +53,10 @@ class FlowMatchingConfig(Struct, frozen=True):
 
 
 class FlowConfig(Struct, frozen=True):
-    output_size: Size  # mel bins
-    spk_embed_dim: Size
-    vocab_size: Size
-    token_mel_ratio: Size
+    output_size: PositiveInt  # mel bins
+    spk_embed_dim: PositiveInt
+    vocab_size: PositiveInt
+    token_mel_ratio: PositiveInt
     pre_lookahead_layer: LookaheadConfig
     decoder: FlowMatchingConfig
 
@@ -69,7 +69,7 @@ class CausalHiFTConfig(HiFTConfig, frozen=True):
     causal = True
     f0_kernels = (4, 3, 3, 3, 3)  # The first looks ahead, and the others back.
 
-    conv_pre_look_right: Count
+    conv_pre_look_right: NonNegativeInt
 
     @property
     def conv_pre_kernel(self) -> int:
@@ -77,7 +77,7 @@ class CausalHiFTConfig(HiFTConfig, frozen=True):
 
 
 class CosyVoiceConfig(Struct, frozen=True):
-    sample_rate: Size
+    sample_rate: PositiveInt
     llm: LlmConfig
     flow: FlowConfig
     hift: CausalHiFTConfig

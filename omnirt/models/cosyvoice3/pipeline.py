@@ -17,7 +17,6 @@ from omnirt.protocol.inputs import ReferenceAudio, SpeechInput
 from omnirt.protocol.payload import Payload, to_payload
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import EndInput, Snapshot, StageRequest
-from omnirt.runner.interfaces import NoPayload
 from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
 
@@ -29,26 +28,26 @@ class CosyVoice3Pipeline(TTSPipeline):
     def __init__(self, checkpoint: Checkpoint, pronunciations: Pronunciations = NO_PRONUNCIATIONS) -> None:
         self._talker = TalkerSpec(checkpoint, pronunciations)
         self.stages = [self._talker, VocoderSpec(checkpoint)]
-        self.reference_sample_rate = self._talker.reference_rate
+        self.reference_sample_rate = self._talker.reference_sample_rate
 
     def warm_up(self) -> None:
         load_normalizers()
         self._talker.text_frontend.split("Hello")
 
-    def speak(self, utterance: SpeechInput, first: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        template, recording = self._condition_on(utterance.voice, utterance.instructions, utterance.normalize)
-        texts = self._talker.text_frontend.split(utterance.text, utterance.normalize)
+    def speak(self, speech: SpeechInput, first_stage: int, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        template, recording = self._condition_on(speech.voice, speech.instructions, speech.normalize)
+        texts = self._talker.text_frontend.split(speech.text, speech.normalize)
         pieces = [Snapshot(to_payload(replace(template, text=text))) for text in texts]
-        talker = StageRequest(first, sampling[first], [*pieces, EndInput()], prepare=recording)
-        return [talker, _vocoder_request(first + 1, sampling)]
+        talker = StageRequest(first_stage, sampling[first_stage], [*pieces, EndInput()], prepare=recording)
+        return [talker, _vocoder_request(first_stage + 1, sampling)]
 
     def speak_upstream(
-        self, voice: str | ReferenceAudio, first: int, sampling: Sequence[SamplingParams], normalize: bool
+        self, voice: str | ReferenceAudio, first_stage: int, sampling: Sequence[SamplingParams], normalize: bool
     ) -> list[StageRequest]:
         template, recording = self._condition_on(voice, None, normalize)
         options = to_payload(SentenceOptions(template, normalize))
-        talker = StageRequest(first, sampling[first], processor_options=options, prepare=recording)
-        return [talker, _vocoder_request(first + 1, sampling)]
+        talker = StageRequest(first_stage, sampling[first_stage], processor_options=options, prepare=recording)
+        return [talker, _vocoder_request(first_stage + 1, sampling)]
 
     def voices(self) -> list[str]:
         return []
@@ -72,4 +71,4 @@ class CosyVoice3Pipeline(TTSPipeline):
 
 
 def _vocoder_request(stage: int, sampling: Sequence[SamplingParams]) -> StageRequest:
-    return StageRequest(stage, sampling[stage], processor_options=to_payload(NoPayload()), emits=True)
+    return StageRequest(stage, sampling[stage], processor_options={}, emits=True)

@@ -1,6 +1,5 @@
 """A tiny CosyVoice3, with the files of the published one."""
 
-import json
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -8,6 +7,7 @@ import torch
 from tokenizers import pre_tokenizers
 from transformers import Qwen2Config, Qwen2Model
 
+from omnirt.models.common.tiny import write_json_files
 from omnirt.models.common.token2wav.tiny import write_voice_encoder
 from omnirt.models.cosyvoice3.talker.model import CODES, SPEECH_IDS
 from omnirt.models.cosyvoice3.talker.text import ADDED_TOKENS
@@ -19,7 +19,6 @@ _PAIRS = "th he in er an re on at en nd es or te ed is it al ar st to nt ng se o
 
 def write_cosyvoice3(folder: Path, seed: int = 0) -> Path:
     qwen = folder / "CosyVoice-BlankEN"
-    qwen.mkdir(parents=True, exist_ok=True)
     write_vocoder(folder, seed, llm_width=_WIDTH)
     config = Qwen2Config.from_dict(
         {
@@ -46,9 +45,9 @@ def _write_tokenizer(folder: Path) -> int:
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *merges]
     special = {str(len(pieces) + n): {"content": token, "special": True} for n, token in enumerate(ADDED_TOKENS[:3])}
     settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": special, "eos_token": ADDED_TOKENS[2]}
-    (folder / "vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    write_json_files(folder, {"vocab.json": vocabulary, "tokenizer_config.json": settings})
     (folder / "merges.txt").write_text("".join(f"{a} {b}\n" for a, b in map(tuple, merges)), encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return len(pieces) + len(ADDED_TOKENS)
 
 

@@ -1,22 +1,17 @@
 """MiniCPM-o 4.5's configs and tokenizer, read without running the checkpoint's own code."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from omnirt.errors import ConfigError
-from omnirt.loader.checkpoint import Checkpoint
+from omnirt.loader.checkpoint import Checkpoint, PositiveFloat, PositiveInt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 MODEL_TYPE, VERSION = "minicpmo", "4.5"
-
-StructT = TypeVar("StructT", bound=Struct)
-Size = Annotated[int, Meta(gt=0)]
-Amount = Annotated[float, Meta(gt=0)]
 
 
 class Token:
@@ -36,22 +31,22 @@ class Token:
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    max_position_embeddings: Size
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    max_position_embeddings: PositiveInt
 
 
 class TtsConfig(DecoderConfig, frozen=True, kw_only=True):
     """The talker's part of `config.json`."""
 
-    llm_dim: Size
-    num_text_tokens: Size
-    num_audio_tokens: Size  # The last one ends the speech.
-    audio_bos_token_id: Size  # This and the next are text ids.
-    text_eos_token_id: Size
+    llm_dim: PositiveInt
+    num_text_tokens: PositiveInt
+    num_audio_tokens: PositiveInt  # The last one ends the speech.
+    audio_bos_token_id: PositiveInt  # This and the next are text ids.
+    text_eos_token_id: PositiveInt
     normalize_projected_hidden: bool = False
     num_vq: Literal[1] = 1
     backbone_model: Literal["llama"] = "llama"
@@ -64,22 +59,22 @@ class TtsConfig(DecoderConfig, frozen=True, kw_only=True):
 
 
 class VisionConfig(Struct, frozen=True):
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    patch_size: Size
-    image_size: Size  # that the position table covers
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    patch_size: PositiveInt
+    image_size: PositiveInt  # that the position table covers
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    layer_norm_eps: Amount = 1e-6
+    layer_norm_eps: PositiveFloat = 1e-6
 
 
 class AudioConfig(Struct, frozen=True):
-    d_model: Size
-    encoder_layers: Size
-    encoder_attention_heads: Size
-    encoder_ffn_dim: Size
-    num_mel_bins: Size = 80
+    d_model: PositiveInt
+    encoder_layers: PositiveInt
+    encoder_attention_heads: PositiveInt
+    encoder_ffn_dim: PositiveInt
+    num_mel_bins: PositiveInt = 80
     max_source_positions: Literal[1500] = 1500
     activation_function: Literal["gelu"] = "gelu"
 
@@ -92,19 +87,19 @@ class MiniCpmOConfig(DecoderConfig, frozen=True, kw_only=True):
     vision_config: VisionConfig
     audio_config: AudioConfig
     tts_config: TtsConfig
-    head_dim: Size = 128
+    head_dim: PositiveInt = 128
     hidden_act: str = "silu"
     attention_bias: bool = False
     use_sliding_window: bool = False
     tie_word_embeddings: bool = False
-    rms_norm_eps: Amount = 1e-6
-    rope_theta: Amount = 1e4
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 1e4
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # how transformers 5 saves the two above
-    query_num: Size = 64  # tokens for an image, or for a slice of one
+    query_num: PositiveInt = 64  # tokens for an image, or for a slice of one
     drop_vision_last_layer: bool = True
     audio_pool_step: Literal[5] = 5
-    audio_chunk_length: Amount = 1.0  # seconds in a block of the audio encoder's mask
+    audio_chunk_length: PositiveFloat = 1.0  # seconds in a block of the audio encoder's mask
 
     def thinker(self) -> "PreTrainedConfig":
         names = (*DecoderConfig.__struct_fields__, "vocab_size", "head_dim", "hidden_act", "attention_bias")
@@ -119,15 +114,15 @@ class ImageProcessorConfig(Struct, frozen=True):
 
     max_slice_nums: Annotated[int, Meta(gt=0, le=64)] = 9
     scale_resolution: Annotated[int, Meta(ge=64, le=4096)] = 448
-    patch_size: Size = 14
+    patch_size: PositiveInt = 14
     slice_mode: bool = True
     use_image_id: bool = False
     norm_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    norm_std: tuple[Amount, Amount, Amount] = (0.5, 0.5, 0.5)
+    norm_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
 
 
-class _TokenizerConfig(Struct, frozen=True):
-    bad_token_ids: list[int] = []
+class TokenizerConfig(Struct, frozen=True):
+    bad_token_ids: list[int] = []  # which the thinker may not sample in a duplex session
 
 
 class MiniCpmCheckpoint(Checkpoint):
@@ -143,23 +138,7 @@ def read_config(checkpoint: Checkpoint) -> MiniCpmOConfig:
     if (version := str(content.get("version"))) != VERSION:
         found = f"MiniCPM-o {version}" if "version" in content else "a MiniCPM-o whose config.json names no version"
         raise ConfigError(f"{checkpoint.source} is {found}; omnirt serves MiniCPM-o {VERSION}")
-    return _read_json(checkpoint, "config.json", MiniCpmOConfig)
-
-
-def read_image_config(checkpoint: Checkpoint) -> ImageProcessorConfig:
-    return _read_json(checkpoint, "preprocessor_config.json", ImageProcessorConfig)
-
-
-def read_bad_tokens(checkpoint: Checkpoint) -> list[int]:
-    """The tokens that the thinker may not sample in a duplex session."""
-    return _read_json(checkpoint, "tokenizer_config.json", _TokenizerConfig).bad_token_ids
-
-
-def _read_json(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT:
-    try:
-        return msgspec.convert(checkpoint.json(file), kind)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{file} of {checkpoint.source}: {error}") from error
+    return checkpoint.struct("config.json", MiniCpmOConfig)
 
 
 def _transformers_config(model_type: str, **fields: Any) -> "PreTrainedConfig":

@@ -24,7 +24,7 @@ def clip_tokens(samples: int) -> int:
 
 def clip_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
     """[bins, frames] of at most `SEGMENT_SAMPLES` samples, as if padded with silence to that length."""
-    mel = _log_mel(np.pad(samples, (0, min(2 * N_FFT, SEGMENT_SAMPLES - len(samples)))), bins)
+    mel = log_mel(torch.tensor(np.pad(samples, (0, min(2 * N_FFT, SEGMENT_SAMPLES - len(samples))))), bins)
     return normalize_mel(mel[:, : math.ceil(len(samples) / HOP_LENGTH)], float(mel.max()) - DYNAMIC_RANGE)
 
 
@@ -46,13 +46,9 @@ class StreamingMel:
         samples = self._samples[:-_HELD_BACK]
         frames = UNIT_FRAMES + 2 * MARGIN + 1  # The last sees past the end, and counts only for this second's floor.
         if self._peak is None:
-            mel, self._peak = _log_mel(samples, self._bins), -math.inf
+            mel, self._peak = log_mel(torch.tensor(samples), self._bins), -math.inf
         else:
-            mel = _log_mel(samples[-frames * HOP_LENGTH - 2 * HOP_LENGTH :], self._bins)[:, -frames:]
+            mel = log_mel(torch.tensor(samples[-(frames + 2) * HOP_LENGTH :]), self._bins)[:, -frames:]
         self._peak = max(self._peak, float(mel[:, :-1].max()))
         floor = max(self._peak, float(mel[:, -1].max())) - DYNAMIC_RANGE if len(samples) >= _FLOOR_AFTER else -math.inf
         return normalize_mel(mel[:, -frames:-1], floor)
-
-
-def _log_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
-    return log_mel(torch.tensor(samples), bins)

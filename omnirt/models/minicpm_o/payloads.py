@@ -38,8 +38,6 @@ class ThinkerTokens(Struct, frozen=True):
 
 
 class TalkerOptions(Struct, frozen=True):
-    """The options of the talker's input processor."""
-
     duplex: bool = False
     rollover: bool = False  # a duplex turn may outlast the talker's context, as an answer in turn mode always may
 
@@ -60,8 +58,6 @@ class TalkerTurnEnd(Struct, frozen=True):
 
 
 class Code2WavOptions(Struct, frozen=True):
-    """The options of code2wav's input processor."""
-
     voice: str  # the key of a recording that the request has prepared
     duplex: bool
 

@@ -17,23 +17,12 @@ from omnirt.models.minicpm_o.duplex.processor import THINKER_SAMPLING, MiniCpmDu
 from omnirt.models.minicpm_o.duplex.thinker import DuplexThinkerSpec
 from omnirt.models.minicpm_o.payloads import TalkerOptions, ThinkerInput
 from omnirt.models.minicpm_o.talker.spec import TalkerSpec
-from omnirt.models.minicpm_o.thinker.spec import IMAGE_EDGE
-from omnirt.pipelines.omni import OmniPipeline
-from omnirt.protocol.inputs import (
-    AudioInput,
-    ChatInput,
-    ChatMessage,
-    DuplexConfig,
-    DuplexProcessor,
-    ImageInput,
-    ReferenceAudio,
-    SpeechInput,
-)
+from omnirt.pipelines.omni import CODE2WAV, TALKER, THINKER, OmniPipeline
+from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, DuplexConfig, ReferenceAudio, SpeechInput
 from omnirt.protocol.payload import to_payload
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import Append, EndInput, StageRequest, Update
 
-_THINKER, _TALKER, _CODE2WAV = range(3)
 # The talker knows a voice only from the thinker's states. The model card's prompts put these around the recording:
 # one pair for an assistant, and one for reading aloud in any language.
 _ASSISTANT_PROMPT = (
@@ -45,70 +34,52 @@ _READ_THIS = "请朗读以下内容。 "
 
 
 class MiniCpmOPipeline(OmniPipeline):
-    """The thinker, the talker and code2wav."""
+    """Every request starts at the thinker, even text to speak: the talker needs its hidden states."""
 
-    inputs = frozenset(("text", "audio", "image", "video"))
     input_sample_rate = SAMPLE_RATE
-    max_image_size = IMAGE_EDGE
     max_video_frame_size = 1280
-    reference_sample_rate = Code2WavSpec.reference_rate
+    reference_sample_rate = Code2WavSpec.reference_sample_rate
     needs_transcript = False
     natively_duplex = True
     duplex_sampling = (THINKER_SAMPLING,)
 
     def __init__(self, checkpoint: Checkpoint, voice: str | None) -> None:
-        self.name = checkpoint.source
         self._thinker = DuplexThinkerSpec(checkpoint)
         self._code2wav = Code2WavSpec(self._thinker.checkpoint)
-        self.stages = [self._thinker, TalkerSpec(self._thinker.checkpoint), self._code2wav]
-        self.tasks = {"chat": _THINKER, "speech": _TALKER}
+        super().__init__(self._thinker, [TalkerSpec(self._thinker.checkpoint), self._code2wav], self._code2wav.voices)
         self._resampled = FeatureCache()
         if voice is not None:
             self._code2wav.voices.set_default(voice)
 
-    def warm_up(self) -> None:
-        super().warm_up()
-        messages = [ChatMessage("user", [ImageInput(np.zeros((1, 1, 3), np.uint8)), "Hello"])]
-        self.chat(ChatInput(messages, self.voices()[0]), [SamplingParams()] * len(self.stages))
-
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        thinker, speech = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER]), []
+        speech = []
         if chat.voice is not None:
             speech = self._speech_requests(chat.voice, sampling, TalkerOptions())
             chat = replace(chat, messages=self._add_voice_prompt(chat.messages, chat.voice, _ASSISTANT_PROMPT))
-        prompt = self._thinker.prompt(chat)
+        thinker, prompt = self._thinker.process_media_chat(chat, sampling[THINKER])
         updates = [Append(prompt, to_payload(ThinkerInput(speaks=bool(speech)))), EndInput()]
         return [msgspec.structs.replace(thinker, updates=updates, min_prompt_tokens=len(prompt.token_ids)), *speech]
 
-    def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+    def speak(self, speech: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         """The thinker is asked to read the text aloud, and its answer is forced to be that text."""
-        text, voice = utterance.text.strip(), utterance.voice
+        text, voice = speech.text.strip(), speech.voice
         messages = self._add_voice_prompt([ChatMessage("user", [_READ_THIS + text])], voice, _READING_PROMPT)
-        prompt = self._thinker.prompt(ChatInput(messages, voice))
+        _, prompt = self._thinker.process_media_chat(ChatInput(messages, voice), SamplingParams())
         answer = self._thinker.prompt_tokenizer.encode([text])
         length, context = len(prompt.token_ids) + len(answer), self._thinker.max_context
         if length > context:
             cause = f"reading it takes {length} tokens, and the model's context is {context}; send it in parts"
             raise InvalidRequestError(cause, "input", "context_length_exceeded")
         updates: list[Update] = [Append(prompt, to_payload(ThinkerInput(forced_tokens=answer))), EndInput()]
-        thinker = StageRequest(_THINKER, SamplingParams(temperature=0), updates)
+        thinker = StageRequest(THINKER, SamplingParams(temperature=0), updates)
         return [thinker, *self._speech_requests(voice, sampling, TalkerOptions())]
 
-    def duplex(self, config: DuplexConfig, sampling: Sequence[SamplingParams]) -> DuplexProcessor:
-        thinker = StageRequest(_THINKER, sampling[_THINKER], emits=True)
+    def duplex(self, config: DuplexConfig, sampling: Sequence[SamplingParams]) -> MiniCpmDuplex:
+        thinker = StageRequest(THINKER, sampling[THINKER], emits=True)
         if config.voice is None:
             return MiniCpmDuplex(self._thinker, config, None, [thinker])
         speech = self._speech_requests(config.voice, sampling, TalkerOptions(duplex=True, rollover=config.rollover))
         return MiniCpmDuplex(self._thinker, config, self._voice_samples(config.voice), [thinker, *speech])
-
-    def voices(self) -> list[str]:
-        return self._code2wav.voices.names()
-
-    def find_voice(self, name: str) -> str:
-        return self._code2wav.voices.find(name)
-
-    def token_bytes(self, token_id: int) -> bytes:
-        return self._thinker.token_bytes(token_id)
 
     def _voice_samples(self, voice: str | ReferenceAudio) -> NDArray[np.float32]:
         """The voice's recording at the thinker's rate. It stays the same array, so that its features stay cached."""
@@ -120,8 +91,8 @@ class MiniCpmOPipeline(OmniPipeline):
     def _speech_requests(
         self, voice: str | ReferenceAudio, sampling: Sequence[SamplingParams], options: TalkerOptions
     ) -> list[StageRequest]:
-        talker = StageRequest(_TALKER, sampling[_TALKER], processor_options=to_payload(options))
-        return [talker, self._code2wav.stage_request(_CODE2WAV, voice, options.duplex, sampling[_CODE2WAV])]
+        talker = StageRequest(TALKER, sampling[TALKER], processor_options=to_payload(options))
+        return [talker, self._code2wav.stage_request(CODE2WAV, voice, options.duplex, sampling[CODE2WAV])]
 
     def _add_voice_prompt(
         self, messages: list[ChatMessage], voice: str | ReferenceAudio, prompt: tuple[str, str]

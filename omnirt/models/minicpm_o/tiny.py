@@ -1,6 +1,5 @@
 """A tiny MiniCPM-o 4.5. Its special tokens and codes have the real ids; its other tokens are short syllables."""
 
-import json
 import math
 import zlib
 from pathlib import Path
@@ -9,16 +8,18 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import asdict
 from safetensors.torch import save_file
 from torch import Tensor
 
+from omnirt.models.common.tiny import CHATML_TEMPLATE, write_json_files, write_qwen_tokenizer
 from omnirt.models.common.token2wav.weights import Shapes, layer_shapes
 from omnirt.models.minicpm_o.code2wav.tiny import write_code2wav
-from omnirt.models.minicpm_o.config import MODEL_TYPE, VERSION, DecoderConfig, MiniCpmOConfig, Token
-from omnirt.models.qwen3_omni.tiny import write_vocabulary
+from omnirt.models.minicpm_o.config import MODEL_TYPE, VERSION, MiniCpmOConfig, Token
 
 _SHARDS = 4
 _SPECIAL = {
+    Token.PLACEHOLDER: "<unk>",
     Token.END_OF_TEXT: "<|endoftext|> <|im_start|> <|im_end|>",
     Token.IMAGE: "<image> </image>",
     Token.SLICE: "<slice> </slice> <image_id> </image_id> <unit> </unit>",
@@ -27,12 +28,18 @@ _SPECIAL = {
     Token.TURN_EOS: "<|turn_eos|> <|chunk_eos|> <|chunk_bos|> <|chunk_tts_bos|> <|chunk_tts_eos|> <|tts_pad|>",
 }
 _TAGS = {151657: "<tool_call>", 151658: "</tool_call>", Token.THINK: "<think>", Token.END_THINK: "</think>"}
-_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+_TEMPLATE = CHATML_TEMPLATE + (
+    "{% if add_generation_prompt %}{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
     "{% if use_tts_template %}<|tts_bos|>{% endif %}{% endif %}"
 )
+_TOKENIZER = {
+    "tokenizer_class": "MiniCPMOTokenizerFast",
+    "auto_map": {"AutoTokenizer": ["tokenization_minicpmo_fast.MiniCPMOTokenizerFast", None]},
+    "bos_token": "<|im_start|>",
+    "unk_token": "<unk>",
+    "chat_template": _TEMPLATE,
+    "bad_token_ids": list(range(7, Token.END_OF_TEXT, 22)),
+}
 _PREPROCESSING = {
     "image_processor_type": "MiniCPMVImageProcessor",
     "feature_extractor_type": "MiniCPMAAudioProcessor",
@@ -78,45 +85,25 @@ def tiny_config() -> dict[str, Any]:
     }
 
 
-def write_minicpm_o(folder: Path, seed: int = 0, config: dict[str, Any] | None = None) -> Path:
-    config = config or tiny_config()
-    _write_configs(folder, config)
+def write_minicpm_o(folder: Path, seed: int = 0) -> Path:
+    config = tiny_config()
+    special = {first + n: text for first, texts in _SPECIAL.items() for n, text in enumerate(texts.split())}
+    write_qwen_tokenizer(folder, special | _TAGS, config["vocab_size"], _TOKENIZER, not_special=_TAGS)
     shapes = stored_shapes(config)
-    files = {
+    shards = {
         name: f"model-{1 + n * _SHARDS // len(shapes):05}-of-{_SHARDS:05}.safetensors" for n, name in enumerate(shapes)
     }
-    for file in set(files.values()):
-        tensors = {name: _random_weight(name, shape, seed) for name, shape in shapes.items() if files[name] == file}
+    for file in set(shards.values()):
+        tensors = {name: _random_weight(name, shape, seed) for name, shape in shapes.items() if shards[name] == file}
         save_file(tensors, folder / file, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    write_code2wav(folder, seed)
-    return folder
-
-
-def _write_configs(folder: Path, config: dict[str, Any]) -> None:
-    """Write the configs and the tokenizer."""
-    folder.mkdir(parents=True, exist_ok=True)
-    named = {first + n: text for first, texts in _SPECIAL.items() for n, text in enumerate(texts.split())} | _TAGS
-    added = {at: named.get(at, f"<|unused_{at}|>") for at in range(Token.END_OF_TEXT, config["vocab_size"])}
-    added[Token.PLACEHOLDER] = "<unk>"
-    write_vocabulary(folder, {Token.PLACEHOLDER: "<unk>"})
     files = {
         "config.json": config,
         "preprocessor_config.json": _PREPROCESSING,
         "generation_config.json": _GENERATION,
-        "tokenizer_config.json": {
-            "tokenizer_class": "MiniCPMOTokenizerFast",
-            "auto_map": {"AutoTokenizer": ["tokenization_minicpmo_fast.MiniCPMOTokenizerFast", None]},
-            "bos_token": "<|im_start|>",
-            "eos_token": "<|im_end|>",
-            "unk_token": "<unk>",
-            "chat_template": _TEMPLATE,
-            "bad_token_ids": list(range(7, Token.END_OF_TEXT, 22)),
-            "added_tokens_decoder": {at: {"content": text, "special": at not in _TAGS} for at, text in added.items()},
-        },
+        "model.safetensors.index.json": {"metadata": {}, "weight_map": shards},
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
+    write_json_files(folder, files)
+    return write_code2wav(folder, seed)
 
 
 def _random_weight(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
@@ -145,75 +132,42 @@ def _random_weight(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def stored_shapes(content: dict[str, Any]) -> Shapes:
-    config = msgspec.convert(content, MiniCpmOConfig)
+    """Return each weight's shape. The decoders and encoders are laid out as their transformers classes are."""
+    from transformers import Idefics3VisionConfig, Idefics3VisionTransformer, LlamaModel, Qwen3Model, WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    config: Any = msgspec.convert(content, MiniCpmOConfig)
     width, tts = config.hidden_size, config.tts_config
-    shapes = _decoder_shapes("llm.model.", config, config.head_dim, config.vocab_size)
-    for layer in range(config.num_hidden_layers):
-        shapes |= {f"llm.model.layers.{layer}.self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk"}
-    shapes["llm.lm_head.weight"] = config.vocab_size, width
-    shapes |= _vision_shapes(config) | _audio_shapes(config)
-    shapes |= _decoder_shapes("tts.model.", tts, tts.hidden_size // tts.num_attention_heads, 32000)
-    shapes |= _projector_shapes("tts.projector_spk", width, tts.hidden_size)
-    shapes |= _projector_shapes("tts.projector_semantic", width, tts.hidden_size)
+    with torch.device("meta"):
+        modules = {
+            "llm.model": Qwen3Model(config.thinker()),
+            "vpm": Idefics3VisionTransformer(Idefics3VisionConfig(**asdict(config.vision_config))),  # SigLIP
+            "apm": WhisperEncoder(WhisperConfig(**asdict(config.audio_config))),
+            "tts.model": LlamaModel(tts.decoder()),
+        }
+    shapes = {
+        f"{prefix}.{name}": tuple(blank.shape)
+        for prefix, module in modules.items()
+        for name, blank in module.state_dict().items()
+    }
+    for name, inputs, outputs in (
+        ("audio_projection_layer", config.audio_config.d_model, width),
+        ("tts.projector_spk", width, tts.hidden_size),
+        ("tts.projector_semantic", width, tts.hidden_size),
+    ):
+        shapes |= layer_shapes(f"{name}.linear1", outputs, inputs) | layer_shapes(f"{name}.linear2", outputs, outputs)
+    for name in ("ln_q", "ln_kv", "ln_post"):
+        shapes |= layer_shapes(f"resampler.{name}", width)
     return shapes | {
+        "llm.lm_head.weight": (config.vocab_size, width),
+        "resampler.query": (config.query_num, width),
+        "resampler.proj": (width, width),
+        "resampler.kv_proj.weight": (width, config.vision_config.hidden_size),
+        "resampler.attn.in_proj_weight": (3 * width, width),
+        "resampler.attn.in_proj_bias": (3 * width,),
+        **layer_shapes("resampler.attn.out_proj", width, width),
         "tts.emb_text.weight": (tts.num_text_tokens, tts.hidden_size),
         "tts.emb_code.0.weight": (tts.num_audio_tokens, tts.hidden_size),
         "tts.head_code.0.parametrizations.weight.original0": (tts.num_audio_tokens, 1),
         "tts.head_code.0.parametrizations.weight.original1": (tts.num_audio_tokens, tts.hidden_size),
     }
-
-
-def _decoder_shapes(prefix: str, config: DecoderConfig, head_dim: int, vocabulary: int) -> Shapes:
-    width, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-    attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
-    layer: Shapes = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
-    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    shapes = {f"layers.{n}.{name}": shape for n in range(config.num_hidden_layers) for name, shape in layer.items()}
-    shapes |= {"embed_tokens": (vocabulary, width), "norm": (width,)}
-    return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
-
-
-def _vision_shapes(config: MiniCpmOConfig) -> Shapes:
-    vision, out = config.vision_config, config.hidden_size
-    width, patch = vision.hidden_size, vision.patch_size
-    shapes = layer_shapes("vpm.embeddings.patch_embedding", width, 3, patch, patch) | layer_shapes(
-        "vpm.post_layernorm", width
-    )
-    shapes["vpm.embeddings.position_embedding.weight"] = (vision.image_size // patch) ** 2, width
-    for n in range(vision.num_hidden_layers):
-        layer = f"vpm.encoder.layers.{n}."
-        shapes |= _encoder_layer_shapes(layer, "mlp.", ("layer_norm1", "layer_norm2"), width, vision.intermediate_size)
-    for name in ("ln_q", "ln_kv", "ln_post"):
-        shapes |= layer_shapes(f"resampler.{name}", out)
-    resampler = {"query": (config.query_num, out), "proj": (out, out), "kv_proj.weight": (out, width)}
-    attention = {"attn.in_proj_weight": (3 * out, out), "attn.in_proj_bias": (3 * out,)}
-    shapes |= {f"resampler.{name}": shape for name, shape in (resampler | attention).items()}
-    return shapes | layer_shapes("resampler.attn.out_proj", out, out)
-
-
-def _audio_shapes(config: MiniCpmOConfig) -> Shapes:
-    audio, width = config.audio_config, config.audio_config.d_model
-    shapes = layer_shapes("apm.conv1", width, audio.num_mel_bins, 3) | layer_shapes("apm.conv2", width, width, 3)
-    shapes["apm.embed_positions.weight"] = audio.max_source_positions, width
-    for n in range(audio.encoder_layers):
-        norms = "self_attn_layer_norm", "final_layer_norm"
-        shapes |= _encoder_layer_shapes(f"apm.layers.{n}.", "", norms, width, audio.encoder_ffn_dim)
-        del shapes[f"apm.layers.{n}.self_attn.k_proj.bias"]
-    return (
-        shapes
-        | layer_shapes("apm.layer_norm", width)
-        | _projector_shapes("audio_projection_layer", width, config.hidden_size)
-    )
-
-
-def _encoder_layer_shapes(prefix: str, mlp: str, norms: tuple[str, str], width: int, inner: int) -> Shapes:
-    shapes = layer_shapes(f"{prefix}{mlp}fc1", inner, width) | layer_shapes(f"{prefix}{mlp}fc2", width, inner)
-    for name in ("q", "k", "v", "out"):
-        shapes |= layer_shapes(f"{prefix}self_attn.{name}_proj", width, width)
-    return shapes | layer_shapes(prefix + norms[0], width) | layer_shapes(prefix + norms[1], width)
-
-
-def _projector_shapes(name: str, width: int, out: int) -> Shapes:
-    return layer_shapes(f"{name}.linear1", out, width) | layer_shapes(f"{name}.linear2", out, out)

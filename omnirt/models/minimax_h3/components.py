@@ -9,7 +9,7 @@ from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.diffusion.component import Component
 from omnirt.models.minimax_h3.inputs import CanvasConfig, H3Task
-from omnirt.models.minimax_h3.processor import TAGS, H3Processor, read_struct
+from omnirt.models.minimax_h3.processor import TAGS, H3Processor
 from omnirt.models.minimax_h3.request import SERVED_TASKS
 from omnirt.models.minimax_h3.text_encoder import language_component, vision_component
 from omnirt.text.prompt_tokenizer import PromptTokenizer
@@ -31,7 +31,7 @@ class H3Components:
                 f"{source} holds MiniMax-H3 in its native layout (FL2VA, Ref2VA), which omnirt does not load; "
                 "serve MiniMaxAI/MiniMax-H3, or a copy of everything in it except those two folders"
             )
-        self.canvas = read_struct(checkpoint, next(filter(checkpoint.find, _INDEXES), _INDEXES[0]), CanvasConfig)
+        self.canvas = checkpoint.struct(next(filter(checkpoint.find, _INDEXES), _INDEXES[0]), CanvasConfig)
         present = [name for name in dict.fromkeys(DIT_SUBFOLDERS.values()) if checkpoint.find(f"{name}/config.json")]
         if not present:
             raise ConfigError(f"{source} has neither transformer/config.json nor transformer_ref/config.json")

@@ -53,8 +53,6 @@ class H3Reference(Struct, frozen=True, eq=False):
 
 
 class H3Inputs(Struct, frozen=True, eq=False):
-    """The input of `H3Pipeline`."""
-
     task: H3Task
     prompt: str
     width: int

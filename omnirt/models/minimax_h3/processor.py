@@ -2,32 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import msgspec
 import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.minimax_h3.inputs import FPS, H3Inputs
-
-T = TypeVar("T")
 
 MAX_PROMPT_TOKENS = 8192  # not counting images and their labels
 # The tokens that MiniMax adds to Qwen's for use in prompts: dialogue, interrupted speech, lyrics and captions.
 TAGS = ("<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>")
 _SAMPLED_FPS = 2  # of a reference video
 _IMAGE_CONFIG, _VIDEO_CONFIG = "processor/preprocessor_config.json", "processor/video_preprocessor_config.json"
-
-
-def read_struct(checkpoint: Checkpoint, name: str, struct_type: type[T]) -> T:
-    """Read one of a checkpoint's JSON files as a struct."""
-    try:
-        return msgspec.convert(checkpoint.json(name), struct_type)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{name} of {checkpoint.source} is not valid: {error}") from error
 
 
 class VisionSegment(NamedTuple):
@@ -63,8 +51,8 @@ class H3Processor:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.preprocessor_config = checkpoint.json(_IMAGE_CONFIG)
-        self._image = read_struct(checkpoint, _IMAGE_CONFIG, _PreprocessorConfig)
-        self._video = read_struct(checkpoint, _VIDEO_CONFIG, _PreprocessorConfig)
+        self._image = checkpoint.struct(_IMAGE_CONFIG, _PreprocessorConfig)
+        self._video = checkpoint.struct(_VIDEO_CONFIG, _PreprocessorConfig)
         self.token_side = self._image.patch_size * self._image.merge_size  # in pixels
 
     def segments(self, inputs: H3Inputs) -> Iterator[str | VisionSegment]:

@@ -1,12 +1,12 @@
 """A tiny random MiniMax-H3 in diffusers' layout. Its tokens are single bytes, and its head counts divide by 8."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from omnirt.models.common.diffusion.tiny import make_qwen_tokenizer, write_components
+from omnirt.models.common.tiny import write_json_files
 
 _SPECIAL_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 CLASSES = {
@@ -104,6 +104,4 @@ def write_metadata(
         "processor/video_preprocessor_config.json": preprocessing(*video_pixels)
         | {"video_processor_type": "Qwen3VLVideoProcessor"},
     }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2))
+    write_json_files(folder, files)

@@ -1,6 +1,5 @@
 """Piper as a stepwise model. Each snapshot is one clause, synthesised over many short steps so that others can run."""
 
-import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from omnirt.protocol.outputs import AudioChunk, OutputItem
 from omnirt.protocol.payload import Payload, from_payload
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
+from omnirt.runner.sampler import resolve_seed
 from omnirt.text.normalizer import align
 from omnirt.text.speech_cleanup import NO_PRONUNCIATIONS, Pronunciations
 
@@ -73,7 +73,7 @@ class PiperModel(StepwiseModel[Clause, _SynthesisState]):
         self._load_locks: dict[str, threading.Lock] = {}
 
     def open(self, sampling: SamplingParams) -> _SynthesisState:
-        return _SynthesisState(secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64)
+        return _SynthesisState(resolve_seed(sampling))
 
     def prepared(self, payload: Payload) -> "PiperSynthesizer | None":
         voice = self._loaded.get(from_payload(payload, VoiceOptions).voice)

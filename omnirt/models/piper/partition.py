@@ -15,7 +15,7 @@ from onnx import helper
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
-class _Part(NamedTuple):
+class _Partition(NamedTuple):
     session: onnxruntime.InferenceSession
     inputs: list[str]
     outputs: list[str]
@@ -37,7 +37,7 @@ class PartitionedSession:
         cuts = _balanced_cuts([costs.get(node.output[0], 0) for node in nodes], parts)
         # A value whose type is unknown cannot be a session's input.
         cuts = [cut for cut in cuts if (_inputs_of(nodes[cut:]) & {*_outputs_of(nodes[:cut])}) <= types.keys()]
-        self._parts: list[_Part] = []
+        self._parts: list[_Partition] = []
         for start, end in pairwise(cuts):
             consumed, needed_later = _inputs_of(nodes[start:end]), _inputs_of(nodes[end:]) | {self._output}
             produced = _outputs_of(nodes[start:end])
@@ -56,7 +56,7 @@ class PartitionedSession:
                     helper.make_model(part, opset_imports=model.opset_import, ir_version=model.ir_version), file.name
                 )
                 session = onnxruntime.InferenceSession(file.name, options, ["CPUExecutionProvider"])
-            self._parts.append(_Part(session, inputs, outputs, needed_later))
+            self._parts.append(_Partition(session, inputs, outputs, needed_later))
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Generator[None, None, NDArray[Any]]:
         """Yield between the parts, and return the graph's output."""

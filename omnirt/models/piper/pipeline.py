@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.piper.model import VoiceOptions
 from omnirt.models.piper.spec import PiperSpec
@@ -36,19 +35,16 @@ class PiperPipeline(TTSPipeline):
         ]
 
     def voices(self) -> list[str]:
-        return self._spec.voices()
+        return self._spec.voices.names()
 
     def find_voice(self, name: str) -> str:
-        return self._spec.find_voice(name)
+        return self._spec.voices.find(name)
 
     def voice_language(self, voice: str) -> str | None:
         return self._spec.language(self.find_voice(voice))
 
     def set_default_voice(self, name: str) -> None:
-        try:
-            self._spec.default_voice = self.find_voice(name)
-        except InvalidRequestError as error:
-            raise ConfigError(str(error)) from error
+        self._spec.voices.set_default(name)
 
     def _options(self, voice: str | ReferenceAudio, normalize: bool) -> Payload:
         assert isinstance(voice, str)

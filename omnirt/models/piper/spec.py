@@ -15,8 +15,9 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.hub import HubError
 from omnirt.models.piper import CATALOGUE
 from omnirt.models.piper.model import MAX_CACHED_VOICES, PiperModel, VoiceOptions
-from omnirt.pipelines.base import OPENAI_VOICES, StageSpec
+from omnirt.pipelines.base import StageSpec
 from omnirt.pipelines.speech_input import SpeechInputProcessor
+from omnirt.pipelines.tts import VoiceNames
 from omnirt.protocol.payload import Payload, from_payload
 from omnirt.text.speech_cleanup import Pronunciations
 
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
     from omnirt.models.piper.voice import PiperSynthesizer
 
 _PREFERRED_VOICE = "en_US-john-medium"
+
+
+class _PiperVoiceNames(VoiceNames):
+    def _suggest(self, query: str, known: Mapping[str, str]) -> str:
+        """The catalogue is too long to list."""
+        near = [name for name in known if f"-{query}" in name] or difflib.get_close_matches(query, known, n=1)
+        return f"did you mean {known[near[0]]}?" if near else f"the default is {self.default}"
 
 
 class PiperSpec(StageSpec):
@@ -52,19 +60,7 @@ class PiperSpec(StageSpec):
             raise ConfigError(f"{checkpoint.source} holds no voice: a NAME.onnx with its NAME.onnx.json")
         self._files = {Path(name).stem: name for name in sizes}
         self._largest_sizes: list[int] = sorted(sizes.values())[-MAX_CACHED_VOICES:]
-        self.default_voice = _PREFERRED_VOICE if _PREFERRED_VOICE in self._files else next(iter(self._files))
-
-    def voices(self) -> list[str]:
-        return sorted(self._files, key=lambda name: name != self.default_voice)
-
-    def find_voice(self, name: str) -> str:
-        names = dict.fromkeys(OPENAI_VOICES, self.default_voice) | {known.lower(): known for known in self._files}
-        if name.lower() not in names:
-            query = name[:100].lower()
-            near = [known for known in names if f"-{query}" in known] or difflib.get_close_matches(query, names, n=1)
-            hint = f"did you mean {names[near[0]]}?" if near else f"the default is {self.default_voice}"
-            raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}", "voice")
-        return names[name.lower()]
+        self.voices = _PiperVoiceNames(self._files, _PREFERRED_VOICE)
 
     def language(self, voice: str) -> str | None:
         return self._languages.get(voice) or None
@@ -79,13 +75,13 @@ class PiperSpec(StageSpec):
     def download(self) -> None:
         if not all(map(find_spec, ("piper", "onnx", "onnxruntime"))):
             raise ConfigError("Piper voices need omnirt's `voice` extra: pip install '.[voice]' in a clone")
-        self._fetch(self.default_voice)
+        self._fetch(self.voices.default)
 
     def load(self, platform: Platform, dtype: torch.dtype) -> PiperModel:
         def load_voice(name: str) -> "PiperSynthesizer":
             from omnirt.models.piper.voice import PiperSynthesizer
 
-            name = self.find_voice(name)
+            name = self.voices.find(name)
             try:
                 path = self._fetch(name)
             except HubError:  # The request is not at fault.
@@ -103,7 +99,7 @@ class PiperSpec(StageSpec):
             return voice
 
         model = PiperModel(load_voice, self._pronunciations)
-        model.get_voice(self.default_voice)
+        model.get_voice(self.voices.default)
         return model
 
     def input_processor(self, options: Payload) -> SpeechInputProcessor:

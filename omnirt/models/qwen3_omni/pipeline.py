@@ -5,10 +5,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
-from omnirt.errors import ConfigError, InvalidRequestError
+from omnirt.errors import ConfigError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.mel import SAMPLE_RATE
 from omnirt.models.qwen3_omni.code2wav.spec import Code2WavSpec
@@ -16,15 +15,14 @@ from omnirt.models.qwen3_omni.talker.model import TalkerInput
 from omnirt.models.qwen3_omni.talker.spec import TalkerOptions, TalkerSpec
 from omnirt.models.qwen3_omni.thinker.model import ThinkerInput
 from omnirt.models.qwen3_omni.thinker.processing import build_prompt, build_speech_prompts
-from omnirt.models.qwen3_omni.thinker.spec import IMAGE_EDGE, ThinkerSpec
-from omnirt.pipelines.omni import OmniPipeline
-from omnirt.protocol.inputs import AudioInput, ChatInput, ChatMessage, ImageInput, SpeechInput
+from omnirt.models.qwen3_omni.thinker.spec import ThinkerSpec
+from omnirt.pipelines.omni import CODE2WAV, TALKER, THINKER, OmniPipeline
+from omnirt.protocol.inputs import ChatInput, ChatMessage, SpeechInput
 from omnirt.protocol.payload import to_payload
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import Append, EndInput, StageRequest, TokenInputs
 from omnirt.text.segmenter import SentenceSplitter
 
-_THINKER, _TALKER, _CODE2WAV = range(3)
 # The talker was trained only on answers, so a text to speak is presented as the answer to this prompt.
 _READ_ALOUD_PROMPT = "<|im_start|>user\nRead this aloud: {}<|im_end|>\n"
 # The rules of the system prompt that Qwen's authors recommend for speech. Without one the thinker writes long
@@ -46,70 +44,48 @@ _PASSAGE_BYTES = 900  # in UTF-8; about a minute of speech in any script
 class Qwen3OmniPipeline(OmniPipeline):
     """Thinker, talker and code2wav. A text chat uses only the first; text to speech, only the other two."""
 
-    inputs = frozenset(("text", "audio", "image", "video"))
     input_sample_rate = SAMPLE_RATE
-    max_image_size = IMAGE_EDGE
     max_video_frame_size = 1024
     talker_reads_prompt = True
 
     def __init__(self, checkpoint: Checkpoint, voice: str | None) -> None:
-        self.name = checkpoint.source
         self._config: Any = checkpoint.config
         self._thinker = ThinkerSpec(checkpoint)
-        self.stages, self.tasks = [self._thinker], {"chat": _THINKER}
         if self._config.enable_audio_output:
             self._talker = TalkerSpec(checkpoint)
-            self.stages = [self._thinker, self._talker, Code2WavSpec(checkpoint)]
-            self.tasks = {"chat": _THINKER, "speech": _TALKER}
+            super().__init__(self._thinker, [self._talker, Code2WavSpec(checkpoint)], self._talker.voices)
+        else:
+            super().__init__(self._thinker)
         if voice is not None:
-            if "speech" not in self.tasks:
+            if self._voices is None:
                 raise ConfigError(f"the voice {voice} is set, but {self.name} has no talker")
-            try:
-                self._talker.default_voice = self.find_voice(voice)
-            except InvalidRequestError as error:
-                raise ConfigError(str(error)) from error
-
-    def warm_up(self) -> None:
-        super().warm_up()
-        parts = AudioInput(np.zeros(SAMPLE_RATE, np.float32)), ImageInput(np.zeros((1, 1, 3), np.uint8))
-        self._thinker.prompt_parts(ChatInput([ChatMessage("user", [*parts, "Hello"])]))
+            self._voices.set_default(voice)
 
     def chat(self, chat: ChatInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
         assert isinstance(chat.voice, str | None)
         voice = None if chat.voice is None else self.find_voice(chat.voice)
         if voice is not None and not any(message.role == "system" for message in chat.messages):
             chat = dataclasses.replace(chat, messages=[ChatMessage("system", [VOICE_PROMPT]), *chat.messages])
-        thinker = self._thinker.stage_request(_THINKER, chat, sampling[_THINKER])
-        parts, config = self._thinker.prompt_parts(chat), self._config
+        thinker, parts = self._thinker.process_media_chat(chat, sampling[THINKER])
         if voice is None:
             prompt, speech = Append(build_prompt(parts)), []
         else:
+            config = self._config
             inputs, talker_prompt = build_speech_prompts(parts, config.im_start_token_id, config.user_token_id)
             prompt = Append(inputs, to_payload(ThinkerInput(talker_prompt)))
-            talker = StageRequest(_TALKER, sampling[_TALKER], processor_options=to_payload(TalkerOptions(voice)))
+            talker = StageRequest(TALKER, sampling[TALKER], processor_options=to_payload(TalkerOptions(voice)))
             speech = [talker, _code2wav_request(sampling)]
         return [replace(thinker, updates=[prompt, EndInput()], min_prompt_tokens=len(prompt.inputs.token_ids)), *speech]
 
-    def speak(self, utterance: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
-        assert isinstance(utterance.voice, str)
-        tokenizer, speaker = self._talker.prompt_tokenizer, self._talker.speakers[self.find_voice(utterance.voice)]
+    def speak(self, speech: SpeechInput, sampling: Sequence[SamplingParams]) -> list[StageRequest]:
+        assert isinstance(speech.voice, str)
+        tokenizer, speaker = self._talker.prompt_tokenizer, self._talker.speakers[self.find_voice(speech.voice)]
         updates = []
-        for text in _split_passages(utterance.text):
+        for text in _split_passages(speech.text):
             prompt = TokenInputs(tokenizer.encode(tokenizer.format(_READ_ALOUD_PROMPT, text)))
             passage = TalkerInput(tokenizer.encode([text]), complete=True, speaker=speaker)
             updates.append(Append(prompt, to_payload(passage)))
-        return [StageRequest(_TALKER, sampling[_TALKER], [*updates, EndInput()]), _code2wav_request(sampling)]
-
-    def voices(self) -> list[str]:
-        if "speech" not in self.tasks:
-            return []
-        return sorted(self._talker.speakers, key=lambda name: name != self._talker.default_voice)
-
-    def find_voice(self, name: str) -> str:
-        return self._talker.find_voice(name)
-
-    def token_bytes(self, token_id: int) -> bytes:
-        return self._thinker.token_bytes(token_id)
+        return [StageRequest(TALKER, sampling[TALKER], [*updates, EndInput()]), _code2wav_request(sampling)]
 
 
 def _split_passages(text: str) -> list[str]:
@@ -127,4 +103,4 @@ def _split_passages(text: str) -> list[str]:
 
 
 def _code2wav_request(sampling: Sequence[SamplingParams]) -> StageRequest:
-    return StageRequest(_CODE2WAV, sampling[_CODE2WAV], processor_options={}, emits=True)
+    return StageRequest(CODE2WAV, sampling[CODE2WAV], processor_options={}, emits=True)

@@ -3,24 +3,19 @@
 import itertools
 import json
 from pathlib import Path
-from string import ascii_lowercase
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import pre_tokenizers
 from torch import Tensor
 
-_FIRST_SPECIAL, _TTS_EOS = 151643, 151673
+from omnirt.models.common.tiny import CHATML_TEMPLATE, FIRST_ADDED_TOKEN, write_json_files, write_qwen_tokenizer
+
+_TTS_EOS = 151673
 _CODES, _CODEC_EOS = 2048, 2150
 _SPECIAL = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end
 vision_start vision_end vision_pad image_pad video_pad"""
 _MORE_SPECIAL = {151669: "<|audio_start|>", 151670: "<|audio_end|>", 151671: "<tts_pad>", 151675: "<|audio_pad|>"}
-_ROLES = {"user": 872, "system": 8948, "assistant": 77091}
-_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _PREPROCESSING = {
     "feature_extractor_type": "WhisperFeatureExtractor",
     "feature_size": 128,
@@ -79,12 +74,12 @@ def tiny_config() -> dict[str, Any]:
     }
 
 
-def write_qwen3_omni(folder: Path, seed: int = 0, config: dict[str, Any] | None = None) -> Path:
+def write_qwen3_omni(folder: Path, seed: int = 0) -> Path:
     """Write a checkpoint. transformers' own initialization leaves some weights zero and the audio silent."""
-    config = config or tiny_config()
+    config = tiny_config()
     write_config_files(folder, config)
-    generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, config.get("dtype") or "float32")
-    tensors = {name: random_weight(name, shape, generator).to(dtype) for name, shape in stored_shapes(config).items()}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {name: random_weight(name, shape, generator) for name, shape in stored_shapes(config).items()}
     for name, tensor in tensors.items():
         if name.startswith("talker.model.") and name.endswith(("q_norm.weight", "o_proj.weight")):
             tensor *= 2  # Lets a single prompt position, such as the speaker's, change the codes.
@@ -113,22 +108,14 @@ def _make_talker_stop(tensors: dict[str, Tensor]) -> None:
 
 def write_config_files(folder: Path, config: dict[str, Any]) -> None:
     """Write everything but the weights."""
-    folder.mkdir(parents=True, exist_ok=True)
-    special = {_FIRST_SPECIAL + n: f"<|{name}|>" for n, name in enumerate(_SPECIAL.split())} | _MORE_SPECIAL
-    added = {at: special.get(at, f"<|unused_{at}|>") for at in range(_FIRST_SPECIAL, max(special) + 1)}
-    write_vocabulary(folder, {})
+    special = {FIRST_ADDED_TOKEN + n: f"<|{name}|>" for n, name in enumerate(_SPECIAL.split())} | _MORE_SPECIAL
+    write_qwen_tokenizer(folder, special, max(special) + 1, {"tokenizer_class": "Qwen2Tokenizer"})
     files = {
         "config.json": config,
         "preprocessor_config.json": _PREPROCESSING,
-        "chat_template.json": {"chat_template": _TEMPLATE},
-        "tokenizer_config.json": {
-            "tokenizer_class": "Qwen2Tokenizer",
-            "eos_token": "<|im_end|>",
-            "added_tokens_decoder": {at: {"content": text, "special": True} for at, text in added.items()},
-        },
+        "chat_template.json": {"chat_template": CHATML_TEMPLATE},
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
+    write_json_files(folder, files)
 
 
 def stored_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
@@ -161,14 +148,3 @@ def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> T
             noise[:_CODES] /= 4  # A frame's 16 together must not drown the context.
         return noise
     return noise.mul_((0.8 if name.startswith("code2wav") else 1) / noise[0].numel() ** 0.5)
-
-
-def write_vocabulary(folder: Path, fixed: dict[int, str]) -> None:
-    """Write a vocabulary of bytes, role names and `fixed`, filled up with syllables so that every token decodes."""
-    steps = [(role[:n], role[n]) for role in _ROLES for n in range(1, len(role))]
-    known = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in steps if a + b not in _ROLES)]
-    pieces = itertools.chain(known, ("Ġ" + "".join(word) for word in itertools.product(ascii_lowercase, repeat=4)))
-    fixed = fixed | {index: role for role, index in _ROLES.items()}
-    vocabulary = {fixed.get(index) or next(pieces): index for index in range(_FIRST_SPECIAL)}
-    (folder / "vocab.json").write_text(json.dumps(vocabulary))
-    (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in steps), "utf-8")

@@ -14,7 +14,6 @@ from omnirt.device.platform import KvShape, Platform
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.layers.decoder import yarn_context_length
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.vllm import sizes
 from omnirt.models.vllm.client import VllmClient
 from omnirt.models.vllm.stage import VllmStage
 from omnirt.pipelines.base import StageSetup
@@ -24,6 +23,10 @@ from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.text.prompt_tokenizer import Prompt
 
 _HIGH_DETAIL_SIZE, _LOW_DETAIL_SIZE = 2048, 1024  # pixels; many models spend tokens in proportion to the area
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length", "max_seq_length")
+_DEFAULT_CONTEXT = 2048  # vLLM's own guess
+_STORED_BYTES = {"I64": 8, "F64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2}  # the rest take one
+_CAST_ON_LOAD = ("F32", "F16", "BF16")
 _RUNTIME_BYTES = 3 * 2**29  # vLLM's processes and captured graphs
 _VISION_BYTES = 2**30  # an encoder's activations
 # Engine arguments that users cannot set, since the front end has already read the checkpoint.
@@ -44,12 +47,13 @@ class VllmSpec(ChatSpec):
             raise ConfigError("trust_remote_code cannot be handed to vLLM; a checkpoint's Python is never run")
         if not isinstance(overrides := engine_args.get("hf_overrides", {}), dict):
             raise ConfigError(f"hf_overrides should be a mapping, not {overrides!r}")
-        super().__init__(checkpoint, sizes.text_config(checkpoint, overrides))
+        super().__init__(checkpoint, _read_text_config(checkpoint, overrides))
         self._engine_args = engine_args
         self._raw_config = checkpoint.json("config.json")
         self.ranks = engine_args.get("tensor_parallel_size", 1)
-        self.kv_shape = sizes.kv_shape(self._config, self.ranks)
-        self.max_context = sizes.context_length(self._config)
+        self.kv_shape = _kv_shape(self._config, self.ranks)
+        lengths = [getattr(self._config, key, None) for key in _CONTEXT_KEYS]
+        self.max_context = min(filter(None, lengths), default=_DEFAULT_CONTEXT)
         scaled = yarn_context_length(self._config, checkpoint.source)
         if scaled > self.max_context and "text_config" not in self._raw_config:
             # vLLM takes `max_position_embeddings` to be scaled already.
@@ -60,8 +64,11 @@ class VllmSpec(ChatSpec):
             self.max_image_size, self._content_format = _HIGH_DETAIL_SIZE, "parts"
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Quantized tensors keep their stored size."""
         quantized_on_load = "quantization" in self._engine_args and "quantization_config" not in self._raw_config
-        return sizes.weight_bytes(self.checkpoint, 1 if quantized_on_load else dtype.itemsize) // self.ranks
+        sizes = _STORED_BYTES | dict.fromkeys(_CAST_ON_LOAD, 1 if quantized_on_load else dtype.itemsize)
+        counts = self.checkpoint.parameter_counts()
+        return sum(count * sizes.get(stored, 1) for stored, count in counts.items()) // self.ranks
 
     def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         activations: int = 4 * (tokens * 20 * self._config.hidden_size + 3 * requests * self.vocab_size)
@@ -77,7 +84,28 @@ class VllmSpec(ChatSpec):
             raise ConfigError(f"vLLM needs {package} on {platform.name}; install the release that matches your vllm")
 
     def environment(self) -> dict[str, str]:
-        return _vllm_environment()
+        """Return the variables that turn off vLLM's telemetry and logs, and keep it on loopback."""
+        loopback = socket.if_indextoname(1)
+        fixed = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_DO_NOT_TRACK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_LOOPBACK_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # The worker has threads, and a pipe that no child may inherit.
+        }
+        defaults = {
+            "VLLM_LOGGING_LEVEL": "ERROR",
+            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+            # Otherwise ranks warn of deprecations in every step, and the resource tracker warns of each semaphore.
+            "PYTHONWARNINGS": "ignore::FutureWarning,ignore:resource_tracker",
+            # `AsyncLLM` has its engine process either way. Without this the CPU build puts the model in yet another,
+            # and the two spin while they wait for each other.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        }
+        return {name: value for name, value in defaults.items() if name not in os.environ} | fixed
 
     def download(self) -> None:
         """Also fetch the other files that vLLM may read, since it is given a local folder."""
@@ -151,26 +179,29 @@ class VllmSpec(ChatSpec):
             raise InvalidRequestError(f"{cause}; leave it out of the text", "messages")
 
 
-def _vllm_environment() -> dict[str, str]:
-    """Return the variables that turn off vLLM's telemetry and logs, and keep it on loopback."""
-    loopback = socket.if_indextoname(1)
-    fixed = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_DO_NOT_TRACK": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_LOOPBACK_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # The worker has threads, and a pipe that a child must not inherit.
-    }
-    defaults = {
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-        # Otherwise ranks warn of deprecations in every step, and the resource tracker of each semaphore it removes.
-        "PYTHONWARNINGS": "ignore::FutureWarning,ignore:resource_tracker",
-        # `AsyncLLM` has its engine process either way. Without this the CPU build puts the model in yet another, and
-        # the two spin while they wait for each other.
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    }
-    return {name: value for name, value in defaults.items() if name not in os.environ} | fixed
+def _read_text_config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
+    """Return the text model's config, with transformers' defaults if it knows the model type."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    content = checkpoint.json("config.json")
+    config: Any
+    if content.get("model_type") in CONFIG_MAPPING:
+        config = checkpoint.config.get_text_config()
+    else:
+        config = PreTrainedConfig()
+        vars(config).update(content.get("text_config") or content.get("llm_config") or content)
+    vars(config).update(overrides.get("text_config", overrides))
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if not getattr(config, key, None):
+            raise ConfigError(f"config.json of {checkpoint.source} has no {key}, so its memory cannot be planned")
+    return config
+
+
+def _kv_shape(config: Any, ranks: int) -> KvShape:
+    """Return one rank's KV shape for full attention. Sliding windows and recurrent layers need less."""
+    layers = config.num_hidden_layers
+    if latent := getattr(config, "kv_lora_rank", None):  # MLA caches one latent vector for all keys and values.
+        return KvShape(layers, 1, -(-(latent + getattr(config, "qk_rope_head_dim", 0)) // 2))
+    heads = getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return KvShape(layers, max(1, kv_heads // ranks), getattr(config, "head_dim", None) or config.hidden_size // heads)

@@ -27,7 +27,7 @@ from omnirt.text.output_processor import OutputProcessor, resolve_end_tokens
 
 
 @dataclass(slots=True)
-class _History:
+class _PromptHistory:
     """Everything that the next generation's prompt starts with."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -37,7 +37,7 @@ class _History:
 
 
 @dataclass(eq=False, slots=True)
-class _Request:
+class _VllmRequest:
     id: str
     sampling: SamplingParams
     end_tokens: frozenset[int]
@@ -50,7 +50,7 @@ class _Request:
     inbox: deque[TokenInputs | EndTurn] = field(default_factory=deque)
     closed: bool = False
     end_reason: EndReason = "stop"
-    history: _History = field(default_factory=_History)
+    history: _PromptHistory = field(default_factory=_PromptHistory)
     generation: "_Generation | None" = None
 
     @property
@@ -66,7 +66,7 @@ class _Request:
 class _Generation:
     """One vLLM request in flight."""
 
-    request: _Request
+    request: _VllmRequest
     output_processor: OutputProcessor
     task: Future[None] = field(init=False)
 
@@ -88,7 +88,7 @@ class VllmStage:
         self._scheduler_config = scheduler_config
         self._decode = decode
         self._end_tokens = end_tokens
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, _VllmRequest] = {}
         self._outbox: list[StageOutput] = []
         self._admitted_batch_last = False
 
@@ -110,7 +110,7 @@ class VllmStage:
         if hidden_from is not None:
             raise EngineError("vLLM gives no hidden states; run this stage on omnirt's engine")
         end_tokens = resolve_end_tokens(sampling, self._end_tokens)
-        self._requests[request_id] = _Request(
+        self._requests[request_id] = _VllmRequest(
             request_id, sampling, end_tokens, scheduling or SchedulingState(time.monotonic())
         )
 
@@ -122,7 +122,7 @@ class VllmStage:
             request.epoch += 1
             request.usage_before_turn = copy(request.usage)
             request.inbox.clear()
-            request.history, request.end_reason = _History(), "stop"
+            request.history, request.end_reason = _PromptHistory(), "stop"
             self._outbox.append(StageOutput(request.id, request.epoch))
         elif request.closed:
             self._finish(request, Finish("error", "input arrived after the end of input"))
@@ -196,7 +196,7 @@ class VllmStage:
             self._admitted_batch_last = request.request_class is RequestClass.BATCH
             self._start_next_input(request, admitted=True)
 
-    def _start_next_input(self, request: _Request, admitted: bool = False) -> None:
+    def _start_next_input(self, request: _VllmRequest, admitted: bool = False) -> None:
         """Start on the next input, if the last one has been answered. Only a live request needs no admission."""
         if request.generation is not None:
             return
@@ -258,18 +258,18 @@ class VllmStage:
             finish = Finish("context_full", f"the prompt and a reply do not fit in the context of {limit}")
         self._finish(request, finish)
 
-    def _send(self, request: _Request, items: list[OutputItem], end: EndReason | None) -> None:
+    def _send(self, request: _VllmRequest, items: list[OutputItem], end: EndReason | None) -> None:
         self._outbox.append(StageOutput(request.id, request.epoch, items, end))
         if end:
             request.end_reason = end
             _cancel_generation(request)
             self._start_next_input(request)
 
-    def _interrupt(self, request: _Request) -> None:
+    def _interrupt(self, request: _VllmRequest) -> None:
         _cancel_generation(request)
         self._outbox = [output for output in self._outbox if output.request_id != request.id]
 
-    def _finish(self, request: _Request, finish: Finish) -> None:
+    def _finish(self, request: _VllmRequest, finish: Finish) -> None:
         del self._requests[request.id]
         _cancel_generation(request)
         now = time.monotonic()
@@ -293,7 +293,7 @@ def _count_token(generation: _Generation, tokens: GeneratedTokens) -> None:
     history.num_sampled += 1
 
 
-def _cancel_generation(request: _Request) -> None:
+def _cancel_generation(request: _VllmRequest) -> None:
     if request.generation is not None:
         request.generation.task.cancel()
         request.generation = None

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnirt.models.whisper.network import SAMPLE_RATE
+from omnirt.models.common.mel import SAMPLE_RATE
 from omnirt.models.whisper.pauses import quietest_point
 from omnirt.models.whisper.vad import Span
 

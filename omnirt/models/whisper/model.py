@@ -16,8 +16,9 @@ from torch import Tensor
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import KvShape, Platform
 from omnirt.media.vad import VAD_FRAME_SAMPLES
+from omnirt.models.common.mel import SAMPLE_RATE
 from omnirt.models.whisper import language, vad
-from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE, WhisperNetwork
+from omnirt.models.whisper.network import FRAME_SAMPLES, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_spans, is_inaudible, is_steady, next_window
 from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary
@@ -45,8 +46,8 @@ _MIN_UNDETECTED_SAMPLES = 3 * SAMPLE_RATE  # Beside detected speech, shorter aud
 _MAX_PROMPT_CHARACTERS = 4096  # far more than fits in the half of the context that a prompt may use
 
 
-class Recording(Struct):
-    """The stage's input."""
+class WhisperInput(Struct):
+    """One recording to transcribe."""
 
     samples: Tensor  # [samples] float32
     speech_probs: Tensor  # [frames] float32: from the voice activity detector
@@ -58,21 +59,21 @@ class Recording(Struct):
 class _TranscriptionState:
     sampling: SamplingParams
     sampler: SamplerState
-    recording: Recording | None = None
+    recording: WhisperInput | None = None
     window: Window | None = None
     ends: list[int] = field(default_factory=list)  # passage ends, and the language switches found so far
     candidates: list[int] = field(default_factory=list)  # language tokens
     language: int | None = None  # of the last window that had speech
 
-    def current(self) -> tuple[Recording, Window]:
+    def current(self) -> tuple[WhisperInput, Window]:
         assert self.recording is not None and self.window is not None
         return self.recording, self.window
 
 
-class WhisperModel(AutoregressiveModel[Recording, _TranscriptionState]):
+class WhisperModel(AutoregressiveModel[WhisperInput, _TranscriptionState]):
     """Transcribes recordings, with language detection and temperature fallback."""
 
-    payload_type = Recording
+    payload_type = WhisperInput
     takes_snapshots = True
     encode_batch = 4
     has_encode_stepwise = True
@@ -92,7 +93,7 @@ class WhisperModel(AutoregressiveModel[Recording, _TranscriptionState]):
     def open(self, sampling: SamplingParams) -> _TranscriptionState:
         return _TranscriptionState(sampling, SamplerState(sampling))
 
-    def add_input(self, state: _TranscriptionState, update: StageInput[Recording] | None) -> StepOutput:
+    def add_input(self, state: _TranscriptionState, update: StageInput[WhisperInput] | None) -> StepOutput:
         if update is None:
             return StepOutput()
         state.recording = update.payload

@@ -1,43 +1,39 @@
 """Whisper's network on the platform's ops: an encoder for any length up to 30 s, and a decoder on paged KV."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.device.platform import Linear
 from omnirt.loader.weights import Weights
 from omnirt.models.common.mel import log_mel, normalize_mel
 from omnirt.runner.interfaces import EncoderSteps, ForwardBatch, RequestSlice
 
-SAMPLE_RATE = 16000
 FRAME_SAMPLES = 320  # one encoder frame, and one step of a timestamp
 
 
-def _norm(weights: Weights, name: str) -> Linear:
-    weight = weights[f"{name}.weight"]
-    return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=weights[f"{name}.bias"])
-
-
-class _Layer:
+class _SelfAttnLayer:
     def __init__(self, weights: Weights, prefix: str) -> None:
-        self.attention_norm = _norm(weights, f"{prefix}.self_attn_layer_norm")
+        self.attention_norm = weights.layer_norm(f"{prefix}.self_attn_layer_norm")
         self.qkv = weights.linear(*(f"{prefix}.self_attn.{name}_proj" for name in "qkv"))
         self.output = weights.linear(f"{prefix}.self_attn.out_proj")
-        self._mlp_norm = _norm(weights, f"{prefix}.final_layer_norm")
+        self._mlp_norm = weights.layer_norm(f"{prefix}.final_layer_norm")
         self._up, self._down = weights.linear(f"{prefix}.fc1"), weights.linear(f"{prefix}.fc2")
+
+    def project_qkv(self, hidden: Tensor, head_dim: int) -> tuple[Tensor, ...]:
+        qkv: Tensor = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, -1, head_dim))
+        return qkv.unbind(-3)
 
     def mlp(self, hidden: Tensor) -> Tensor:
         return hidden + self._down(F.gelu(self._up(self._mlp_norm(hidden))))
 
 
-class _DecoderLayer(_Layer):
+class _CrossAttnLayer(_SelfAttnLayer):
     def __init__(self, weights: Weights, prefix: str) -> None:
         super().__init__(weights, prefix)
-        self.cross_norm = _norm(weights, f"{prefix}.encoder_attn_layer_norm")
+        self.cross_norm = weights.layer_norm(f"{prefix}.encoder_attn_layer_norm")
         self.cross_query = weights.linear(f"{prefix}.encoder_attn.q_proj")
         self.cross_kv = weights.linear(f"{prefix}.encoder_attn.k_proj", f"{prefix}.encoder_attn.v_proj")
         self.cross_output = weights.linear(f"{prefix}.encoder_attn.out_proj")
@@ -57,12 +53,12 @@ class WhisperNetwork:
             for name in ("model.encoder.conv1", "model.encoder.conv2")
         ]
         self._audio_positions = weights["model.encoder.embed_positions.weight"]
-        self._encoder = [_Layer(weights, f"model.encoder.layers.{n}") for n in range(config.encoder_layers)]
-        self._encoder_norm = _norm(weights, "model.encoder.layer_norm")
+        self._encoder = [_SelfAttnLayer(weights, f"model.encoder.layers.{n}") for n in range(config.encoder_layers)]
+        self._encoder_norm = weights.layer_norm("model.encoder.layer_norm")
         self._tokens = weights["model.decoder.embed_tokens.weight"]
         self._text_positions = weights["model.decoder.embed_positions.weight"]
-        self._decoder = [_DecoderLayer(weights, f"model.decoder.layers.{n}") for n in range(config.decoder_layers)]
-        self._decoder_norm = _norm(weights, "model.decoder.layer_norm")
+        self._decoder = [_CrossAttnLayer(weights, f"model.decoder.layers.{n}") for n in range(config.decoder_layers)]
+        self._decoder_norm = weights.layer_norm("model.decoder.layer_norm")
         self._head = self._platform.linear(self._tokens)
 
     def encode(self, samples: Tensor, frames_per_step: int) -> EncoderSteps:
@@ -77,12 +73,9 @@ class WhisperNetwork:
         hidden = hidden + self._audio_positions[: hidden.shape[1]]
         for layer in self._encoder:
             yield
-            queries, keys, values = (
-                layer.qkv(layer.attention_norm(hidden)).unflatten(2, (3, -1, self._head_dim)).unbind(2)
-            )
-            for part, part_queries in zip(
-                hidden.split(frames_per_step, 1), queries.split(frames_per_step, 1), strict=True
-            ):
+            queries, keys, values = layer.project_qkv(hidden, self._head_dim)
+            parts = zip(hidden.split(frames_per_step, 1), queries.split(frames_per_step, 1), strict=True)
+            for part, part_queries in parts:
                 yield
                 attended = self._platform.dense_attention(part_queries, keys, values, self._scale)
                 part.copy_(layer.mlp(part + layer.output(attended.flatten(2))))
@@ -102,9 +95,7 @@ class WhisperNetwork:
             request.context.transpose(2, 3)[:, :, None] for request in batch.slices if request.context is not None
         ]
         for index, (layer, cache) in enumerate(zip(self._decoder, batch.cache, strict=True)):
-            queries, keys, values = (
-                layer.qkv(layer.attention_norm(hidden)).unflatten(1, (3, -1, self._head_dim)).unbind(1)
-            )
+            queries, keys, values = layer.project_qkv(hidden, self._head_dim)
             ops.write_kv(keys, values, cache, batch.attention)
             hidden = hidden + layer.output(ops.paged_attention(queries, cache, batch.attention, self._scale).flatten(1))
             queries = layer.cross_query(layer.cross_norm(hidden)).unflatten(1, (-1, self._head_dim))[None]

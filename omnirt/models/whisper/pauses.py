@@ -8,7 +8,7 @@ from itertools import groupby
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnirt.models.whisper.network import SAMPLE_RATE
+from omnirt.models.common.mel import SAMPLE_RATE
 
 WINDOW_SAMPLES = 30 * SAMPLE_RATE
 _TENTH = SAMPLE_RATE // 10

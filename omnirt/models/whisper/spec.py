@@ -12,8 +12,9 @@ from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.media.vad import VAD_FRAME_SAMPLES
-from omnirt.models.whisper.model import Recording, WhisperModel
-from omnirt.models.whisper.network import SAMPLE_RATE, WhisperNetwork
+from omnirt.models.common.mel import SAMPLE_RATE
+from omnirt.models.whisper.model import WhisperInput, WhisperModel
+from omnirt.models.whisper.network import WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES
 from omnirt.models.whisper.vad import passage_ends, speech_probabilities
 from omnirt.models.whisper.vocabulary import Vocabulary
@@ -26,7 +27,7 @@ from omnirt.protocol.stage import Snapshot, Update
 def dummy_input(length: int, params: TranscriptionParams) -> Snapshot:
     """A tone that is labelled as speech."""
     speech = torch.ones(-(-length // VAD_FRAME_SAMPLES))
-    return Snapshot(to_payload(Recording(torch.arange(length).sin(), speech, [length], params)))
+    return Snapshot(to_payload(WhisperInput(torch.arange(length).sin(), speech, [length], params)))
 
 
 class WhisperSpec(ASRSpec):
@@ -76,7 +77,7 @@ class WhisperSpec(ASRSpec):
         samples = np.require(audio.samples, requirements=["C_CONTIGUOUS", "WRITEABLE"])
         speech = speech_probabilities(samples)
         ends = passage_ends(samples, speech)
-        return Snapshot(to_payload(Recording(torch.from_numpy(samples), torch.from_numpy(speech), ends, params)))
+        return Snapshot(to_payload(WhisperInput(torch.from_numpy(samples), torch.from_numpy(speech), ends, params)))
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

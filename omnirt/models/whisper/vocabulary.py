@@ -9,6 +9,7 @@ from torch import Tensor
 from omnirt.errors import ConfigError, InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.protocol.inputs import TranscriptionParams
+from omnirt.text import detokenizer
 from omnirt.text.prompt_tokenizer import PromptTokenizer
 
 _MASKED = -float("inf")
@@ -18,12 +19,10 @@ class Vocabulary:
     """Whisper's tokenizer, special tokens and languages."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
         self._tokenizer: Any = checkpoint.tokenizer.backend_tokenizer
         self._prompt_tokenizer = PromptTokenizer(self._tokenizer)
-        self._byte_of: dict[str, int] = {character: byte for byte, character in bytes_to_unicode().items()}
         generation = checkpoint.json("config.json") | checkpoint.json("generation_config.json", required=False)
         self.start, self.end, self.previous, self.no_timestamps, self.transcribe, self.translate = (
             self._special(name, checkpoint)
@@ -73,8 +72,7 @@ class Vocabulary:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """The token's bytes, which may be only part of a character."""
-        return bytes(self._byte_of[character] for character in self._tokenizer.id_to_token(token))
+        return detokenizer.token_bytes(self._tokenizer, token)
 
     def suppress_tokens(self, logits: Tensor, tokens: Sequence[int], with_timestamps: bool) -> None:
         """Mask, in place, what may not follow `tokens`. Timestamps enclose each segment, and never decrease."""

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnirt.models.common.mel import SAMPLE_RATE
 from omnirt.models.whisper.alignment import group_words, token_frames
-from omnirt.models.whisper.network import FRAME_SAMPLES, SAMPLE_RATE
+from omnirt.models.whisper.network import FRAME_SAMPLES
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_seconds, is_steady
 from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary

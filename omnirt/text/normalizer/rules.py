@@ -47,7 +47,9 @@ class Normalizer:
         rest = text[end : end + CONTEXT_CHARS + 1]
         if not (after := rest.lstrip("\"'”’»)").strip()):
             return True
-        return not rest[0].isalnum() and rest[0] not in ",;:!?-–/" and self._ends(text[:end], after)
+        if rest[0].isalnum() or rest[0] in ",;:!?-–/":
+            return False
+        return bool(ends_sentence(text[:end], f"{after} ", self.language))
 
     def drop_inner_stops(self) -> None:
         """Add a rule that removes full stops inside a sentence, at which a voice would pause."""
@@ -55,9 +57,6 @@ class Normalizer:
             r"(?<=[^\W\d]) \. (?=\ \w)",
             lambda stop: None if _is_lower(stop) or self.stop_ends_sentence(stop.string, stop.end()) else "",
         )
-
-    def _ends(self, before: str, after: str) -> bool:
-        return bool(ends_sentence(before, f"{after} ", self.language))
 
     def _apply_rewrite(self, rewrite: Rewrite, match: Match) -> str:
         if (spoken := rewrite(match)) is None:

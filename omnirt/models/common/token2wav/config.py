@@ -2,33 +2,28 @@
 
 import math
 import re
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import yaml
 from msgspec import Meta, Struct
 
 from omnirt.errors import ConfigError
-from omnirt.loader.checkpoint import Checkpoint
-
-StructT = TypeVar("StructT", bound=Struct)
+from omnirt.loader.checkpoint import Checkpoint, NonNegativeFloat, NonNegativeInt, PositiveInt, StructT
 
 _REFERENCE = re.compile(r"<(\w+)>")
 _PRODUCT = re.compile(r"\d+( *\* *\d+)+")
 
-Size = Annotated[int, Meta(gt=0)]
-Count = Annotated[int, Meta(ge=0)]
-Sizes = Annotated[tuple[Size, ...], Meta(min_length=1)]
-Amount = Annotated[float, Meta(ge=0, le=1e6)]
+PositiveInts = Annotated[tuple[PositiveInt, ...], Meta(min_length=1)]
 
 
 class StftConfig(Struct, frozen=True):
     n_fft: Annotated[int, Meta(gt=0, multiple_of=2)]
-    hop_len: Size
+    hop_len: PositiveInt
 
 
 class F0Config(Struct, frozen=True):
-    cond_channels: Size
+    cond_channels: PositiveInt
 
 
 class HiFTConfig(Struct, frozen=True):
@@ -37,22 +32,22 @@ class HiFTConfig(Struct, frozen=True):
     causal: ClassVar[bool] = False
     f0_kernels: ClassVar[tuple[int, ...]] = (3,) * 5
 
-    in_channels: Size
-    base_channels: Size
-    nb_harmonics: Count
-    sampling_rate: Size
-    nsf_alpha: Amount
-    nsf_sigma: Amount
-    nsf_voiced_threshold: Amount
-    upsample_rates: Sizes
-    upsample_kernel_sizes: Sizes
+    in_channels: PositiveInt
+    base_channels: PositiveInt
+    nb_harmonics: NonNegativeInt
+    sampling_rate: PositiveInt
+    nsf_alpha: NonNegativeFloat
+    nsf_sigma: NonNegativeFloat
+    nsf_voiced_threshold: NonNegativeFloat
+    upsample_rates: PositiveInts
+    upsample_kernel_sizes: PositiveInts
     istft_params: StftConfig
-    resblock_kernel_sizes: Sizes
-    resblock_dilation_sizes: tuple[Sizes, ...]
-    source_resblock_kernel_sizes: Sizes
-    source_resblock_dilation_sizes: tuple[Sizes, ...]
-    lrelu_slope: Amount
-    audio_limit: Amount
+    resblock_kernel_sizes: PositiveInts
+    resblock_dilation_sizes: tuple[PositiveInts, ...]
+    source_resblock_kernel_sizes: PositiveInts
+    source_resblock_dilation_sizes: tuple[PositiveInts, ...]
+    lrelu_slope: NonNegativeFloat
+    audio_limit: NonNegativeFloat
     f0_predictor: F0Config
 
     def __post_init__(self) -> None:
@@ -77,13 +72,13 @@ class HiFTConfig(Struct, frozen=True):
 class MelConfig(Struct, frozen=True):
     """The mel spectrogram of a reference recording."""
 
-    n_fft: Size
-    num_mels: Size
-    sampling_rate: Size
-    hop_size: Size
-    win_size: Size
-    fmin: Amount
-    fmax: Amount | None  # None is half the sampling rate
+    n_fft: PositiveInt
+    num_mels: PositiveInt
+    sampling_rate: PositiveInt
+    hop_size: PositiveInt
+    win_size: PositiveInt
+    fmin: NonNegativeFloat
+    fmax: NonNegativeFloat | None  # None is half the sampling rate
 
 
 def read_yaml(checkpoint: Checkpoint, file: str, kind: type[StructT]) -> StructT:

@@ -1,6 +1,8 @@
 """The parts of a tiny checkpoint that both families share: the voice encoder's ONNX models, and HiFT's config."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,8 +12,7 @@ from torch import Tensor
 
 from omnirt.models.common.token2wav.weights import GAIN
 
-# The entries under `hift:`. The tiny checkpoint's sizes go in the braces.
-HIFT_YAML = """\
+_HIFT_YAML = """\
   in_channels: 80
   base_channels: {hift_channels}
   nb_harmonics: 8
@@ -52,6 +53,13 @@ encoder (float[1, F, 80] input) => (float[1, 192] output)
     output = MatMul(pooled, outer)
 }
 """
+
+
+def write_yaml(path: Path, template: str, sizes: Mapping[str, Any]) -> None:
+    """Write `template` with `sizes` in its braces, and HiFT's entries in place of `{hift}`."""
+    hift = _HIFT_YAML.format(block_dilations=[sizes["dilations"]] * len(sizes["kernels"]), **sizes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(template.format(hift=hift, **sizes))
 
 
 def tune_hift(weights: dict[str, Tensor], f0_gain: float, output_gain: float) -> None:

@@ -12,6 +12,7 @@ from omnirt.errors import ConfigError
 from omnirt.layers.decoder import Decoder, check_supported, kv_shape, layer_parameters
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import full_batch
 from omnirt.models.common.token2wav.voices import VoiceCache, VoiceRecording, voice_cache_bytes, voice_encoder_bytes
 from omnirt.models.cosyvoice3 import CONFIG_FILE
 from omnirt.models.cosyvoice3.config import read_config
@@ -30,8 +31,6 @@ _VOICE_ENCODER_FILES = {"speech_tokenizer_v3.onnx": 969_451_503, "campplus.onnx"
 
 
 class TalkerSpec(StageSpec):
-    """CosyVoice3's first stage."""
-
     name = "talker"
     vocab_size = SPEECH_IDS
     # This fits the longest prompt, piece, recording and speech together.
@@ -47,7 +46,7 @@ class TalkerSpec(StageSpec):
         self._config = read_config(checkpoint)
         if self._config.llm.speech_token_size != CODES:
             raise ConfigError(f"{CONFIG_FILE} of {checkpoint.source}: llm.speech_token_size must be {CODES}")
-        self.reference_rate = self._config.feat_extractor.sampling_rate
+        self.reference_sample_rate = self._config.feat_extractor.sampling_rate
         self.kv_shape = kv_shape(self._qwen_config)
 
     @cached_property
@@ -92,16 +91,15 @@ class TalkerSpec(StageSpec):
         return self._dummy_input(16)
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
-        tokens = min(scheduler_config.max_num_batched_tokens // requests, self.max_context // 2)
-        return [self._dummy_input(tokens)] * requests
+        requests, tokens = full_batch(scheduler_config)
+        return [self._dummy_input(min(tokens, self.max_context // 2))] * requests
 
     def input_processor(self, options: Payload) -> StageInputProcessor:
         return SentenceInputProcessor(self.text_frontend, from_payload(options, SentenceOptions), self._pronunciations)
 
     @cached_property
     def _dummy_voice(self) -> VoiceRecording:
-        return VoiceRecording.from_samples(np.sin(np.arange(self.reference_rate) / 20, dtype=np.float32))
+        return VoiceRecording.from_samples(np.sin(np.arange(self.reference_sample_rate) / 20, dtype=np.float32))
 
     def _dummy_input(self, tokens: int) -> Snapshot:
         return Snapshot(to_payload(TextPiece("1" * tokens, self._dummy_voice.key)))  # Each digit is one token.

@@ -93,9 +93,8 @@ class TextFrontend:
         text = unicodedata.normalize("NFC", _strip_template(text, param))
         max_characters = 16 * _MAX_PROMPT_TOKENS
         if normalize and not instructions and len(text) <= max_characters:  # In the recording, numbers are words.
-            text = load_normalizer(guess_language(text))(_hide_tags(text.translate(_PLACEHOLDER_TO_SPACE))).translate(
-                _PLACEHOLDER_TO_TAG
-            )
+            normalizer = load_normalizer(guess_language(text))
+            text = normalizer(_hide_tags(text.translate(_PLACEHOLDER_TO_SPACE))).translate(_PLACEHOLDER_TO_TAG)
         if len(text) > max_characters or len(self.encode(text)) > _MAX_PROMPT_TOKENS:
             raise InvalidRequestError(f"it may have at most {_MAX_PROMPT_TOKENS} tokens", param, "limit_exceeded")
         template = f"{_SYSTEM} {{}}{END_OF_PROMPT}" if instructions else f"{_SYSTEM}{END_OF_PROMPT}{{}}"
@@ -107,9 +106,8 @@ class TextFrontend:
         language = guess_language(text)
         splitter = SentenceSplitter("sentence", language)
         sentences = [*splitter.write(_strip_template(text, "input")), *splitter.end()]
-        return self.pack(
-            [self.clean(each, guess_language(each, language) if normalize else None) for each in sentences]
-        )
+        cleaned = [self.clean(each, guess_language(each, language) if normalize else None) for each in sentences]
+        return self.pack(cleaned)
 
     def pack(self, sentences: list[str]) -> list[str]:
         """Pack sentences into pieces. A short last piece joins the one before, since alone it is spoken badly."""
@@ -155,13 +153,10 @@ class SentenceInputProcessor(SpeechInputProcessor):
         return self._frontend.clean(text, self._last_language if self._normalize else None)
 
     def make_updates(self, text: str, text_end: int) -> list[Update]:
-        pieces = self._frontend.pack([text])
-        return [
-            Snapshot(
-                to_payload(replace(self._template, text=piece, text_end=text_end if number == len(pieces) else None))
-            )
-            for number, piece in enumerate(pieces, 1)
-        ]
+        pieces = [replace(self._template, text=piece, text_end=None) for piece in self._frontend.pack([text])]
+        if pieces:
+            pieces[-1] = replace(pieces[-1], text_end=text_end)
+        return [Snapshot(to_payload(piece)) for piece in pieces]
 
 
 def _is_speakable(text: str) -> bool:

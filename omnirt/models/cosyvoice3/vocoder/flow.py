@@ -45,7 +45,8 @@ class Flow:
         self._config, self._platform = config, weights.platform
         self._embedding = F.pad(weights["input_embedding.weight"], (0, 0, 0, 1))  # The last row is for padding.
         self._speaker = weights.linear("spk_embed_affine_layer")
-        self._look_ahead, self._look_back = (_load_conv(weights, f"pre_lookahead_layer.conv{n}") for n in (1, 2))
+        self._look_ahead = weights.weight_and_bias("pre_lookahead_layer.conv1")
+        self._look_back = weights.weight_and_bias("pre_lookahead_layer.conv2")
         self._dit = _DiT(config.decoder.estimator, weights)
         noise = torch.randn(config.output_size, _NOISE_FRAMES, generator=torch.Generator().manual_seed(0))
         self._noise = noise[:, :MAX_FRAMES].T.contiguous().to(self._platform.device)
@@ -102,7 +103,7 @@ class _DiT:
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
         self._config, self._dtype, self._device = config, weights.dtype, weights.platform.device
         self._input = weights.linear(f"{DIT}input_embed.proj")
-        self._position_convs = [_load_conv(weights, f"{DIT}input_embed.conv_pos_embed.conv{n}.0") for n in (1, 2)]
+        self._position_convs = [weights.weight_and_bias(f"{DIT}input_embed.conv_pos_embed.conv{n}.0") for n in (1, 2)]
         self._frequencies = load_float32(weights, f"{DIT}rotary_embed.inv_freq")
         half = TIME_FEATURES // 2
         rates = torch.exp(torch.arange(half) * (-math.log(10_000) / (half - 1)))
@@ -157,10 +158,6 @@ class _DiTBlock:
         hidden.addcmul_(self._out(attended.transpose(1, 2).flatten(2)), gate)
         inner = self._up(ada_norm(hidden, ff_shift, ff_scale).to(self._dtype))
         hidden.addcmul_(self._down(F.gelu(inner, approximate="tanh")), ff_gate)
-
-
-def _load_conv(weights: Weights, name: str) -> tuple[Tensor, Tensor]:
-    return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
 
 def flow_shapes(config: FlowConfig) -> Shapes:

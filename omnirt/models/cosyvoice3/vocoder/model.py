@@ -17,8 +17,6 @@ from omnirt.protocol.outputs import AudioChunk
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 
-BATCH_SIZE = 8
-
 
 @dataclass(slots=True)
 class _VocoderState:
@@ -31,7 +29,7 @@ class Vocoder(StepwiseModel[TokenChunk, _VocoderState]):
     payload_type = TokenChunk
     takes_snapshots = True
     keeps_slot = False
-    batch_size = BATCH_SIZE
+    batch_size = 8
 
     def __init__(self, config: CosyVoiceConfig, platform: Platform, flow: Flow, hift: HiFT) -> None:
         self._config, self.flow, self.hift = config, flow, hift
@@ -63,9 +61,8 @@ class Vocoder(StepwiseModel[TokenChunk, _VocoderState]):
             raise EngineError("the flow's output is not finite; if it ran in float16, use bfloat16 or float32")
         states = [jobs[index][0] for index in batch]
         lasts = [count == len(tokens) for _, tokens, count in batch.values()]
-        results = self.hift(
-            [(s.cache, mel[s.cache.frames :], last) for s, mel, last in zip(states, mels, lasts, strict=True)]
-        )
+        new_mels = [mel[state.cache.frames :] for state, mel in zip(states, mels, strict=True)]
+        results = self.hift(list(zip([state.cache for state in states], new_mels, lasts, strict=True)))
         for index, state, last, (samples, cache) in zip(batch, states, lasts, results, strict=True):
             audio = AudioChunk(samples, self._config.sample_rate, chunks[index].text_end)
             outputs[index] = StepOutput([audio], taken=chunks[index].count - state.cache.frames // ratio, end="stop")

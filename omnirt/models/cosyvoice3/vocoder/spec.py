@@ -16,7 +16,7 @@ from omnirt.models.cosyvoice3.payloads import TokenChunk
 from omnirt.models.cosyvoice3.vocoder.flow import MAX_FRAMES, Flow, flow_shapes
 from omnirt.models.cosyvoice3.vocoder.hift import HiFT, context_frames, look_ahead_frames
 from omnirt.models.cosyvoice3.vocoder.input_processor import MAX_BLOCKS, VocoderInputProcessor
-from omnirt.models.cosyvoice3.vocoder.model import BATCH_SIZE, Vocoder
+from omnirt.models.cosyvoice3.vocoder.model import Vocoder
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.payload import Payload, to_payload
 from omnirt.protocol.stage import Snapshot, Update
@@ -24,8 +24,6 @@ from omnirt.runner.input_processor import StageInputProcessor
 
 
 class VocoderSpec(StageSpec):
-    """CosyVoice3's second stage."""
-
     name = "code2wav"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -52,7 +50,7 @@ class VocoderSpec(StageSpec):
         mask = MAX_FRAMES * (1 + dtype.itemsize)  # Attention makes an additive copy.
         flow = 2 * MAX_FRAMES * (per_frame + mask + 4 * 12 * hift.in_channels)
         frames = (MAX_BLOCKS + 1) * dit.static_chunk_size + context_frames(hift) + look_ahead_frames(hift) + 16
-        return max(flow, min(requests, BATCH_SIZE) * activation_bytes(hift, frames))
+        return max(flow, min(requests, Vocoder.batch_size) * activation_bytes(hift, frames))
 
     def download(self) -> None:
         for name in (FLOW_FILE, HIFT_FILE):

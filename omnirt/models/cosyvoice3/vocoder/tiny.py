@@ -2,14 +2,13 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.flow import DIT
-from omnirt.models.common.token2wav.tiny import HIFT_YAML, tune_hift
+from omnirt.models.common.token2wav.tiny import tune_hift, write_yaml
 from omnirt.models.common.token2wav.weights import GAIN, Shapes, hift_shapes
 from omnirt.models.cosyvoice3 import CONFIG_FILE
 from omnirt.models.cosyvoice3.config import FLOW_FILE, HIFT_FILE, read_config
@@ -82,10 +81,7 @@ feat_extractor: !name:matcha.utils.audio.mel_spectrogram
 
 
 def write_config(folder: Path, **changes: int | list[int]) -> Path:
-    sizes: dict[str, Any] = _SIZES | changes
-    folder.mkdir(parents=True, exist_ok=True)
-    hift = HIFT_YAML.format(block_dilations=[sizes["dilations"]] * len(sizes["kernels"]), **sizes)
-    (folder / CONFIG_FILE).write_text(_CONFIG.format(hift=hift, **sizes))
+    write_yaml(folder / CONFIG_FILE, _CONFIG, _SIZES | changes)
     return folder
 
 
@@ -93,10 +89,8 @@ def write_vocoder(folder: Path, seed: int = 0, **changes: int | list[int]) -> Pa
     """Write `cosyvoice3.yaml`, `flow.pt` and `hift.pt`."""
     config = read_config(Checkpoint(str(write_config(folder, **changes))))
     generator = torch.Generator().manual_seed(seed)
-    flow, hift = (
-        _random_weights(flow_shapes(config.flow), generator),
-        _random_weights(hift_shapes(config.hift), generator),
-    )
+    flow = _random_weights(flow_shapes(config.flow), generator)
+    hift = _random_weights(hift_shapes(config.hift), generator)
     flow["input_embedding.weight"] *= math.sqrt(config.flow.output_size)
     flow["spk_embed_affine_layer.weight"] *= math.sqrt(config.flow.spk_embed_dim)  # Its input is a unit vector.
     head = config.flow.decoder.estimator.dim_head

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.config import Amount, F0Config, HiFTConfig, MelConfig, Size, StftConfig, read_yaml
+from omnirt.loader.checkpoint import Checkpoint, NonNegativeFloat, PositiveInt
+from omnirt.models.common.token2wav.config import F0Config, HiFTConfig, MelConfig, StftConfig, read_yaml
 from omnirt.models.common.token2wav.flow import DIT, MASK_ALIGNMENT, STEPS, TIME_FEATURES, round_up
 from omnirt.models.common.token2wav.hift import activation_bytes
 from omnirt.models.common.token2wav.weights import Shapes, hift_shapes, layer_shapes
@@ -55,10 +55,10 @@ _PUBLISHED_HIFT = HiFTConfig(
 
 class ConformerConfig(Struct, frozen=True):
     output_size: Annotated[int, Meta(gt=0, multiple_of=2)]
-    num_blocks: Size
-    num_up_blocks: Size
-    attention_heads: Size
-    linear_units: Size
+    num_blocks: PositiveInt
+    num_up_blocks: PositiveInt
+    attention_heads: PositiveInt
+    linear_units: PositiveInt
     # Other values would make another network.
     pre_lookahead_len: Literal[3] = 3
     up_stride: Literal[2] = 2
@@ -74,21 +74,21 @@ class ConformerConfig(Struct, frozen=True):
 
 
 class DiTConfig(Struct, frozen=True):
-    hidden_size: Size
-    depth: Size
-    num_heads: Size
-    head_dim: Size
-    mlp_ratio: Amount
+    hidden_size: PositiveInt
+    depth: PositiveInt
+    num_heads: PositiveInt
+    head_dim: PositiveInt
+    mlp_ratio: NonNegativeFloat
 
 
 class FlowMatchingConfig(Struct, frozen=True):
-    inference_cfg_rate: Amount
+    inference_cfg_rate: NonNegativeFloat
     estimator: DiTConfig
 
 
 class FlowConfig(Struct, frozen=True):
     output_size: Literal[80]  # mel bins
-    spk_embed_dim: Size
+    spk_embed_dim: PositiveInt
     vocab_size: Annotated[int, Meta(gt=SILENCE)]
     encoder: ConformerConfig
     decoder: FlowMatchingConfig
@@ -149,9 +149,8 @@ def _dit_shapes(config: DiTConfig, bins: int) -> Shapes:
         shapes |= layer_shapes(f"{block}.adaLN_modulation.1", 9 * width, width)
         for part in "qkv":
             shapes |= layer_shapes(f"{block}.attn.to_{part}", inner, width)
-        shapes |= layer_shapes(f"{block}.attn.q_norm", config.head_dim) | layer_shapes(
-            f"{block}.attn.k_norm", config.head_dim
-        )
+        for part in "qk":
+            shapes |= layer_shapes(f"{block}.attn.{part}_norm", config.head_dim)
         shapes |= layer_shapes(f"{block}.attn.proj", width, inner)
         for index in (1, 6):
             shapes |= layer_shapes(f"{block}.conv.block.{index}", width, width, CONV_CACHE + 1)
@@ -187,9 +186,8 @@ def step_bytes(config: Code2WavConfig, batch: int) -> int:
     flow = config.flow
     # The conformer's KV is copied to be padded, and again to be trimmed.
     new_cache = _cache_bytes(flow, WINDOW_FRAMES, 3 * MAX_FRAMES)
-    peak = max(
-        activation_bytes(config.hift, OVERLAP + WINDOW_FRAMES), _dit_forward_bytes(flow, WINDOW_FRAMES, MAX_FRAMES)
-    )
+    hift_peak = activation_bytes(config.hift, OVERLAP + WINDOW_FRAMES)
+    peak = max(hift_peak, _dit_forward_bytes(flow, WINDOW_FRAMES, MAX_FRAMES))
     return max(batch * (new_cache + peak), _dit_forward_bytes(flow, VOICE_FRAMES, VOICE_FRAMES))
 
 

@@ -182,7 +182,7 @@ class _UpsampleConformer:
             [_ConformerBlock(weights, f"encoder.{stack}.{index}", relative_positions) for index in range(depth)]
             for stack, depth in (("encoders", sizes.num_blocks), ("up_encoders", sizes.num_up_blocks))
         )
-        self._norm, self._output = _LayerNorm(weights, "encoder.after_norm"), weights.linear("encoder_proj")
+        self._norm, self._output = weights.layer_norm("encoder.after_norm"), weights.linear("encoder_proj")
         shapes = (sizes.num_blocks, 0, 2 * width), (sizes.num_up_blocks, 0, 2 * width), (2, CONV_CACHE, width)
         self.empty_cache = _ConformerCache(*(torch.zeros(shape, device=device) for shape in shapes))
 
@@ -223,7 +223,7 @@ class _UpsampleConformer:
 
 class _InputLayer:
     def __init__(self, weights: Weights, name: str) -> None:
-        self._linear, self._norm = weights.linear(f"{name}.out.0"), _LayerNorm(weights, f"{name}.out.1")
+        self._linear, self._norm = weights.linear(f"{name}.out.0"), weights.layer_norm(f"{name}.out.1")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._norm(self._linear(x)) * math.sqrt(x.shape[-1])
@@ -234,8 +234,8 @@ class _ConformerBlock:
 
     def __init__(self, weights: Weights, name: str, relative_positions: Tensor) -> None:
         attention = f"{name}.self_attn"
-        self._norm = _LayerNorm(weights, f"{name}.norm_mha", _CONFORMER_EPS)
-        self._ff_norm = _LayerNorm(weights, f"{name}.norm_ff", _CONFORMER_EPS)
+        self._norm = weights.layer_norm(f"{name}.norm_mha", eps=_CONFORMER_EPS)
+        self._ff_norm = weights.layer_norm(f"{name}.norm_ff", eps=_CONFORMER_EPS)
         self._qkv = weights.linear(*(f"{attention}.linear_{part}" for part in "qkv"))
         self._out = weights.linear(f"{attention}.linear_out")
         self._up, self._down = (weights.linear(f"{name}.feed_forward.w_{index}") for index in (1, 2))
@@ -300,10 +300,10 @@ class _DiTBlock:
         self._heads = config.num_heads
         self._modulations = precompute_modulations(weights, f"{name}.adaLN_modulation.1", time_embedding, 9)
         self._qkv = weights.linear(*(f"{name}.attn.to_{part}" for part in "qkv"))
-        self._query_norm, self._key_norm = (_LayerNorm(weights, f"{name}.attn.{part}_norm") for part in "qk")
+        self._query_norm, self._key_norm = (weights.layer_norm(f"{name}.attn.{part}_norm") for part in "qk")
         self._out = weights.linear(f"{name}.attn.proj")
         self._conv1, self._conv2 = (_LinearConv(weights, f"{name}.conv.block.{index}") for index in (1, 6))
-        self._conv_norm = _LayerNorm(weights, f"{name}.conv.block.3")
+        self._conv_norm = weights.layer_norm(f"{name}.conv.block.3")
         self._up, self._down = (weights.linear(f"{name}.mlp.fc{index}") for index in (1, 2))
 
     def add_to(self, hidden: Tensor, step: int, kv: Tensor, mask: Tensor, conv_cache: Tensor) -> list[Tensor]:
@@ -325,21 +325,13 @@ class _DiTBlock:
         return [conv1_input, conv2_input]
 
 
-class _LayerNorm:
-    def __init__(self, weights: Weights, name: str, eps: float = 1e-5) -> None:
-        self._weight, self._bias, self._eps = weights[f"{name}.weight"], weights[f"{name}.bias"], eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
-
-
 class _LinearConv:
     """An unpadded convolution as a linear layer over windows, which no library has to plan anew for each length."""
 
     def __init__(self, weights: Weights, name: str) -> None:
-        weight = weights[f"{name}.weight"]
+        weight, bias = weights.weight_and_bias(name)
         self._kernel = weight.shape[2]
-        self._linear = weights.platform.linear(rearrange(weight, "out c k -> out (k c)"), weights[f"{name}.bias"])
+        self._linear = weights.platform.linear(rearrange(weight, "out c k -> out (k c)"), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         steps = x.shape[1] - self._kernel + 1

@@ -43,9 +43,8 @@ class HiFT:
         self._platform, self._config = weights.platform, config
         hift_weights = HiFTWeights(config, weights)
         self._source, self._decoder = _HarmonicSource(hift_weights), HiFTDecoder(hift_weights)
-        self._fade_in, self._fade_out = torch.hamming_window(2 * OVERLAP * config.frame_samples, periodic=False).chunk(
-            2
-        )
+        window = torch.hamming_window(2 * OVERLAP * config.frame_samples, periodic=False)
+        self._fade_in, self._fade_out = window.chunk(2)
 
     def __call__(self, batch: Sequence[HiFTInput]) -> list[tuple[Tensor, HiFTOverlap]]:
         """For each input, the samples to emit, on the host, and the overlap for the next window."""
@@ -55,11 +54,9 @@ class HiFT:
         frames = round_up(max(map(len, mels)), _FRAME_MULTIPLE)
         padded = torch.stack([F.pad(mel.T, (0, frames - len(mel))) for mel in mels])
         # Longer noise from one seed begins with the shorter, so the batch's length does not matter.
-        noise = np.stack(
-            [np.random.default_rng(each.seed).standard_normal(frames * size, np.float32) for each in batch]
-        )
+        noise = [np.random.default_rng(each.seed).standard_normal(frames * size, np.float32) for each in batch]
         lengths = upload(torch.tensor([len(mel) for mel in mels]))
-        sources = self._source(padded, lengths, upload(torch.from_numpy(noise)))
+        sources = self._source(padded, lengths, upload(torch.from_numpy(np.stack(noise))))
         for source, each in zip(sources, batch, strict=True):
             if each.overlap:
                 source[:held] = each.overlap.source

@@ -19,8 +19,6 @@ from omnirt.protocol.sampling import SamplingParams
 from omnirt.runner.interfaces import StageInput, StepwiseModel
 from omnirt.runner.sampler import resolve_seed
 
-BATCH_SIZE = 8
-
 
 @dataclass(frozen=True, slots=True)
 class _TurnCache:
@@ -42,7 +40,7 @@ class Code2Wav(StepwiseModel[CodeWindow, _Code2WavState]):
 
     payload_type = CodeWindow
     takes_snapshots = True
-    batch_size = BATCH_SIZE
+    batch_size = 8
 
     def __init__(self, flow: Flow, hift: HiFT, voices: VoiceCache, vocab_size: int, max_voice_prompts: int) -> None:
         self.flow, self.hift = flow, hift

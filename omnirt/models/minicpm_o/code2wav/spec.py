@@ -26,7 +26,7 @@ from omnirt.models.minicpm_o.code2wav.config import (
 from omnirt.models.minicpm_o.code2wav.flow import Flow
 from omnirt.models.minicpm_o.code2wav.hift import HiFT
 from omnirt.models.minicpm_o.code2wav.input_processor import CodeWindowProcessor
-from omnirt.models.minicpm_o.code2wav.model import BATCH_SIZE, Code2Wav
+from omnirt.models.minicpm_o.code2wav.model import Code2Wav
 from omnirt.models.minicpm_o.code2wav.voices import BuiltinVoices, cut_prompt
 from omnirt.models.minicpm_o.payloads import Code2WavOptions, CodeWindow
 from omnirt.pipelines.base import StageSetup, StageSpec
@@ -41,11 +41,9 @@ _SPARE_VOICES = 1  # prefilled, beyond one for each request
 
 
 class Code2WavSpec(StageSpec):
-    """MiniCPM-o's last stage."""
-
     name = "code2wav"
     fixed_dtype = torch.float32  # as the reference code runs it
-    reference_rate = SAMPLE_RATE
+    reference_sample_rate = SAMPLE_RATE
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -66,7 +64,7 @@ class Code2WavSpec(StageSpec):
         """Each request may be in the middle of a turn, in a voice of its own."""
         flow = self.config.flow
         caches = requests * turn_bytes(flow) + (requests + _SPARE_VOICES) * voice_prompt_bytes(flow)
-        return caches + step_bytes(self.config, min(requests, BATCH_SIZE)) + voice_cache_bytes(requests)
+        return caches + step_bytes(self.config, min(requests, Code2Wav.batch_size)) + voice_cache_bytes(requests)
 
     def download(self) -> None:
         for name in (FLOW_FILE, HIFT_FILE, *VOICE_ENCODER_FILES, *VOICE_FILES.values()):
@@ -75,7 +73,7 @@ class Code2WavSpec(StageSpec):
     def build(self, setup: StageSetup) -> Stage:
         return setup.make_runner(self.load(setup.platform, setup.dtype, setup.scheduler_config.max_num_seqs))
 
-    def load(self, platform: Platform, dtype: torch.dtype, requests: int = BATCH_SIZE) -> Code2Wav:
+    def load(self, platform: Platform, dtype: torch.dtype, requests: int = Code2Wav.batch_size) -> Code2Wav:
         from omnirt.models.common.token2wav.features import VoiceEncoder
 
         config = self.config

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from omnirt.loader.checkpoint import Checkpoint
-from omnirt.models.common.token2wav.tiny import HIFT_YAML, tune_hift, write_voice_encoder
+from omnirt.models.common.token2wav.tiny import tune_hift, write_voice_encoder, write_yaml
 from omnirt.models.common.token2wav.weights import GAIN, Shapes, hift_shapes
 from omnirt.models.minicpm_o.code2wav.config import (
     CONFIG_FILE,
@@ -71,9 +71,7 @@ hift:
 def write_code2wav(folder: Path, seed: int = 0, **changes: int | list[int]) -> Path:
     """Write all of `assets/`."""
     sizes: dict[str, Any] = _SIZES | changes
-    (folder / CONFIG_FILE).parent.mkdir(parents=True, exist_ok=True)
-    hift_yaml = HIFT_YAML.format(block_dilations=[sizes["dilations"]] * len(sizes["kernels"]), **sizes)
-    (folder / CONFIG_FILE).write_text(_CONFIG.format(hift=hift_yaml, **sizes))
+    write_yaml(folder / CONFIG_FILE, _CONFIG, sizes)
     config = read_config(Checkpoint(str(folder)))
     flow, hift = _random_weights(flow_shapes(config.flow), seed), _random_weights(hift_shapes(config.hift), seed)
     flow["spk_embed_affine_layer.weight"] *= math.sqrt(config.flow.spk_embed_dim)  # Its input is a unit vector.

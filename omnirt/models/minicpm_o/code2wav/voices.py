@@ -14,34 +14,24 @@ from omnirt.media.protocol import DecodeAudio
 from omnirt.models.common.token2wav.voices import VoiceFeatures
 from omnirt.models.minicpm_o.code2wav.config import CODE_FRAMES, SAMPLE_RATE, VOICE_CODES, VOICE_FILES, FlowConfig
 from omnirt.models.minicpm_o.code2wav.flow import FlowCache
-from omnirt.pipelines.base import OPENAI_VOICES, Pipeline
+from omnirt.pipelines.base import Pipeline
+from omnirt.pipelines.tts import VoiceNames
 from omnirt.protocol.inputs import ReferenceAudio
 
 _AUDIBLE_RANGE = 3.5  # below the loudest band of any frame, in the mel's natural logarithms: 30 dB
 
 
-class BuiltinVoices:
-    """The recordings that come with the checkpoint. OpenAI's voice names all mean the default one."""
+class BuiltinVoices(VoiceNames):
+    """The recordings that come with the checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(VOICE_FILES)
         self._checkpoint = checkpoint
         self._decoded: dict[str, ReferenceAudio] = {}
-        self.default = next(iter(VOICE_FILES))
-
-    def names(self) -> list[str]:
-        """The default comes first."""
-        return sorted(VOICE_FILES, key=lambda name: name != self.default)
-
-    def find(self, name: str) -> str:
-        names = dict.fromkeys(OPENAI_VOICES, self.default) | {each.casefold(): each for each in VOICE_FILES}
-        found = names.get(name.strip().casefold())
-        if found is None:
-            raise InvalidRequestError(f"no voice is named {name[:100]!r}; use {' or '.join(self.names())}", "voice")
-        return found
 
     def set_default(self, name: str) -> None:
         with suppress(InvalidRequestError):  # Any other name is a stored voice's, which the engine resolves.
-            self.default = self.find(name)
+            self.default = self.find(name.strip())
 
     def reference(self, voice: str | ReferenceAudio) -> ReferenceAudio:
         """The recording of a named voice, at `SAMPLE_RATE`. A caller's recording is returned as it is."""

@@ -43,9 +43,8 @@ class MiniCpmDuplex(DuplexProcessor):
         if length > limit:
             cause = f"they and the voice take {length} tokens, and a session has room for {limit}; shorten them"
             raise InvalidRequestError(cause, "instructions", "context_length_exceeded")
-        start = Append(
-            prefix, to_payload(ThinkerInput(session=DuplexLimits(config.context, config.listen_units, window)))
-        )
+        limits = DuplexLimits(config.context, config.listen_units, window)
+        start = Append(prefix, to_payload(ThinkerInput(session=limits)))
         self.stage_requests = [replace(stage_requests[0], updates=[start]), *stage_requests[1:]]
 
     def make_unit(self, audio: AudioInput, images: Sequence[ImageInput]) -> Append:

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from omnirt.core.request import StepOutput
+from omnirt.models.common.multimodal import is_image
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import DuplexLimits, ThinkerTokens
-from omnirt.models.minicpm_o.thinker.processor import concat_inputs, is_image
+from omnirt.models.minicpm_o.thinker.processor import concat_inputs
 from omnirt.protocol.outputs import Finish, OutputItem, StageMetadata, TextDelta
 from omnirt.protocol.payload import from_payload, to_payload
 from omnirt.protocol.stage import MultiModalItem, TokenInputs

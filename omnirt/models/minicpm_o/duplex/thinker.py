@@ -9,8 +9,7 @@ from torch import Tensor
 
 from omnirt.core.request import StepOutput
 from omnirt.device.platform import Platform
-from omnirt.models.causal_lm.model import GenerationState
-from omnirt.models.minicpm_o.config import Token, read_bad_tokens
+from omnirt.models.minicpm_o.config import Token, TokenizerConfig
 from omnirt.models.minicpm_o.duplex.state import DuplexHistory, DuplexTurnState, get_encoder_input
 from omnirt.models.minicpm_o.mel import MARGIN, UNIT_FRAMES
 from omnirt.models.minicpm_o.payloads import ThinkerInput
@@ -19,7 +18,6 @@ from omnirt.models.minicpm_o.thinker.model import Thinker, ThinkerState
 from omnirt.models.minicpm_o.thinker.processor import link_audio_segments
 from omnirt.models.minicpm_o.thinker.spec import ThinkerSpec
 from omnirt.pipelines.base import StageSetup
-from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import MultiModalItem
 from omnirt.runner.interfaces import AsyncStepOutput, StageInput
 from omnirt.runner.sampler import (
@@ -94,17 +92,14 @@ class _DuplexThinkerState(ThinkerState):
 class DuplexThinker(Thinker):
     """Runs a request as a session if its first update says so, and leaves every other request to `Thinker`."""
 
+    state_type = _DuplexThinkerState
     duplex_sampler: DuplexSampler  # `DuplexThinkerSpec.load` sets it.
 
-    def open(self, sampling: SamplingParams) -> _DuplexThinkerState:
-        state = super().open(sampling)
-        return _DuplexThinkerState(state.sampler, state.end_tokens, state.output_processor)
-
-    def add_input(self, state: GenerationState, update: StageInput[Any] | None) -> StepOutput:
+    def add_input(self, state: ThinkerState, update: StageInput[ThinkerInput] | None) -> StepOutput:
         assert isinstance(state, _DuplexThinkerState)
         if update is None:
             return StepOutput()
-        payload: ThinkerInput = update.payload
+        payload = update.payload
         if state.session is None:
             if payload.session is None:
                 return super().add_input(state, update)
@@ -170,7 +165,8 @@ class DuplexThinkerSpec(ThinkerSpec):
     def load(self, platform: Platform, dtype: torch.dtype) -> DuplexThinker:
         thinker = super().load(platform, dtype)
         assert isinstance(thinker, DuplexThinker)
-        thinker.duplex_sampler = DuplexSampler(platform, self.vocab_size, read_bad_tokens(self.checkpoint))
+        bad_tokens = self.checkpoint.struct("tokenizer_config.json", TokenizerConfig).bad_token_ids
+        thinker.duplex_sampler = DuplexSampler(platform, self.vocab_size, bad_tokens)
         return thinker
 
     def build(self, setup: StageSetup) -> Stage:

@@ -37,13 +37,17 @@ _MAX_GROUP_CODES, _MAX_ENDING_CODES = 500, 2048  # the reference code's limits f
 
 
 def sample_codes(
-    logits: Tensor, samplers: Sequence[SamplerState], cut: Sequence[bool], no_eos: Sequence[bool], platform: Platform
+    logits: Tensor,
+    samplers: Sequence[SamplerState],
+    top_p_k: Sequence[bool],
+    no_eos: Sequence[bool],
+    platform: Platform,
 ) -> SamplerOutput:
-    """The talker's sampling rule. The last column of `logits` is EOS; `cut` and `no_eos` have a flag for each row."""
+    """The talker's sampling rule. The last column of `logits` is EOS; `top_p_k` and `no_eos` have a flag a row."""
     processors: list[LogitsProcessor] = [
         penalize_recent_by_count,  # It only scales, so it may as well come before the temperature.
         apply_shifts,
-        TopPThenTopK(cut, min_tokens_to_keep=3),  # so that something is left when EOS is suppressed
+        TopPThenTopK(top_p_k, min_tokens_to_keep=3),  # so that something is left when EOS is suppressed
         SuppressEos(logits.shape[1] - 1, no_eos),
     ]
     return sample_tokens(logits, samplers, platform, processors=processors, truncate=False)
@@ -63,7 +67,7 @@ class TalkerTurn:
         self._truncated = self._finished = False
 
     @property
-    def applies_cuts(self) -> bool:
+    def uses_top_p_k(self) -> bool:
         """Top-p and top-k apply only in turn mode, and not to the first code."""
         return not self._condition.duplex and self._codes > 0
 
@@ -187,8 +191,8 @@ class Talker(AutoregressiveModel[TalkerCondition, TalkerTurn]):
 
     def sample(self, hidden: Tensor, states: Sequence[TalkerTurn]) -> AsyncStepOutput:
         samplers = [state.sampler for state in states]
-        cut, no_eos = [state.applies_cuts for state in states], [state.suppresses_eos for state in states]
-        sampled = sample_codes(self.logits(hidden), samplers, cut, no_eos, self._platform)
+        top_p_k, no_eos = [state.uses_top_p_k for state in states], [state.suppresses_eos for state in states]
+        sampled = sample_codes(self.logits(hidden), samplers, top_p_k, no_eos, self._platform)
         return AsyncStepOutput(sampled, lambda codes: list(map(TalkerTurn.advance, states, codes)))
 
     def slide(self, state: TalkerTurn, history: TokenInputs) -> TokenInputs | None:

@@ -10,6 +10,7 @@ from omnirt.errors import ConfigError
 from omnirt.layers.decoder import kv_shape
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import full_batch
 from omnirt.models.minicpm_o.config import read_config
 from omnirt.models.minicpm_o.payloads import TalkerOptions
 from omnirt.models.minicpm_o.talker.input_processor import (
@@ -28,8 +29,6 @@ _WEIGHT_PREFIXES = ("model.layers.", "model.norm.", "emb_text.", "emb_code.", "h
 
 
 class TalkerSpec(StageSpec):
-    """MiniCPM-o's second stage."""
-
     name = "talker"
     kv_shape: KvShape
 
@@ -52,9 +51,8 @@ class TalkerSpec(StageSpec):
         return {"temperature": 0.8, "top_k": 25, "top_p": 0.85, "repetition_penalty": 1.05}
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return (
-            self.checkpoint.parameter_counts(tuple(f"tts.{part}" for part in _WEIGHT_PREFIXES)).total() * dtype.itemsize
-        )
+        counts = self.checkpoint.parameter_counts(tuple(f"tts.{part}" for part in _WEIGHT_PREFIXES))
+        return counts.total() * dtype.itemsize
 
     def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         config = self._config
@@ -70,8 +68,7 @@ class TalkerSpec(StageSpec):
         return self._dummy_input(GROUP_TOKENS)
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
-        tokens = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        requests, tokens = full_batch(scheduler_config)
         return [self._dummy_input(tokens - 1)] * requests
 
     def input_processor(self, options: Payload) -> StageInputProcessor:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from omnirt.device.platform import Linear
 from omnirt.loader.weights import Weights
 from omnirt.models.minicpm_o.config import AudioConfig, ImageProcessorConfig, MiniCpmOConfig
 from omnirt.models.minicpm_o.mel import MARGIN, UNIT_FRAMES
@@ -35,8 +34,8 @@ class AudioEncoder:
         self._block = max(1, int(config.audio_chunk_length * _UNIT_POSITIONS))
         self._pool = config.audio_pool_step
         self._convs = [
-            (weights.tensor(f"apm.conv{n}.weight", width, inputs, 3), weights.tensor(f"apm.conv{n}.bias", width))
-            for n, inputs in ((1, audio.num_mel_bins), (2, width))
+            weights.weight_and_bias("apm.conv1", width, audio.num_mel_bins, 3),
+            weights.weight_and_bias("apm.conv2", width, width, 3),
         ]
         self._positions = weights.tensor("apm.embed_positions.weight", audio.max_source_positions, width)
         names = "self_attn_layer_norm", "final_layer_norm", "fc1", "fc2"
@@ -45,9 +44,10 @@ class AudioEncoder:
             _EncoderLayer(weights, f"apm.layers.{n}.", names, sizes, _AUDIO_EPS, gelu="none")
             for n in range(audio.encoder_layers)
         ]
-        self._norm = _layer_norm(weights, "apm.layer_norm", width, _AUDIO_EPS)
-        self._up = _biased_linear(weights, "audio_projection_layer.linear1", config.hidden_size, width)
-        self._out = _biased_linear(weights, "audio_projection_layer.linear2", config.hidden_size, config.hidden_size)
+        self._norm = weights.layer_norm("apm.layer_norm", width, eps=_AUDIO_EPS)
+        outputs = config.hidden_size
+        self._up = weights.linear("audio_projection_layer.linear1", shape=(outputs, width), needs_bias=True)
+        self._out = weights.linear("audio_projection_layer.linear2", shape=(outputs, outputs), needs_bias=True)
 
     def __call__(self, mel: Tensor) -> Tensor:
         """From [bins, frames] of at most 30 s to [tokens, width]."""
@@ -120,8 +120,7 @@ class VisionEncoder:
         self._patch, self._side = vision.patch_size, vision.image_size // vision.patch_size
         statistics = torch.tensor([image_config.norm_mean, image_config.norm_std])
         self._mean, self._std = self._platform.upload(statistics)[:, :, None]
-        kernel = weights.tensor("vpm.embeddings.patch_embedding.weight", width, 3, self._patch, self._patch)
-        bias = weights.tensor("vpm.embeddings.patch_embedding.bias", width)
+        kernel, bias = weights.weight_and_bias("vpm.embeddings.patch_embedding", width, 3, self._patch, self._patch)
         self._embed = self._platform.linear(kernel.flatten(1), bias)
         self._positions = weights.tensor("vpm.embeddings.position_embedding.weight", self._side**2, width)
         names = "layer_norm1", "layer_norm2", "mlp.fc1", "mlp.fc2"
@@ -130,7 +129,7 @@ class VisionEncoder:
             _EncoderLayer(weights, f"vpm.encoder.layers.{n}.", names, sizes, eps, gelu="tanh")
             for n in range(vision.num_hidden_layers - config.drop_vision_last_layer)
         ]
-        self._norm = _layer_norm(weights, "vpm.post_layernorm", width, eps)
+        self._norm = weights.layer_norm("vpm.post_layernorm", width, eps=eps)
         self._resampler = _Resampler(config, weights)
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -162,11 +161,11 @@ class _Resampler:
             platform.linear(matrix.clone(), bias.clone()) for matrix, bias in zip(matrices, biases, strict=True)
         )
         query_norm, self._kv_norm, self._post_norm = (
-            _layer_norm(weights, f"resampler.ln_{name}", width, _RESAMPLER_EPS) for name in ("q", "kv", "post")
+            weights.layer_norm(f"resampler.ln_{name}", width, eps=_RESAMPLER_EPS) for name in ("q", "kv", "post")
         )
         self._queries = query(query_norm(weights.tensor("resampler.query", config.query_num, width)))
         self._kv_proj = weights.linear("resampler.kv_proj", shape=(width, config.vision_config.hidden_size))
-        self._out = _biased_linear(weights, "resampler.attn.out_proj", width, width)
+        self._out = weights.linear("resampler.attn.out_proj", shape=(width, width), needs_bias=True)
         self._proj = platform.linear(weights.tensor("resampler.proj", width, width).T.contiguous())
         self._frequencies = platform.upload(1 / _RESAMPLER_MAX_PERIOD ** (torch.arange(width // 4) / (width // 4)))
 
@@ -175,11 +174,8 @@ class _Resampler:
         waves = torch.cat([angles.sin(), angles.cos()], dim=1).to(patches.dtype)
         positions = torch.cat([waves[:width].expand(height, -1, -1), waves[:height, None].expand(-1, width, -1)], dim=2)
         patches = self._kv_norm(self._kv_proj(patches))
-        qkv = (
-            self._queries.repeat(len(patches), 1, 1),
-            self._key(patches + positions.flatten(0, 1)),
-            self._value(patches),
-        )
+        keys, values = self._key(patches + positions.flatten(0, 1)), self._value(patches)
+        qkv = self._queries.repeat(len(patches), 1, 1), keys, values
         queries, keys, values = (rearrange(part, "n t (h d) -> n t h d", d=_RESAMPLER_HEAD_DIM) for part in qkv)
         attended = self._platform.dense_attention(queries, keys, values, _RESAMPLER_HEAD_DIM**-0.5)
         return self._proj(self._post_norm(self._out(attended.flatten(2))))
@@ -195,27 +191,17 @@ class _EncoderLayer:
         attention_norm, mlp_norm, up, down = (prefix + name for name in names)
         width, self._heads, mlp_width = sizes
         self._gelu = gelu
-        self._attention_norm = _layer_norm(weights, attention_norm, width, eps)
-        self._mlp_norm = _layer_norm(weights, mlp_norm, width, eps)
+        self._attention_norm = weights.layer_norm(attention_norm, width, eps=eps)
+        self._mlp_norm = weights.layer_norm(mlp_norm, width, eps=eps)
         for name in "qv":  # These biases must exist. A key's bias changes nothing, and Whisper has none.
             weights.stored(f"{prefix}self_attn.{name}_proj.bias")
         self._qkv = weights.linear(*(f"{prefix}self_attn.{name}_proj" for name in "qkv"), shape=(width, width))
-        self._out = _biased_linear(weights, f"{prefix}self_attn.out_proj", width, width)
-        self._up = _biased_linear(weights, up, mlp_width, width)
-        self._down = _biased_linear(weights, down, width, mlp_width)
+        self._out = weights.linear(f"{prefix}self_attn.out_proj", shape=(width, width), needs_bias=True)
+        self._up = weights.linear(up, shape=(mlp_width, width), needs_bias=True)
+        self._down = weights.linear(down, shape=(width, mlp_width), needs_bias=True)
 
     def __call__(self, hidden: Tensor, attend: _Attention) -> Tensor:
         qkv = rearrange(self._qkv(self._attention_norm(hidden)), "b t (qkv h d) -> qkv b t h d", qkv=3, h=self._heads)
         hidden = hidden + self._out(attend(*qkv.unbind()).flatten(2))
         hidden = hidden + self._down(F.gelu(self._up(self._mlp_norm(hidden)), approximate=self._gelu))
         return hidden.nan_to_num() if hidden.dtype is torch.float16 else hidden
-
-
-def _layer_norm(weights: Weights, name: str, width: int, eps: float) -> Linear:
-    weight, bias = weights.tensor(f"{name}.weight", width), weights.tensor(f"{name}.bias", width)
-    return lambda x: F.layer_norm(x, (width,), weight, bias, eps)
-
-
-def _biased_linear(weights: Weights, name: str, outputs: int, inputs: int) -> Linear:
-    weight, bias = weights.tensor(f"{name}.weight", outputs, inputs), weights.tensor(f"{name}.bias", outputs)
-    return weights.platform.linear(weight, bias)

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from omnirt.core.request import StepOutput
 from omnirt.models.causal_lm.model import CausalLM, GenerationState
+from omnirt.models.common.multimodal import is_image
 from omnirt.models.minicpm_o.config import Token
 from omnirt.models.minicpm_o.payloads import ThinkerInput, ThinkerTokens
 from omnirt.models.minicpm_o.thinker.encoders import AudioEncoder, VisionEncoder
-from omnirt.models.minicpm_o.thinker.processor import AudioSlice, is_image, link_audio_segments
+from omnirt.models.minicpm_o.thinker.processor import AudioSlice, link_audio_segments
 from omnirt.protocol.outputs import EndReason, Logprob, OutputItem, ReasoningDelta, StageMetadata, TextDelta
 from omnirt.protocol.payload import from_payload, to_payload
-from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import AsyncStepOutput, StageInput
-from omnirt.runner.sampler import SamplerState
 from omnirt.text.detokenizer import Detokenizer
 
 
@@ -103,26 +102,21 @@ class ThinkerState(GenerationState):
         return StepOutput(items, end="stop")
 
 
-class Thinker(CausalLM):
+class Thinker(CausalLM[ThinkerState]):
     """Generates the answer. For a request that speaks, it also emits each token's hidden state for the talker."""
 
-    payload_type: Any = ThinkerInput
+    payload_type, state_type = ThinkerInput, ThinkerState
+    penalizes_prompt = False  # The reference code passes the prompt as embeddings, which its penalty never sees.
     takes_snapshots = True
     encode_batch = 5
     audio_encoder: AudioEncoder  # `ThinkerSpec.load` sets both.
     vision_encoder: VisionEncoder
 
-    def open(self, sampling: SamplingParams) -> ThinkerState:
-        state = super().open(sampling)
-        # The reference code passes the prompt as embeddings, so its repetition penalty never sees those tokens.
-        return ThinkerState(SamplerState(sampling, penalizes_prompt=False), state.end_tokens, state.output_processor)
-
-    def add_input(self, state: GenerationState, update: StageInput[Any] | None) -> StepOutput:
-        assert isinstance(state, ThinkerState)
+    def add_input(self, state: ThinkerState, update: StageInput[ThinkerInput] | None) -> StepOutput:
         output = super().add_input(state, update)
         if update is None or output.feed is None:
             return output
-        payload: ThinkerInput = update.payload
+        payload = update.payload
         state.speech = SpokenTokenFilter(self._decode) if payload.speaks else None
         state.pending_end, state.forced_tokens = None, deque(payload.forced_tokens)
         prompt = TokenInputs(output.feed.token_ids + payload.forced_tokens[:1], output.feed.media)
@@ -144,8 +138,7 @@ class Thinker(CausalLM):
             audio.segment.embeddings = self.audio_encoder(audio.segment.mel)
         return audio.segment.embeddings.narrow(0, audio.start, item.length)
 
-    def flush(self, state: GenerationState) -> list[OutputItem]:
-        assert isinstance(state, ThinkerState)
+    def flush(self, state: ThinkerState) -> list[OutputItem]:
         items = super().flush(state)
         if state.speech:
             state.speech.release(items)
@@ -171,8 +164,7 @@ class Thinker(CausalLM):
 
         return AsyncStepOutput(pending.sampled, resolve) if pending else resolve([])
 
-    def advance(self, state: GenerationState, token: int, logprob: Logprob | None) -> StepOutput:
-        assert isinstance(state, ThinkerState)
+    def advance(self, state: ThinkerState, token: int, logprob: Logprob | None) -> StepOutput:
         if not state.samples:  # It got a token only because others in the batch needed one.
             return StepOutput()
         output = super().advance(state, token, logprob)

@@ -9,11 +9,10 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from omnirt.models.common.mel import HOP_LENGTH
-from omnirt.models.common.multimodal import FeatureCache, content_key
+from omnirt.models.common.multimodal import FeatureCache, content_key, is_image, resize_image
 from omnirt.models.minicpm_o.config import ImageProcessorConfig, MiniCpmOConfig, Token
 from omnirt.models.minicpm_o.mel import FRAMES_PER_TOKEN, SEGMENT_SAMPLES, clip_mel, clip_tokens
 from omnirt.protocol.payload import from_payload, to_payload
@@ -50,10 +49,6 @@ def link_audio_segments(inputs: TokenInputs) -> TokenInputs:
     return TokenInputs(inputs.token_ids, media)
 
 
-def is_image(item: MultiModalItem) -> bool:
-    return item.data.dtype is torch.uint8
-
-
 def concat_inputs(*parts: TokenInputs | Sequence[int]) -> TokenInputs:
     token_ids: list[int] = []
     media: list[MultiModalItem] = []
@@ -85,9 +80,8 @@ class MiniCpmOProcessor:
     def audio(self, clips: Sequence[NDArray[np.float32]]) -> list[TokenInputs]:
         """The clips of one message. They are encoded as one recording, and each gets its share of the tokens."""
         bounds = np.cumsum([0, *(clip_tokens(len(clip)) for clip in clips)]).tolist()
-        segments = (
-            self._cache.get_or_compute("mel", clips, lambda: self._segments(clips, bounds[-1])) if bounds[-1] else []
-        )
+        tokens = bounds[-1]
+        segments = self._cache.get_or_compute("mel", clips, lambda: self._segments(clips, tokens)) if tokens else []
         return [
             concat_inputs([Token.AUDIO_START], *_audio_items(segments, start, end), [Token.AUDIO_END])
             for start, end in pairwise(bounds)
@@ -102,7 +96,7 @@ class MiniCpmOProcessor:
 
     def _overview(self, pixels: NDArray[np.uint8]) -> TokenInputs:
         size = best_resize(pixels.shape[1], pixels.shape[0], self._image_config)
-        return self._image_item(Token.IMAGE, _resize(pixels, *size), Token.END_IMAGE)
+        return self._image_item(Token.IMAGE, resize_image(pixels, *size), Token.END_IMAGE)
 
     def _slices(self, pixels: NDArray[np.uint8]) -> TokenInputs:
         parts: list[TokenInputs | list[int]] = []
@@ -167,7 +161,7 @@ def slice_image(pixels: NDArray[np.uint8], config: ImageProcessorConfig) -> list
     width, height = best_resize(
         _nearest_multiple(width, columns) / columns, _nearest_multiple(height, rows) / rows, config
     )
-    resized = _resize(pixels, columns * width, rows * height)
+    resized = resize_image(pixels, columns * width, rows * height)
     return [
         [each.clone(memory_format=torch.contiguous_format) for each in row.split(width, 1)]
         for row in resized.split(height)
@@ -176,7 +170,3 @@ def slice_image(pixels: NDArray[np.uint8], config: ImageProcessorConfig) -> list
 
 def _nearest_multiple(length: int, step: int) -> int:
     return max(1, round(length / step)) * step
-
-
-def _resize(pixels: NDArray[np.uint8], width: int, height: int) -> Tensor:
-    return torch.from_numpy(np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)))

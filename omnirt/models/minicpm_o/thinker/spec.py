@@ -15,16 +15,16 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.spec import CausalLMSpec
 from omnirt.models.common.mel import SAMPLE_RATE
-from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, render_around_media
-from omnirt.models.minicpm_o.config import MiniCpmCheckpoint, Token, read_config, read_image_config
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, process_around_media
+from omnirt.models.minicpm_o.config import ImageProcessorConfig, MiniCpmCheckpoint, Token, read_config
 from omnirt.models.minicpm_o.mel import clip_tokens
 from omnirt.models.minicpm_o.thinker.encoders import AudioEncoder, VisionEncoder
 from omnirt.models.minicpm_o.thinker.model import Thinker
 from omnirt.models.minicpm_o.thinker.processor import MiniCpmOProcessor, concat_inputs
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput, ReasoningEffort
-from omnirt.protocol.stage import Append, TokenInputs, Update
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, StageRequest, TokenInputs, Update
 
-IMAGE_EDGE = 4096
 _WEIGHT_PREFIXES = ("llm.", "vpm.", "resampler.", "apm.", "audio_projection_layer.")
 _Part = str | AudioInput | ImageInput
 
@@ -33,7 +33,7 @@ class ThinkerSpec(CausalLMSpec):
     """MiniCPM-o's first stage, in turn mode."""
 
     name = "thinker"
-    max_image_size = IMAGE_EDGE
+    max_image_size = 4096
     _decoder_prefix, _head_name = "llm.model.", "llm.lm_head"
     _model_class = Thinker
 
@@ -42,7 +42,7 @@ class ThinkerSpec(CausalLMSpec):
             checkpoint = MiniCpmCheckpoint(checkpoint.pinned)
         self.config = read_config(checkpoint)
         super().__init__(checkpoint, self.config.thinker())
-        self._image_config = read_image_config(checkpoint)
+        self._image_config = checkpoint.struct("preprocessor_config.json", ImageProcessorConfig)
         if self._image_config.patch_size != self.config.vision_config.patch_size:
             raise ConfigError(f"the two configs of {checkpoint.source} differ in patch_size")
 
@@ -87,8 +87,8 @@ class ThinkerSpec(CausalLMSpec):
     def default_effort(self, chat: ChatInput) -> ReasoningEffort:
         return "none"  # as in the reference code's `chat`
 
-    def prompt(self, chat: ChatInput) -> TokenInputs:
-        """Render the chat template, and put the tokens of each image and audio clip in their places."""
+    def process_media_chat(self, chat: ChatInput, sampling: SamplingParams) -> tuple[StageRequest, TokenInputs]:
+        """Return the thinker's request, and its prompt with the tokens of each image and audio clip in place."""
         clips = [part for message in chat.messages for part in message.parts if isinstance(part, AudioInput)]
         check_audio_fits(sum(clip_tokens(len(clip.samples)) for clip in clips), self.max_context)
         messages = [_interleave_videos(message.parts) for message in chat.messages]
@@ -101,10 +101,11 @@ class ThinkerSpec(CausalLMSpec):
         arguments = {"use_tts_template": bool(clips), **chat.template_arguments}
         if chat.voice is not None:
             arguments["use_tts_template"] = True
-        first, *rest = render_around_media(self, replace(chat, template_arguments=arguments), contents)
+        chat = replace(chat, template_arguments=arguments)
+        request, (first, *rest) = process_around_media(self, chat, contents, sampling)
         encode = self.prompt_tokenizer.encode
         pairs = zip(self._media_inputs(messages), map(encode, rest), strict=True)
-        return concat_inputs(encode(first), *(part for pair in pairs for part in pair))
+        return request, concat_inputs(encode(first), *(part for pair in pairs for part in pair))
 
     def _media_inputs(self, messages: Sequence[Sequence[_Part]]) -> list[TokenInputs]:
         media, images = [], 0

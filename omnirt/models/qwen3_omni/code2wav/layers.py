@@ -119,8 +119,8 @@ class ResidualUnit:
         channels = signal.channels
         self._act1, self._act2 = (SnakeBeta(weights, f"{name}.act{index}", signal) for index in (1, 2))
         self._convolution = CausalConv(weights, f"{name}.conv1", signal, channels, dilation)
-        weight = weights.tensor(f"{name}.conv2.conv.weight", channels, channels, 1)[:, :, 0]
-        self._pointwise = weights.platform.linear(weight, weights.tensor(f"{name}.conv2.conv.bias", channels))
+        weight, bias = weights.weight_and_bias(f"{name}.conv2.conv", channels, channels, 1)
+        self._pointwise = weights.platform.linear(weight[:, :, 0], bias)
 
     def __call__(self, x: Tensor, cache: StreamingCache) -> Tensor:
         return self._pointwise(self._act2(self._convolution(self._act1(x, cache), cache), cache)).add_(x)
@@ -130,12 +130,11 @@ class ConvNeXtBlock:
     def __init__(self, weights: Weights, name: str, signal: SignalShape) -> None:
         width = signal.channels
         self._convolution = CausalConv(weights, f"{name}.dwconv", signal, width, groups=width)
-        self._norm = [weights.tensor(f"{name}.norm.{part}", width) for part in ("weight", "bias")]
+        self._norm = weights.layer_norm(f"{name}.norm", width, eps=1e-6)
         self._up = weights.linear(f"{name}.pwconv1", shape=(4 * width, width))
         self._down = weights.linear(f"{name}.pwconv2", shape=(width, 4 * width))
         self._scale = weights.tensor(f"{name}.gamma", width)
 
     def __call__(self, x: Tensor, cache: StreamingCache) -> Tensor:
-        weight, bias = self._norm
-        y = F.layer_norm(self._convolution(x, cache), x.shape[-1:], weight, bias, 1e-6)
+        y = self._norm(self._convolution(x, cache))
         return torch.addcmul(x, self._down(F.gelu(self._up(y))), self._scale)

@@ -82,9 +82,8 @@ class Code2Wav(StepwiseModel[Code2WavInput, _StreamState]):
         for chunk, samples, cache in results:
             state = jobs[chunk.job_index][0]
             state.num_frames, state.cache = chunk.past.num_frames + len(chunk.codes), cache
-            outputs[chunk.job_index] = StepOutput(
-                [AudioChunk(samples, SAMPLE_RATE)], taken=len(chunk.codes), end="stop"
-            )
+            audio = AudioChunk(samples, SAMPLE_RATE)
+            outputs[chunk.job_index] = StepOutput([audio], taken=len(chunk.codes), end="stop")
         return outputs
 
     def _validate(self, frames: list[list[int]]) -> Tensor:

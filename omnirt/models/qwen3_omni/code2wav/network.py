@@ -26,7 +26,7 @@ _DILATIONS = (1, 3, 9)
 
 
 class Code2WavConfig:
-    """The network's sizes, from which its memory is planned without loading it."""
+    """The network's sizes, from which its working memory is planned without loading it."""
 
     def __init__(self, config: Any) -> None:
         plain = config.hidden_act == "silu" and config.rope_parameters["rope_type"] == "default"
@@ -53,17 +53,6 @@ class Code2WavConfig:
         for stride in self.upsample_rates:
             signals.append(signals[-1].upsampled(stride, signals[-1].channels // 2, lookahead=True))
         return signals
-
-    def num_parameters(self) -> int:
-        width, signals = self.hidden_size, self.decoder_signals()
-        layer = width * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size + 4)
-        count = width * (self.num_codebooks * self.codebook_size + 1) + self.num_layers * layer
-        count += sum(width * ((ratio + 8) * width + KERNEL_SIZE + 10) for ratio in self.upsampling_ratios)
-        count += (KERNEL_SIZE * width + 1) * self.decoder_dim + (KERNEL_SIZE + 2) * signals[-1].channels + 1
-        for stride, before, after in zip(self.upsample_rates, signals, signals[1:], strict=False):
-            count += 2 * before.channels * (stride * after.channels + 1) + after.channels
-            count += len(_DILATIONS) * after.channels * ((KERNEL_SIZE + 1) * after.channels + 6)
-        return count
 
     def cache_size(self) -> int:
         """Count the elements that a stream keeps between chunks."""

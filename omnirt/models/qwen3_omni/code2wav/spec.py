@@ -23,8 +23,6 @@ _CHUNK_GROWTH = 0.25
 
 
 class Code2WavSpec(StageSpec):
-    """code2wav as a stage."""
-
     name = "code2wav"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -32,9 +30,9 @@ class Code2WavSpec(StageSpec):
         self._config = Code2WavConfig(checkpoint.config.code2wav_config)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return self._config.num_parameters() * dtype.itemsize
+        return self.checkpoint.parameter_counts("code2wav.").total() * dtype.itemsize
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         largest = max(signal.rate * signal.channels for signal in self._config.decoder_signals())
         # A graph holds each stream's cache twice, as input and as output; a step holds three more copies.
         graph_streams = len(CHUNK_FRAMES) * (2 * Code2Wav.batch_size - 1)

@@ -51,11 +51,8 @@ class CodePredictor:
             self._predict = self._platform.graphed(self._run)
             for size in (size for size in reversed(sizes) if size <= MAX_BATCH):
                 first_codes = self._platform.upload(torch.zeros(size, dtype=torch.int64))
-                self(
-                    F.embedding(first_codes, self.embedding),
-                    first_codes,
-                    [SamplerState(SamplingParams(temperature=0))] * size,
-                )
+                samplers = [SamplerState(SamplingParams(temperature=0))] * size
+                self(F.embedding(first_codes, self.embedding), first_codes, samplers)
 
     def __call__(self, hidden: Tensor, first_codes: Tensor, samplers: Sequence[SamplerState]) -> Tensor:
         """Return [batch, groups] codes from the talker's normalized hidden states. The host waits for nothing."""
@@ -64,11 +61,8 @@ class CodePredictor:
             np.zeros(size, np.float32) if each.greedy else each.gumbel_noise(size, _NOISE_STREAM) for each in samplers
         ]
         device_noise = self._platform.upload(torch.from_numpy(np.stack(noise)).view(len(samplers), -1, _TOP_K))
-        parts = zip(
-            *(tensor.split(MAX_BATCH) for tensor in (hidden.to(self.embedding.dtype), first_codes, device_noise)),
-            strict=True,
-        )
-        return torch.cat([self._predict(*part) for part in parts])
+        splits = [tensor.split(MAX_BATCH) for tensor in (hidden.to(self.embedding.dtype), first_codes, device_noise)]
+        return torch.cat([self._predict(*part) for part in zip(*splits, strict=True)])
 
     def _run(self, hidden: Tensor, first_codes: Tensor, noise: Tensor) -> Tensor:
         """The cache starts empty and the lengths never change, so a graph can capture this."""

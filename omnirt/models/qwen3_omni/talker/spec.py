@@ -8,14 +8,15 @@ from msgspec import Struct
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.device.platform import KvShape, Platform
-from omnirt.errors import InvalidRequestError
 from omnirt.layers.decoder import check_supported, context_length, kv_shape
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
+from omnirt.models.causal_lm.spec import full_batch
 from omnirt.models.qwen3_omni.talker.code_predictor import MAX_BATCH
 from omnirt.models.qwen3_omni.talker.input_processor import TalkerInputProcessor
 from omnirt.models.qwen3_omni.talker.model import Talker, TalkerInput
-from omnirt.pipelines.base import OPENAI_VOICES, StageSpec
+from omnirt.pipelines.base import StageSpec
+from omnirt.pipelines.tts import VoiceNames
 from omnirt.protocol.payload import Payload, from_payload, to_payload
 from omnirt.protocol.stage import Append, TokenInputs, Update
 from omnirt.text.prompt_tokenizer import PromptTokenizer
@@ -27,14 +28,10 @@ _PREFIX_TOKENS = 9  # the assistant header and the codec prefix
 
 
 class TalkerOptions(Struct):
-    """The talker's `processor_options`."""
-
     voice: str
 
 
 class TalkerSpec(StageSpec):
-    """The talker as a stage."""
-
     name = "talker"
     kv_shape: KvShape
 
@@ -50,14 +47,7 @@ class TalkerSpec(StageSpec):
         self.speakers: dict[str, int] = {
             name.lower(): code for name, code in sorted(self._talker_config.speaker_id.items())
         }
-        self.default_voice = _DEFAULT_VOICE if _DEFAULT_VOICE in self.speakers else next(iter(self.speakers))
-
-    def find_voice(self, name: str) -> str:
-        if name.lower() in self.speakers:
-            return name.lower()
-        if name.lower() in OPENAI_VOICES:
-            return self.default_voice
-        raise InvalidRequestError(f"no voice is named {name[:100]!r}; choose from {', '.join(self.speakers)}", "voice")
+        self.voices = VoiceNames(self.speakers, _DEFAULT_VOICE)
 
     def default_sampling(self) -> dict[str, Any]:
         """Ignore `talker_max_new_tokens`: the text bounds the speech, and that limit would cut a long one short."""
@@ -68,16 +58,12 @@ class TalkerSpec(StageSpec):
         counts = self.checkpoint.parameter_counts(("talker.", "thinker.model.embed_tokens."))
         return counts.total() * dtype.itemsize
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
-        text = self._text_config
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
+        text, talker = self._text_config, self._talker_config
         experts: int = text.num_experts_per_tok * (text.hidden_size + 3 * text.moe_intermediate_size)
-        per_token: int = (
-            (8 + self._talker_config.num_code_groups) * text.hidden_size + 2 * text.intermediate_size + experts
-        )
-        predictor = (
-            kv_shape(self._talker_config.code_predictor_config).bytes_per_token(dtype) * MAX_BATCH * _LARGEST_BLOCK
-        )
-        return 4 * (rows * per_token + 3 * requests * self.vocab_size) + predictor
+        per_token: int = (8 + talker.num_code_groups) * text.hidden_size + 2 * text.intermediate_size + experts
+        predictor = kv_shape(talker.code_predictor_config).bytes_per_token(dtype) * MAX_BATCH * _LARGEST_BLOCK
+        return 4 * (tokens * per_token + 3 * requests * self.vocab_size) + predictor
 
     def load(self, platform: Platform, dtype: torch.dtype) -> Talker:
         header = self.prompt_tokenizer.encode(self.prompt_tokenizer.parse("<|im_start|>assistant\n"))
@@ -87,8 +73,7 @@ class TalkerSpec(StageSpec):
         return self._dummy_input([0] * 8, 16)
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
-        requests = min(scheduler_config.max_num_seqs, scheduler_config.max_num_batched_tokens)
-        tokens = min(scheduler_config.max_num_batched_tokens // requests, scheduler_config.max_model_len)
+        requests, tokens = full_batch(scheduler_config)
         return [self._dummy_input([0], tokens - _PREFIX_TOKENS)] * requests
 
     def input_processor(self, options: Payload) -> TalkerInputProcessor:
@@ -101,5 +86,5 @@ class TalkerSpec(StageSpec):
         return PromptTokenizer(self.checkpoint.tokenizer.backend_tokenizer)
 
     def _dummy_input(self, tokens: list[int], user_tokens: int) -> Append:
-        text = TalkerInput(tokens, speaker=self.speakers[self.default_voice])
+        text = TalkerInput(tokens, speaker=self.speakers[self.voices.default])
         return Append(TokenInputs([0] * user_tokens), to_payload(text))

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from omnirt.loader.weights import Weights
+from omnirt.models.common.multimodal import is_image
 from omnirt.models.common.qwen3_vision import Qwen3VisionEncoder
 from omnirt.models.qwen3_omni.mrope import MediaMetadata
 from omnirt.models.qwen3_omni.thinker.processing import MEL_FRAMES_PER_TOKEN
@@ -35,7 +36,7 @@ class MultiModalEncoder:
         self._vision = Qwen3VisionEncoder(visual, visual.merger_list, self._platform, self._dtype, preprocessing)
 
     def __call__(self, item: MultiModalItem) -> EncoderSteps:
-        if item.data.dtype is torch.uint8:
+        if is_image(item):
             return (yield from self._vision.encode_stepwise(item.data))
         metadata = from_payload(item.metadata, MediaMetadata)
         embeddings = yield from self._encode_audio(item.data, metadata.chunk_frames)

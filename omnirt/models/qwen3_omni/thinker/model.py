@@ -21,7 +21,6 @@ from omnirt.models.qwen3_omni.mrope import MRopePositions, batch_positions
 from omnirt.parallel.group import Group
 from omnirt.protocol.outputs import HiddenStates, StageMetadata
 from omnirt.protocol.payload import to_payload
-from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import MultiModalItem, TokenInputs
 from omnirt.runner.interfaces import ForwardBatch, StageInput
 
@@ -133,10 +132,10 @@ class _ThinkerState(GenerationState):
     collector: HiddenStateCollector | None = None
 
 
-class Thinker(CausalLM):
+class Thinker(CausalLM[_ThinkerState]):
     """Generates the text answer. For a spoken one it first sends a `TalkerHandoff`."""
 
-    payload_type: Any = ThinkerInput
+    payload_type, state_type = ThinkerInput, _ThinkerState
     takes_snapshots = True
     encode_batch = 4
 
@@ -144,11 +143,7 @@ class Thinker(CausalLM):
     def hidden_cache(self) -> HiddenStateCache:
         return HiddenStateCache()
 
-    def open(self, sampling: SamplingParams) -> _ThinkerState:
-        state = super().open(sampling)
-        return _ThinkerState(state.sampler, state.end_tokens, state.output_processor)
-
-    def add_input(self, state: Any, update: StageInput[Any] | None) -> StepOutput:
+    def add_input(self, state: _ThinkerState, update: StageInput[ThinkerInput] | None) -> StepOutput:
         output = super().add_input(state, update)
         if update is None or output.feed is None:
             return output
@@ -162,7 +157,7 @@ class Thinker(CausalLM):
             output.items.append(StageMetadata(to_payload(handoff)))
         return output
 
-    def note_hidden(self, state: Any, hidden: HiddenStates) -> None:
+    def note_hidden(self, state: _ThinkerState, hidden: HiddenStates) -> None:
         if state.collector and (item := state.collector.add(hidden.states)):
             self.hidden_cache.put(item)
 

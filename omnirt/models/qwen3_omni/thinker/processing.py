@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from omnirt.errors import InvalidRequestError
 from omnirt.models.common.mel import N_FFT, log_mel, normalize_mel
-from omnirt.models.common.multimodal import FeatureCache, VideoInput, content_key
+from omnirt.models.common.multimodal import FeatureCache, VideoInput, content_key, resize_image
 from omnirt.models.qwen3_omni.mrope import MediaMetadata
 from omnirt.protocol.inputs import AudioInput, ImageInput
 from omnirt.protocol.payload import to_payload
@@ -119,12 +118,12 @@ class MultiModalProcessor:
 
         height, width, _ = pixels.shape
         if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
-            cause = f"an image of {width}x{height} is more than {_MAX_ASPECT_RATIO} times as long as it is broad"
+            cause = f"an image of {width}x{height} is more than {_MAX_ASPECT_RATIO} times as long as it is wide"
             raise InvalidRequestError(cause, "messages")
         height, width = smart_resize(height, width, self.token_side, min_pixels, max_pixels)
 
         def resize() -> tuple[Tensor, bytes]:
-            data = torch.from_numpy(np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)))
+            data = resize_image(pixels, width, height)
             return data, content_key(data)
 
         return self._cache.get_or_compute((height, width), [pixels], resize)

@@ -13,22 +13,21 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.loader.weights import Weights
 from omnirt.models.causal_lm.spec import CausalLMSpec
 from omnirt.models.common.mel import HOP_LENGTH, SAMPLE_RATE
-from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, render_around_media
+from omnirt.models.common.multimodal import VideoInput, check_audio_fits, gather_videos, process_around_media
 from omnirt.models.qwen3_omni.thinker.encoders import MultiModalEncoder
 from omnirt.models.qwen3_omni.thinker.model import HIDDEN_CACHE_TOKENS, Thinker, ThinkerDecoder
 from omnirt.models.qwen3_omni.thinker.processing import MultiModalProcessor, PromptPart, build_prompt
 from omnirt.protocol.inputs import AudioInput, ChatInput, ImageInput
-from omnirt.protocol.stage import Append, Update
+from omnirt.protocol.sampling import SamplingParams
+from omnirt.protocol.stage import Append, StageRequest, Update
 from omnirt.text.masking import TrustedText
 
-IMAGE_EDGE = 4096
 _MAX_TOKENS = 2048  # vLLM-Omni's default. A greedy answer that loops would otherwise fill the context.
 
 
 class ThinkerSpec(CausalLMSpec):
-    """The thinker as a stage."""
-
     name = "thinker"
+    max_image_size = 4096
     _head_name = "thinker.lm_head"
     _model_class = Thinker
 
@@ -37,13 +36,11 @@ class ThinkerSpec(CausalLMSpec):
         self._thinker_config = self._omni_config.thinker_config
         super().__init__(checkpoint, self._thinker_config.text_config)
         self._preprocessing = checkpoint.json("preprocessor_config.json")
-        self.max_image_size = IMAGE_EDGE
 
     def default_sampling(self) -> dict[str, Any]:
-        max_tokens = self._generation_config.get("thinker_max_new_tokens") or self._generation_config.get(
-            "max_new_tokens"
-        )
-        return {"temperature": 0.0, "max_tokens": max_tokens or _MAX_TOKENS} | super().default_sampling()
+        generation = self._generation_config
+        max_tokens = generation.get("thinker_max_new_tokens") or generation.get("max_new_tokens") or _MAX_TOKENS
+        return {"temperature": 0.0, "max_tokens": max_tokens} | super().default_sampling()
 
     def default_effort(self, chat: ChatInput) -> None:
         """The checkpoint that speaks does not reason, and its authors leave the template's switch unset."""
@@ -51,14 +48,14 @@ class ThinkerSpec(CausalLMSpec):
     def end_tokens(self) -> set[int]:
         return super().end_tokens() | {self._omni_config.im_end_token_id}
 
-    def working_bytes(self, dtype: torch.dtype, requests: int, rows: int) -> int:
+    def working_bytes(self, dtype: torch.dtype, requests: int, tokens: int) -> int:
         text, vision = self._thinker_config.text_config, self._thinker_config.vision_config
         experts: int = text.num_experts_per_tok * (text.hidden_size + 3 * text.moe_intermediate_size)
         vision_tower: int = vision.spatial_merge_size**2 * (8 * vision.hidden_size + 2 * vision.intermediate_size)
         embedding: int = (1 + len(vision.deepstack_visual_indexes)) * text.hidden_size
         encoder = self._processor.max_image_tokens * (vision_tower + Thinker.encode_batch * embedding)
-        elements: int = rows * (experts + embedding) + encoder + HIDDEN_CACHE_TOKENS * text.hidden_size
-        return super().working_bytes(dtype, requests, rows) + elements * dtype.itemsize
+        elements: int = tokens * (experts + embedding) + encoder + HIDDEN_CACHE_TOKENS * text.hidden_size
+        return super().working_bytes(dtype, requests, tokens) + elements * dtype.itemsize
 
     def profile_inputs(self, scheduler_config: SchedulerConfig) -> list[Update]:
         tokens = min(self._processor.max_image_tokens, scheduler_config.max_model_len // 2)
@@ -70,11 +67,12 @@ class ThinkerSpec(CausalLMSpec):
         audio = AudioInput(np.zeros(SAMPLE_RATE + HOP_LENGTH, np.float32))
         return self._dummy_prompt(audio, ImageInput(np.zeros((1, 1, 3), np.uint8)))
 
-    def prompt_parts(self, chat: ChatInput) -> list[PromptPart]:
-        """Render and process a chat. Text and media alternate in the result, which starts and ends with text."""
+    def process_media_chat(self, chat: ChatInput, sampling: SamplingParams) -> tuple[StageRequest, list[PromptPart]]:
+        """Return the thinker's request, and its prompt: text and media in turn, starting and ending with text."""
         contents = [gather_videos(message.parts) for message in chat.messages]
         media = [part for content in contents for part in content if not isinstance(part, str)]
-        first_text, *texts = render_around_media(self, chat, [_add_media_markers(content) for content in contents])
+        marked = [_add_media_markers(content) for content in contents]
+        request, (first_text, *texts) = process_around_media(self, chat, marked, sampling)
         clips = [part.audio if isinstance(part, VideoInput) else part for part in media]
         mel_frames = [len(clip.samples) // HOP_LENGTH for clip in clips if isinstance(clip, AudioInput)]
         check_audio_fits(sum(map(self._processor.num_audio_tokens, mel_frames)), self.max_context)
@@ -88,7 +86,7 @@ class ThinkerSpec(CausalLMSpec):
             if media_tokens > self.max_context:
                 cause = f"the media take at least {media_tokens} tokens, and the model's context is {self.max_context}"
                 raise InvalidRequestError(f"{cause}; send fewer", "messages", "context_length_exceeded")
-        return parts
+        return request, parts
 
     def _dummy_prompt(self, *media: AudioInput | ImageInput) -> Append:
         return Append(build_prompt([*map(self._processor.process, media), [0]]))

@@ -7,6 +7,8 @@ from omnirt.text.normalizer.rules import parse_table
 
 @dataclass(frozen=True, slots=True)
 class Style:
+    """How one language reads times, money and ordinals."""
+
     # {h} and {m} are numbers, {mm} has its leading zero, and {hours} and {minutes} come with their unit.
     on_the_hour: str = "{h}"
     time: str = "{h} {mm}"

@@ -2,11 +2,11 @@
 
 import unicodedata
 
-from omnirt.text.normalizer.english.amounts import Amounts
+from omnirt.text.normalizer.english.amounts import AmountRules
 from omnirt.text.normalizer.english.base import Numerals
-from omnirt.text.normalizer.english.dates import DatesAndTimes
-from omnirt.text.normalizer.english.names import Names
-from omnirt.text.normalizer.english.numbers import Codes, PlainNumbers
+from omnirt.text.normalizer.english.dates import DateRules
+from omnirt.text.normalizer.english.names import NameRules
+from omnirt.text.normalizer.english.numbers import CodeRules, NumberRules
 from omnirt.text.normalizer.rules import Normalizer
 
 _VULGAR = "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
@@ -18,7 +18,7 @@ class EnglishNormalizer(Normalizer):
         american = language in ("en", "en_US")
         numerals = Numerals(american)
         self.add(rf"(\d?)([{_VULGAR}])", lambda m: f"{m[1]} {unicodedata.normalize('NFKC', m[2])}".replace("⁄", "/"))
-        for group in (Names, DatesAndTimes, Codes, Amounts, PlainNumbers):
+        for group in (NameRules, DateRules, CodeRules, AmountRules, NumberRules):
             group(self, numerals, american).add_rules()
         # The initial A needs a hyphen, or a voice takes it for the article.
         self.add(r"\bA\.\ (?=\w)", lambda m: None if self.stop_ends_sentence(m.string, m.end() - 1) else "A-")

@@ -41,7 +41,7 @@ def _modifies_a_noun(match: Match, determiner: re.Pattern[str]) -> bool:
     return bool(determiner.search(before(match))) and not _NO_NOUN.match(after(match))
 
 
-class Amounts(RuleGroup):
+class AmountRules(RuleGroup):
     def add_rules(self) -> None:
         per = rf"(?:\ ?/\ ?(?P<per>{_UNIT}|{_PERIOD})(?P<per_power>[²³])?(?!\w))?"
         self.add(rf"{START}(?<!\d\ )[1-9]\d{{0,2}}(?:\ \d{{3}})*\ 000{END}", lambda m: m[0].replace(" ", ","))

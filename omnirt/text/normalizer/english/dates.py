@@ -21,7 +21,7 @@ def _the(match: Match) -> str:
     return "" if before(match).lower().endswith("the ") else "the "
 
 
-class DatesAndTimes(RuleGroup):
+class DateRules(RuleGroup):
     def add_rules(self) -> None:
         day, weekday = rf"(?P<day>{_DAY}){TH}?", rf"{any_of(words.WEEKDAYS)}\b"
         last, year = rf"(?:{DASH}(?P<last>{_DAY}){TH}?)?", rf"(?:,?\ (?P<year>{YEAR}){END})?"
@@ -46,7 +46,7 @@ class DatesAndTimes(RuleGroup):
         self.add(rf"\b((?i:in|of|by|since|until|from|to|last|next)\ )({_MONTH})(?<=\.)", lambda m: m[1] + _month(m[2]))
         self.add(rf"{START}({_CLOCK}|\d\d?(?={DASH}\d[\d:]*\ ?{_HALF_DAY})){DASH}(?={_CLOCK})", self._from_time)
         self.add(
-            rf"{START}(?P<clock>{_CLOCK})(?P<utc>Z\b)?(?:(?<=\.)|{END})(?P<said>\ o['’]clock\b|\ ?(?:hrs|h)\b)?",
+            rf"{START}(?P<clock>{_CLOCK})(?P<utc>Z\b)?(?:(?<=\.)|{END})(?P<suffix>\ o['’]clock\b|\ ?(?:hrs|h)\b)?",
             self._time,
         )
 
@@ -102,12 +102,10 @@ class DatesAndTimes(RuleGroup):
         if minute or half:
             clock_hour = 12 if hour == 0 and (half or timed) else hour
             spoken = f"{numerals.cardinal(clock_hour)} {numerals.two_digits(minute)}".strip()
+        elif hour in (0, 24):
+            spoken = "midnight"
         else:
-            spoken = (
-                "midnight"
-                if hour in (0, 24)
-                else f"{numerals.cardinal(hour)} " + ("hundred" if hour > 12 else "o'clock")
-            )
+            spoken = f"{numerals.cardinal(hour)} " + ("hundred" if hour > 12 else "o'clock")
         if second:
             spoken += f" and {numerals.cardinal(second)} {inflect('second', second == 1)}"
         return spoken + (f" {half[0].upper()}-M" if half else "") + (" U T C" if match["utc"] else "")

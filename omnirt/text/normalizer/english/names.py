@@ -18,7 +18,7 @@ _AFTER_PART_ONE = re.compile(
 )
 
 
-class Names(RuleGroup):
+class NameRules(RuleGroup):
     def add_rules(self) -> None:
         self.add(ADDRESS, self._address)
         self.add(r"(?<=\w)[®™]", "")
@@ -95,11 +95,8 @@ class Names(RuleGroup):
         if word.lower() in words.NUMBERED and not (is_letter and value > 10):
             # "the part I like" and "This Book I Read" have the pronoun.
             is_pronoun = numeral == "I" and not (word == "War" or _AFTER_PART_ONE.match(after(match)))
-            is_pronoun |= (
-                numeral == "I"
-                and word.islower()
-                and bool(re.match(r" (?:was|always|sometimes|guess|miss)", after(match)))
-            )
+            if numeral == "I" and word.islower() and re.match(r" (?:was|always|sometimes|guess|miss)", after(match)):
+                is_pronoun = True
             is_word = numeral in ("CD", "DC", "MD", "CV", "MIX", "MC", "CLI", "DIV", "XL", "CI", "MM")
             if is_pronoun or (is_word and word != "Bowl") or (numeral == "X" and word.islower()):
                 return None
@@ -113,11 +110,8 @@ class Names(RuleGroup):
             is_ruler = is_ruler or (word in words.RULERS and bool(_AFTER_A_RULER.match(after(match))))
         else:
             is_ruler = has_royal_title or word in words.RULERS
-        if (
-            is_letter
-            and re.match(r"\. [A-Z]", after(match))
-            and not self._normalizer.stop_ends_sentence(match.string, match.end() + 1)
-        ):
+        may_be_initial = is_letter and re.match(r"\. [A-Z]", after(match))
+        if may_be_initial and not self._normalizer.stop_ends_sentence(match.string, match.end() + 1):
             return None  # a middle initial
         if is_ruler or (numeral in ("II", "III", "IV") and re.search(r"\b[A-Z][a-z]*\.? $", before(match))):
             return f"{word} the {self._numerals.ordinal(value).capitalize()}"

@@ -22,7 +22,7 @@ from omnirt.text.normalizer.rules import Match, after, any_of, before
 _IN_PAIRS = re.compile(r"\b(?:room|suite|apartment|flight|route|highway|box|boeing|rtx|gtx)(?: number)? $", re.I)
 
 
-class Codes(RuleGroup):
+class CodeRules(RuleGroup):
     """Rules for phone numbers, versions and other digits that are not a quantity."""
 
     def add_rules(self) -> None:
@@ -70,7 +70,7 @@ class Codes(RuleGroup):
         return ("plus " if match[0][0] == "+" else "") + ", ".join(spoken)
 
 
-class PlainNumbers(RuleGroup):
+class NumberRules(RuleGroup):
     def add_rules(self) -> None:
         self.add(rf"(\d{TH}){DASH}(?=\d+{TH}\b)", r"\1 to ")
         self.add(r"\b24/7\b", "twenty-four seven")
@@ -125,11 +125,8 @@ class PlainNumbers(RuleGroup):
         is_too_long = len(text) > (4 if in_a_word else 9) and not text.endswith("000")
         if not text.isdecimal():
             is_version = re.search(r"(?i:\bversion|Python|iOS|Ubuntu|macOS) $", earlier) and "," not in text
-            spoken = (
-                " point ".join(map(self._numerals.number, text.split(".")))
-                if is_version
-                else self._numerals.number(text)
-            )
+            parts = text.split(".") if is_version else [text]
+            spoken = " point ".join(map(self._numerals.number, parts))
         elif (is_named_a_code or is_too_long) and not PLURAL_NOUN.match(later):
             spoken = self._numerals.digits(text)
         elif in_a_word or _IN_PAIRS.search(earlier) or self._is_a_year(match):
