@@ -1,5 +1,7 @@
 """Whether a prompt lets the model think, for each kind of chat template that reasoning models have."""
 
+from unittest import mock
+
 import pytest
 
 from omnirt.pipelines.builder import ModelSources, build_pipeline
@@ -24,6 +26,7 @@ SPOKEN = {"voice": "any"}
         (ALWAYS_OPEN, {}, "<think>\n", "open"),
         (ALWAYS_OPEN, SPOKEN, "<think>\n\n</think>\n\n", "none"),
         (ALWAYS_OPEN, {"template_arguments": {"enable_thinking": False}}, "<think>\n\n</think>\n\n", "none"),
+        (TURNS + "<think>\n<|tts_bos|>", {}, "<think>\n<|tts_bos|>", "open"),
         (BY_SYSTEM, {}, "<think>\n", "open"),
         (BY_SYSTEM, {"messages": [ChatMessage("system", ["/no_think"])]}, "<think></think>", "none"),
         (ON_REQUEST, {}, "</think>", "none"),
@@ -34,7 +37,7 @@ SPOKEN = {"voice": "any"}
 def test_prompt_ending_and_reasoning_state_follow_the_request(tmp_path, template, chat, ending, state):
     spec, chat = write_reasoner(tmp_path, template), ChatInput(**{"messages": [ChatMessage("user", ["Hello"])]} | chat)
     assert spec.prompt_tokenizer.text(spec.render(chat).pieces[0]).endswith(f"<|im_start|>assistant\n{ending}")
-    sampling = spec.stage_request(0, chat, SamplingParams()).sampling
+    sampling = spec.process_chat(0, chat, SamplingParams())[0].sampling
     assert (sampling.reasoning.state, sampling.logit_bias) == (state, {})
 
 
@@ -53,12 +56,18 @@ def test_chat_is_rendered_once_plain_and_once_masked(tmp_path, monkeypatch):
     assert (request.sampling.reasoning.state, len(renderings)) == ("open", 2)
 
 
+def test_omni_chat_is_rendered_once_plain_and_once_masked(tiny_minicpm_o):
+    pipeline = build_pipeline(ModelSources(str(tiny_minicpm_o)))
+    tokenizer = pipeline.stages[0].checkpoint.tokenizer
+    with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template) as apply:
+        request, *_ = pipeline.chat(ChatInput([ChatMessage("user", ["Hello"])], "default"), [SamplingParams()] * 3)
+    assert (request.sampling.reasoning.state, apply.call_count) == ("none", 2)
+
+
 def test_model_without_a_switch_is_kept_from_opening_a_block_when_it_speaks(tmp_path):
     spec = write_reasoner(tmp_path, TURNS)
-    bias = spec.stage_request(
-        0, ChatInput([ChatMessage("user", ["Hello"])], **SPOKEN), SamplingParams()
-    ).sampling.logit_bias
-    assert bias == {spec.checkpoint.tokenizer.convert_tokens_to_ids("<think>"): -100}
+    request, _ = spec.process_chat(0, ChatInput([ChatMessage("user", ["Hello"])], **SPOKEN), SamplingParams())
+    assert request.sampling.logit_bias == {spec.checkpoint.tokenizer.convert_tokens_to_ids("<think>"): -100}
 
 
 def test_earlier_reasoning_reaches_the_template_as_plain_text(tmp_path):

@@ -89,7 +89,7 @@ def collect(items):
 
 def parse_answer(pipeline, model, chat, answer):
     """Return the text and the tool calls of `answer`, or None if the grammar forbids it."""
-    request = pipeline.stages[0].stage_request(0, chat, SamplingParams())
+    request, _ = pipeline.stages[0].process_chat(0, chat, SamplingParams())
     tokenizer = pipeline.stages[0].checkpoint.tokenizer.backend_tokenizer
     matcher = request.prepare and model.prepare(request.prepare).copy()
     output_processor, items = OutputProcessor(tokenizer.decode, request.sampling, {2}), []
@@ -162,7 +162,7 @@ def test_stage_requests_differ_only_in_their_input_from_turn_to_turn(qwen):
         (DIM.replace(": 1", ":  1"), {}, None, "", None),
         (DIM.replace("dim", "other"), {}, None, "", None),
         (DIM, {"choice": "none"}, None, "", None),
-        (DIM, {"only": "off"}, None, "", None),
+        (DIM, {"forced_function": "off"}, None, "", None),
         ("Text", {"choice": "required"}, None, "", None),
         (f"<think>So</think>\n\n{OFF}", {"choice": "required"}, None, "", ("", [VALID[0]])),
         (f"<think>So</think>{OFF}", {"choice": "required"}, None, "<think></think>", None),

@@ -227,7 +227,7 @@ def test_voices_are_found_by_name_and_stage_requests_by_content(folder):
     for name in (SECOND, "a stored voice"):
         spec.voices.set_default(name)
         assert spec.voices.names() == [SECOND, FIRST] and request_for("alloy") == request_for(SECOND)
-    with pytest.raises(InvalidRequestError, match=f"voice: no voice is named 'Ada'; use {SECOND} or {FIRST}"):
+    with pytest.raises(InvalidRequestError, match=f"voice: no voice is named 'Ada'; choose from {FIRST}, {SECOND}"):
         request_for("Ada")
 
 

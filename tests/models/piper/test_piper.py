@@ -53,7 +53,7 @@ def test_folder_is_served_and_a_damaged_voice_is_reported(folder):
     (folder / "torn.onnx").write_bytes(b"half a file")
     (folder / "torn.onnx.json").write_bytes((folder / "mine.onnx.json").read_bytes())
     pipeline = build_pipeline(ModelSources(str(folder)))
-    assert pipeline.voices() == ["mine", "torn"] and pipeline.stages[0].find_voice("Alloy") == "mine"
+    assert pipeline.voices() == ["mine", "torn"] and pipeline.find_voice("Alloy") == "mine"
     assert build_pipeline(ModelSources(str(folder), voice="TORN")).voices() == ["torn", "mine"]
     model = pipeline.stages[0].load(load_platform("cpu"), torch.float32)
     with pytest.raises(ConfigError, match=r"torn\.onnx is not a usable Piper voice"):

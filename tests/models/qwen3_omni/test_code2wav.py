@@ -124,13 +124,13 @@ def test_the_warm_up_runs_and_leaves_the_stage_idle(reference):
     assert stage.load().running == 0
 
 
-def test_the_real_layout_loads_with_every_key_used_and_is_sized_from_its_config(tmp_path):
+def test_the_real_layout_loads_with_every_key_used_and_is_sized_from_its_headers(tmp_path):
     shapes = listed_shapes(KEYS)
     own = {name: shape for name, shape in shapes.items() if name.startswith("code2wav.")}
     Qwen3OmniMoeConfig().save_pretrained(tmp_path)  # Its code2wav is the published one.
+    write_sparse_safetensors(tmp_path / "model.safetensors", own)
     spec = Code2WavSpec(Checkpoint(str(tmp_path)))
     assert spec.weight_bytes(torch.bfloat16) == 2 * sum(torch.Size(shape).numel() for shape in own.values())
-    write_sparse_safetensors(tmp_path / "model.safetensors", own)
     with weights_read() as read:
         spec.load(MetaPlatform(), torch.bfloat16)
     assert read == set(own)
