@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard omnirt/kernels/cpu/*.[ch])
 
-.PHONY: serve bench test test-all test-asan test-cuda test-diffusion test-npu test-oldest test-pipecat test-ray test-soak test-vllm lint
+# What CI runs, the longest first, so that the short ones fill whichever core is free at the end.
+LANES := test-main test-cuda test-diffusion test-docs test-npu test-vllm test-soak test-ray $(ALSO) test-oldest test-pipecat
+
+.PHONY: serve bench lint test test-all test-asan $(LANES)
 
 serve: .venv/.serve
 	exec $(BIN)/omnirt serve $(ARGS)
@@ -11,14 +14,19 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(if $(VLLM),--vllm $(VLLM)) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
 		$(if $(CLIPS),--clips $(CLIPS)) $(ARGS)
 
+# Tests have three tiers. `make test` runs the unmarked ones, the lanes add those marked `extended`, and only
+# ARGS='-m slow' runs the rest. ARGS also picks a folder: make test ARGS=tests/core
 test: .venv/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not extended and not slow' $(ARGS)
 
-# Two lanes at a time on a core each, the longest first: little in a test uses a second core well.
+# Two lanes at a time on a core each: little in a test uses a second core well.
 test-all: .venv/.test
 	$(BIN)/python -m compileall -q omnirt
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync \
-		test test-diffusion test-cuda test-vllm test-npu test-soak test-ray $(ALSO) test-oldest test-pipecat
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync $(LANES)
+
+# Every folder that has no lane of its own.
+test-main: .venv/.test
+	$(BIN)/pytest $(ARGS)
 
 test-cuda test-npu: test-%: .venv/.test
 	$(BIN)/pytest tests/platforms/$* $(ARGS)
@@ -28,6 +36,9 @@ test-asan test-oldest test-pipecat test-vllm: test-%: .venv/.test
 
 test-diffusion: .venv/.test
 	$(BIN)/pytest tests/models/common/diffusion tests/models/diffusers_adapter tests/models/minimax_h3 tests/server/diffusion $(ARGS)
+
+test-docs: .venv/.test
+	$(BIN)/pytest tests/docs $(ARGS)
 
 test-ray: .venv/.test
 	$(BIN)/pytest tests/engine/workers/cluster $(ARGS)

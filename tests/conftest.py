@@ -1,4 +1,10 @@
+"""Checkpoints and servers that many folders share. Each is made on first use and lasts for the pytest process.
+
+A family is imported inside its fixture, so that a lane loads only what it uses and needs no other lane's packages.
+"""
+
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -9,23 +15,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory):
-    """No test, and no server that one starts, sees the voices of whoever runs it."""
+    """Keep every test, and every server that one starts, away from the user's own stored voices."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data-home"))
 
 
-@pytest.fixture(scope="session")
-def cascade_config(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("cascade") / "sessions.yaml").write_text("duplex_session: {max_sessions: 6}")
-    return path
-
-
-@pytest.fixture(scope="session")
-def cascade(cascade_config):
-    named = ["--allowed-host", "playground.test"]  # A browser takes a page of this name for another machine's.
-    with Server("--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER, "--deploy-config", cascade_config, *named) as server:
-        yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log
+# Checkpoints with tiny random weights.
 
 
 @pytest.fixture(scope="session")
@@ -44,27 +38,10 @@ def tiny_qwen3_omni(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def omni(tiny_qwen3_omni):
-    with Server(tiny_qwen3_omni, "--dtype", "float32") as server:
-        yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="session")
 def tiny_minicpm_o(tmp_path_factory):
     from omnirt.models.minicpm_o.tiny import write_minicpm_o
 
     return write_minicpm_o(tmp_path_factory.mktemp("minicpm-o"))
-
-
-@pytest.fixture(scope="session")
-def minicpm(tiny_minicpm_o, tmp_path_factory):
-    """In float32, with the four sessions of the bundled deployment."""
-    with Server(tiny_minicpm_o, "--dtype", "float32", "--data-dir", tmp_path_factory.mktemp("minicpm-data")) as server:
-        yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")
@@ -75,25 +52,18 @@ def tiny_cosyvoice3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cosy_data(tmp_path_factory):
-    return tmp_path_factory.mktemp("cosy-data")
-
-
-@pytest.fixture(scope="session")
-def cosy(tiny_model, tiny_cosyvoice3, cosy_data):
-    """In float32, where a request's sound hardly depends on its neighbours."""
-    models = ["--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", tiny_cosyvoice3]
-    with Server(*models, "--dtype", "float32", "--data-dir", cosy_data) as server:
-        yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="session")
 def tiny_h3(tmp_path_factory):
     from omnirt.models.minimax_h3.tiny import write_minimax_h3
 
     return write_minimax_h3(tmp_path_factory.mktemp("minimax-h3"))
+
+
+@pytest.fixture(scope="session")
+def tiny_pipeline(tmp_path_factory):
+    """A function that returns the folder of a tiny Qwen-Image, Flux or Wan, by name."""
+    from tests.support.diffusion.adapter import checkpoint_factory
+
+    return checkpoint_factory(tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -103,12 +73,58 @@ def dits(tmp_path_factory):
     return {name: write_dit(name, tmp_path_factory.mktemp(name)) for name in DIT_CONFIGS}
 
 
-@pytest.fixture(scope="session")
-def tiny_pipeline(tmp_path_factory):
-    """Gives the folder of a tiny Qwen-Image, Flux or Wan, by name."""
-    from tests.support.diffusion.adapter import checkpoint_factory
+# Servers. The tiny ones run in float32, where a request's output hardly depends on the rest of its batch.
 
-    return checkpoint_factory(tmp_path_factory)
+
+@contextmanager
+def shared_server(*arguments):
+    """Run a server, and check at the end that no test left a request, a KV block or a traceback behind."""
+    with Server(*arguments) as server:
+        yield server
+        server.wait_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def cascade_config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cascade") / "sessions.yaml"
+    path.write_text("duplex_session: {max_sessions: 6}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def cascade(cascade_config):
+    """Whisper, SmolLM2 and Piper, on real weights."""
+    models = ["--asr", WHISPER, "--llm", SMOLLM, "--tts", PIPER]
+    host = ["--allowed-host", "playground.test"]  # A browser treats a page from this host as another machine's.
+    with shared_server(*models, "--deploy-config", cascade_config, *host) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def omni(tiny_qwen3_omni):
+    with shared_server(tiny_qwen3_omni, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minicpm(tiny_minicpm_o, tmp_path_factory):
+    """It has the four sessions of the bundled deployment."""
+    data_dir = tmp_path_factory.mktemp("minicpm-data")
+    with shared_server(tiny_minicpm_o, "--dtype", "float32", "--data-dir", data_dir) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cosy_data(tmp_path_factory):
+    return tmp_path_factory.mktemp("cosy-data")
+
+
+@pytest.fixture(scope="session")
+def cosy(tiny_model, tiny_cosyvoice3, cosy_data):
+    models = ["--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", tiny_cosyvoice3]
+    with shared_server(*models, "--dtype", "float32", "--data-dir", cosy_data) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -118,15 +134,11 @@ def h3_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def h3(tiny_h3, h3_data):
-    with Server(tiny_h3, "--dtype", "float32", "--data-dir", h3_data) as server:
+    with shared_server(tiny_h3, "--dtype", "float32", "--data-dir", h3_data) as server:
         yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")
 def flux(tiny_pipeline):
-    with Server(tiny_pipeline("flux"), "--dtype", "float32") as server:
+    with shared_server(tiny_pipeline("flux"), "--dtype", "float32") as server:
         yield server
-        server.wait_idle()
-        assert "Traceback" not in server.log

@@ -15,7 +15,7 @@ def workers():
     return [child for child in psutil.Process().children() if "omnirt.worker" in child.cmdline()]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_blocking_api_speaks_hears_and_answers(tmp_path):
     with Omni(asr=WHISPER, llm=SMOLLM, tts=PIPER, device="cpu") as omni:
         question = omni.speak("What is the capital of France?", seed=1)

@@ -117,7 +117,7 @@ async def test_frames_are_scaled_down_in_proportion(decoder):
     assert {frame.shape for frame in video.frames} == {(24, 32, 3)}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 async def test_hdr_is_mapped_to_ordinary_colours(decoder):
     pq = {"color_trc": 16, "color_primaries": 9, "pix_fmt": "yuv420p10le"}
     reference_white = round(0.58 * 255)  # 203 cd/m2, which read as plain video would be a middle grey.

@@ -86,7 +86,7 @@ def test_torch_npu_without_cann_does_not_stop_a_server_on_the_cpu(without_cann, 
         assert server.chat("Hi", max_tokens=1).usage.completion_tokens == 1 and "Traceback" not in server.log
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_torch_npu_without_cann_does_not_stop_the_python_api(without_cann, tiny_model):
     script = (
         "import sys; from omnirt import Omni, Sampling\n"

@@ -88,7 +88,7 @@ def test_check_over_ranks_passes_on_the_cpu(ranks, meshes):
     assert done.returncode == 0 and [row["passed"] for row in json.loads(done.stdout)["checks"]] == [1] * (meshes + 2)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_check_over_ranks_names_the_rank_that_cannot_start():
     with registered("faulty", "tests.support.faulty_backends:LosesItsSecondDevice"):
         done = run("--device", "faulty", "--ranks", "2", "--only", "2 ranks", cwd=ROOT)
@@ -97,7 +97,7 @@ def test_check_over_ranks_names_the_rank_that_cannot_start():
     assert all("not finished; rank 1:" in line and "device 1 is off" in line for line in failures)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_example_backend_installs_and_passes_every_check(tmp_path):
     source = shutil.copytree(ROOT / "examples/backend", tmp_path / "source")
     assert sum(len(file.read_text().splitlines()) for file in source.iterdir() if file.is_file()) < 100

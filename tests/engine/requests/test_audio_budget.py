@@ -5,7 +5,7 @@ from omnirt import AsyncOmni, OverloadedError, Sampling
 from tests.support.server import audio_part, wav
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 async def test_recordings_beyond_the_budget_are_refused_until_others_end(tiny_model, tmp_path):
     (config := tmp_path / "deploy.yaml").write_text("limits: {max_queued_audio_seconds: 3}")
     clip = wav(np.zeros(2 * 24000))

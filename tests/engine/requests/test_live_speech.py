@@ -12,7 +12,7 @@ from tests.support.server import PIPER, SMOLLM
 TALE = "The river runs past the old mill, and on to the sea. "
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 async def test_measured_cost_keeps_a_second_stream_out_until_the_first_has_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(stream_admission, "_MAX_UTILIZATION", 1e-9)  # Any measured cost is then too much for two.
     (config := tmp_path / "deploy.yaml").write_text("limits: {max_speech_wait_s: 0.001}")
@@ -31,7 +31,7 @@ async def test_measured_cost_keeps_a_second_stream_out_until_the_first_has_ended
         assert [chunk async for chunk in stream("Hello.")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 async def test_generated_turn_frees_its_permit_before_it_is_read(monkeypatch):
     monkeypatch.setattr(stream_admission, "_MAX_UTILIZATION", 1e-9)
     async with AsyncOmni(llm=SMOLLM, tts=PIPER, device="cpu") as omni:

@@ -69,7 +69,7 @@ def test_server_that_is_signalled_while_it_imports_leaves_no_worker_and_no_folde
     wait_until(lambda: gone(worker) and not folder.exists(), "the worker and its folder to go", 30)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_worker_that_serves_is_the_one_that_was_started_first(tiny_model):
     with Server(tiny_model) as server:
         first, *later = sorted(psutil.Process(server.process.pid).children(), key=psutil.Process.create_time)

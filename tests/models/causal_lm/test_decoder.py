@@ -2,67 +2,19 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnirt.core.scheduler import SchedulerConfig
 from omnirt.errors import ConfigError
 from omnirt.models.causal_lm.tiny import write_decoder
 from omnirt.pipelines.builder import ModelSources, build_pipeline
-from omnirt.platforms.discovery import load_platform
-from omnirt.protocol.inputs import ChatInput, ChatMessage, ImageInput
 from omnirt.protocol.outputs import TextDelta
-from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import Append, EndInput, TokenInputs
 from omnirt.testing.driver import StageDriver
-from tests.support.server import SMOLLM, SMOLVLM
-
-CPU = load_platform("cpu")
-LENGTH = 36  # more than a block, so that every request needs another one as it writes
-QUESTIONS = ["Name the planets in order.", "Écris un poème sur la mer, 你好 🙂", "Why is the sky blue? " * 9]
-
-
-def prompt_of(pipeline, *parts):
-    return pipeline.chat(ChatInput([ChatMessage("user", list(parts))]), [SamplingParams()])[0].updates[0].inputs
-
-
-def greedy_along(reference, inputs, tokens):
-    """Return the reference's argmax after each prefix of `tokens`: `tokens` itself if it would generate them."""
-    ids = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], 1)
-    with torch.inference_mode():
-        logits = reference(**{**inputs, "input_ids": ids, "attention_mask": None}, logits_to_keep=LENGTH).logits
-    return logits[0].argmax(1).tolist()
-
-
-def make_driver(model, blocks=64, batch_tokens=512):
-    return StageDriver(model, CPU, SchedulerConfig(8, batch_tokens, blocks * CPU.block_size, blocks), torch.float32)
-
-
-def generate(stage, prompts, length=LENGTH):
-    names = [f"{len(stage.outputs)}.{n}" for n in range(len(prompts))]
-    for name, prompt in zip(names, prompts, strict=True):
-        stage.submit(name, Append(prompt), EndInput(), max_tokens=length, ignore_eos=True)
-        stage.step()
-    stage.drain()
-    return [stage.tokens(name) for name in names], [stage.finish(name).usage.cached_tokens for name in names]
-
-
-def check_every_way(model, prompts, reference, inputs):
-    mixed = make_driver(model, batch_tokens=45)
-    generated = generate(mixed, prompts)[0]
-    expected = [greedy_along(reference, *each) for each in zip(inputs, generated, strict=True)]
-    assert generated == expected and len({tuple(tokens) for tokens in expected}) == len(expected)
-    assert generate(make_driver(model), prompts[:1])[0] == expected[:1]
-    tokens, cached = generate(mixed, prompts)
-    assert tokens == expected
-    assert cached == [(len(prompt.token_ids) - 1) // CPU.block_size * CPU.block_size for prompt in prompts]
-    assert any(cached)
-    tight = make_driver(model, blocks=sum(-(-len(prompt.token_ids) // CPU.block_size) for prompt in prompts))
-    assert generate(tight, prompts)[0] == expected
-    assert tight.runner.load().preemptions
+from tests.support.decoder_parity import CPU, QUESTIONS, check_every_way, generate, make_driver, prompt_of
+from tests.support.server import SMOLLM
 
 
 def check_text_model(source):
@@ -162,63 +114,6 @@ def test_token_bytes_join_to_the_text():
     pipeline, text = build_pipeline(ModelSources(SMOLLM)), "Un café 你好 🙂"
     tokens = pipeline.stages[0].tokenize(text, []).token_ids
     assert b"".join(map(pipeline.token_bytes, tokens)).decode() == text
-
-
-def drawing(colour, size=(300, 200)):
-    image = Image.new("RGB", size, "white")
-    ImageDraw.Draw(image).ellipse((60, 30, 220, 170), fill=colour)
-    return image
-
-
-@pytest.fixture(scope="module")
-def smolvlm():
-    pipeline, processor = build_pipeline(ModelSources(SMOLVLM)), AutoProcessor.from_pretrained(SMOLVLM)
-
-    def both(*parts, detailed=False):
-        content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
-        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        images = [part for part in parts if not isinstance(part, str)] or None
-        inputs = processor(text=text, images=images, do_image_splitting=detailed, return_tensors="pt")
-        prompt = prompt_of(pipeline, *(p if isinstance(p, str) else ImageInput(np.asarray(p), detailed) for p in parts))
-        assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        return prompt, inputs
-
-    return pipeline, both
-
-
-@pytest.mark.slow
-def test_smolvlm_equals_transformers(smolvlm):
-    pipeline, both = smolvlm
-    cases = [both(drawing("red"), "Describe it."), both(drawing("blue"), "Describe it."), both(QUESTIONS[2])]
-    reference = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    model = pipeline.stages[0].load(CPU, torch.float32)
-    encode, encoded = model.encode, {}
-
-    def once(media):
-        """Cache the vision encoder, which takes each image alone and is most of this test's time."""
-        if (pixels := media.data.numpy().tobytes()) not in encoded:
-            (encoded[pixels],) = encode([media])
-        return encoded[pixels]
-
-    model.encode = lambda media: [*map(once, media)]
-    prompts, inputs = zip(*cases, strict=True)
-    check_every_way(model, prompts, reference, inputs)
-
-
-def test_tiles_of_several_detailed_images_equal_transformers(smolvlm):
-    prompt, inputs = smolvlm[1]("Compare", drawing("red"), "with", drawing("blue", (250, 900)), detailed=True)
-    tiles = torch.stack([media.data for media in prompt.media]) / 127.5 - 1
-    torch.testing.assert_close(tiles, inputs["pixel_values"][0])
-    assert len(tiles) == 13 + 9
-
-
-def test_image_token_in_the_text_is_text(smolvlm):
-    pipeline, question = smolvlm[0], "Is <image> or <fake_token_around_image> a tag?<end_of_utterance>"
-    tokenizer, image = pipeline.stages[0].checkpoint.tokenizer, ImageInput(np.asarray(drawing("red")))
-    usual, typed = (prompt_of(pipeline, text, image) for text in ("Hello", question))
-    assert tokenizer.decode(typed.token_ids) == tokenizer.decode(usual.token_ids).replace("Hello", question)
-    assert typed.token_ids[typed.media[0].offset - 2 :] == usual.token_ids[usual.media[0].offset - 2 :]
-    assert set(typed.token_ids[1 : typed.media[0].offset - 2]).isdisjoint(tokenizer.added_tokens_decoder)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["fused", "op by op"])

@@ -121,7 +121,7 @@ def test_no_caller_gets_anothers_voice_under_load_with_aborts(cosy, count):
         assert not any(same(samples, other) for other in together[:number])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_checkpoint_is_served_alone_with_no_flags_and_over_two_processes(tiny_cosyvoice3):
     results = []
     for flags in ([], ["--stage-overrides", '{"1": {"devices": "1"}}']):

@@ -105,7 +105,7 @@ def test_caller_who_leaves_frees_every_stage_and_harms_nobody(minicpm, alone):
     assert_same(ask(minicpm, CONTENTS["audio"]), alone["audio"])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_tensor_parallel_thinker_and_a_talker_elsewhere_give_the_same(tiny_minicpm_o, alone):
     placed = '{"0": {"tensor_parallel_size": 2, "devices": "0,1"}, "1": {"devices": "1"}, "2": {"devices": "1"}}'
     with Server(tiny_minicpm_o, "--dtype", "float32", "--stage-overrides", placed) as spread:

@@ -148,7 +148,7 @@ def test_runaway_is_bounded_by_its_text_and_is_no_normal_stop(talker, outputs, o
     assert stage.turns("a")[-1].reason == "length" and stage.turn_ends("a") == [0]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_text_after_a_group_that_ran_away_is_still_spoken(talker):
     stage = talker.alone(answer(0, 11)[:-1], logit_bias=ENDLESS)
     assert len(stage.codes("a")) == 400

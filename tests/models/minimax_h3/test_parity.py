@@ -96,6 +96,11 @@ def test_parallel_output_matches_diffusers(tiny_h3, expected, mesh):
     _check_ranks(tiny_h3, diffusion_config, ["odd", "even", "two tiles" if tiled else "keyframes"], expected)
 
 
+@pytest.mark.extended
+def test_eight_ranks_match_diffusers(tiny_h3, expected):
+    _check_ranks(tiny_h3, DiffusionConfig(ALL_MESHES["eight"], task="fl2va"), ["odd"], expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel_config", ALL_MESHES.values(), ids=ALL_MESHES)
 def test_parallel_output_matches_diffusers_for_every_request(tiny_h3, expected, parallel_config):

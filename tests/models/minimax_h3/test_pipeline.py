@@ -154,7 +154,7 @@ def test_first_block_cache_skips_the_same_steps_with_precompute_and_on_every_ran
     assert len(caches) == 4 and 1e-5 < (exact.video - cached.video).abs().max() < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     inputs, half = h3.reference_inputs(64, 32, 22), torch.bfloat16
     fp32 = h3.run_omnirt(h3.load(tiny_h3, DiffusionConfig(task="ref2va")), inputs)
@@ -166,7 +166,7 @@ def test_bfloat16_is_near_float32_and_precomputes_exactly(tiny_h3):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_only_the_first_vae_group_decodes_and_it_splits_the_clips(tiny_h3, plain):
     diffusion_config, inputs = (
         DiffusionConfig(ParallelConfig(ring=4, vae=2), task="t2va"),

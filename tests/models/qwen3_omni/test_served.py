@@ -132,7 +132,7 @@ def test_client_that_disconnects_frees_every_stage_and_affects_no_other(omni, al
     assert_same(ask(omni, CONTENTS["audio"]), alone["audio"])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_tensor_parallel_thinker_and_a_talker_on_another_device_give_the_same(tiny_qwen3_omni, alone):
     """This is the placement of the bundled Ascend deployment."""
     overrides = '{"0": {"tensor_parallel_size": 2}, "1": {"devices": "1"}, "2": {"devices": "1"}}'

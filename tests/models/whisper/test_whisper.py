@@ -58,6 +58,22 @@ def features(processor, clips):
     return processor(clips, sampling_rate=16000, return_tensors="pt").input_features
 
 
+def assert_word_errors_within_a_point(server, reference, clips, truth):
+    processor, model = reference
+    # To find the language, transformers would run the encoder a second time.
+    tokens = model.generate(features(processor, [*map(samples_of, clips)]), language="en")
+    theirs = word_errors(truth, " ".join(processor.batch_decode(tokens, skip_special_tokens=True)))
+    ours = word_errors(truth, " ".join(server.hear(clip).text for clip in clips))
+    print("word errors, ours and transformers':", (ours, theirs))
+    assert ours <= theirs + 0.01
+
+
+@pytest.mark.extended
+def test_word_errors_on_synthesized_speech_are_within_a_point_of_transformers(cascade, reference):
+    clips = [cascade.say(" ".join(STORY[:4]), JOHN), cascade.say(" ".join(STORY[4:]), LINDA)]
+    assert_word_errors_within_a_point(cascade, reference, clips, " ".join(STORY))
+
+
 @pytest.mark.slow
 def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(cascade, reference):
     if not (SHARED / "speech").is_dir():
@@ -65,15 +81,8 @@ def test_word_errors_on_recorded_speech_are_within_a_point_of_transformers(casca
     with (SHARED / "speech/transcripts.tsv").open() as file:
         rows = [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row[0].startswith("LJ")]
     clips = [(SHARED / "speech" / row[0]).with_suffix(".wav").read_bytes() for row in rows]
-    processor, model = reference
-    # To find the language, it would run the encoder a second time.
-    expected = processor.batch_decode(
-        model.generate(features(processor, [*map(samples_of, clips)]), language="en"), True
-    )
-    truth, ours = " ".join(row[-1] for row in rows), [cascade.hear(clip).text for clip in clips]
-    errors = word_errors(truth, " ".join(ours)), word_errors(truth, " ".join(expected))
-    print("word errors, ours and transformers':", errors)
-    assert len(clips) == 8 and errors[0] <= errors[1] + 0.01
+    assert len(clips) == 8
+    assert_word_errors_within_a_point(cascade, reference, clips, " ".join(row[-1] for row in rows))
 
 
 def test_encoder_equals_transformers_on_a_full_window(synthesize, reference):

@@ -8,7 +8,7 @@ from tests.support.qwen3_omni_code2wav import (
     build_stage,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="the emulation has no memory to measure")
 
 

@@ -6,7 +6,7 @@ from tests.support.device_models import check_command
 from tests.support.server import PIPER, WHISPER_TINY, Server, audio_part
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_cascade_answers_a_spoken_question_as_it_does_a_typed_one(platform, tiny_model):
     limits = ["--max-num-seqs", 1, "--max-model-len", 128, "--max-num-batched-tokens", 64]
     with Server("--asr", WHISPER_TINY, "--llm", tiny_model, "--tts", PIPER, *limits, device="cuda") as server:
@@ -28,7 +28,7 @@ def test_check_serves_a_model_under_emulation_and_says_so():
     assert row.split()[:7] == ["tiny", "model", "end", "to", "end", "ok", "1/1"]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_check_compares_two_emulated_devices_with_one():
     lines = check_command("cuda", "2 ranks", "--ranks", "2")
     assert [line.split()[-4:-2] for line in lines] == [["ok", "1/1"]] * 5

@@ -6,7 +6,7 @@ from omnirt.platforms.discovery import load_platform
 from tests.support import cosyvoice3_vocoder
 from tests.support.cosyvoice3_vocoder import REAL_SIZES, VocoderDriver
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,8 @@
-import pytest
 import torch
 
 from tests.support.diffusion.dits import assert_close, uploaded, write_dit
 
 
-@pytest.mark.slow
 @torch.inference_mode()
 def test_offloaded_dit_matches_diffusers_and_equals_a_resident_one(platform, tmp_path):
     dit = write_dit("h3", tmp_path)

@@ -7,7 +7,7 @@ from omnirt.protocol.inputs import ReferenceAudio
 from tests.support import minicpm_o_code2wav
 from tests.support.minicpm_o_code2wav import REPEATS, Code2WavDriver, codes, hum
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")

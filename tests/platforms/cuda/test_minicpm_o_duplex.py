@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import minicpm_o_duplex
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")

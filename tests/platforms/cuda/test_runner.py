@@ -73,6 +73,6 @@ def test_experts_in_a_graph_match_the_cpu(platform, tmp_path, replays):
     assert len(replays) >= 3
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_smollm2_matches_the_cpu(platform):
     assert_logits_match_the_cpus(SMOLLM, platform, torch.bfloat16, decodes=1)

@@ -3,7 +3,7 @@ import torch
 
 from tests.support.diffusion.adapter import MODELS, checkpoint_factory, generate, load, make_inputs, make_params
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def tiny_pipeline(tmp_path_factory):
     return checkpoint_factory(tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", [*MODELS, "wan-5b"])
+@pytest.mark.parametrize("name", [*MODELS, pytest.param("wan-5b", marks=pytest.mark.slow)])
 def test_output_matches_the_cpu_with_and_without_tiling_and_offload(tiny_pipeline, platform, name):
     folder = tiny_pipeline(name)
     for size, diffusion_config in (({}, {}), ({"width": 288, "height": 96}, {"tiling": True, "offload": True})):
@@ -22,6 +22,7 @@ def test_output_matches_the_cpu_with_and_without_tiling_and_offload(tiny_pipelin
         assert (result.pixels.int() - reference.pixels).abs().max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_bfloat16_stays_near_the_cpu(tiny_pipeline, platform, name):
     folder = tiny_pipeline(name)

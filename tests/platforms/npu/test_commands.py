@@ -8,7 +8,7 @@ from tests.support.device_models import check_command
 from tests.support.server import PIPER, SMOLLM, WHISPER_TINY, Server, audio_part, words
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_cascade_answers_a_spoken_question_aloud(platform):
     models = ["--asr", WHISPER_TINY, "--llm", SMOLLM, "--tts", PIPER]
     with Server(*models, "--max-num-seqs", 2, "--max-num-batched-tokens", 64, device="npu") as server:

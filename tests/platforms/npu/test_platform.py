@@ -96,7 +96,7 @@ def test_whisper_step_waits_only_for_its_results(platform):
     assert waits_in_steps(stage, start) == {"event"}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_smolvlm_matches_the_cpu(platform):
     pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     assert_logits_match_the_cpus(SMOLVLM, platform, torch.float16, [ImageInput(pixels), "What is it?"], decodes=1)

@@ -116,7 +116,7 @@ def test_video_routes_say_what_is_served(flux):
             call()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_example_that_the_server_prints_works_and_auto_is_the_models_size(flux, tmp_path):
     example = flux.log.partition("Try: ")[2].splitlines()[0]
     subprocess.run(example + " -sS --noproxy '*'", shell=True, cwd=tmp_path, check=True)
@@ -124,7 +124,7 @@ def test_example_that_the_server_prints_works_and_auto_is_the_models_size(flux, 
     assert "x".join(map(str, Image.open(tmp_path / "fox.png").size)) == reply.size
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 async def test_python_api_makes_the_servers_picture(flux, tiny_pipeline):
     async with AsyncOmni(tiny_pipeline("flux"), device="cpu", dtype="float32") as omni:
         picture = await omni.generate_image(**FIELDS)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.media_files import AudioTrack, clip, tones
 from tests.support.server import Server, gone, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [pytest.mark.extended, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 def decoders(server):

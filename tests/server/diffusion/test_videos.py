@@ -207,21 +207,21 @@ def test_wrong_ids_pages_and_routes_say_what_is_wrong(h3, done):
         h3.client.images.generate(prompt="A fox")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_example_that_the_server_prints_works(h3, tmp_path):
     example = h3.log.partition("Try: ")[2].splitlines()[0]
     subprocess.run(example + " -sS --noproxy '*'", shell=True, cwd=tmp_path, check=True)
     assert set(tracks((tmp_path / "fox.mp4").read_bytes())) == {"h264", "aac"}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_wan_makes_a_silent_video(tiny_pipeline):
     with Server(tiny_pipeline("wan")) as server:
         job = ended(server, create(server, QUICK | {"seconds": "0.5"}))
         assert tracks(content(server, job)) == {"h264": round(job.num_frames / job.fps, 2)}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_python_api_makes_the_servers_video(h3, tiny_h3, tmp_path):
     (path := tmp_path / "red.png").write_bytes(image("red"))
     with Omni(tiny_h3, device="cpu", dtype="float32", data_dir=tmp_path / "data") as omni:

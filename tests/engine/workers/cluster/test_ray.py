@@ -10,8 +10,8 @@ import sys
 import pytest
 from huggingface_hub.constants import HF_HOME
 
-from tests.engine.workers.cluster.two_nodes import ask
 from tests.support.paths import ROOT
+from tests.support.ray_cluster import ask
 from tests.support.server import PIPER, Server
 
 # Whatever is left in them ends with their first process.
@@ -39,7 +39,7 @@ def test_two_node_cluster(tiny_model, tmp_path):
     }
     expected = {"model": str(tiny_model), "text": text, "samples": base64.b64encode(samples).decode()}
     inside = subprocess.run(
-        [*NAMESPACES, sys.executable, "-m", "tests.engine.workers.cluster.two_nodes"],
+        [*NAMESPACES, sys.executable, "-m", "tests.support.ray_cluster"],
         input=json.dumps(expected),
         env=os.environ | environment,
         cwd=ROOT,

@@ -2,16 +2,15 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import omnirt
+from tests.support.paths import ROOT
 
 MULTIPLYING = {"_paged_attention", "_dense_attention", "_project"}
 
 
-@pytest.fixture(scope="module", params=[80, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[80, pytest.param(90, marks=pytest.mark.extended)])
 def capability(request):
     return request.param
 
@@ -19,9 +18,8 @@ def capability(request):
 @pytest.fixture(scope="module")
 def report(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = str(Path(omnirt.__file__).parents[1])
-    script = Path(__file__).with_name("offline_compile.py")
-    result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

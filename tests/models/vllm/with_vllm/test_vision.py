@@ -16,7 +16,7 @@ stage_defaults:
   max_model_len: 1024
   mm_processor_kwargs: {size: {longest_edge: 1024}}
 """
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")

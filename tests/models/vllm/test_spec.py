@@ -1,4 +1,4 @@
-"""Selecting, planning and validating a vLLM stage, without running vLLM. tests/models/vllm runs it."""
+"""Selecting, planning and validating a vLLM stage, without running vLLM. The tests in with_vllm/ run it."""
 
 import json
 import os
@@ -138,7 +138,7 @@ def test_type_that_transformers_lacks_is_planned_without_running_its_python(tiny
     open_model(folder)[0].warm_up()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_plan_shows_the_engine_and_imports_no_vllm(tiny_model, broken_vllm):
     command = [*OMNIRT, "plan", tiny_model, "--llm-engine", "vllm", "--device", "cpu"]
     printed = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": str(broken_vllm)})

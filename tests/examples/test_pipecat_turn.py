@@ -2,14 +2,13 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.support.paths import ROOT, SUPPORT
 from tests.support.server import LINDA, PIPER, SMOLLM, WHISPER, Server, wait_until, word_errors, words
 
 PYTHON = os.environ.get("OMNIRT_PIPECAT_PYTHON")
-HERE = Path(__file__).parent
 QUESTION = "What is the capital of France?"
 SEEDED = """
 stages:
@@ -30,14 +29,14 @@ def server(tmp_path_factory):
 
 def run_example(server, folder, key):
     (folder / "question.wav").write_bytes(server.say(QUESTION, LINDA))
-    example = HERE.parents[1] / "examples" / "pipecat_turn.py"
+    example = ROOT / "examples/pipecat_turn.py"
     environment = {
         "HOME": str(folder),
         "ORT_DISABLE_TELEMETRY": "1",
         "OMNIRT_REALTIME_URL": f"ws{server.url.removeprefix('http')}/v1/realtime",
         "OMNIRT_API_KEY": key,
     }
-    command = [PYTHON, HERE / "loopback_only.py", example, folder / "question.wav", folder / "answer.wav"]
+    command = [PYTHON, "-P", SUPPORT / "loopback_only.py", example, folder / "question.wav", folder / "answer.wav"]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
 
 
