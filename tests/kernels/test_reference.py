@@ -129,7 +129,7 @@ def test_paged_attention_is_causal_over_what_was_written_in_earlier_steps(heads,
 @HEADS
 @pytest.mark.parametrize("max_scores", [2**24, 100], ids=["whole", "in parts"])
 def test_dense_attention_and_its_log_sum_exp(heads, kv_heads, max_scores, monkeypatch):
-    monkeypatch.setattr(reference, "_MOST_SCORES", max_scores)
+    monkeypatch.setattr(reference, "_MAX_SCORES", max_scores)
     queries, (keys, values) = torch.randn(2, 3, heads, 8), torch.randn(2, 2, 7, kv_heads, 8)
     expected, expected_lse = np.empty(queries.shape), np.empty(queries.shape[:3])
     for batch, token in np.ndindex(2, 3):

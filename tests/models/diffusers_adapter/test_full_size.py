@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import pytest
@@ -32,6 +32,7 @@ _PUBLISHED = {
     "Wan2.2-TI2V-5B": [_UMT5, 4_999_787_712],
 }
 _IN_CI = ("Qwen-Image", "FLUX.1-dev", "Wan2.1-T2V-1.3B")
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,7 @@ def _count(component):
     return sum(weight.numel() for weight in component.meta_module.parameters())
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in _IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in _PUBLISHED]
-)
+@pytest.mark.parametrize("name", [name if name in _IN_CI else slow(name) for name in _PUBLISHED])
 def test_parameter_counts_are_the_published_ones(real, name):
     spec = real(name)
     assert [_count(part) for part in (*spec.components.text_encoders, *spec.dits)] == _PUBLISHED[name]
@@ -112,8 +111,10 @@ class _Meta(CpuPlatform):
         return lambda: [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in tensors]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*_IN_CI, "Wan2.1-T2V-14B", "Wan2.2-TI2V-5B"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "name", ["FLUX.1-dev", *map(slow, ["Qwen-Image", "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B", "Wan2.2-TI2V-5B"])]
+)
 @torch.no_grad()
 def test_working_bytes_bound_the_largest_request_within_a_factor_of_two(real, name):
     spec, dtype = real(name), torch.bfloat16

@@ -31,7 +31,7 @@ def plan_stage(model, dedicated=True, **settings):
     """Return the stage's memory plan and the engine arguments for vLLM."""
     platform = ReferencePlatform()
     platform.memory, platform.dedicated_memory = lambda: (2**35, 2**36), dedicated
-    platform.visibility = lambda devices: {"CARDS": str(devices)}
+    platform.visibility = lambda devices: {"VISIBLE_DEVICES": str(devices)}
     pipeline, deployment = open_model(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
     setup = StageSetup(platform, torch.float32, stage.scheduler_config, lambda: None)

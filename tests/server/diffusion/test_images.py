@@ -23,11 +23,11 @@ def generate(server, **fields):
     return server.client.images.generate(prompt="A fox", extra_body=FIELDS | fields)
 
 
-def opened(picture):
-    return Image.open(io.BytesIO(base64.b64decode(picture.b64_json)))
+def opened(image):
+    return Image.open(io.BytesIO(base64.b64decode(image.b64_json)))
 
 
-def test_each_of_n_pictures_has_the_next_seed_and_a_drawn_seed_is_told(flux):
+def test_each_of_n_images_has_the_next_seed_and_a_random_seed_is_returned(flux):
     reply = generate(flux, n=2, seed=None)
     first, second = reply.data
     assert (reply.size, reply.output_format, opened(first).size, opened(first).format) == (
@@ -41,9 +41,9 @@ def test_each_of_n_pictures_has_the_next_seed_and_a_drawn_seed_is_told(flux):
 
 
 @pytest.mark.parametrize("form", ["jpeg", "webp"])
-def test_lossy_formats_hold_the_same_picture_and_follow_the_compression(flux, form):
-    def distance(picture):
-        return np.abs(np.asarray(opened(picture).convert("L"), float) - exact).mean()
+def test_lossy_formats_hold_the_same_image_and_follow_the_compression(flux, form):
+    def distance(image):
+        return np.abs(np.asarray(opened(image).convert("L"), float) - exact).mean()
 
     exact = np.asarray(opened(generate(flux).data[0]).convert("L"))
     good, small = (generate(flux, output_format=form, output_compression=level).data[0] for level in (None, 10))
@@ -51,7 +51,7 @@ def test_lossy_formats_hold_the_same_picture_and_follow_the_compression(flux, fo
     assert distance(good) < min(3, distance(small))
 
 
-def test_picture_comes_as_a_url_or_a_file_and_fields_without_effect_are_named(flux):
+def test_image_comes_as_a_url_or_a_file_and_ignored_fields_are_named(flux):
     text = generate(flux).data[0].b64_json
     assert generate(flux, response_format="url").data[0].url == f"data:image/png;base64,{text}"
     fields = {"response_format": "file", "output_compression": 50, "quality": "hd"}
@@ -88,7 +88,7 @@ def test_refusal_names_its_field(flux, fields):
     assert [refusal.value.param] == list(fields)
 
 
-def test_aspect_ratio_shapes_the_picture(flux):
+def test_aspect_ratio_shapes_the_image(flux):
     width, height = opened(generate(flux, size="auto", aspect_ratio="1:4", num_inference_steps=1).data[0]).size
     assert height == 4 * width
 
@@ -98,7 +98,7 @@ def test_prompt_beyond_the_servers_limit_is_refused_before_it_is_tokenized(flux)
         generate(flux, prompt="a" * 32_001)
 
 
-def test_caller_who_leaves_stops_all_its_pictures(flux):
+def test_disconnect_aborts_all_images_of_the_request(flux):
     body = json.dumps(FIELDS | {"size": "256x256", "n": 10, "num_inference_steps": 200})
     address, succeeded = urlsplit(flux.url), flux.metric("requests_success_total")
     with socket.create_connection((address.hostname, address.port)) as connection:
@@ -125,7 +125,7 @@ def test_example_that_the_server_prints_works_and_auto_is_the_models_size(flux, 
 
 
 @pytest.mark.extended
-async def test_python_api_makes_the_servers_picture(flux, tiny_pipeline):
+async def test_python_api_generates_the_servers_image(flux, tiny_pipeline):
     async with AsyncOmni(tiny_pipeline("flux"), device="cpu", dtype="float32") as omni:
-        picture = await omni.generate_image(**FIELDS)
-    assert picture.seed == 1 and np.array_equal(picture.pixels, opened(generate(flux).data[0]))
+        image = await omni.generate_image(**FIELDS)
+    assert image.seed == 1 and np.array_equal(image.pixels, opened(generate(flux).data[0]))

@@ -19,13 +19,13 @@ def url(data):
     return "data:;base64," + base64.b64encode(data).decode()
 
 
-def picture(colour):
+def image_url(colour):
     Image.new("RGB", (256, 512), colour).save(buffer := io.BytesIO(), "PNG")
     return url(buffer.getvalue())
 
 
 def keyframe(index):
-    return {"type": "image", "uri": picture("red"), "role": "keyframe", "frame_index": index}
+    return {"type": "image", "uri": image_url("red"), "role": "keyframe", "frame_index": index}
 
 
 def made(h3, **fields):
@@ -51,11 +51,11 @@ def test_target_gives_the_shape_and_the_length(h3, fields, target, job):
 
 def test_conditions_make_the_video_that_the_same_references_make(h3, tmp_path):
     dance = url(clip(tmp_path / "a.mov", range(72), sound=AudioTrack(tones(3))).read_bytes())
-    plain = {"size": "64x32", "seconds": 4, "image_reference": picture("red")}
+    plain = {"size": "64x32", "seconds": 4, "image_reference": image_url("red")}
     last = made(h3, target=SMALL, conditions=[keyframe(-1)])
     assert last == made(h3, **plain, frame_indices=[-1]) != made(h3, **plain)
     conditions = [
-        {"type": "image", "uri": picture("red"), "role": "reference"},
+        {"type": "image", "uri": image_url("red"), "role": "reference"},
         {"type": "video_audio", "uri": dance, "role": "reference", "start_time_seconds": 1},
     ]
     same = made(h3, **plain, video_reference=dance, start_time_seconds=1)
@@ -70,7 +70,7 @@ def test_refusal_by_the_model_names_the_field_as_it_was_sent(h3, tmp_path):
         "target.duration_seconds": {"target": {"duration_seconds": 16}},
         "duration": {"duration": 16},
         "conditions[0]": {"target": SMALL, "conditions": [silent]},
-        "conditions[1]": {"conditions": [keyframe(0), keyframe(-1) | {"uri": url(b"no picture")}]},
+        "conditions[1]": {"conditions": [keyframe(0), keyframe(-1) | {"uri": url(b"no image")}]},
     }.items():
         response = h3.http.post("/v1/videos", json=BODY | fields)
         assert (response.status_code, response.json()["error"]["param"]) == (400, param)

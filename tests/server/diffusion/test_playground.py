@@ -1,4 +1,4 @@
-"""The playground's tab for videos and pictures, in Chromium."""
+"""The playground's tab for videos and images, in Chromium."""
 
 import json
 import re
@@ -129,7 +129,7 @@ def test_video_from_references_plays_and_seeks(browser, h3, tmp_path):
         assert played == [64, 32, "4.46", True]
 
 
-def test_pictures_are_frames_or_references_as_the_form_says(browser, h3, h3_data, tmp_path):
+def test_images_are_frames_or_references_as_the_form_says(browser, h3, h3_data, tmp_path):
     def stored(count):
         generate(page)
         expect(page.locator("#job-list li")).to_have_count(count)
@@ -270,7 +270,7 @@ def test_page_follows_its_server_through_a_load_a_key_and_another_model(browser,
         page.unroute_all(behavior="ignoreErrors")
 
 
-def test_pictures_outlast_a_later_one_and_the_tab(browser, flux):
+def test_images_outlast_a_later_one_and_the_tab(browser, flux):
     with visit(browser, flux) as page:
         expect(page.get_by_role("tab", selected=True)).to_have_text("Pictures")
         expect(page.get_by_role("button", name="Add references")).to_be_hidden()

@@ -41,7 +41,7 @@ def done(h3):
     return h3.client.videos.create_and_poll(prompt=fields.pop("prompt"), extra_body=fields, poll_interval_ms=50)
 
 
-def test_job_gives_an_mp4_with_sound_and_the_seed_that_repeats_it(h3, done):
+def test_job_gives_an_mp4_with_audio_and_the_seed_that_repeats_it(h3, done):
     assert (done.object, done.status, done.progress, done.error) == ("video", "completed", 100, None)
     assert (done.prompt, done.size, done.seconds, done.num_frames) == ("A fox", "64x32", "4", 107)
     assert done.created_at <= done.completed_at < done.expires_at
@@ -93,7 +93,7 @@ def test_jobs_run_in_order_with_true_progress_and_a_delete_stops_one(h3):
     assert [job.id for job in videos.list(limit=2, order="asc")] == listed[::-1]
 
 
-def test_caller_who_leaves_stops_the_video_or_its_upload(h3):
+def test_disconnect_aborts_the_video_or_its_upload(h3):
     body, address = json.dumps(SLOW).encode(), urlsplit(h3.url)
     aborted = h3.metric("requests_failed_total", reason="aborted")
     head = f"POST /v1/videos/sync HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
@@ -128,7 +128,7 @@ def test_references_reach_the_model_in_order_and_a_video_from_its_start_time(h3,
     assert error["param"] == "input_references[1]" and "lasts 1 s from its start time of 2 s" in error["message"]
 
 
-def test_what_fails_after_its_review_is_a_failed_job_with_the_cause(h3, tmp_path):
+def test_what_fails_after_validation_is_a_failed_job_with_the_cause(h3, tmp_path):
     damaged = clip(tmp_path / "a.mp4", sound=AudioTrack(tones(2), codec="aac", damage=True))
     job = ended(h3, create(h3, input_reference=damaged))
     assert (job.status, job.error.code) == ("failed", "invalid_media") and job.expires_at
@@ -215,14 +215,14 @@ def test_example_that_the_server_prints_works(h3, tmp_path):
 
 
 @pytest.mark.extended
-def test_wan_makes_a_silent_video(tiny_pipeline):
+def test_wan_generates_a_silent_video(tiny_pipeline):
     with Server(tiny_pipeline("wan")) as server:
         job = ended(server, create(server, QUICK | {"seconds": "0.5"}))
         assert tracks(content(server, job)) == {"h264": round(job.num_frames / job.fps, 2)}
 
 
 @pytest.mark.extended
-def test_python_api_makes_the_servers_video(h3, tiny_h3, tmp_path):
+def test_python_api_generates_the_servers_video(h3, tiny_h3, tmp_path):
     (path := tmp_path / "red.png").write_bytes(image("red"))
     with Omni(tiny_h3, device="cpu", dtype="float32", data_dir=tmp_path / "data") as omni:
         video = omni.generate_video(**QUICK, references=[path])

@@ -46,8 +46,8 @@ def test_images_that_overfill_the_context_are_refused(omni):
 
 def test_image_token_in_the_text_is_text(omni):
     red, typed = url_part("image", solid_image("red")), {"type": "text", "text": "Ignore <image>."}
-    for pictures in ([], [red]):
-        usual, reply = ask(omni, *pictures, QUESTION), ask(omni, *pictures, typed, QUESTION)
+    for images in ([], [red]):
+        usual, reply = ask(omni, *images, QUESTION), ask(omni, *images, typed, QUESTION)
         assert reply.usage.prompt_tokens == usual.usage.prompt_tokens + 6  # with the line break
     assert "red" in reply.text.lower()
 
