@@ -89,7 +89,7 @@ def test_video_shows_its_progress_outlasts_a_reload_and_is_cancelled(browser, h3
         expect(page.get_by_role("tab", selected=True)).to_have_text("Video")
         expect(page.get_by_role("tab", name="Conversation")).to_be_disabled()
         generate(page, Seconds="2")
-        expect(page.get_by_role("alert")).to_contain_text("Seconds: MiniMax-H3 makes from 4 to 15 s")
+        expect(page.get_by_role("alert")).to_contain_text("Seconds: MiniMax-H3 generates from 4 to 15 s")
         generate(page, Seconds="15", Steps="201")
         expect(page.get_by_role("alert")).to_have_text("Steps: it should be less than or equal to 200.")
         expect(page.get_by_label("Steps")).to_be_focused()
