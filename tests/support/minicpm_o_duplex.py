@@ -124,7 +124,12 @@ def assert_session_matches_the_reference(folder, platform, kind, graphs=False):
     driver, tokens = DuplexDriver(folder, platform, context=2048, graphs=graphs), []
     if kind == "sampled":
         driver.open(
-            "session", 2, None, prefix_audio=np.concatenate([second(99, 0), second(99, 1)]), listens=2, context=2048
+            "session",
+            2,
+            None,
+            prefix_audio=np.concatenate([second(99, 0), second(99, 1)]),
+            listen_units=2,
+            context=2048,
         )
     else:
         driver.open("session", 2, None, {"temperature": 0}, instructions="Be brief.")

@@ -158,8 +158,8 @@ def test_session_and_chat_do_not_change_each_other_in_one_step_or_by_preemption(
 
 def test_window_keeps_the_prefix_and_the_latest_whole_units_and_encodes_nothing_again(on_cpu):
     driver, whole = DuplexDriver(*on_cpu), DuplexDriver(*on_cpu)
-    driver.open("session", voice=None, window=256, listens=100)
-    whole.open("session", voice=None, listens=100)
+    driver.open("session", voice=None, window=256, listen_units=100)
+    whole.open("session", voice=None, listen_units=100)
     hearing, lengths = driver.models[THINKER].audio_encoder, []
     for unit in range(19):
         whole.feed_unit("session", frames=unit == 9)
@@ -253,7 +253,7 @@ def test_default_window_is_the_reference_codes_unless_the_context_or_the_instruc
 
 def test_window_as_large_as_the_context_slides_before_a_unit_with_frames_would_overflow_it(on_cpu):
     driver = DuplexDriver(*on_cpu)
-    driver.open("session", voice=None, context=256, window="auto", listens=100)
+    driver.open("session", voice=None, context=256, window="auto", listen_units=100)
     for _ in range(4):
         driver.feed_unit("session", frames=2)
         driver.drain()
