@@ -28,6 +28,7 @@ def check_text_model(source):
     check_every_way(pipeline.stages[0].load(CPU, torch.float32), prompts, reference, inputs)
 
 
+@pytest.mark.extended
 def test_smollm2_equals_transformers():
     check_text_model(SMOLLM)
 

@@ -36,6 +36,7 @@ def on_cpu(tiny_minicpm_o):
     minicpm_o_duplex.loaded.cache_clear()
 
 
+@pytest.mark.extended
 def test_sampled_session_across_the_encoders_reset_matches_the_reference(on_cpu):
     tokens = minicpm_o_duplex.assert_session_matches_the_reference(*on_cpu, "sampled")
     assert tokens.count(Token.END_UNIT) == 36 and tokens.count(Token.LISTEN) > 2 and Token.TTS_BOS in tokens
