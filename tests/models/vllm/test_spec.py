@@ -1,4 +1,4 @@
-"""Selecting, planning and validating a vLLM stage, without running vLLM. tests/models/vllm runs it."""
+"""Selecting, planning and validating a vLLM stage, without running vLLM. The tests in with_vllm/ run it."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def plan_stage(model, dedicated=True, **settings):
     """Return the stage's memory plan and the engine arguments for vLLM."""
     platform = ReferencePlatform()
     platform.memory, platform.dedicated_memory = lambda: (2**35, 2**36), dedicated
-    platform.visibility = lambda devices: {"CARDS": str(devices)}
+    platform.visibility = lambda devices: {"VISIBLE_DEVICES": str(devices)}
     pipeline, deployment = open_model(model, settings)
     (stage,) = make_plan(pipeline, deployment, platform).stages
     setup = StageSetup(platform, torch.float32, stage.scheduler_config, lambda: None)
@@ -138,7 +138,7 @@ def test_type_that_transformers_lacks_is_planned_without_running_its_python(tiny
     open_model(folder)[0].warm_up()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_plan_shows_the_engine_and_imports_no_vllm(tiny_model, broken_vllm):
     command = [*OMNIRT, "plan", tiny_model, "--llm-engine", "vllm", "--device", "cpu"]
     printed = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": str(broken_vllm)})
