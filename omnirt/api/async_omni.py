@@ -186,7 +186,7 @@ class AsyncOmni:
             for index, file in enumerate(files):
                 param = f"references[{index}]"
                 attachments.append(Attachment(await reservation.new_reference(param, await _read_file(file)), param))
-            return await videos.make(reservation, request.to_params(attachments), request.seed)
+            return await videos.generate(reservation, request.to_params(attachments), request.seed)
 
     @property
     def _runtime(self) -> Runtime:

@@ -24,16 +24,16 @@ class ModelInfo:
     stages: tuple[StageInfo, ...]
     tasks: Mapping[Task, int]  # the index of each task's main stage
     inputs: frozenset[Modality]
-    input_rate: int  # the sample rate of audio input
+    input_sample_rate: int  # the sample rate of audio input
     end_to_end: bool  # The chat model takes audio itself, where a cascade's reads a transcript.
     natively_duplex: bool
     can_reason: bool
     # Speech
-    speaks_in_tokens: bool  # Speech is autoregressive, so `max_tokens` applies to it.
+    speech_is_autoregressive: bool  # Speech is autoregressive, so `max_tokens` applies to it.
     clones_voices: bool
     needs_transcript: bool  # Cloning needs the recording's words.
     takes_instructions: bool
-    normalizes: bool
+    normalizes_text: bool
     # Realtime sessions
     max_sessions: int
     session_context: int  # the longest prompt that all the stages which read it can take; 0 without a chat model
@@ -51,15 +51,15 @@ def describe_model(name: str, pipeline: Pipeline, plan: MemoryPlan) -> ModelInfo
         stages=tuple(StageInfo(stage.name, stage.model, stage.scheduler_config.max_model_len) for stage in plan.stages),
         tasks=pipeline.tasks,
         inputs=pipeline.inputs,
-        input_rate=pipeline.input_sample_rate,
+        input_sample_rate=pipeline.input_sample_rate,
         end_to_end=pipeline.end_to_end,
         natively_duplex=pipeline.natively_duplex,
         can_reason=any(spec.can_reason() for spec in pipeline.stages),
-        speaks_in_tokens=speech_stage is not None and pipeline.stages[speech_stage].kv_shape is not None,
+        speech_is_autoregressive=speech_stage is not None and pipeline.stages[speech_stage].kv_shape is not None,
         clones_voices=bool(pipeline.reference_sample_rate),
         needs_transcript=pipeline.needs_transcript,
         takes_instructions=pipeline.takes_instructions,
-        normalizes=pipeline.normalizes_text,
+        normalizes_text=pipeline.normalizes_text,
         max_sessions=plan.sessions.count,
         session_context=min((stage.scheduler_config.max_model_len for stage in prompt_stages), default=0),
         session_kv_tokens=max(MIN_SESSION_TOKENS, kv_tokens // plan.sessions.count),

@@ -16,7 +16,7 @@ from omnirt.server.http.responses import JSON, SSE, error_response
 from omnirt.server.middleware import AdmissionMiddleware
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
-from omnirt.server.realtime.route import Realtime
+from omnirt.server.realtime.connection import RealtimeEndpoint
 from omnirt.server.routes.chat import chat_completions
 from omnirt.server.routes.chat_request import ChatRequest
 from omnirt.server.routes.images import IMAGE_TYPES, ImageRequest, generate_images
@@ -34,9 +34,9 @@ from omnirt.services.runtime import Runtime
 def create_app(runtime: Runtime, options: ServerOptions, lifecycle: Lifecycle) -> ASGIApp:
     engine = runtime.engine
     inbox_space = InboxSpace(engine.limits.max_upload_bytes)
-    realtime = Realtime(engine, inbox_space)
+    realtime = RealtimeEndpoint(engine, inbox_space)
     videos = VideoHandlers(engine, runtime.videos)
-    status = StatusHandlers(engine, lifecycle, realtime.registry.usage)
+    status = StatusHandlers(engine, lifecycle, realtime.sessions.usage)
     audio_types, transcript_types = [*CONTENT_TYPES.values(), SSE], [JSON, "text/plain", SSE]
     routes = [
         Post("/v1/chat/completions", partial(chat_completions, engine, options), ChatRequest, returns=[JSON, SSE]),

@@ -87,12 +87,12 @@ async def serve(runtime: Runtime, options: ServerOptions, listener: socket.socke
                 cleanup.push_async_callback(runtime.aclose)
                 gc.freeze()  # A collection that walked the libraries' objects would pause every stream.
                 lifecycle.phase = "serving"
-                runtime.videos.start_sweeping()
+                runtime.videos.start_background_tasks()
                 ready()
                 await _wait_any(stopped, serving)
                 deadline = loop.time() + options.drain_timeout_s
                 await lifecycle.drain(options.drain_timeout_s, forced)
-                idle = asyncio.create_task(runtime.videos.idle())
+                idle = asyncio.create_task(runtime.videos.drain())
                 await _wait_any(idle, forced, timeout_s=deadline - loop.time())
                 idle.cancel()
                 await runtime.videos.aclose()

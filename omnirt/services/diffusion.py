@@ -59,10 +59,10 @@ class DiffusionService:
         """The request's seed, else the default, else a random one that is small enough for every JSON reader."""
         return next(seed for seed in (requested, self._default_seed, secrets.randbits(31)) if seed is not None)
 
-    def generate(self, request: ValidatedRequest, seed: int, admitted: bool = False) -> Events:
+    def generate(self, request: ValidatedRequest, seed: int, already_admitted: bool = False) -> Events:
         """A request that has already waited in a queue skips admission."""
         assert self.medium is not None
-        return self._engine.generate(self.medium, request.prepare_inputs, seed, admitted)
+        return self._engine.generate(self.medium, request.prepare_inputs, seed, already_admitted)
 
 
 _SIZE = re.compile(r"\s*([1-9][0-9]{0,5})\s*[xX×*]\s*([1-9][0-9]{0,5})\s*")

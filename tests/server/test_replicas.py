@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.realtime_client import MANUAL, WRITTEN, Caller
+from tests.support.realtime_client import MANUAL, TEXT_ONLY, RealtimeClient
 from tests.support.server import PIPER, SMOLLM, WHISPER, Server, audio_part, wait_until
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
@@ -69,13 +69,13 @@ def test_request_takes_the_replica_with_the_least_to_do(server):
 
 def test_session_stays_with_its_replica_and_can_be_interrupted_across_processes(server):
     before = steps(server)
-    with Caller(server, MANUAL | {"instructions": "Be brief."}) as caller:
+    with RealtimeClient(server, MANUAL | {"instructions": "Be brief."}) as caller:
         caller.write("Tell me a long story.")
         caller.connection.response.create(response={"ignore_eos": True})
         caller.until("response.output_audio.delta")
         caller.connection.response.cancel()
         assert caller.done()["status"] == "cancelled"
-        for options in ({}, WRITTEN, {}):  # Each of these changes opens new stage requests.
+        for options in ({}, TEXT_ONLY, {}):  # Each of these changes opens new stage requests.
             assert caller.ask("Say hello.", max_output_tokens=4, **options)["status"] != "failed"
     assert sorted(steps(server) > before) == [False, True]
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from tests.support.realtime_client import MANUAL, Caller, wait_for_sessions
+from tests.support.realtime_client import MANUAL, RealtimeClient, wait_for_sessions
 from tests.support.server import PIPER, WHISPER_TINY, Server, wait_until
 
 CHATS = 140
@@ -42,7 +42,7 @@ async def batch_load(server, body, count):
 
 
 def spoken_turn(server, question):
-    with Caller(server, MANUAL | {"max_output_tokens": 8}) as caller:
+    with RealtimeClient(server, MANUAL | {"max_output_tokens": 8}) as caller:
         caller.speak(question)
         caller.send("input_audio_buffer.commit")
         response = caller.ask()
@@ -74,7 +74,7 @@ async def test_batch_requests_beyond_what_a_worker_holds_queue_and_all_end(serve
 
 def test_first_audio_of_a_turn_is_timed_from_its_end_and_so_includes_recognition(cascade):
     question, before = cascade.say("Where is Rome?", response_format="pcm"), cascade.metric("audio_ttfp_s_sum")
-    with Caller(cascade, MANUAL | {"max_output_tokens": 8}) as caller:
+    with RealtimeClient(cascade, MANUAL | {"max_output_tokens": 8}) as caller:
         caller.speak(question)
         caller.send("input_audio_buffer.commit")
         timings = {lap["stage"]: lap["ms"] for lap in caller.ask()["timings"]}
@@ -86,7 +86,7 @@ def test_first_audio_of_a_turn_is_timed_from_its_end_and_so_includes_recognition
 def test_sessions_come_from_the_plan_and_a_refusal_is_reported_logged_and_counted(server):
     assert "Realtime sessions: 2 at once" in server.log
     wait_for_sessions(server)
-    with Caller(server), Caller(server), Caller(server) as third:
+    with RealtimeClient(server), RealtimeClient(server), RealtimeClient(server) as third:
         error = third.created["error"]
         assert server.metric("sessions_open") == 2
     assert error["code"] == "resource_exhausted"

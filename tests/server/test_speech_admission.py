@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 import openai
 import pytest
 
-from tests.support.realtime_client import Caller
+from tests.support.realtime_client import RealtimeClient
 from tests.support.server import JOHN, PIPER, Server
 from tests.support.speech import audio, configure, opened, utter
 
@@ -91,7 +91,7 @@ async def test_stream_that_cannot_be_played_in_time_gets_429_and_a_whole_file_do
 
 
 async def test_session_is_never_refused_a_turn(measured):
-    with Caller(measured, {"audio": {"output": {"speed": FAST}}, "max_output_tokens": 4}) as caller:
+    with RealtimeClient(measured, {"audio": {"output": {"speed": FAST}}, "max_output_tokens": 4}) as caller:
         caller.write("Hello")
         async with saturated(measured):
             caller.connection.response.create()

@@ -27,7 +27,7 @@ from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.audio_output import AudioOutput, AudioStream
 from omnirt.server.routes.speech import create_speech
-from tests.support.realtime_client import STORY, Caller, said, talking
+from tests.support.realtime_client import STORY, RealtimeClient, response_text, start_endless_response
 from tests.support.server import JOHN, LINDA, audio_part, wait_until, wav
 
 QUESTION = "What is the capital of France?"
@@ -179,11 +179,11 @@ async def test_speech_that_fails_after_its_first_audio_does_not_end_like_a_whole
 
 
 def test_next_session_gets_no_audio_of_one_that_disconnected_in_mid_response(cascade):
-    with Caller(cascade, {"audio": {"output": {"voice": LINDA}}}) as first:
-        talking(first)
-    with Caller(cascade) as second:
+    with RealtimeClient(cascade, {"audio": {"output": {"voice": LINDA}}}) as first:
+        start_endless_response(first)
+    with RealtimeClient(cascade) as second:
         answer = second.ask(QUESTION)
-    assert said(answer) == ANSWER
+    assert response_text(answer) == ANSWER
     assert {event["response_id"] for event in second.of("response.output_audio.delta")} == {answer["id"]}
     assert second.sound(answer) == cascade.say(ANSWER, response_format="pcm")
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError, StorageError, UnavailableError
 from omnirt.protocol.diffusion import Attachment, DiffusionParams
-from omnirt.services.videos.record import VERSION, Failure, Job, load_request, new_id, store_request
+from omnirt.services.videos.job import VERSION, JobFailure, VideoJob, load_request, new_id, store_request
 from omnirt.services.videos.store import JobStore
 from tests.support.paths import DATA
 from tests.support.storage import JOB_WRITER, VIDEO, failing_open, job_writer, no_descriptors
@@ -30,12 +30,12 @@ def begin(store, *files, ttl_s=100):
     request = store_request(
         DiffusionParams("a", attachments=[Attachment(file, "file") for file in files]), "checkpoint", ttl_s
     )
-    store.create(job := Job(2, new_id(), 0, "model", "a", 0, "64x64", "4", 107, 24.0, 2, request=request), files)
+    store.create(job := VideoJob(2, new_id(), 0, "model", "a", 0, "64x64", "4", 107, 24.0, 2, request=request), files)
     return job
 
 
 def finish(store, job):
-    store.video(job.id).write_bytes(VIDEO)
+    store.video_path(job.id).write_bytes(VIDEO)
     assert store.complete(job)
     return job
 
@@ -46,7 +46,7 @@ def everything(job):
 
 def statuses(store):
     jobs = list(store.listing())
-    assert all(store.video(job.id).read_bytes() == VIDEO for job in jobs if job.status == "completed")
+    assert all(store.video_path(job.id).read_bytes() == VIDEO for job in jobs if job.status == "completed")
     return [job.status for job in jobs]
 
 
@@ -69,7 +69,7 @@ def test_folder_of_version_1_opens():
     old = JobStore(VERSION_1, Limits())
     done, failed, abandoned = old.listing()
     assert (done.status, done.prompt, done.seed, done.size) == ("completed", 'A "fox" im Schnee, 雪', 7, "48x32")
-    with av.open(old.video(done.id)) as container:
+    with av.open(old.video_path(done.id)) as container:
         assert len(list(container.decode(video=0))) == done.num_frames == 5
     assert (failed.status, failed.error.code) == ("failed", "invalid_media")
     assert (abandoned.status, abandoned.error.code, abandoned.progress) == ("failed", "interrupted", 40)
@@ -89,7 +89,7 @@ def test_folder_of_version_2_opens_and_is_what_is_written(tmp_path):
     store = JobStore(shutil.copytree(VERSION_2, tmp_path / "data"), Limits())
     done, queued = store.listing()
     assert (done.version, done.status, done.attempts) == (VERSION, "completed", 1)
-    assert done.sha256 == hashlib.sha256(store.video(done.id).read_bytes()).hexdigest()
+    assert done.sha256 == hashlib.sha256(store.video_path(done.id).read_bytes()).hexdigest()
     (killed,) = store.claim(everything)
     assert (killed.id, killed.attempts, queued.status, queued.progress) == (queued.id, 1, "queued", 0)
     assert store.check_references(killed)
@@ -139,7 +139,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize(("name", "damage", "cause"), DAMAGE.values(), ids=DAMAGE)
 def test_damaged_job_is_listed_as_such_and_can_be_deleted(store, tmp_path, caplog, name, damage, cause):
-    folder = store.video(finish(store, begin(store)).id).parent
+    folder = store.video_path(finish(store, begin(store)).id).parent
     damage(folder / name)
     (tmp_path / "videos/notes.txt").write_text("mine")
     before = files(tmp_path)
@@ -155,15 +155,15 @@ def test_damaged_job_is_listed_as_such_and_can_be_deleted(store, tmp_path, caplo
 def test_change_that_leaves_no_trace_in_the_files_times_is_found_by_a_download(store, monkeypatch):
     job = finish(store, begin(store))
     assert store.find(job.id).status == "completed"
-    stat = store.video(job.id).stat()
-    store.video(job.id).write_bytes(VIDEO[::-1])
+    stat = store.video_path(job.id).stat()
+    store.video_path(job.id).write_bytes(VIDEO[::-1])
     monkeypatch.setattr(os, "fstat", lambda _: stat)
     assert store.find(job.id, reread=True).error.code == store.find(job.id).error.code == "damaged"
 
 
 def test_job_of_a_newer_version_is_left_alone(store, tmp_path, monkeypatch):
     store.release(job := begin(store))
-    store.video(job.id).with_name("job.json").write_bytes(b'{"version": %d, "expires_at": 1}' % (VERSION + 1))
+    store.video_path(job.id).with_name("job.json").write_bytes(b'{"version": %d, "expires_at": 1}' % (VERSION + 1))
     before = files(tmp_path)
     for use in (store.find, store.delete):
         with pytest.raises(InvalidRequestError, match="needs a newer omnirt"):
@@ -202,7 +202,7 @@ def test_read_that_fails_is_no_damage_and_one_job_hides_no_other(store, caplog, 
 def test_job_expires_after_its_end_and_makes_room(tmp_path, monkeypatch):
     store = JobStore(tmp_path, Limits(max_stored_videos=3))
     done, live = finish(store, begin(store)), begin(store)
-    store.fail(begin(store), Failure("engine_error", "it broke"))
+    store.fail(begin(store), JobFailure("engine_error", "it broke"))
     with pytest.raises(StorageError, match="max_stored_videos is 3; delete some"):
         begin(store)
     expires_at = store.find(done.id).expires_at
@@ -229,12 +229,14 @@ def test_references_count_against_new_jobs_but_not_against_their_own(tmp_path):
     with pytest.raises(StorageError, match="take 100 bytes"):
         begin(store)
     store.check_capacity()
-    store.fail(job, Failure("a", "b"))
+    store.fail(job, JobFailure("a", "b"))
     begin(store)
 
 
 def test_job_is_its_servers_until_that_is_killed_and_then_one_others(store, tmp_path):
-    with job_writer(tmp_path, "print(store.video(begin('a').id).write_bytes(b'half'), flush=True); input()") as process:
+    with job_writer(
+        tmp_path, "print(store.video_path(begin('a').id).write_bytes(b'half'), flush=True); input()"
+    ) as process:
         process.stdout.readline()
         store.sweep()
         assert statuses(store) == ["queued"] and store.claim(everything) == []
@@ -281,7 +283,7 @@ def test_job_whose_server_died_in_every_attempt_fails_and_leaves_only_its_record
 
 def test_job_for_another_model_fails_only_when_it_has_had_no_server_for_its_own_ttl(store, tmp_path, monkeypatch):
     job, other, now = begin(store, ttl_s=1000), JobStore(tmp_path, Limits(stored_video_ttl_s=1)), time.time()
-    os.utime(store.video(job.id).with_name("lock"), (0, 0))  # It has waited long, but its server was there.
+    os.utime(store.video_path(job.id).with_name("lock"), (0, 0))  # It has waited long, but its server was there.
     store.release(job)
     monkeypatch.setattr(time, "time", lambda: now + 900)
     other.sweep(lambda _: False)
@@ -294,7 +296,7 @@ def test_job_for_another_model_fails_only_when_it_has_had_no_server_for_its_own_
 
 def test_job_that_another_server_deletes_does_not_come_back(store, tmp_path):
     assert JobStore(tmp_path, Limits()).delete((job := begin(store)).id)
-    assert (store.update(job), store.complete(job), store.fail(job, Failure("a", "b"))) == (False, False, False)
+    assert (store.update(job), store.complete(job), store.fail(job, JobFailure("a", "b"))) == (False, False, False)
     assert not files(tmp_path)
 
 
@@ -358,7 +360,7 @@ def attempt(change):
 assert not os.system(f"mount -t tmpfs -o size=256k none {sys.argv[1]}")
 kept, spare, live = finish(begin("a")), finish(begin("b")), begin("c")
 os.system(f"cat /dev/zero > {sys.argv[1]}/filler 2> /dev/null")
-store.fail(live, Failure("storage_error", "its cause"))
+store.fail(live, JobFailure("storage_error", "its cause"))
 attempt(lambda: begin("d"))
 assert store.delete(spare.id)
 store.sweep()

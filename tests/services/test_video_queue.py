@@ -44,7 +44,7 @@ class FakeDiffusion:
             raise self.refusal
         return SimpleNamespace(output_spec=OutputSpec(32, 32, steps=self.steps, frames=2, fps=24), params=params)
 
-    async def generate(self, validated, seed, admitted):
+    async def generate(self, validated, seed, already_admitted):
         self.generating[seed] = events = asyncio.Queue()
         self.started.append(seed)
         assert validated.params.attachments[0].path.read_bytes() == b"content"
@@ -138,15 +138,15 @@ async def test_progress_counts_steps_then_frames_and_is_100_only_at_the_end(vide
     for event, percent in [(Progress(1, 3), 25), (Progress(3, 3), 75), (FRAME, 87), (FRAME, 99), (None, 100)]:
         await diffusion.send(0, event)
         await until(lambda: store.find(job.id).progress == percent)  # noqa: B023
-    await videos.idle()
+    await videos.drain()
     assert states(store) == ["completed"] and not job.path.exists()
 
 
 async def test_video_that_ends_early_is_not_completed(videos, diffusion, store):
     job = await submit(videos, 0)
     await diffusion.send(0, FRAME, None)
-    await videos.idle()
-    assert "1 frames instead of 2" in store.find(job.id).error.message and not store.video(job.id).exists()
+    await videos.drain()
+    assert "1 frames instead of 2" in store.find(job.id).error.message and not store.video_path(job.id).exists()
 
 
 async def test_jobs_that_lose_their_worker_run_again_before_those_that_waited(videos, diffusion, store):
@@ -159,7 +159,7 @@ async def test_jobs_that_lose_their_worker_run_again_before_those_that_waited(vi
     diffusion.up.set()
     for seed in range(3):
         await diffusion.send(seed, FRAME, FRAME, None)
-    await videos.idle()
+    await videos.drain()
     assert states(store) == ["completed"] * 3 and [job.attempts for job in store.listing()] == [2, 2, 1]
     assert sorted(diffusion.started[2:4]) == [0, 1]
 
@@ -170,19 +170,19 @@ async def test_job_that_kills_every_worker_fails_and_takes_no_other_with_it(vide
     await lose_worker(diffusion, 0, 1)
     await lose_worker(diffusion, 0)
     await diffusion.send(1, FRAME, FRAME, None)
-    await videos.idle()
+    await videos.drain()
     assert states(store) == ["engine_error", "completed"] and not poison.path.exists()
     assert "was killed (the job was started 3 times)" in store.find(poison.id).error.message
 
 
 async def test_server_whose_worker_stays_down_leaves_its_jobs_to_another(videos, diffusion, store, tmp_path):
     diffusion.up = None
-    videos.start_sweeping()
+    videos.start_background_tasks()
     job = await submit(videos, 0)
     async with serving(other := FakeDiffusion(), tmp_path) as second:
-        second.start_sweeping()
+        second.start_background_tasks()
         await other.send(0, FRAME, FRAME, None)
-        await second.idle()
+        await second.drain()
     assert (states(store), store.find(job.id).attempts, diffusion.started) == (["completed"], 1, [])
 
 
@@ -191,7 +191,7 @@ async def test_job_that_another_server_deletes_stops_at_its_next_step(videos, di
     await diffusion.send(0)
     store.delete(job.id)
     await diffusion.send(0, Progress(1, 3))
-    await videos.idle()
+    await videos.drain()
     assert not job.path.exists() and store.file_store.names() in ([], [".lock"])
 
 
@@ -201,17 +201,17 @@ async def test_shutdowns_cost_no_attempt_and_the_next_server_keeps_the_order(vid
     await videos.aclose()
     for last in [False] * 4 + [True]:
         assert [(job.status, job.progress, job.attempts) for job in store.listing()] == [("queued", 0, 0)] * 3
-        assert not store.video(jobs[0].id).exists()
+        assert not store.video_path(jobs[0].id).exists()
         diffusion.slots, diffusion.started = 1, []
         async with serving(diffusion, tmp_path) as again:
-            again.start_sweeping()
+            again.start_background_tasks()
             if last:
                 await submit(again, 3)
                 with pytest.raises(OverloadedError):
                     await submit(again, 4)
                 for seed in range(4):
                     await diffusion.send(seed, FRAME, FRAME, None)
-                await again.idle()
+                await again.drain()
             else:
                 await diffusion.send(0, Progress(1, 3))
     assert diffusion.started == [0, 1, 2, 3] and states(store) == ["completed"] * 4
@@ -219,7 +219,7 @@ async def test_shutdowns_cost_no_attempt_and_the_next_server_keeps_the_order(vid
 
 async def test_worker_that_is_stopped_along_with_its_server_costs_no_attempt(videos, diffusion, store):
     job = await submit(videos, 0)
-    draining = asyncio.create_task(videos.idle())
+    draining = asyncio.create_task(videos.drain())
     await lose_worker(diffusion, 0)
     await draining
     assert (states(store), store.find(job.id).attempts) == (["queued"], 0)
@@ -233,10 +233,10 @@ async def test_server_that_cannot_make_the_same_video_leaves_the_job(videos, dif
     await videos.aclose()
     vars(other := FakeDiffusion()).update(difference)
     async with serving(other, tmp_path) as second:
-        second.start_sweeping()
+        second.start_background_tasks()
         await second._wait_for_first_resume()
         await second._sweep()
-        await second.idle()
+        await second.drain()
     assert (states(store), store.find(job.id).attempts, other.started) == (["queued"], 0, []) and job.path.exists()
 
 
@@ -245,7 +245,7 @@ async def test_job_whose_reference_has_changed_fails_as_damaged(videos, diffusio
     await videos.aclose()
     job.path.write_bytes(b"CONTENT")
     async with serving(diffusion, tmp_path) as second:
-        second.start_sweeping()
+        second.start_background_tasks()
         await until(lambda: states(store) == ["damaged"])
     assert "reference-0 does not match its checksum" in store.find(job.id).error.message
 
@@ -262,7 +262,7 @@ async def test_lack_of_descriptors_at_any_point_fails_no_job(videos, diffusion, 
         await until(lambda: caplog.text.count("Too many open files") >= 2)
     for seed in range(3):
         await diffusion.send(seed, FRAME, FRAME, None)
-    await videos.idle()
+    await videos.drain()
     assert [(job.status, job.attempts) for job in store.listing()] == [("completed", 1)] * 3
 
 
@@ -272,7 +272,7 @@ async def test_finished_video_is_kept_until_its_record_can_be_written(videos, di
     with failing_open("job.part", errno.EACCES):
         await diffusion.send(0, FRAME, FRAME, None)
         await until(lambda: "Permission denied" in caplog.text)
-    await videos.idle()
+    await videos.drain()
     assert (states(store), diffusion.started) == (["completed"], [0])
 
 
@@ -284,7 +284,7 @@ async def test_job_whose_files_cannot_be_read_waits_and_holds_up_no_other(videos
         await until(lambda: set(diffusion.generating) == {1, 2})
     for seed in (1, 2, 0):
         await diffusion.send(seed, FRAME, FRAME, None)
-    await videos.idle()
+    await videos.drain()
     assert states(store) == ["completed"] * 3
 
 
@@ -293,7 +293,7 @@ async def test_io_error_in_every_run_ends_the_job_at_last(videos, diffusion, sto
     for run in range(11):
         await until(lambda: len(diffusion.started) > run)  # noqa: B023
         await diffusion.send(0, OSError(errno.EIO, "Input/output error"))
-    await videos.idle()
+    await videos.drain()
     assert states(store) == ["storage_error"] and "Input/output error" in store.find(job.id).error.message
 
 
@@ -331,10 +331,10 @@ async def test_job_waits_while_results_fill_their_share(videos, diffusion, store
 
 @pytest.mark.parametrize("videos", [{"stored_video_ttl_s": 0.01}], indirect=True)
 async def test_expired_job_leaves_the_disk_unasked(videos, diffusion, store):
-    videos.start_sweeping()
+    videos.start_background_tasks()
     job = await submit(videos, 0)
     await diffusion.send(0, FRAME, FRAME, None)
-    await until(lambda: not store.video(job.id).parent.exists())
+    await until(lambda: not store.video_path(job.id).parent.exists())
 
 
 async def test_job_whose_sender_leaves_while_it_is_stored_is_deleted(videos, store, monkeypatch):

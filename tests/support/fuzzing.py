@@ -58,6 +58,6 @@ class Mutator:
         return sample
 
 
-def names_a_host(data):
+def contains_url(data):
     """Such input is never sent: the server would fetch it."""
     return bool(re.search("https?:", repr(data), re.IGNORECASE))

@@ -11,9 +11,9 @@ from tests.support.server import wait_until
 
 _EVENT = TypeAdapter(RealtimeServerEvent)
 _EXTENSIONS = ("response.listen", "response.speak", "overlap.", "playback.", "turn.")
-STEADY = {"temperature": 0, "seed": 1}
+GREEDY = {"temperature": 0, "seed": 1}
 MANUAL = {"audio": {"input": {"turn_detection": None}}}
-WRITTEN = {"output_modalities": ["text"]}
+TEXT_ONLY = {"output_modalities": ["text"]}
 ENDLESS = {"ignore_eos": True, "max_output_tokens": 4000}
 STORY = "Describe a walk in the forest in three short sentences."
 
@@ -22,14 +22,14 @@ def silence(seconds, rate=24000):
     return bytes(2 * int(seconds * rate))
 
 
-class Caller:
+class RealtimeClient:
     def __init__(self, server, session=None, **query):
         self.events, self.extended = [], "duplex" in query
         self.connection = server.client.realtime.connect(model="any", extra_query=query).enter()
         if not query.get("resume"):
             self.created = self.next()
             if self.created["type"] == "session.created":
-                self.update(**STEADY | (session or {}))
+                self.update(**GREEDY | (session or {}))
 
     def __enter__(self) -> Self:
         return self
@@ -98,25 +98,25 @@ class Caller:
         return [event["transcript"] for event in self.of("conversation.item.input_audio_transcription.completed")]
 
 
-def said(holder):
+def response_text(holder):
     """The text of an item, or of a response's first."""
     (part,) = holder["output"][0]["content"] if "output" in holder else holder["content"]
     return part["transcript"] if "transcript" in part else part["text"]
 
 
-def answered(response):
+def text_and_prompt_tokens(response):
     """A response's text and its number of prompt tokens."""
-    return said(response).strip(), response["usage"]["input_tokens"]
+    return response_text(response).strip(), response["usage"]["input_tokens"]
 
 
 def as_chat(server, *texts, max_tokens=8):
     """The text and prompt tokens of a chat completion over these turns, the user's first."""
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-    reply = server.client.chat.completions.create(model="any", messages=messages, max_tokens=max_tokens, **STEADY)
+    reply = server.client.chat.completions.create(model="any", messages=messages, max_tokens=max_tokens, **GREEDY)
     return reply.choices[0].message.content.strip(), reply.usage.prompt_tokens
 
 
-def talking(caller):
+def start_endless_response(caller):
     """Start a response that would last minutes, and return its first audio delta."""
     caller.write(STORY)
     caller.connection.response.create(response=ENDLESS)

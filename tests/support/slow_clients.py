@@ -20,7 +20,7 @@ HANDSHAKE = {
 }
 
 
-def head(path=CHAT, method="POST", **headers):
+def request_head(path=CHAT, method="POST", **headers):
     lines = [f"{name.replace('_', '-')}: {value}\r\n" for name, value in {"Host": "localhost", **headers}.items()]
     return f"{method} {path} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
 
@@ -44,7 +44,7 @@ class Sockets(contextlib.ExitStack):
         return connection
 
     def websocket(self, path, *sent, **headers):
-        connection = self.open(head(path, "GET", **HANDSHAKE, **headers))
+        connection = self.open(request_head(path, "GET", **HANDSHAKE, **headers))
         with contextlib.suppress(ConnectionError):
             connection.recv(4096)
             for data in sent:
@@ -59,7 +59,7 @@ def read_response(connection):
         return response.status, response.read()
 
 
-def has_news(connection):
+def is_readable(connection):
     """Whether the server has sent something, or closed it."""
     timeout = connection.gettimeout()
     connection.setblocking(False)

@@ -18,17 +18,17 @@ VIDEO = b"video" * 20_000
 JOB_WRITER = """
 import hashlib, itertools, os, pathlib, signal, sys, tempfile
 from omnirt.config.schema import Limits
-from omnirt.services.videos.record import Failure, Job, StoredReference, StoredRequest, new_id
+from omnirt.services.videos.job import JobFailure, VideoJob, StoredReference, StoredRequest, new_id
 from omnirt.services.videos.store import JobStore
 from omnirt.errors import StorageError
 store = JobStore(pathlib.Path(sys.argv[1]), Limits())
 def begin(prompt, *files):
     references = tuple(StoredReference("file", None, 0, 3, hashlib.sha256(b"ref").hexdigest()) for _ in files)
     request = StoredRequest("checkpoint", {}, 86400, references)
-    store.create(job := Job(2, new_id(), 0, "model", prompt, 0, "64x64", "4", 107, 24.0, 2, request=request), files)
+    store.create(job := VideoJob(2, new_id(), 0, "model", prompt, 0, "64x64", "4", 107, 24.0, 2, request=request), files)
     return job
 def finish(job):
-    store.video(job.id).write_bytes(b"video" * 20_000)
+    store.video_path(job.id).write_bytes(b"video" * 20_000)
     store.complete(job)
     return job
 """

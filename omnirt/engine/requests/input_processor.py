@@ -101,7 +101,7 @@ class InputProcessor:
         prompt_tokens = max(request.min_prompt_tokens for request in stage_requests)
         if prompt_tokens > self._chat_context:
             raise context_length_error(f"{prompt_tokens} tokens do not fit in the context of {self._chat_context}")
-        return RequestPlan(stage_requests, count_samples(chat.messages) / self._info.input_rate)
+        return RequestPlan(stage_requests, count_samples(chat.messages) / self._info.input_sample_rate)
 
     async def validate_chat(self, options: ChatOptions) -> ChatInput:
         return await self._make_chat_input(options, self._chat_sampling(options))
@@ -167,11 +167,14 @@ class InputProcessor:
         stage = self._require_task("speech")
         check_length(text, self._deployment.limits.max_speech_characters, "input")
         refuse_ssml(text, "input")
-        if not self._info.normalizes:
+        if not self._info.normalizes_text:
             text = without_emoji(text)
         if not text.strip():
             raise InvalidRequestError("there is no text to speak", "input")
-        params = {"seed": options.seed, "max_tokens": options.max_tokens if self._info.speaks_in_tokens else None}
+        params = {
+            "seed": options.seed,
+            "max_tokens": options.max_tokens if self._info.speech_is_autoregressive else None,
+        }
         sampling = self._resolve_sampling(stage, {name: value for name, value in params.items() if value is not None})
         speech = await self._make_speech_input(text, options)
         return RequestPlan(await self._run_in_thread(request_class, self._pipeline.speak, speech, sampling))
@@ -200,7 +203,7 @@ class InputProcessor:
         if not isinstance(audio, AudioInput):
             with error_param("file"):
                 audio = await self._load_recording(audio)
-        seconds = len(audio.samples) / self._info.input_rate
+        seconds = len(audio.samples) / self._info.input_sample_rate
         if seconds > SHORT_AUDIO_S and request_class is not RequestClass.LIVE:
             request_class = RequestClass.BATCH  # A small file can hold long audio.
         stage_requests = await self._run_in_thread(request_class, self._pipeline.transcribe, audio, params, sampling)

@@ -6,7 +6,7 @@ from torch import Tensor
 from omnirt.models.common.token2wav.voices import VoiceFeatures
 
 
-class TextPiece(Struct, frozen=True):
+class TalkerInput(Struct, frozen=True):
     """The talker's input: one piece of text, which it speaks independently of the others."""
 
     text: str = ""
@@ -19,7 +19,7 @@ class TextPiece(Struct, frozen=True):
 class SentenceOptions(Struct, frozen=True):
     """The options of the input processor that feeds the talker from a chat model."""
 
-    template: TextPiece  # every piece, but for its text
+    template: TalkerInput  # every piece, but for its text
     normalize: bool
 
 

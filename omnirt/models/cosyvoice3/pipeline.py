@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from omnirt.errors import InvalidRequestError
 from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav.voices import VoiceRecording
-from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
+from omnirt.models.cosyvoice3.payloads import SentenceOptions, TalkerInput
 from omnirt.models.cosyvoice3.talker.spec import TalkerSpec
 from omnirt.models.cosyvoice3.talker.text import load_normalizers
 from omnirt.models.cosyvoice3.vocoder.spec import VocoderSpec
@@ -61,7 +61,7 @@ class CosyVoice3Pipeline(TTSPipeline):
 
     def _condition_on(
         self, voice: str | ReferenceAudio, instructions: str | None, normalize: bool
-    ) -> tuple[TextPiece, Payload]:
+    ) -> tuple[TalkerInput, Payload]:
         """The fields that all of a request's pieces share, and the recording that the talker must prepare."""
         if isinstance(voice, str):
             self.find_voice(voice)

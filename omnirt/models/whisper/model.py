@@ -22,7 +22,7 @@ from omnirt.models.whisper.network import FRAME_SAMPLES, WhisperNetwork
 from omnirt.models.whisper.pauses import WINDOW_SAMPLES, audible_spans, is_inaudible, is_steady, next_window
 from omnirt.models.whisper.vad import Span, SpeechEvidence
 from omnirt.models.whisper.vocabulary import Vocabulary
-from omnirt.models.whisper.window import Window
+from omnirt.models.whisper.window import DecodingWindow
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.protocol.outputs import OutputItem
 from omnirt.protocol.sampling import SamplingParams
@@ -60,12 +60,12 @@ class _TranscriptionState:
     sampling: SamplingParams
     sampler: SamplerState
     recording: WhisperInput | None = None
-    window: Window | None = None
+    window: DecodingWindow | None = None
     ends: list[int] = field(default_factory=list)  # passage ends, and the language switches found so far
     candidates: list[int] = field(default_factory=list)  # language tokens
     language: int | None = None  # of the last window that had speech
 
-    def current(self) -> tuple[WhisperInput, Window]:
+    def current(self) -> tuple[WhisperInput, DecodingWindow]:
         assert self.recording is not None and self.window is not None
         return self.recording, self.window
 
@@ -156,7 +156,7 @@ class WhisperModel(AutoregressiveModel[WhisperInput, _TranscriptionState]):
             offset += len(samples)
         return StepOutput(items, end="stop")
 
-    def _make_window(self, state: _TranscriptionState, samples: Tensor, offset: int) -> Window | None:
+    def _make_window(self, state: _TranscriptionState, samples: Tensor, offset: int) -> DecodingWindow | None:
         """Set up the first attempt at these samples. None if they have no speech."""
         assert state.recording is not None
         recording, end = state.recording, offset + len(samples)
@@ -172,10 +172,10 @@ class WhisperModel(AutoregressiveModel[WhisperInput, _TranscriptionState]):
         with_timestamps = recording.params.timestamps != "none" or len(recording.samples) > WINDOW_SAMPLES
         if evidence is SpeechEvidence.STRONG:
             spans = vad.speech_spans(probabilities)
-            return Window(samples, offset, with_timestamps, state.sampling.temperature, True, evidence, spans)
-        return Window(samples, offset, with_timestamps, 0.0, True, evidence, audible)
+            return DecodingWindow(samples, offset, with_timestamps, state.sampling.temperature, True, evidence, spans)
+        return DecodingWindow(samples, offset, with_timestamps, 0.0, True, evidence, audible)
 
-    def _start_attempt(self, state: _TranscriptionState, window: Window) -> TokenInputs:
+    def _start_attempt(self, state: _TranscriptionState, window: DecodingWindow) -> TokenInputs:
         """Make `window` the current one, and return the prompt that restarts the request."""
         assert state.recording is not None
         vocabulary, prompt = self._vocabulary, []

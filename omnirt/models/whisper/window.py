@@ -45,7 +45,7 @@ _THRESHOLDS = {
 
 
 @dataclass(slots=True)
-class Window:
+class DecodingWindow:
     """Up to 30 s of audio, with the settings and the results of one decoding attempt."""
 
     samples: Tensor
@@ -69,9 +69,9 @@ class Window:
     def __post_init__(self) -> None:
         self.short_context = self.short_context and self._short_context_samples() < WINDOW_SAMPLES
 
-    def retry(self, with_timestamps: bool, temperature: float) -> "Window":
+    def retry(self, with_timestamps: bool, temperature: float) -> "DecodingWindow":
         """Make another attempt, in the full context."""
-        return Window(self.samples, self.offset, with_timestamps, temperature, False, self.evidence, self.spans)
+        return DecodingWindow(self.samples, self.offset, with_timestamps, temperature, False, self.evidence, self.spans)
 
     def encoder_input(self) -> Tensor:
         length = self._short_context_samples() if self.short_context else WINDOW_SAMPLES

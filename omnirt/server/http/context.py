@@ -52,7 +52,7 @@ async def run_until(work: Coroutine[Any, Any, None], stop: asyncio.Future[Any]) 
 
 
 def request_context(scope: Scope) -> "RequestContext":
-    context: RequestContext = scope["state"]["exchange"]
+    context: RequestContext = scope["state"]["context"]
     return context
 
 
@@ -78,11 +78,11 @@ class RequestContext:
 
     async def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` until it ends or is interrupted, and report any failure to the client."""
-        self.scope["state"]["exchange"] = self
+        self.scope["state"]["context"] = self
         try:
             await self._run(work)
         finally:
-            del self.scope["state"]["exchange"]  # Cycles would keep a session's audio until the next collection.
+            del self.scope["state"]["context"]  # Cycles would keep a session's audio until the next collection.
             self.is_idle = _never
             if self._stall_timer:
                 self._stall_timer.cancel()

@@ -18,7 +18,7 @@ from omnirt.config.schema import Limits
 from omnirt.errors import InvalidRequestError
 from omnirt.scratch import Scratch
 from omnirt.server.http.parsing import decode_body
-from omnirt.services.videos.reservation import JobReservation, temporary_files
+from omnirt.services.videos.queue import JobReservation, temp_file_errors
 from omnirt.shielding import run_shielded, to_thread_shielded
 
 Fields = list[tuple[str, Any]]  # in the request's order; a file is its `Path`
@@ -43,7 +43,7 @@ class _StrictParser(MultiPartParser):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[FormData]:
         try:
-            with temporary_files():
+            with temp_file_errors():
                 form = await self.parse()
         except (MultiPartException, ValueError) as error:
             cause = str(error.__cause__ or error)[:200]
@@ -114,7 +114,7 @@ async def bytes_or_path(file: UploadFile) -> AsyncIterator[bytes | Path]:
     """Yield a small file's content, or the path of a large one. Starlette's own temporary file has no path."""
 
     def move() -> Path:
-        with temporary_files(), file.file:
+        with temp_file_errors(), file.file:
             path = stack.enter_context(Scratch()) / "upload"
             with path.open("wb") as target:
                 shutil.copyfileobj(file.file, target)
@@ -161,7 +161,7 @@ async def _store_references(form: FormData, reservation: JobReservation) -> Fiel
                 param += f"[{counts[name]}]"
             counts[name] += 1
             path = await reservation.new_reference(param)
-            with temporary_files():
+            with temp_file_errors():
                 while chunk := await file.read(_CHUNK_BYTES):
                     await reservation.extend(path, param, chunk)
             fields[index] = name, path

@@ -13,7 +13,7 @@ import msgspec
 from starlette.websockets import WebSocket
 
 from omnirt.scratch import Scratch
-from omnirt.server.http.websocket import receive_text
+from omnirt.server.http.websocket import receive_message
 from omnirt.shielding import run_shielded, to_thread_shielded
 
 _BATCH_BYTES = 2**18
@@ -56,7 +56,7 @@ class Inbox:
         """Read messages until the client disconnects, which raises `WebSocketDisconnect`."""
         next_read_at = 0.0
         while True:
-            size = len(message := await receive_text(socket))
+            size = len(message := await receive_message(socket))
             self._newest.append(message)
             del message  # It may be large, and the next may be long in coming.
             self._newest_bytes += size + _MESSAGE_OVERHEAD

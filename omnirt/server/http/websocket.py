@@ -13,8 +13,8 @@ from omnirt.server.http.responses import status_and_body
 
 Json = dict[str, Any]
 
-LARGEST_EVENT = 15 * 2**20
-MAX_FRAME_BYTES = 2 * LARGEST_EVENT  # Up to here a client gets an error event; beyond it the connection is closed.
+MAX_EVENT_BYTES = 15 * 2**20
+MAX_FRAME_BYTES = 2 * MAX_EVENT_BYTES  # Up to here a client gets an error event; beyond it the connection is closed.
 _MAX_INLINE_BYTES = 2**18  # A larger event is parsed in a thread.
 
 
@@ -24,7 +24,7 @@ async def accept(socket: WebSocket) -> None:
     await socket.accept("realtime" if "realtime" in offered else next(iter(offered), None))
 
 
-async def receive_text(socket: WebSocket) -> str | bytes:
+async def receive_message(socket: WebSocket) -> str | bytes:
     """Return the next message, or raise `WebSocketDisconnect`."""
     await asyncio.sleep(0)  # A backlog of messages would otherwise starve other tasks.
     message = await socket.receive()
@@ -35,8 +35,8 @@ async def receive_text(socket: WebSocket) -> str | bytes:
 
 
 async def parse_event(text: str | bytes) -> Json:
-    if len(text) > LARGEST_EVENT:
-        raise InvalidRequestError(f"an event may have {LARGEST_EVENT} bytes, not {len(text)}", code="event_too_large")
+    if len(text) > MAX_EVENT_BYTES:
+        raise InvalidRequestError(f"an event may have {MAX_EVENT_BYTES} bytes, not {len(text)}", code="event_too_large")
     if len(text) > MAX_VALUES and count_separators(text) > MAX_VALUES:
         cause = f"an event may have {MAX_VALUES} commas and opening brackets; send it in parts"
         raise InvalidRequestError(cause, code="event_too_large")

@@ -10,8 +10,8 @@ from omnirt.engine.engine import Engine
 from omnirt.protocol.inputs import ImageInput
 from omnirt.server.http.websocket import new_id
 from omnirt.server.realtime.config import SessionConfig
+from omnirt.server.realtime.conversation import ConversationHistory, ConversationItem
 from omnirt.server.realtime.event_queue import ServerEventQueue
-from omnirt.server.realtime.items import ConversationHistory, ConversationItem
 
 T = TypeVar("T")
 

@@ -13,11 +13,11 @@ from omnirt.media.protocol import Samples
 from omnirt.media.raw import RawDecoder
 from omnirt.media.vad import VAD_SAMPLE_RATE
 from omnirt.protocol.inputs import AudioInput, ImageInput
-from omnirt.server.http.websocket import LARGEST_EVENT, Json, new_id
+from omnirt.server.http.websocket import MAX_EVENT_BYTES, Json, new_id
 from omnirt.server.realtime.client_events import ContentPart, NewFunctionCall, NewItem, NewMessage
 from omnirt.server.realtime.config import InputFormat
 from omnirt.server.realtime.context import SessionContext
-from omnirt.server.realtime.items import ConversationItem
+from omnirt.server.realtime.conversation import ConversationItem
 
 _MAX_INLINE_CHARACTERS = 2**18  # Longer base64 is decoded off the event loop.
 _MAX_FRAMES = 2
@@ -29,8 +29,8 @@ async def decode_audio(context: SessionContext, encoded: str, param: str) -> byt
         raise InvalidRequestError("this pipeline takes no audio; serve it with --asr", param, "unsupported")
     try:
         if len(encoded) > _MAX_INLINE_CHARACTERS:
-            return await asyncio.to_thread(decode_base64, encoded, max_bytes=LARGEST_EVENT)
-        return decode_base64(encoded, max_bytes=LARGEST_EVENT)
+            return await asyncio.to_thread(decode_base64, encoded, max_bytes=MAX_EVENT_BYTES)
+        return decode_base64(encoded, max_bytes=MAX_EVENT_BYTES)
     except InvalidRequestError as error:
         raise InvalidRequestError(error.cause, param, "bad_audio") from None
 
@@ -78,7 +78,7 @@ async def load_item(context: SessionContext, new: NewItem, param: str) -> tuple[
 
 
 def to_audio_input(context: SessionContext, samples: Samples) -> AudioInput:
-    return AudioInput(resample(samples, VAD_SAMPLE_RATE, context.engine.info.input_rate))
+    return AudioInput(resample(samples, VAD_SAMPLE_RATE, context.engine.info.input_sample_rate))
 
 
 def _part_to_wire(part: ContentPart, role: str) -> Json:

@@ -11,7 +11,7 @@ from omnirt.protocol.outputs import AudioChunk, OutputItem, TextDelta, ToolCallD
 from omnirt.server.http.websocket import Json, error_fields, new_id
 from omnirt.server.realtime.config import SessionConfig
 from omnirt.server.realtime.context import SessionContext
-from omnirt.server.realtime.items import ConversationItem, Speech
+from omnirt.server.realtime.conversation import AudioAlignment, ConversationItem
 
 _MAX_DELTA_S = 0.5
 
@@ -34,7 +34,7 @@ class Response:
         self._output: list[ConversationItem] = []
         self._earlier_items = set(context.history.items)  # what its items are inserted after
         self._function_calls: dict[int, ConversationItem] = {}
-        self._alignment = Speech(speed=config.audio.output.speed)
+        self._alignment = AudioAlignment(speed=config.audio.output.speed)
         self._leading_whitespace = 0  # characters that were not sent
         self._encoder: AudioStreamEncoder | None = None
         self._delta_ends_ms: list[float] = []

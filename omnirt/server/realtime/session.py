@@ -17,9 +17,9 @@ from omnirt.server.http.websocket import Json, parse_event
 from omnirt.server.realtime.client_events import AudioAppend
 from omnirt.server.realtime.config import capabilities, default_config, get_path, load_reference, transcription_model
 from omnirt.server.realtime.context import SessionContext
+from omnirt.server.realtime.conversation import ConversationHistory
 from omnirt.server.realtime.event_queue import ServerEventQueue
 from omnirt.server.realtime.input_parsing import decode_audio, load_video_frames
-from omnirt.server.realtime.items import ConversationHistory
 from omnirt.server.realtime.policies.base import TurnPolicy
 
 _SLICE_S = 0.25  # of audio that is processed before yielding to the event loop

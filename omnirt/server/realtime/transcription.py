@@ -14,8 +14,8 @@ from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.server.http.websocket import error_fields
 from omnirt.server.realtime.config import NO_TRANSCRIPTS
 from omnirt.server.realtime.context import SessionContext
+from omnirt.server.realtime.conversation import ConversationItem
 from omnirt.server.realtime.input_parsing import to_audio_input
-from omnirt.server.realtime.items import ConversationItem
 from omnirt.server.realtime.turn_detection import SpeechPaused, SpeechResumed
 
 _EVENT_PREFIX = "conversation.item.input_audio_transcription"

@@ -58,7 +58,7 @@ async def generate_images(diffusion: DiffusionService, request: Request) -> Resp
     validated, seed = await diffusion.validate("image", body.to_params()), diffusion.seed(body.seed)
     suffix, images = body.output_format or "png", []
     for index in range(body.n or 1):
-        events = diffusion.generate(validated, seed + index, admitted=index > 0)
+        events = diffusion.generate(validated, seed + index, already_admitted=index > 0)
         images.append(to_picture([item async for item in events], seed + index))
     files = [await asyncio.to_thread(_encode, image, suffix, body.output_compression) for image in images]
     if body.response_format == "file":

@@ -70,8 +70,8 @@ class SpeechFields(BaseModel):
             "ref_text": inline and inline.transcript_param == "ref_text" and uses_transcript,
             "x_vector_only_mode": info.clones_voices,
             "instructions": info.takes_instructions,
-            "max_new_tokens": info.speaks_in_tokens,
-            "normalize": info.normalizes,
+            "max_new_tokens": info.speech_is_autoregressive,
+            "normalize": info.normalizes_text,
         }
         unknown = [name for name, value in (self.model_extra or {}).items() if value is not None]
         return [name for name, applies in effective.items() if getattr(self, name) and not applies] + unknown
@@ -104,7 +104,7 @@ async def create_speech(engine: Engine, options: ServerOptions, request: Request
     body = await read_json(request, SpeechRequest)
     speech_options, output = body.to_options(), body.audio_output(options.speech_format)
     # Only a whole response can report that it reached the client's token limit without failing.
-    sent_whole = output.format in _SIZED_FORMATS or (speech_options.max_tokens and engine.info.speaks_in_tokens)
+    sent_whole = output.format in _SIZED_FORMATS or (speech_options.max_tokens and engine.info.speech_is_autoregressive)
     stream_format = body.stream_format or ("sse" if body.stream else None if sent_whole else "audio")
     # Only live playback has a deadline. Players ask for PCM; a compressed file is streamed but nearly always saved.
     stream_requested = bool(body.stream_format or body.stream)

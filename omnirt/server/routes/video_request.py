@@ -23,7 +23,7 @@ from omnirt.server.http.parsing import MAX_VALUES, count_separators, decode_json
 from omnirt.server.routes.unknown_fields import check_switch, check_unknown, flatten_fields, set_once
 from omnirt.services.diffusion import VideoGenerationRequest
 from omnirt.services.storage import io_errors
-from omnirt.services.videos.reservation import JobReservation
+from omnirt.services.videos.queue import JobReservation
 
 _REFERENCE_KINDS: dict[str, MediaKind | None] = {
     "input_reference": None,
@@ -121,7 +121,7 @@ async def read_video_request(engine: Engine, request: Request, reservation: JobR
         return form, order, check_unknown(form.model_extra or {}, VideoForm.model_fields)
 
     fields = await read_video_fields(request, reservation, engine.limits)
-    reservation.take()
+    reservation.enqueue()
     form, order, ignored = await asyncio.to_thread(parse)
     for name in ("n", "num_outputs_per_prompt"):
         if getattr(form, name) > 1:

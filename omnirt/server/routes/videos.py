@@ -14,16 +14,16 @@ from omnirt.errors import InvalidRequestError
 from omnirt.server.http.responses import ignored_header, json_response
 from omnirt.server.routes.video_request import read_video_request
 from omnirt.services.storage import io_errors
-from omnirt.services.videos.record import Job
-from omnirt.services.videos.service import VideoService, no_such_video
-from omnirt.services.videos.store import ID
+from omnirt.services.videos.job import VideoJob
+from omnirt.services.videos.service import VideoService, video_not_found_error
+from omnirt.services.videos.store import JOB_ID
 
 VIDEOS, VIDEOS_SYNC = "/v1/videos", "/v1/videos/sync"
 MP4 = "video/mp4"
 
 
 class _ListQuery(BaseModel):
-    after: Annotated[str, Field(pattern=f"^{ID.pattern}$")] | None = None
+    after: Annotated[str, Field(pattern=f"^{JOB_ID.pattern}$")] | None = None
     limit: Annotated[int, Field(ge=0, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
@@ -40,7 +40,7 @@ class _VideoFile(FileResponse):
             except (RuntimeError, FileNotFoundError):
                 if "etag" in self.headers:  # The file was found, so this is another fault.
                     raise
-                raise no_such_video(scope["path_params"]["video_id"]) from None  # It was deleted just now.
+                raise video_not_found_error(scope["path_params"]["video_id"]) from None  # It was deleted just now.
 
 
 class VideoHandlers:
@@ -58,7 +58,7 @@ class VideoHandlers:
         async with self._videos.reserve() as reservation:
             body = await read_video_request(self._engine, request, reservation)
             with body.client_field_names():
-                video = await self._videos.make(reservation, body.params, body.seed)
+                video = await self._videos.generate(reservation, body.params, body.seed)
         headers = ignored_header(body.ignored) | {"X-Omnirt-Seed": str(video.seed)}
         return Response(video.mp4, headers=headers, media_type=MP4)
 
@@ -85,5 +85,5 @@ class VideoHandlers:
         return json_response({"id": video_id, "object": "video.deleted", "deleted": deleted})
 
 
-def _to_json(job: Job) -> dict[str, Any]:
+def _to_json(job: VideoJob) -> dict[str, Any]:
     return {"object": "video"} | {key: value for key, value in asdict(job).items() if key not in ("version", "request")}

@@ -44,7 +44,7 @@ async def list_voices(library: VoiceLibrary, request: Request) -> Response:
 
 
 async def create_voice(library: VoiceLibrary, request: Request) -> Response:
-    library.cloning_store("audio_sample")
+    library.require_store("audio_sample")
     async with open_audio_form(request, "audio_sample") as (texts, file):
         recording = await file.read()
     form = validate(VoiceForm, {name: value for name, value in texts.items() if value} | {"audio_sample": recording})

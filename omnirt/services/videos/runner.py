@@ -21,8 +21,8 @@ from omnirt.protocol.diffusion import OutputSpec
 from omnirt.protocol.outputs import Frames, Progress, Soundtrack
 from omnirt.services.diffusion import DiffusionService
 from omnirt.services.storage import EXHAUSTED, NO_SPACE, DamagedError, errno_of, io_errors
-from omnirt.services.videos.record import MAX_ATTEMPTS, Failure, Job, load_request
-from omnirt.services.videos.reservation import JobReservation, SlotQueue
+from omnirt.services.videos.job import MAX_ATTEMPTS, JobFailure, VideoJob, load_request
+from omnirt.services.videos.queue import JobReservation, SlotQueue
 from omnirt.services.videos.store import JobStore
 from omnirt.shielding import run_shielded, to_thread_shielded
 
@@ -46,7 +46,7 @@ class _ReleasedError(Exception):
 class JobRun:
     """The state of a job that this server owns."""
 
-    job: Job
+    job: VideoJob
     store: JobStore
     reservation: JobReservation
     resumed: bool  # Another server accepted it.
@@ -145,8 +145,8 @@ class VideoRunner:
             run.job, run.in_attempt = before, False
             raise
         run.io_errors_since = None
-        events = self._diffusion.generate(request, run.job.seed, admitted=True)
-        path = store.video(run.job.id)
+        events = self._diffusion.generate(request, run.job.seed, already_admitted=True)
+        path = store.video_path(run.job.id)
         await encode_video(events, request.output_spec, path, store.file_store.translate_errors, save_progress)
         run.reservation.release()  # A client that sees the job end must find its place in the queue free.
         await self._complete(run)
@@ -221,23 +221,23 @@ def _may_retry_io(run: JobRun, error: Exception) -> bool:
     return time.monotonic() - run.io_errors_since <= run.job.request.ttl_s + _EXPIRY_LAG_S
 
 
-async def _fail(run: JobRun, failure: Failure) -> None:
+async def _fail(run: JobRun, failure: JobFailure) -> None:
     run.reservation.release()
     run.outcome = "failed" if await asyncio.to_thread(run.store.fail, run.job, failure) else "deleted"
     if run.outcome == "failed":
         logger.warning("The job %s failed: %r", run.job.id, failure.message)
 
 
-def _to_failure(error: Exception, is_io: bool, attempts: int) -> Failure:
+def _to_failure(error: Exception, is_io: bool, attempts: int) -> JobFailure:
     if isinstance(error, DamagedError):
-        return Failure("damaged", error.cause)
+        return JobFailure("damaged", error.cause)
     if isinstance(error, InvalidRequestError):
-        return Failure(error.code, describe_error(error))
+        return JobFailure(error.code, describe_error(error))
     if isinstance(error, EngineError):
         attempts_note = f" (the job was started {attempts} times)" if attempts > 1 else ""
-        return Failure("storage_error" if is_io else "engine_error", describe_error(error) + attempts_note)
+        return JobFailure("storage_error" if is_io else "engine_error", describe_error(error) + attempts_note)
     logger.error("a video job failed", exc_info=error)
-    return Failure("internal_error", "an internal error; see the server's log")
+    return JobFailure("internal_error", "an internal error; see the server's log")
 
 
 async def encode_video(

@@ -17,8 +17,8 @@ from omnirt.media.fetch import UrlPolicy
 from omnirt.protocol.diffusion import DiffusionParams
 from omnirt.services.diffusion import DiffusionService
 from omnirt.services.storage import default_data_dir, io_errors
-from omnirt.services.videos.record import VERSION, Job, new_id, store_request
-from omnirt.services.videos.reservation import JobReservation, temporary_files
+from omnirt.services.videos.job import VERSION, VideoJob, new_id, store_request
+from omnirt.services.videos.queue import JobReservation, temp_file_errors
 from omnirt.services.videos.runner import JobRun, VideoRunner, encode_video
 from omnirt.services.videos.store import JobStore
 from omnirt.shielding import run_shielded, to_thread_shielded
@@ -43,7 +43,7 @@ class VideoService:
         self._background: list[asyncio.Task[None]] = []
         self._first_resume: asyncio.Task[None] | None = None
 
-    def start_sweeping(self) -> None:
+    def start_background_tasks(self) -> None:
         """Start the background tasks that resume orphaned jobs and remove expired ones."""
         if self._diffusion.medium == "video":
             sweep_s = min(_SWEEP_INTERVAL_S, max(1, self._limits.stored_video_ttl_s / 2))
@@ -52,7 +52,7 @@ class VideoService:
             sweeping = self._repeat(self._sweep, sweep_s, "Old video jobs are not being removed")
             self._background = [self._first_resume, asyncio.create_task(resuming), asyncio.create_task(sweeping)]
 
-    async def idle(self) -> None:
+    async def drain(self) -> None:
         """Stop resuming jobs, and wait for this server's own to end."""
         self._runner.draining = True
         if self._jobs:
@@ -71,9 +71,9 @@ class VideoService:
         self._diffusion.check_medium("video")
         return JobReservation(self._reservations, self._limits, self._policy)
 
-    async def make(self, reservation: JobReservation, params: DiffusionParams, seed: int | None) -> Video:
+    async def generate(self, reservation: JobReservation, params: DiffusionParams, seed: int | None) -> Video:
         """Generate a video without storing it."""
-        reservation.take()
+        reservation.enqueue()
         with io_errors(_UNREADABLE):
             request = await self._diffusion.validate("video", params)
         seed = self._diffusion.seed(seed)
@@ -82,17 +82,17 @@ class VideoService:
         with self._metrics.videos_waiting.track_inprogress(), self._runner.queue.queued(id):
             async with self._runner.slot(id):
                 with io_errors("the video cannot be generated"):
-                    events = self._diffusion.generate(request, seed, admitted=True)
-                    await encode_video(events, output_spec, path, temporary_files)
+                    events = self._diffusion.generate(request, seed, already_admitted=True)
+                    await encode_video(events, output_spec, path, temp_file_errors)
                     mp4 = await to_thread_shielded(path.read_bytes)
         return Video(mp4, output_spec.width, output_spec.height, output_spec.frames, output_spec.fps, seed)
 
-    async def submit(self, reservation: JobReservation, params: DiffusionParams, seed: int | None) -> Job:
+    async def submit(self, reservation: JobReservation, params: DiffusionParams, seed: int | None) -> VideoJob:
         """Store a job durably and queue it. The job takes over the reservation's place and its references."""
 
-        async def create() -> Job:
+        async def create() -> VideoJob:
             async with self._submit_lock:
-                job = Job(
+                job = VideoJob(
                     version=VERSION,
                     id=new_id(),
                     created_at=int(time.time()),
@@ -111,7 +111,7 @@ class VideoService:
                 self._start(job, resumed=False)
                 return job
 
-        reservation.take()
+        reservation.enqueue()
         with io_errors(_UNREADABLE):
             output_spec = (await self._diffusion.validate("video", params)).output_spec
             request = await to_thread_shielded(
@@ -127,12 +127,12 @@ class VideoService:
                 await self.delete(creating.result().id)
             raise
 
-    async def find(self, id: str, reread: bool = False) -> Job:
+    async def find(self, id: str, reread: bool = False) -> VideoJob:
         if job := await asyncio.to_thread(self._store.find, id, reread):
             return job
-        raise no_such_video(id)
+        raise video_not_found_error(id)
 
-    async def listing(self, after: str | None, newest_first: bool, limit: int) -> list[Job]:
+    async def listing(self, after: str | None, newest_first: bool, limit: int) -> list[VideoJob]:
         return await asyncio.to_thread(list, islice(self._store.listing(after, newest_first), limit))
 
     async def content(self, id: str) -> Path:
@@ -143,7 +143,7 @@ class VideoService:
             raise InvalidRequestError(f"the job failed: {job.error.message}", code="video_failed")
         if job.status != "completed":
             raise InvalidRequestError(f"the job is {job.status}; wait until it is completed", code="video_not_ready")
-        return self._store.video(id)
+        return self._store.video_path(id)
 
     async def delete(self, id: str, keep_completed: bool = False) -> bool:
         """Delete a job, and stop it if it is running. Return False if `keep_completed` has spared it."""
@@ -152,7 +152,7 @@ class VideoService:
             if keep_completed and (await self.find(id)).status == "completed":
                 return False
             if not await asyncio.to_thread(self._store.delete, id):
-                raise no_such_video(id)
+                raise video_not_found_error(id)
             await _cancel(self._jobs.get(id))
             return True
 
@@ -163,7 +163,7 @@ class VideoService:
         self._diffusion.check_medium("video")
         return JobStore(self._data_dir or default_data_dir(), self._limits)
 
-    def _start(self, job: Job, resumed: bool) -> None:
+    def _start(self, job: VideoJob, resumed: bool) -> None:
         def on_done(_: asyncio.Task[None]) -> None:
             reservation.release()
             del self._jobs[job.id]
@@ -174,7 +174,7 @@ class VideoService:
         self._jobs[job.id] = asyncio.create_task(self._runner.run(JobRun(job, self._store, reservation, resumed)))
         self._jobs[job.id].add_done_callback(on_done)
 
-    def _can_run(self, job: Job) -> bool:
+    def _can_run(self, job: VideoJob) -> bool:
         same_model = job.request is not None and job.request.checkpoint == self._diffusion.checkpoint
         return same_model and job.id not in self._runner.declined
 
@@ -217,7 +217,7 @@ class VideoService:
             await asyncio.sleep(every_s)
 
 
-def no_such_video(id: str) -> InvalidRequestError:
+def video_not_found_error(id: str) -> InvalidRequestError:
     return InvalidRequestError(f"there is no video {id[:64]!r}; it may have expired", "video_id", "not_found")
 
 

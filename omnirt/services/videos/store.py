@@ -18,17 +18,17 @@ from msgspec.structs import replace
 from omnirt.config.schema import Limits
 from omnirt.errors import StorageError
 from omnirt.services.storage import DamagedError, FileStore, checksum, sync, write_record
+from omnirt.services.videos.job import MAX_ATTEMPTS, VERSION, JobFailure, VideoJob, placeholder
 from omnirt.services.videos.locks import LOCK_FILE, JobLocks
-from omnirt.services.videos.record import MAX_ATTEMPTS, VERSION, Failure, Job, placeholder
 
 logger = logging.getLogger(__name__)
 
-ID = re.compile("video_[0-9a-f]{32}")
+JOB_ID = re.compile("video_[0-9a-f]{32}")
 _RECORD, _RECORD_PART = "job.json", "job.part"
 _VIDEO, _REFERENCE = "video.mp4", "reference-"
 _STAGING = ".video-new"  # the suffix of a folder that is being filled
 _MAX_RECORD_BYTES = 2**26
-_STOPPED = Failure("interrupted", "the server stopped before this job had ended; send it again")
+_STOPPED = JobFailure("interrupted", "the server stopped before this job had ended; send it again")
 
 
 class JobStore:
@@ -38,38 +38,38 @@ class JobStore:
         self.file_store = FileStore(data_dir, "video", VERSION)
         self._limits = limits
         self._locks = JobLocks(self.file_store)
-        self._unwritten: dict[str, Job] = {}  # failed jobs whose record could not be written; they stay locked
+        self._unwritten: dict[str, VideoJob] = {}  # failed jobs whose record could not be written; they stay locked
         self._ended_ids: set[str] = set()  # ended and unlocked jobs, which `claim` need not read again
 
-    def video(self, id: str) -> Path:
+    def video_path(self, id: str) -> Path:
         return self._folder(id) / _VIDEO
 
     def reference_path(self, id: str, index: int) -> Path:
         return self._folder(id) / f"{_REFERENCE}{index}"
 
-    def find(self, id: str, reread: bool = False) -> Job | None:
+    def find(self, id: str, reread: bool = False) -> VideoJob | None:
         """A damaged job is returned as failed. `reread` verifies the video even if it looks unchanged."""
         job = None
         try:
-            job = self._read_current(id) if ID.fullmatch(id) else None
+            job = self._read_current(id) if JOB_ID.fullmatch(id) else None
             if job is None or job.expired:
                 return None
             if job.status == "completed":
-                self._verify(self.video(id), job.file_size, job.sha256, reread)
+                self._verify(self.video_path(id), job.file_size, job.sha256, reread)
         except DamagedError as error:
             if not self._exists(id):  # It was deleted just now.
                 return None
-            return replace(job or placeholder(id), status="failed", error=Failure("damaged", error.cause))
+            return replace(job or placeholder(id), status="failed", error=JobFailure("damaged", error.cause))
         return job
 
-    def listing(self, after: str | None = None, newest_first: bool = False) -> Iterator[Job]:
+    def listing(self, after: str | None = None, newest_first: bool = False) -> Iterator[VideoJob]:
         for id in sorted(self._ids(), reverse=newest_first):
             if after is None or (id < after if newest_first else id > after):
                 with self.file_store.skip_unusable():
                     if job := self.find(id):
                         yield job
 
-    def create(self, job: Job, references: Sequence[Path] = ()) -> None:
+    def create(self, job: VideoJob, references: Sequence[Path] = ()) -> None:
         """Store a job and move `references` into it. This store owns it until `complete`, `fail` or `release`."""
         folder = self._folder(job.id)
         staging = folder.with_suffix(_STAGING)
@@ -99,7 +99,7 @@ class JobStore:
         if cause := self._limit_reached(new_job):
             raise StorageError(f"{cause}; delete some jobs, or wait until they expire")
 
-    def check_references(self, job: Job) -> bool:
+    def check_references(self, job: VideoJob) -> bool:
         try:
             for index, reference in enumerate(job.request.references if job.request else ()):
                 self._verify(self.reference_path(job.id, index), reference.file_size, reference.sha256, reread=True)
@@ -108,14 +108,14 @@ class JobStore:
                 raise
         return self._exists(job.id)
 
-    def claim(self, can_run: Callable[[Job], bool]) -> list[Job]:
+    def claim(self, can_run: Callable[[VideoJob], bool]) -> list[VideoJob]:
         """Take ownership of the orphaned jobs that can run again and pass `can_run`, oldest first."""
 
-        def due(job: Job) -> bool:
+        def due(job: VideoJob) -> bool:
             return not job.ended and not _unrecoverable(job) and can_run(job)
 
         found = [job.id for job in self._orphans() if due(job)]
-        claimed: list[Job] = []
+        claimed: list[VideoJob] = []
         try:
             if found:
                 with self.file_store.locked():
@@ -129,21 +129,21 @@ class JobStore:
             raise
         return claimed
 
-    def update(self, job: Job) -> bool:
+    def update(self, job: VideoJob) -> bool:
         with self.file_store.translate_errors(), suppress(FileNotFoundError):
             _write(self._folder(job.id), job)
             return True
         return False
 
-    def requeue(self, job: Job) -> bool:
+    def requeue(self, job: VideoJob) -> bool:
         """Discard an attempt's work, as far as the disk allows."""
         with suppress(OSError):
-            self.video(job.id).unlink(missing_ok=True)
+            self.video_path(job.id).unlink(missing_ok=True)
         with suppress(StorageError):
             return self.update(_as_queued(job))
         return True
 
-    def release(self, job: Job) -> bool:
+    def release(self, job: VideoJob) -> bool:
         """Give up ownership, and leave an unfinished job to the next server."""
         if job.id not in self._locks.held or job.id in self._unwritten:
             return True
@@ -153,10 +153,10 @@ class JobStore:
         finally:
             self._unlock(job.id)
 
-    def complete(self, job: Job) -> bool:
+    def complete(self, job: VideoJob) -> bool:
         """Mark a job as completed, once its video has been written."""
         with self.file_store.translate_errors(), suppress(FileNotFoundError):
-            video = self.video(job.id)
+            video = self.video_path(job.id)
             sync(video)
             sync(video.parent)
             size, sha256 = video.stat().st_size, checksum(video)
@@ -164,11 +164,11 @@ class JobStore:
             return True
         return False
 
-    def fail(self, job: Job, failure: Failure) -> bool:
+    def fail(self, job: VideoJob, failure: JobFailure) -> bool:
         """Mark a job as failed. If the record cannot be written, `sweep` tries again."""
         job = replace(job, status="failed", error=failure)
         try:
-            self.video(job.id).unlink(missing_ok=True)
+            self.video_path(job.id).unlink(missing_ok=True)
             self._write_final(job)
         except FileNotFoundError:
             self._unlock(job.id)
@@ -180,19 +180,19 @@ class JobStore:
     def delete(self, id: str) -> bool:
         """A server that is running the job finds out at its next `update`."""
         with suppress(DamagedError):  # Taking the lock would create the folder.
-            if not ID.fullmatch(id) or (job := self._read(id)) is None or job.expired:
+            if not JOB_ID.fullmatch(id) or (job := self._read(id)) is None or job.expired:
                 return False
         with self.file_store.locked():
             self.file_store.remove(self._folder(id))
         return True
 
-    def sweep(self, can_run: Callable[[Job], bool] = lambda _: True) -> None:
+    def sweep(self, can_run: Callable[[VideoJob], bool] = lambda _: True) -> None:
         """Apply retention: remove expired jobs and the debris of killed servers, and fail orphans that cannot run.
 
         An orphan that only this server cannot run is failed once it has had no owner for its whole TTL.
         """
 
-        def due(job: Job) -> bool:
+        def due(job: VideoJob) -> bool:
             if job.ended:
                 return (self._folder(job.id) / LOCK_FILE).exists()
             if job.request is None or _unrecoverable(job):
@@ -228,23 +228,23 @@ class JobStore:
                             logger.warning("The job %s failed: %r", id, failure.message)
 
     def _folder(self, id: str) -> Path:
-        if not ID.fullmatch(id):
+        if not JOB_ID.fullmatch(id):
             raise ValueError(f"{id!r} is not a job's id")
         return self.file_store.folder / id
 
     def _ids(self) -> list[str]:
-        return [name for name in self.file_store.names() if ID.fullmatch(name)]
+        return [name for name in self.file_store.names() if JOB_ID.fullmatch(name)]
 
     def _exists(self, id: str) -> bool:
         with self.file_store.reading(folder := self._folder(id)):
             return bool(folder.lstat())
         return False
 
-    def _read(self, id: str) -> Job | None:
+    def _read(self, id: str) -> VideoJob | None:
         folder = self._folder(id)
         for _ in range(2):  # The folder may have been renamed into place just now.
             with self.file_store.reading(folder), (folder / _RECORD).open("rb") as file:
-                job = self.file_store.decode(folder, file.read(_MAX_RECORD_BYTES), Job, _RECORD)
+                job = self.file_store.decode(folder, file.read(_MAX_RECORD_BYTES), VideoJob, _RECORD)
                 if job.id != id:
                     raise self.file_store.damaged(folder, f"it holds the job {job.id[:64]!r}, and must have that name")
                 return job
@@ -252,7 +252,7 @@ class JobStore:
                 return None
         raise self.file_store.damaged(folder, f"it has no {_RECORD}")
 
-    def _read_current(self, id: str) -> Job | None:
+    def _read_current(self, id: str) -> VideoJob | None:
         """Read a record, and correct it for what its last owner could not write."""
         job = self._read(id)
         if job and not job.ended and not self._locks.has_owner(self._folder(id)):
@@ -270,7 +270,7 @@ class JobStore:
             raise self.file_store.damaged(folder, f"it has no {path.name}")
         raise DamagedError(f"{folder.name} has been deleted")
 
-    def _orphans(self) -> Iterator[Job]:
+    def _orphans(self) -> Iterator[VideoJob]:
         ids = set(self._ids())
         self._ended_ids &= ids
         for id in sorted(ids - self._ended_ids - set(self._locks.held)):
@@ -281,7 +281,7 @@ class JobStore:
                     else:
                         yield job
 
-    def _acquire_orphan(self, id: str, due: Callable[[Job], bool]) -> Job | None:
+    def _acquire_orphan(self, id: str, due: Callable[[VideoJob], bool]) -> VideoJob | None:
         """Lock a job if it is still an orphan and `due`. The caller holds the store's lock, which makes this atomic."""
         with self.file_store.translate_errors(), suppress(FileNotFoundError):
             if not self._locks.has_owner(folder := self._folder(id)) and (job := self._read(id)) and due(job):
@@ -293,7 +293,7 @@ class JobStore:
         self._unwritten.pop(id, None)
         self._locks.release(id)
 
-    def _write_final(self, job: Job) -> None:
+    def _write_final(self, job: VideoJob) -> None:
         now = time.time()
         expires_at = math.ceil(now + (job.request.ttl_s if job.request else self._limits.stored_video_ttl_s))
         _write(self._folder(job.id), replace(job, completed_at=int(now), expires_at=expires_at, request=None))
@@ -309,7 +309,7 @@ class JobStore:
     def _limit_reached(self, new_job: bool) -> str | None:
         """Name the limit that is reached. References count only against a new job, or they could block their own."""
         max_jobs, max_bytes = self._limits.max_stored_videos, self._limits.max_stored_video_bytes
-        names = (name for name in self.file_store.names() if ID.fullmatch(name.removesuffix(_STAGING)))
+        names = (name for name in self.file_store.names() if JOB_ID.fullmatch(name.removesuffix(_STAGING)))
         folders = [self.file_store.folder / name for name in names]
         if new_job and len(folders) >= max_jobs:
             return f"{len(folders)} video jobs are stored, and limits.max_stored_videos is {max_jobs}"
@@ -320,27 +320,27 @@ class JobStore:
         return None
 
 
-def _as_queued(job: Job) -> Job:
+def _as_queued(job: VideoJob) -> VideoJob:
     return replace(job, status="queued", progress=0)
 
 
-def _unrecoverable(job: Job) -> Failure | None:
+def _unrecoverable(job: VideoJob) -> JobFailure | None:
     """The reason why an orphaned job cannot run again, if there is one."""
     if job.request is None:
         return _STOPPED
     if job.attempts >= MAX_ATTEMPTS:
         cause = f"the job was started {job.attempts} times, and its server or worker was lost each time"
-        return Failure("interrupted", f"{cause}; it may need more memory than there is")
+        return JobFailure("interrupted", f"{cause}; it may need more memory than there is")
     return None
 
 
-def _unclaimed_failure(job: Job) -> Failure:
+def _unclaimed_failure(job: VideoJob) -> JobFailure:
     assert job.request is not None
     cause = f"no server that can run this job, with {job.request.checkpoint}, came back for it"
-    return Failure("interrupted", f"{cause} in {job.request.ttl_s:g} s; send it again")
+    return JobFailure("interrupted", f"{cause} in {job.request.ttl_s:g} s; send it again")
 
 
-def _write(folder: Path, job: Job) -> None:
+def _write(folder: Path, job: VideoJob) -> None:
     write_record(folder / _RECORD, folder / _RECORD_PART, job)
     sync(folder)
 

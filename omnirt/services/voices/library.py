@@ -135,7 +135,7 @@ class VoiceLibrary:
     async def add(
         self, name: str, recording: bytes, transcript: str | None, consent: str | None, description: str | None
     ) -> StoredVoice:
-        store, name = self.cloning_store("audio_sample"), self._check_new_name(name)
+        store, name = self.require_store("audio_sample"), self._check_new_name(name)
         if len(recording) > (limit := self._limits.max_voice_bytes):
             cause = f"the file has {len(recording)} bytes, and the limit is {limit} (limits.max_voice_bytes)"
             raise InvalidRequestError(cause, "audio_sample", "too_large")
@@ -153,7 +153,7 @@ class VoiceLibrary:
 
     async def delete(self, name: str) -> str:
         """Delete a stored voice, and return its name as it was stored."""
-        store = self.cloning_store("voice")
+        store = self.require_store("voice")
         if normalize_name(name) in self._builtin:
             raise InvalidRequestError(f"{name!r} is the model's own, and cannot be deleted", "voice")
         async with self._write_lock:
@@ -162,7 +162,7 @@ class VoiceLibrary:
             raise InvalidRequestError(f"no stored voice is named {name[:_MAX_NAME_LENGTH]!r}", "voice", "not_found")
         return voice.name or name
 
-    def cloning_store(self, param: str) -> VoiceStore:
+    def require_store(self, param: str) -> VoiceStore:
         """Return the store, or reject `param` if the pipeline cannot clone voices."""
         if self._store is None:
             cause = "this pipeline cannot clone a voice; use one that it lists, or serve a model that clones voices"
@@ -191,7 +191,7 @@ class VoiceLibrary:
         raise InvalidRequestError(cause, "voice")
 
     async def _load_reference(self, sample: InlineVoice, transcribed: bool, storing: bool = False) -> ReferenceAudio:
-        self.cloning_store(sample.source_param)
+        self.require_store(sample.source_param)
         limits = self._limits
         with error_param(sample.transcript_param):
             transcript = self._clean_transcript(sample.transcript or "") if transcribed else None

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.cosyvoice3_cloning import recording
-from tests.support.realtime_client import Caller, said
+from tests.support.realtime_client import RealtimeClient, response_text
 from tests.support.server import PIPER, WHISPER, Server, wav, word_errors
 
 TOKEN = 960  # samples
@@ -83,11 +83,11 @@ def stored(cosy):
 
 
 def test_each_turn_of_a_session_is_spoken_as_its_text_alone_is(cosy, stored):
-    with Caller(cosy, {"audio": {"output": {"voice": stored}}}) as caller:
+    with RealtimeClient(cosy, {"audio": {"output": {"voice": stored}}}) as caller:
         for text in ("Hello", "And then?"):
             response = caller.ask(text, max_output_tokens=12)
             samples = np.frombuffer(caller.sound(response), "<i2") / 32768
-            assert len(samples) and same(samples, speak(cosy, said(response), {"seed": 1}, stored)[0])
+            assert len(samples) and same(samples, speak(cosy, response_text(response), {"seed": 1}, stored)[0])
 
 
 def test_chat_speaks_in_a_stored_voice(cosy, stored):

@@ -20,7 +20,7 @@ from omnirt.loader.checkpoint import Checkpoint
 from omnirt.models.common.token2wav import features, voices
 from omnirt.models.common.token2wav.features import VoiceEncoder
 from omnirt.models.cosyvoice3.config import read_config
-from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
+from omnirt.models.cosyvoice3.payloads import SentenceOptions, TalkerInput
 from omnirt.models.cosyvoice3.talker.text import ADDED_TOKENS, TextFrontend
 from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
@@ -157,11 +157,11 @@ def test_transcript_chat_and_pronunciations_are_written_out_unless_that_is_turne
 
 
 def test_chat_is_spoken_a_sentence_at_a_time(pipeline):
-    processor = pipeline.stages[0].input_processor(to_payload(SentenceOptions(TextPiece(voice="v"), normalize=True)))
+    processor = pipeline.stages[0].input_processor(to_payload(SentenceOptions(TalkerInput(voice="v"), normalize=True)))
     text = "Well then, my friend, [sigh] **no**.<|im_end|> Go"
     updates = [update for character in text + " on" for update in processor.push([TextDelta(character, 0)])]
     assert [update.payload for update in [*updates, *processor.end()]] == [
-        to_payload(TextPiece("Well then, my friend, [sigh] no. Go on.", "v", text_end=len(text) + 3))
+        to_payload(TalkerInput("Well then, my friend, [sigh] no. Go on.", "v", text_end=len(text) + 3))
     ]
     assert [update.payload["text"] for update in processor.push([TextDelta("One, as it were. Two! Thr", 0)])] == [
         "One, as it were.",

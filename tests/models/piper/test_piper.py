@@ -18,7 +18,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import SpeechInput
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import EndInput, ReplacePrompt, Snapshot
-from omnirt.server.realtime.items import Speech
+from omnirt.server.realtime.conversation import AudioAlignment
 from omnirt.testing.driver import StageDriver
 from tests.support.server import JOHN, PIPER
 
@@ -178,11 +178,11 @@ def test_playback_time_maps_to_the_right_words_around_a_long_number(folder):
     text = "Pay $777,777 now or lose the house."
     items, (opening,), number = synthesize(folder, text, "Pay", "Pay $777,777")
     ms = np.cumsum([1000 * len(item.samples) / item.sample_rate for item in items])
-    speech = Speech(text, ms[-1], list(zip(ms, [item.text_end for item in items], strict=True)))
+    speech = AudioAlignment(text, ms[-1], list(zip(ms, [item.text_end for item in items], strict=True)))
     number_ms = sum(1000 * len(item.samples) / item.sample_rate for item in number)
-    assert speech.said_by(1000 * len(opening.samples) / opening.sample_rate + 300) == "Pay"
-    assert speech.said_by(0.7 * number_ms) == "Pay"
-    assert speech.said_by(number_ms + 100).startswith("Pay $777,777") and speech.said_by(ms[-1]) == text
+    assert speech.text_played_by(1000 * len(opening.samples) / opening.sample_rate + 300) == "Pay"
+    assert speech.text_played_by(0.7 * number_ms) == "Pay"
+    assert speech.text_played_by(number_ms + 100).startswith("Pay $777,777") and speech.text_played_by(ms[-1]) == text
 
 
 def test_pronunciations_without_a_voice_are_refused(tiny_model):

@@ -15,7 +15,7 @@ from omnirt.loader.weights import Weights
 from omnirt.media.encode import resample
 from omnirt.models.whisper.alignment import token_frames
 from omnirt.models.whisper.network import WhisperNetwork
-from omnirt.models.whisper.window import Window
+from omnirt.models.whisper.window import DecodingWindow
 from omnirt.pipelines.builder import ModelSources, build_pipeline
 from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.inputs import AudioInput, TranscriptionParams
@@ -174,7 +174,7 @@ def test_speech_after_a_long_pause_is_transcribed_once_at_its_true_time(cascade,
 
 @pytest.mark.parametrize(("repeats", "loops"), [(6, False), (30, True)])
 def test_repetition_is_a_loop_only_if_nobody_could_say_it_in_the_time(repeats, loops):
-    window = Window(
+    window = DecodingWindow(
         torch.zeros(12 * 16000), 0, False, 0.0, short_context=False, tokens=[0] * 6 * repeats, complete=True
     )
     assert window.needs_retry(" This is only a test." * repeats) == loops

@@ -13,7 +13,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.server import OMNIRT, Server, wait_until
-from tests.support.slow_clients import CHAT, Sockets, descriptor_limit, has_news, head, read_response
+from tests.support.slow_clients import CHAT, Sockets, descriptor_limit, is_readable, read_response, request_head
 
 MIB = 2**20
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -145,7 +145,7 @@ def test_silent_and_dribbling_clients_are_dropped(keyed):
     def dribble(connection, data=b"a"):
         def dropped():
             with contextlib.suppress(ConnectionError):
-                if not has_news(connection):
+                if not is_readable(connection):
                     connection.sendall(data)
                     return False
             return True
@@ -160,17 +160,17 @@ def test_silent_and_dribbling_clients_are_dropped(keyed):
         return connection
 
     with Sockets(keyed.url) as sockets, ThreadPoolExecutor(8) as pool:
-        (kept := after(head("/health", "GET"), 200)).sendall(b"GET /")
+        (kept := after(request_head("/health", "GET"), 200)).sendall(b"GET /")
         timeouts = [
             pool.submit(dribble, sockets.open(b"GET / HTTP/1.1\r\nX-Slow: ")),
             pool.submit(dribble, kept),
-            pool.submit(dribble, sockets.open(head(Content_Length=9 * MIB, **KEYED), bytes(8 * MIB))),
-            pool.submit(dribble, sockets.open(head(Transfer_Encoding="chunked", **KEYED)), b"1\r\na\r\n"),
+            pool.submit(dribble, sockets.open(request_head(Content_Length=9 * MIB, **KEYED), bytes(8 * MIB))),
+            pool.submit(dribble, sockets.open(request_head(Transfer_Encoding="chunked", **KEYED)), b"1\r\na\r\n"),
         ]
         closings = [
             pool.submit(dribble, sockets.open(), b""),
             pool.submit(dribble, sockets.open(), b"\r\n"),
-            pool.submit(dribble, after(head(Content_Length=MIB), 401)),
+            pool.submit(dribble, after(request_head(Content_Length=MIB), 401)),
         ]
         assert [each.result() for each in timeouts] == [b"HTTP/1.1 408"] * 4
         assert not any(each.result() for each in closings)
@@ -179,16 +179,16 @@ def test_silent_and_dribbling_clients_are_dropped(keyed):
 def test_steady_upload_and_kept_connection_outlast_the_deadlines(keyed):
     body = padded(15 * 4096)
     with Sockets(keyed.url) as sockets:
-        kept = sockets.open(head("/health", "GET"))
+        kept = sockets.open(request_head("/health", "GET"))
         assert read_response(kept)[0] == 200
-        accepted, refused = (sockets.open(head(Content_Length=len(body), **key)) for key in (KEYED, {}))
+        accepted, refused = (sockets.open(request_head(Content_Length=len(body), **key)) for key in (KEYED, {}))
         for at in range(0, len(body), 4096):
             time.sleep(0.1)
             for connection in (accepted, refused):
                 connection.sendall(body[at : at + 4096])
         assert (read_response(accepted)[0], read_response(refused)[0]) == (200, 401)
         for connection in (kept, refused):
-            connection.sendall(head("/health", "GET"))
+            connection.sendall(request_head("/health", "GET"))
             assert read_response(connection)[0] == 200
 
 
@@ -197,18 +197,21 @@ def test_at_the_limit_working_requests_are_kept_and_probes_are_answered(local):
     with descriptor_limit(local, 128), Sockets(local.url) as sockets:
         working = []
         for _ in range(28):
-            working.append(connection := sockets.open(head(Content_Length=len(endless), Expect="100-continue")))
+            working.append(connection := sockets.open(request_head(Content_Length=len(endless), Expect="100-continue")))
             assert connection.recv(100).startswith(b"HTTP/1.1 100")
             connection.sendall(endless)
-        status, error = read_response(sockets.open(head(Content_Length=1)))
+        status, error = read_response(sockets.open(request_head(Content_Length=1)))
         assert status == 429 and b"all 28 connections" in error
-        assert local.http.get("/health/ready").is_success and not any(map(has_news, working))
+        assert local.http.get("/health/ready").is_success and not any(map(is_readable, working))
     local.wait_idle()
 
 
 def test_pipelined_requests_are_answered_up_to_a_limit(local):
     def answered(count):
-        received, connection = b"", sockets.open(head("/health/live", "GET") * count + head(Connection="close"))
+        received, connection = (
+            b"",
+            sockets.open(request_head("/health/live", "GET") * count + request_head(Connection="close")),
+        )
         with contextlib.suppress(ConnectionError):
             while data := connection.recv(MIB):
                 received += data
@@ -220,21 +223,21 @@ def test_pipelined_requests_are_answered_up_to_a_limit(local):
 
 def test_headers_and_trailers_cannot_grow_without_end(local):
     with Sockets(local.url) as sockets:
-        assert read_response(sockets.open(head("/health", "GET", Cookie="a" * 60_000)))[0] == 200
+        assert read_response(sockets.open(request_head("/health", "GET", Cookie="a" * 60_000)))[0] == 200
         status, body = read_response(sockets.open(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 2**16))
         assert (status, json.loads(body)["error"]["code"]) == (431, "headers_too_large")
         with pytest.raises(ConnectionError):
-            sockets.open(head(Transfer_Encoding="chunked"), b"0\r\nTrailer: ").sendall(b"a" * 64 * MIB)
+            sockets.open(request_head(Transfer_Encoding="chunked"), b"0\r\nTrailer: ").sendall(b"a" * 64 * MIB)
 
 
 def test_stalled_uploads_give_way_to_one_that_is_moving(local):
     body = padded(11 * MIB)
     with Sockets(local.url) as sockets:
-        stalled = [sockets.open(head(Content_Length=len(body)), body[:-1]) for _ in range(2)]
+        stalled = [sockets.open(request_head(Content_Length=len(body)), body[:-1]) for _ in range(2)]
         time.sleep(0.5)
-        assert not any(map(has_news, stalled))
+        assert not any(map(is_readable, stalled))
         assert local.http.post(CHAT, content=body).status_code == 200
-        (evicted,) = filter(has_news, stalled)
+        (evicted,) = filter(is_readable, stalled)
         status, error = read_response(evicted)
         assert status == 429 and b"uploads together exceed" in error
         stalled.remove(evicted)
@@ -244,12 +247,12 @@ def test_stalled_uploads_give_way_to_one_that_is_moving(local):
 
 def test_large_body_waits_for_memory_and_smaller_ones_pass_it(local):
     with Sockets(local.url) as sockets:
-        running = sockets.open(head(Content_Length=9 * MIB), padded(9 * MIB, max_tokens=None, ignore_eos=True))
+        running = sockets.open(request_head(Content_Length=9 * MIB), padded(9 * MIB, max_tokens=None, ignore_eos=True))
         wait_until(lambda: local.metric("num_requests_running"), "the endless request", 60)
-        waiting = sockets.open(head(Content_Length=9 * MIB), padded(9 * MIB))
+        waiting = sockets.open(request_head(Content_Length=9 * MIB), padded(9 * MIB))
         for _ in range(3):
             assert local.http.post(CHAT, content=padded(3 * MIB)).status_code == 200
-        assert not has_news(waiting)
+        assert not is_readable(waiting)
         running.close()
         assert read_response(waiting)[0] == 200
 

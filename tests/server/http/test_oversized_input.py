@@ -10,7 +10,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.media.decoder import MediaDecoder
 from omnirt.server.http.parsing import decode_body
 from tests.support.fuzzing import nested
-from tests.support.realtime_client import Caller, wait_for_sessions
+from tests.support.realtime_client import RealtimeClient, wait_for_sessions
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -54,7 +54,7 @@ def test_commas_in_a_string_are_no_values():
 def test_json_may_nest_100_deep(cascade):
     assert decode_body(json.dumps(nested("a", 100)).encode())
     assert "100 deep" in cascade.http.post(CHAT, json=nested("a", 101)).json()["error"]["message"]
-    with Caller(cascade) as caller:
+    with RealtimeClient(cascade) as caller:
         caller.send("session.update", session=nested("audio", 100))
         assert "100 deep" in caller.until("error")["error"]["message"]
     wait_for_sessions(cascade)

@@ -12,9 +12,17 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from tests.support.realtime_client import MANUAL, WRITTEN, Caller, silence, wait_for_sessions
+from tests.support.realtime_client import MANUAL, TEXT_ONLY, RealtimeClient, silence, wait_for_sessions
 from tests.support.server import PIPER, WHISPER_TINY, Server, wait_until
-from tests.support.slow_clients import CHAT, Sockets, descriptor_limit, frame_head, head, read_response, resident_bytes
+from tests.support.slow_clients import (
+    CHAT,
+    Sockets,
+    descriptor_limit,
+    frame_head,
+    read_response,
+    request_head,
+    resident_bytes,
+)
 
 MIB = 2**20
 SPEECH = "/v1/audio/speech/stream"
@@ -75,24 +83,24 @@ def spooled_bytes(server):
 FLOODS = {
     "silent": lambda sockets: sockets.open(),
     "half a header": lambda sockets: sockets.open(b"POST /v1/chat"),
-    "kept alive": lambda sockets: sockets.open(head("/health/live", "GET")),
-    "no body": lambda sockets: sockets.open(head(Content_Length=100)),
-    "probe with no body": lambda sockets: sockets.open(head("/health/live", "GET", Content_Length=100)),
+    "kept alive": lambda sockets: sockets.open(request_head("/health/live", "GET")),
+    "no body": lambda sockets: sockets.open(request_head(Content_Length=100)),
+    "probe with no body": lambda sockets: sockets.open(request_head("/health/live", "GET", Content_Length=100)),
     "idle speech socket": lambda sockets: sockets.websocket(SPEECH),
 }
 
 
 @pytest.mark.parametrize("kind", FLOODS)
 def test_1100_idle_clients_with_1024_descriptors_keep_nobody_out(server, kind):
-    with Caller(server, WRITTEN) as session, descriptor_limit(server, 1024), Sockets(server.url) as sockets:
+    with RealtimeClient(server, TEXT_ONLY) as session, descriptor_limit(server, 1024), Sockets(server.url) as sockets:
         for _ in range(1100):
             FLOODS[kind](sockets)
-        assert read_response(sockets.open(head("/health/live", "GET")))[0] == 200
+        assert read_response(sockets.open(request_head("/health/live", "GET")))[0] == 200
         assert len(list(Path(f"/proc/{server.process.pid}/fd").iterdir())) < 600
         time.sleep(0.3)  # A client that has only just come is not yet taken for stalled.
         large = json.dumps(HELLO).rjust(2 * MIB)  # It needs a file.
         assert httpx.post(server.url + CHAT, content=large, trust_env=False, timeout=60).status_code == 200
-        with Caller(server, WRITTEN) as new_session:
+        with RealtimeClient(server, TEXT_ONLY) as new_session:
             for each in (session, new_session):
                 assert each.ask("Hi", max_output_tokens=2, ignore_eos=True)["usage"]["output_tokens"] == 2
     wait_for_sessions(server)
@@ -101,9 +109,9 @@ def test_1100_idle_clients_with_1024_descriptors_keep_nobody_out(server, kind):
 def test_unfinished_uploads_take_little_memory_and_can_be_finished(server):
     body, before = json.dumps(HELLO).encode().rjust(20 * MIB), resident_bytes(server)
     with Sockets(server.url) as sockets:
-        large = [sockets.open(head(Content_Length=len(body)), body[:-1]) for _ in range(10)]
+        large = [sockets.open(request_head(Content_Length=len(body)), body[:-1]) for _ in range(10)]
         for _ in range(200):
-            sockets.open(head(Content_Length=MIB), bytes(MIB - 1))
+            sockets.open(request_head(Content_Length=MIB), bytes(MIB - 1))
         assert server.http.post(CHAT, json=HELLO).status_code == 200
         assert resident_bytes(server) - before < 120 * MIB
         large[0].sendall(body[-1:])
@@ -180,9 +188,9 @@ def test_drain_closes_idle_websockets_and_lets_turns_end(server):
     with contextlib.ExitStack() as stack:
         paths = ("/v1/realtime", "/v1/duplex", SPEECH, "/v1/realtime", "/v1/realtime", SPEECH)
         *idle, speaking, answering, writing = (stack.enter_context(open_socket(server, path)) for path in paths)
-        send(speaking, "session.update", session={"type": "realtime", **MANUAL, **WRITTEN})
+        send(speaking, "session.update", session={"type": "realtime", **MANUAL, **TEXT_ONLY})
         append(speaking, 1)
-        send(answering, "response.create", response={"ignore_eos": True, "instructions": "Go on.", **WRITTEN})
+        send(answering, "response.create", response={"ignore_eos": True, "instructions": "Go on.", **TEXT_ONLY})
         until(answering, "response.created")
         send(writing, "session.config")
         send(writing, "input.text", text="Good")

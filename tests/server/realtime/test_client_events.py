@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered, as_chat
+from tests.support.realtime_client import MANUAL, TEXT_ONLY, RealtimeClient, as_chat, text_and_prompt_tokens
 
 UPDATE, APPEND, CREATE = "session.update", "input_audio_buffer.append", "conversation.item.create"
 
@@ -76,13 +76,13 @@ CASES = [
 
 
 def test_each_bad_event_is_named_and_the_session_goes_on_unchanged(server):
-    with Caller(server, MANUAL | WRITTEN | {"max_output_tokens": 8}) as client:
+    with RealtimeClient(server, MANUAL | TEXT_ONLY | {"max_output_tokens": 8}) as client:
         client.connection.conversation.item.create(**message(HELLO, id="first"))
         client.until("conversation.item.done")
         errors = [client.refusal(kind, **fields) for kind, fields, _, _ in CASES]
         assert [(error["code"], error["param"]) for error in errors] == [case[2:] for case in CASES]
         assert {error["type"] for error in errors if error["retryable"]} == {"rate_limit_error"}
-        assert answered(client.ask()) == as_chat(server, "Hello")
+        assert text_and_prompt_tokens(client.ask()) == as_chat(server, "Hello")
 
 
 @pytest.mark.parametrize(
@@ -96,17 +96,17 @@ def test_each_bad_event_is_named_and_the_session_goes_on_unchanged(server):
     ids=["cut off", "binary", "list", "huge"],
 )
 def test_malformed_message_is_rejected(server, text, code):
-    with Caller(server) as client:
+    with RealtimeClient(server) as client:
         client.connection.send_raw(text)
         assert client.until("error")["error"]["code"] == code
         assert client.update(instructions="Still here.")["session"]["instructions"] == "Still here."
 
 
 def test_turn_too_long_for_the_context_fails_its_response_and_can_be_deleted(server):
-    with Caller(server, WRITTEN | {"max_output_tokens": 8}) as client:
+    with RealtimeClient(server, TEXT_ONLY | {"max_output_tokens": 8}) as client:
         client.write("Hello")
         long = client.write("word " * 9000)
         failed = client.ask()
         assert (failed["status"], failed["status_details"]["error"]["code"]) == ("failed", "context_length_exceeded")
         client.connection.conversation.item.delete(item_id=long["id"])
-        assert answered(client.ask()) == as_chat(server, "Hello")
+        assert text_and_prompt_tokens(client.ask()) == as_chat(server, "Hello")

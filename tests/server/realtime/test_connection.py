@@ -12,7 +12,14 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from omnirt.config.loader import load_deployment
-from tests.support.realtime_client import Caller, said, sessions, silence, talking, wait_for_sessions
+from tests.support.realtime_client import (
+    RealtimeClient,
+    response_text,
+    sessions,
+    silence,
+    start_endless_response,
+    wait_for_sessions,
+)
 from tests.support.server import Server, wait_until
 
 KEY = "a key/with odd=signs"
@@ -48,8 +55,8 @@ def raw_socket(server, key=KEY, query="", **options):
 
 def test_session_beyond_the_loaders_limit_is_refused_until_one_ends(tiny, config):
     limit = load_deployment(config).duplex_session.max_sessions
-    clients = [Caller(tiny) for _ in range(limit)]
-    with Caller(tiny) as refused:
+    clients = [RealtimeClient(tiny) for _ in range(limit)]
+    with RealtimeClient(tiny) as refused:
         error = refused.created["error"]
         assert (error["code"], error["type"], error["retryable"]) == ("resource_exhausted", "rate_limit_error", True)
         assert error["message"].startswith(f"all {limit} realtime sessions are in use; ")
@@ -59,13 +66,13 @@ def test_session_beyond_the_loaders_limit_is_refused_until_one_ends(tiny, config
     assert sessions(tiny) == {"limit": limit, "active": limit}
     clients.pop().connection.close()
     wait_for_sessions(tiny, limit - 1)
-    for client in (Caller(tiny), *clients):
+    for client in (RealtimeClient(tiny), *clients):
         with client:
             assert client.ask("Hi", **BRIEF)["usage"]["output_tokens"] == 6
 
 
 def test_reaper_frees_an_abandoned_session_and_its_kv(tiny):
-    with Caller(tiny, duplex="1") as client:
+    with RealtimeClient(tiny, duplex="1") as client:
         client.ask("Hi", **BRIEF)
         assert tiny.metric("kv_blocks_used")
     wait_until(lambda: not tiny.metric("kv_blocks_used"), "the reaper")  # /health would itself run the expiry.
@@ -73,7 +80,7 @@ def test_reaper_frees_an_abandoned_session_and_its_kv(tiny):
 
 @pytest.mark.parametrize("query", [{}, {"duplex": "1"}])
 def test_idle_session_is_told_that_it_has_expired(tiny, query):
-    with Caller(tiny, {"idle_timeout_s": 0.3}, **query) as client:
+    with RealtimeClient(tiny, {"idle_timeout_s": 0.3}, **query) as client:
         last = client.next()
         assert (last["reason"] if query else last["error"]["code"]) == (
             "idle_ttl_expired" if query else "session_expired"
@@ -105,7 +112,7 @@ def test_own_and_allowed_origins_may_send_the_key_as_a_subprotocol(tiny):
 
 
 def test_text_only_pipeline_names_the_flags_for_audio(tiny):
-    with Caller(tiny) as client:
+    with RealtimeClient(tiny) as client:
         assert client.created["session"]["capabilities"] == {"input": ["text"], "output": ["text"]}
         assert "--asr" in client.refusal("input_audio_buffer.append", audio="AAAA")["message"]
         assert "--tts" in client.refusal("session.update", session={"output_modalities": ["audio"]})["message"]
@@ -117,7 +124,9 @@ def resident_bytes(server):
 
 def test_work_and_memory_per_turn_stay_flat_over_200_turns(tiny):
     window = {"type": "retention_ratio", "retention_ratio": 0.5, "token_limits": {"post_instructions": 600}}
-    with Caller(tiny, BRIEF | {"instructions": "Stay. " * 20, "truncation": window, "temperature": 1}) as client:
+    with RealtimeClient(
+        tiny, BRIEF | {"instructions": "Stay. " * 20, "truncation": window, "temperature": 1}
+    ) as client:
         usages, memory = [], []
         for turn in range(200):
             usages.append(client.ask(f"This is turn {turn:03}.")["usage"])
@@ -132,16 +141,16 @@ def test_work_and_memory_per_turn_stay_flat_over_200_turns(tiny):
 
 
 def test_without_truncation_a_full_context_is_an_error_and_nothing_is_dropped(tiny):
-    with Caller(tiny, BRIEF | {"truncation": "disabled"}) as client:
+    with RealtimeClient(tiny, BRIEF | {"truncation": "disabled"}) as client:
         first = client.write("a" * 2500)
         assert client.ask()["status"] == "incomplete"
         assert client.ask("b" * 2500)["status_details"]["error"]["code"] == "context_length_exceeded"
         client.update(truncation="auto")
-        assert said(client.retrieve(first["id"])) and client.ask()["status"] == "incomplete"
+        assert response_text(client.retrieve(first["id"])) and client.ask()["status"] == "incomplete"
 
 
 def test_response_that_fills_the_context_is_incomplete_and_the_session_goes_on(tiny):
-    with Caller(tiny, {"ignore_eos": True, "truncation": "disabled"}) as client:
+    with RealtimeClient(tiny, {"ignore_eos": True, "truncation": "disabled"}) as client:
         assert client.ask("a" * 4060)["usage"]["total_tokens"] == 4097
         client.update(truncation="auto")
         assert client.ask("Hi", max_output_tokens=3)["usage"]["output_tokens"] == 3
@@ -149,7 +158,7 @@ def test_response_that_fills_the_context_is_incomplete_and_the_session_goes_on(t
 
 def test_client_that_stops_reading_is_dropped_and_slows_nobody(tiny):
     small = socket.create_connection(("127.0.0.1", int(tiny.url.rpartition(":")[2])))
-    with raw_socket(tiny, sock=small, max_queue=1, close_timeout=0.1) as stalled, Caller(tiny) as other:
+    with raw_socket(tiny, sock=small, max_queue=1, close_timeout=0.1) as stalled, RealtimeClient(tiny) as other:
         item = {
             "type": "message",
             "id": "big",
@@ -164,7 +173,7 @@ def test_client_that_stops_reading_is_dropped_and_slows_nobody(tiny):
 
 
 def test_death_of_the_worker_fails_the_response_and_the_session_outlives_it(tiny):
-    with Caller(tiny) as client:
+    with RealtimeClient(tiny) as client:
         client.write("Hi")
         client.connection.response.create(response={"ignore_eos": True})
         client.until("response.output_text.delta")
@@ -180,11 +189,11 @@ def test_200_sessions_dropped_at_random_moments_leave_nothing_behind(server, voi
     question = voice("What is the capital of France?")
 
     def drop(seed):
-        client, moment = Caller(server), random.Random(seed).randrange(20)
+        client, moment = RealtimeClient(server), random.Random(seed).randrange(20)
         if client.created["type"] == "error":  # An earlier one's end has not reached the server yet.
             return drop(seed)
         if moment == 0:
-            talking(client)
+            start_endless_response(client)
         elif moment < 3:
             client.speak(question + silence(0.3 * moment))
             client.until("input_audio_buffer.speech_started")

@@ -5,7 +5,7 @@ import pytest
 
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import AudioInput
-from omnirt.server.realtime.items import ConversationHistory, ConversationItem, Speech, to_chat_messages
+from omnirt.server.realtime.conversation import AudioAlignment, ConversationHistory, ConversationItem, to_chat_messages
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from omnirt.server.realtime.items import ConversationHistory, ConversationItem, 
     ],
 )
 def test_truncation_keeps_the_whole_words_that_were_played(text, marks, ms, expected):
-    assert Speech(text, 3000, marks).said_by(ms) == expected
+    assert AudioAlignment(text, 3000, marks).text_played_by(ms) == expected
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_truncation_keeps_the_whole_words_that_were_played(text, marks, ms, expe
     ids=["unfinished", "sped up", "complete", "wide"],
 )
 def test_without_marks_truncation_estimates_how_far_the_audio_got(text, known, expected):
-    assert Speech(text, 4000, **known).said_by(2000) == expected
+    assert AudioAlignment(text, 4000, **known).text_played_by(2000) == expected
 
 
 def test_model_sees_no_function_output_without_its_call():

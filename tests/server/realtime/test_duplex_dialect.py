@@ -9,7 +9,16 @@ import soxr
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from tests.support.realtime_client import STORY, WRITTEN, Caller, answered, as_chat, said, sessions, talking
+from tests.support.realtime_client import (
+    STORY,
+    TEXT_ONLY,
+    RealtimeClient,
+    as_chat,
+    response_text,
+    sessions,
+    start_endless_response,
+    text_and_prompt_tokens,
+)
 from tests.support.server import words
 
 FRANCE = "What is the capital of France?"
@@ -17,13 +26,13 @@ FRANCE = "What is the capital of France?"
 
 @pytest.fixture
 def client(server):
-    with Caller(server, duplex="1") as client:
+    with RealtimeClient(server, duplex="1") as client:
         yield client
         close(server, client)
 
 
 def resume(server, client, received=0, **changes):
-    resumed_client = Caller(server, duplex="1", resume="1")
+    resumed_client = RealtimeClient(server, duplex="1", resume="1")
     credentials = {name: client.created[name] for name in ("session_id", "resume_token")}
     resumed_client.send("session.resume", last_received_server_event_seq=received, **credentials | changes)
     return resumed_client
@@ -53,7 +62,7 @@ def test_vllm_omni_client_opens_with_flat_settings_and_sends_floats_at_16_khz(se
         assert [json.loads(text)["type"] for text in socket] == ["session.closed"]
     assert sessions(server)["active"] == 0 and events[0]["session"]["audio"]["input"]["format"]["rate"] == 16000
     assert [event["server_event_seq"] for event in events[1:]] == list(range(1, len(events)))
-    assert said(events[-2]["response"]) == "The capital of France is Paris."
+    assert response_text(events[-2]["response"]) == "The capital of France is Paris."
     first = next(event for event in events if event["type"] == "response.output_audio.delta")
     assert (first["format"], first["sample_rate_hz"], base64.b64decode(first["delta"])[:4]) == ("wav", 24000, b"RIFF")
     assert "response.speak" in [event["type"] for event in events]
@@ -74,9 +83,9 @@ def test_resume_replays_what_was_missed_and_the_conversation_goes_on(server, cli
         assert [event["server_event_seq"] for event in resumed_client.events[1:]] == list(
             range(seen + 1, seen + len(resumed_client.events))
         )
-        assert resumed_client.sound(response) == server.say(said(response), response_format="pcm")
-        following = resumed_client.ask("And of Italy?", max_output_tokens=8, **WRITTEN)
-    assert answered(following) == as_chat(server, FRANCE, said(response), "And of Italy?")
+        assert resumed_client.sound(response) == server.say(response_text(response), response_format="pcm")
+        following = resumed_client.ask("And of Italy?", max_output_tokens=8, **TEXT_ONLY)
+    assert text_and_prompt_tokens(following) == as_chat(server, FRANCE, response_text(response), "And of Italy?")
 
 
 def test_resume_replaces_a_connection_that_is_still_open(server, client):
@@ -113,16 +122,16 @@ def test_with_ack_only_the_history_holds_what_was_acknowledged(server, client):
     client.update(playback_commit_policy="ack_only")
     response = client.ask(FRANCE)
     item_id, whole_ms = response["output"][0]["id"], len(client.sound(response)) // 48
-    transcripts = [said(response)]
+    transcripts = [response_text(response)]
     for played_ms in (whole_ms // 2, whole_ms + 500):
         client.send("playback.ack", response_id=response["id"], played_ms=played_ms)
         assert client.until("playback.acknowledged")["event"]["history_committed"]
-        transcripts.append(said(client.retrieve(item_id)))
+        transcripts.append(response_text(client.retrieve(item_id)))
     assert transcripts[::2] == ["", "The capital of France is Paris."] and transcripts[1] in (
         "The capital",
         "The capital of",
     )
-    client.ask(max_output_tokens=1, conversation="none", **WRITTEN)
+    client.ask(max_output_tokens=1, conversation="none", **TEXT_ONLY)
     client.send("playback.ack", played_ms=whole_ms)
     assert client.until("playback.acknowledged")["item_id"] == item_id
     assert client.refusal("response.cancel")["code"] == "response_not_active"
@@ -135,13 +144,13 @@ def test_barge_in_cuts_an_answer_that_has_ended_to_the_last_acknowledgement(serv
     client.send("playback.ack", played_ms=1500)
     client.send("barge_in")
     assert client.until("conversation.item.truncated")["audio_end_ms"] == 1500
-    assert 2 <= len(words(said(client.retrieve(response["output"][0]["id"])))) <= 8
+    assert 2 <= len(words(response_text(client.retrieve(response["output"][0]["id"])))) <= 8
 
 
 @pytest.mark.parametrize(("policy", "action"), [("listen_only", "listen"), ("barge_in_on_speech", "barge_in")])
 def test_overlap_follows_the_policy(server, client, voice, policy, action):
     client.update(overlap_policy=policy, sample_rate_hz=24000)
-    talking(client)
+    start_endless_response(client)
     client.speak(voice(FRANCE)[:48000])
     assert client.until("overlap.decision")["action"] == action
     client.send("turn.signal", event="input.cancel")
@@ -153,4 +162,4 @@ def test_overlap_follows_the_policy(server, client, voice, policy, action):
 def test_text_in_pieces_is_one_turn(server, client):
     for piece in ("What is the capi", "tal of France?"):
         client.send("input.text.append", text=piece)
-    assert answered(client.ask(max_output_tokens=8, **WRITTEN)) == as_chat(server, FRANCE)
+    assert text_and_prompt_tokens(client.ask(max_output_tokens=8, **TEXT_ONLY)) == as_chat(server, FRANCE)

@@ -13,8 +13,8 @@ from omnirt.engine.requests.admission import AdmissionController
 from omnirt.errors import ConfigError, OverloadedError
 from omnirt.media.vad import VadModel
 from omnirt.server.realtime import context
+from omnirt.server.realtime.connection import SessionManager
 from omnirt.server.realtime.event_queue import ServerEventQueue
-from omnirt.server.realtime.route import SessionManager
 
 
 def test_bundled_deployments_set_their_limit_and_an_overlay_inherits_it(tmp_path):

@@ -21,9 +21,9 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.outputs import AudioChunk, Usage
 from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.realtime import context, transcription
+from omnirt.server.realtime.connection import RealtimeEndpoint
 from omnirt.server.realtime.handlers import DUPLEX
 from omnirt.server.realtime.policies.turn_based.policy import TurnBasedPolicy
-from omnirt.server.realtime.route import Realtime
 from omnirt.server.realtime.session import Session
 from omnirt.services.runtime import Runtime
 
@@ -145,12 +145,12 @@ async def test_client_that_leaves_while_it_is_throttled_frees_its_slot(engine, m
 
     monkeypatch.setattr(context.RateLimiter, "charge_audio", hold)
     monkeypatch.setattr(Engine, "problem", None)
-    scope = {"subprotocols": [], "state": {"exchange": SimpleNamespace()}}
+    scope = {"subprotocols": [], "state": {"context": SimpleNamespace()}}
     request = {"scope": scope, "query_params": {}, "url": SimpleNamespace(path="/v1/realtime")}
     socket = SimpleNamespace(receive=receive, accept=ignore, send_text=ignore, close=ignore, **request)
-    realtime = Realtime(engine, InboxSpace(0))
+    realtime = RealtimeEndpoint(engine, InboxSpace(0))
     await asyncio.wait_for(realtime.serve(socket), 60)
-    assert throttled.is_set() and realtime.registry.usage()["active"] == 0
+    assert throttled.is_set() and realtime.sessions.usage()["active"] == 0
 
 
 async def test_out_of_band_response_does_not_truncate_the_conversation(scripted):

@@ -6,7 +6,14 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered, silence, wait_for_sessions
+from tests.support.realtime_client import (
+    MANUAL,
+    TEXT_ONLY,
+    RealtimeClient,
+    silence,
+    text_and_prompt_tokens,
+    wait_for_sessions,
+)
 from tests.support.server import WHISPER_TINY, Server, wav, words
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -62,7 +69,7 @@ def whisper_suspended(server):
 
 @contextmanager
 def native_session(server, session=None):
-    with Caller(server, {"sample_rate_hz": 24000, **WRITTEN, **(session or {})}, duplex="1") as client:
+    with RealtimeClient(server, {"sample_rate_hz": 24000, **TEXT_ONLY, **(session or {})}, duplex="1") as client:
         yield client
         client.send("session.close")
         client.until("session.closed")
@@ -81,12 +88,12 @@ def commit(client, pcm):
 
 @pytest.mark.parametrize("model", ["omni", "minicpm"])
 def test_livekits_update_is_taken_without_asr_and_each_turn_is_told_that_no_transcript_comes(request, model, voice):
-    with Caller(server := request.getfixturevalue(model)) as client:
+    with RealtimeClient(server := request.getfixturevalue(model)) as client:
         updated = client.update(**LIVEKIT)
         audio_input = updated["session"]["audio"]["input"]
         assert audio_input["transcription"] is None and updated["ignored"] == ["audio.input.transcription"]
         assert audio_input["turn_detection"]["silence_duration_ms"] == 800
-        client.update(**BRIEF, **WRITTEN)
+        client.update(**BRIEF, **TEXT_ONLY)
         client.speak(voice(QUESTION) + silence(1))
         assert client.done()["usage"]["output_tokens"] == 3
         failed = first(client, f"{TRANSCRIPTION}.failed")
@@ -109,7 +116,7 @@ def test_native_session_without_asr_reports_failed_transcription(minicpm, voice)
 
 
 def test_livekit_gets_its_transcript_and_the_answer_does_not_wait_for_it(server, voice):
-    with Caller(server) as client:
+    with RealtimeClient(server) as client:
         updated = client.update(**LIVEKIT)
         assert updated["session"]["audio"]["input"]["transcription"]["model"] == WHISPER_TINY
         assert "ignored" not in updated
@@ -129,12 +136,14 @@ def test_model_hears_the_audio_and_not_the_transcript_which_is_made_only_if_want
     part = {"type": "input_audio", "audio": base64.b64encode(voice(REMARK)).decode()}
 
     def converse(transcription):
-        with Caller(server, BRIEF | WRITTEN | MANUAL | {"input_audio_transcription": transcription}) as client:
+        with RealtimeClient(
+            server, BRIEF | TEXT_ONLY | MANUAL | {"input_audio_transcription": transcription}
+        ) as client:
             commit(client, voice(QUESTION))
             client.connection.conversation.item.create(item={"type": "message", "role": "user", "content": [part]})
             while transcription and len(client.transcripts()) < 2:
                 client.next()
-            answer = answered(client.ask(temperature=2, max_output_tokens=12, ignore_eos=True))
+            answer = text_and_prompt_tokens(client.ask(temperature=2, max_output_tokens=12, ignore_eos=True))
         server.wait_idle()
         return answer, list(map(words, client.transcripts()))
 
@@ -145,7 +154,7 @@ def test_model_hears_the_audio_and_not_the_transcript_which_is_made_only_if_want
 
 
 def test_turns_far_ahead_of_their_transcripts_are_still_answered_and_the_backlog_is_bounded(server):
-    with Caller(server, BRIEF | WRITTEN | MANUAL) as client, whisper_suspended(server):
+    with RealtimeClient(server, BRIEF | TEXT_ONLY | MANUAL) as client, whisper_suspended(server):
         for _ in range(270):  # Each counts for a second, and 16 MiB hold 262.
             client.connection.conversation.item.delete(item_id=commit(client, silence(0.01))["id"])
         assert client.ask("Hello")["usage"]["output_tokens"] == 3
@@ -182,7 +191,7 @@ def test_transcription_sessions_and_files_are_served_by_the_asr_model(server, vo
     assert words(server.hear(wav(voice(REMARK))).text) == words(REMARK)
     with pytest.raises(openai.BadRequestError, match="language"):
         server.hear(wav(voice(REMARK)), language="klingon")
-    with Caller(server, {"type": "transcription"}) as client:
+    with RealtimeClient(server, {"type": "transcription"}) as client:
         client.speak(voice(QUESTION) + silence(1))
         assert words(client.until(f"{TRANSCRIPTION}.completed")["transcript"]) == words(QUESTION)
         client.update(type="transcription")

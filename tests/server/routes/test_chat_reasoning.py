@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.realtime_client import MANUAL, Caller, said
+from tests.support.realtime_client import MANUAL, RealtimeClient, response_text
 from tests.support.reasoning_model import ALWAYS_OPEN, write_reasoner
 from tests.support.server import JOHN, PIPER, Server
 
@@ -73,10 +73,10 @@ def test_effort_is_checked_and_named_where_it_has_no_effect(server, cascade):
 
 def test_session_thinks_only_when_asked_and_sends_none_of_it(server):
     limit = {"max_output_tokens": 12, "ignore_eos": True}
-    with Caller(server, MANUAL | limit) as caller:
-        assert said(caller.ask("Hi")).strip()
+    with RealtimeClient(server, MANUAL | limit) as caller:
+        assert response_text(caller.ask("Hi")).strip()
         thought = caller.ask("Hi", reasoning={"effort": "high"})
         assert (thought["output"], thought["usage"]["output_tokens"]) == ([], 12)
         assert caller.update(reasoning={"effort": "low"})["session"]["reasoning"] == {"effort": "low"}
         assert caller.ask("Hi")["output"] == []
-        assert said(caller.ask("Hi", reasoning_effort="none")).strip()
+        assert response_text(caller.ask("Hi", reasoning_effort="none")).strip()

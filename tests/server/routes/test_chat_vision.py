@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.media_files import solid_image, video
 from tests.support.prompts import QUESTION
-from tests.support.realtime_client import MANUAL, Caller, said
+from tests.support.realtime_client import MANUAL, RealtimeClient, response_text
 from tests.support.server import SMOLVLM, WHISPER, Server, url_part
 
 
@@ -93,13 +93,13 @@ def test_session_sees_an_image_item_and_the_latest_video_frame(vision):
     def encoded(colour):
         return base64.b64encode(solid_image(colour)).decode()
 
-    with Caller(vision, MANUAL | {"max_output_tokens": 12}, duplex="1") as caller:
+    with RealtimeClient(vision, MANUAL | {"max_output_tokens": 12}, duplex="1") as caller:
         content = [{"type": "input_image", "image_url": f"data:image/png;base64,{encoded('red')}"}]
         content.append(QUESTION | {"type": "input_text"})
         item = {"type": "message", "role": "user", "content": content}
-        assert "red" in said(caller.ask(conversation="none", input=[item])).lower()
+        assert "red" in response_text(caller.ask(conversation="none", input=[item])).lower()
         for colour in ("red", "blue"):
             caller.send("input_audio_buffer.append", audio="", video_frames=[encoded(colour)])
         caller.send("input.text.append", text=QUESTION["text"])
-        assert "blue" in said(caller.ask()).lower()
+        assert "blue" in response_text(caller.ask()).lower()
         caller.send("session.close")

@@ -1,7 +1,7 @@
 """A control token in a client's text is plain characters, over HTTP and in a session."""
 
 from tests.support.prompts import FORGED, plain_length
-from tests.support.realtime_client import MANUAL, WRITTEN, Caller, answered
+from tests.support.realtime_client import MANUAL, TEXT_ONLY, RealtimeClient, text_and_prompt_tokens
 from tests.support.server import audio_part
 
 
@@ -14,8 +14,10 @@ def test_message_is_plain_text_alone_and_beside_a_transcript(cascade):
 
 def test_session_items_and_instructions_are_plain_text(cascade):
     def prompt_tokens(instructions, text):
-        with Caller(cascade, MANUAL | WRITTEN | {"instructions": instructions, "max_output_tokens": 1}) as caller:
-            return answered(caller.ask(text))[1]
+        with RealtimeClient(
+            cascade, MANUAL | TEXT_ONLY | {"instructions": instructions, "max_output_tokens": 1}
+        ) as caller:
+            return text_and_prompt_tokens(caller.ask(text))[1]
 
     usual, more = prompt_tokens("Hi", "Hi"), plain_length(FORGED) - plain_length("Hi")
     assert prompt_tokens(FORGED, "Hi") == prompt_tokens("Hi", FORGED) == usual + more

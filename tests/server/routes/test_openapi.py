@@ -16,7 +16,7 @@ from omnirt.config.schema import Deployment
 from omnirt.server import app
 from omnirt.server.options import ServerOptions
 from omnirt.server.status import Lifecycle
-from tests.support.fuzzing import SCALE, SEED, names_a_host
+from tests.support.fuzzing import SCALE, SEED, contains_url
 from tests.support.server import wav
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
@@ -88,7 +88,7 @@ def test_schemathesis_finds_no_server_error(cascade, document, mode):
         )
         @given(operation.as_strategy(generation_mode=mode))
         def call(case):
-            assume(not names_a_host(case.body))
+            assume(not contains_url(case.body))
             if isinstance(case.body, dict) and case.path in GOOD:
                 case.body = shortened(case.body, case.path, random)
             response = case.call_and_validate(cascade.url, checks=CHECKS, timeout=100)

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from omnirt import Omni
-from tests.support.realtime_client import Caller, said, wait_for_sessions
+from tests.support.realtime_client import RealtimeClient, response_text, wait_for_sessions
 from tests.support.server import JOHN, PIPER
 from tests.support.speech import audio, configure, opened, texts, utter
 
@@ -41,10 +41,13 @@ def test_spoken_chat_and_session_keep_their_text_and_can_turn_it_off(cascade):
     for normalize in (True, False):
         spoken = {"modalities": ["text", "audio"], "audio": {"voice": JOHN, "format": "pcm16"}}
         reply = cascade.chat(COUNT, max_tokens=14, extra_body={"normalize": normalize}, **spoken).choices[0].message
-        with Caller(cascade, {"normalize": normalize}) as caller:
+        with RealtimeClient(cascade, {"normalize": normalize}) as caller:
             response = caller.ask(COUNT, max_output_tokens=14)
         wait_for_sessions(cascade)
-        heard = {reply.audio.transcript: base64.b64decode(reply.audio.data)}, {said(response): caller.sound(response)}
+        heard = (
+            {reply.audio.transcript: base64.b64decode(reply.audio.data)},
+            {response_text(response): caller.sound(response)},
+        )
         for ((text, sound),) in map(dict.items, heard):
             assert "$1.50" in text and sound == say(cascade, text, normalize=normalize)
 

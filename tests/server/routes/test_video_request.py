@@ -16,7 +16,7 @@ from omnirt.errors import InvalidRequestError, OverloadedError
 from omnirt.media.fetch import UrlPolicy
 from omnirt.protocol.diffusion import DiffusionParams
 from omnirt.server.routes.video_request import VideoForm, read_video_request
-from omnirt.services.videos.reservation import JobReservation
+from omnirt.services.videos.queue import JobReservation
 
 LIMITS = Limits(max_reference_bytes=1000, max_video_request_bytes=2500, max_request_bytes=3000, max_media_items=5)
 

@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 
 from omnirt.cli.serve import _example_command
 from omnirt.services.voices.store import VoiceStore
-from tests.support.realtime_client import MANUAL, Caller, wait_for_sessions
+from tests.support.realtime_client import MANUAL, RealtimeClient, wait_for_sessions
 from tests.support.server import LINDA, Server, wav, words
 
 VOICES, SPEECH = "/v1/audio/voices", "/v1/audio/speech"
@@ -305,7 +305,7 @@ def test_chat_speaks_in_a_stored_voice_and_counts_each_stage_truly(server):
 
 def test_session_speaks_in_a_stored_voice_and_needs_none_to_write(server):
     upload(server, "a")
-    with Caller(server, MANUAL | {"output_modalities": ["text"], "max_output_tokens": 3}) as caller:
+    with RealtimeClient(server, MANUAL | {"output_modalities": ["text"], "max_output_tokens": 3}) as caller:
         assert caller.ask("Hello")["status"] == "incomplete"
         spoken = {"type": "realtime", "output_modalities": ["audio"]}
         assert caller.refusal("session.update", session=spoken)["param"] == "session.audio.output.voice"

@@ -17,7 +17,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.layers.decoder import Decoder
 from omnirt.models.common.token2wav.voices import VoiceCache, VoiceFeatures, VoiceRecording
 from omnirt.models.cosyvoice3.config import RasConfig
-from omnirt.models.cosyvoice3.payloads import PieceStart, TextPiece
+from omnirt.models.cosyvoice3.payloads import PieceStart, TalkerInput
 from omnirt.models.cosyvoice3.talker.text import TextFrontend
 from omnirt.protocol.outputs import Frames, OutputItem, StageMetadata
 from omnirt.protocol.payload import Payload, from_payload, to_payload
@@ -77,10 +77,10 @@ class _TalkerState:
         return StepOutput(items, generated=1, end="length")
 
 
-class Talker(AutoregressiveModel[TextPiece, _TalkerState]):
-    """Generates speech tokens for each `TextPiece`, and restarts from the voice's prompt for the next."""
+class Talker(AutoregressiveModel[TalkerInput, _TalkerState]):
+    """Generates speech tokens for each `TalkerInput`, and restarts from the voice's prompt for the next."""
 
-    payload_type = TextPiece
+    payload_type = TalkerInput
     takes_snapshots = True
 
     def __init__(
@@ -109,7 +109,7 @@ class Talker(AutoregressiveModel[TextPiece, _TalkerState]):
     def open(self, sampling: SamplingParams) -> _TalkerState:
         return _TalkerState(SamplerState(sampling, window=self._ras.win_size))
 
-    def add_input(self, state: _TalkerState, update: StageInput[TextPiece] | None) -> StepOutput:
+    def add_input(self, state: _TalkerState, update: StageInput[TalkerInput] | None) -> StepOutput:
         if update is None or not update.payload.text:
             return StepOutput()
         piece, params = update.payload, state.sampler.params

@@ -16,7 +16,7 @@ from omnirt.models.causal_lm.spec import full_batch
 from omnirt.models.common.token2wav.voices import VoiceCache, VoiceRecording, voice_cache_bytes, voice_encoder_bytes
 from omnirt.models.cosyvoice3 import CONFIG_FILE
 from omnirt.models.cosyvoice3.config import read_config
-from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
+from omnirt.models.cosyvoice3.payloads import SentenceOptions, TalkerInput
 from omnirt.models.cosyvoice3.talker.model import CODES, SPEECH_IDS, Talker
 from omnirt.models.cosyvoice3.talker.text import SentenceInputProcessor, TextFrontend, load_normalizers
 from omnirt.parallel.group import Group
@@ -102,4 +102,4 @@ class TalkerSpec(StageSpec):
         return VoiceRecording.from_samples(np.sin(np.arange(self.reference_sample_rate) / 20, dtype=np.float32))
 
     def _dummy_input(self, tokens: int) -> Snapshot:
-        return Snapshot(to_payload(TextPiece("1" * tokens, self._dummy_voice.key)))  # Each digit is one token.
+        return Snapshot(to_payload(TalkerInput("1" * tokens, self._dummy_voice.key)))  # Each digit is one token.

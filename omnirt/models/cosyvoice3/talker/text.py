@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from omnirt.errors import InvalidRequestError
-from omnirt.models.cosyvoice3.payloads import SentenceOptions, TextPiece
+from omnirt.models.cosyvoice3.payloads import SentenceOptions, TalkerInput
 from omnirt.pipelines.speech_input import SpeechInputProcessor
 from omnirt.protocol.inputs import ReferenceAudio
 from omnirt.protocol.payload import to_payload
@@ -86,7 +86,7 @@ class TextFrontend:
         text = _hide_tags(self._pronunciations.apply(text))  # A pronunciation may be made of tags.
         return (load_normalizer(language)(text) if language else text).translate(_PLACEHOLDER_TO_TAG)
 
-    def build_prompt(self, reference: ReferenceAudio, instructions: str | None, normalize: bool) -> TextPiece:
+    def build_prompt(self, reference: ReferenceAudio, instructions: str | None, normalize: bool) -> TalkerInput:
         """The prompt that stands before each piece: the instructions if there are any, or else the transcript."""
         instructions = _strip_template(instructions or "", "instructions")
         text, param = (instructions, "instructions") if instructions else (reference.transcript or "", "ref_text")
@@ -99,7 +99,7 @@ class TextFrontend:
             raise InvalidRequestError(f"it may have at most {_MAX_PROMPT_TOKENS} tokens", param, "limit_exceeded")
         template = f"{_SYSTEM} {{}}{END_OF_PROMPT}" if instructions else f"{_SYSTEM}{END_OF_PROMPT}{{}}"
         token_ids = self._tokenizer.encode(self._tokenizer.format(template, text))
-        return TextPiece(prompt=token_ids, continues=bool(text) and not instructions)
+        return TalkerInput(prompt=token_ids, continues=bool(text) and not instructions)
 
     def split(self, text: str, normalize: bool = True) -> list[str]:
         """Clean a caller's whole text, and cut it into pieces."""

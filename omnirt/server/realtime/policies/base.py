@@ -8,7 +8,7 @@ from omnirt.media.vad import VadModel
 from omnirt.server.realtime.client_events import ItemCreate, ResponseOptions
 from omnirt.server.realtime.config import SessionConfig
 from omnirt.server.realtime.context import SessionContext
-from omnirt.server.realtime.items import ConversationItem
+from omnirt.server.realtime.conversation import ConversationItem
 from omnirt.server.realtime.response import Response, ResponseManager
 
 

@@ -21,8 +21,8 @@ from omnirt.server.http.websocket import error_fields, new_id
 from omnirt.server.realtime import turn_detection
 from omnirt.server.realtime.config import SessionConfig, TurnDetection, check_config
 from omnirt.server.realtime.context import SessionContext
+from omnirt.server.realtime.conversation import user_message
 from omnirt.server.realtime.input_parsing import to_audio_input
-from omnirt.server.realtime.items import user_message
 from omnirt.server.realtime.policies.base import TurnPolicy
 from omnirt.server.realtime.response import Response, ResponseManager, Status, final_status
 from omnirt.server.realtime.transcription import InputTranscriber

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import realtime_client
 from tests.support.prompts import FORGED, plain_length
-from tests.support.realtime_client import Caller, said, talking
+from tests.support.realtime_client import RealtimeClient, response_text, start_endless_response
 from tests.support.server import PIPER, SMOLLM, WHISPER, Server, audio_part, gone, wait_until, wav, words
 from tests.support.vllm_processes import engine_of
 
@@ -74,14 +74,14 @@ def test_speech_streams_while_the_text_is_written(server):
 
 
 def test_realtime_session_is_interrupted_and_goes_on(server):
-    with Caller(server) as caller:
-        talking(caller)
+    with RealtimeClient(server) as caller:
+        start_endless_response(caller)
         caller.connection.response.cancel()
         assert caller.done()["status"] == "cancelled"
         question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": QUESTION}]}
         answer = caller.ask(input=[question], **realtime_client.ENDLESS | {"max_output_tokens": 7})
-    assert (said(answer), answer["usage"]["output_tokens"]) == ("The capital of France is Paris.", 7)
-    assert caller.sound(answer) == server.say(said(answer), response_format="pcm")
+    assert (response_text(answer), answer["usage"]["output_tokens"]) == ("The capital of France is Paris.", 7)
+    assert caller.sound(answer) == server.say(response_text(answer), response_format="pcm")
 
 
 def test_disconnect_frees_vllms_only_slot(server):

@@ -14,7 +14,7 @@ from tests.support.media_files import solid_image
 from tests.support.minicpm_o_chats import samples
 from tests.support.minicpm_o_duplex import second
 from tests.support.paths import SHARED
-from tests.support.realtime_client import WRITTEN, Caller, said, sessions, wait_for_sessions
+from tests.support.realtime_client import TEXT_ONLY, RealtimeClient, response_text, sessions, wait_for_sessions
 from tests.support.server import Server, url_part, wav
 
 SAMPLE = SHARED / "deploy-samples/minicpmo_4_5.yaml"
@@ -27,7 +27,7 @@ RECORDING = wav(samples(2, 7))
 REFERENCE = url_part("audio", RECORDING)["audio_url"]["url"]
 
 
-class DuplexClient(Caller):
+class DuplexClient(RealtimeClient):
     def __init__(self, server, seed=BRIEF, **session):
         super().__init__(server, {"seed": seed, **session}, duplex="1")
         self._seed, self._units = seed, 0
@@ -59,7 +59,7 @@ def test_responses_begin_and_end_with_the_models_turns(minicpm):
             client.next()
         assert response["status"] == "completed" and len(client.of("response.created")) == 1
         deltas = [event["delta"] for event in client.of("response.output_audio_transcript.delta", response)]
-        assert said(response) == "".join(deltas) != "" and "<" not in said(response)
+        assert response_text(response) == "".join(deltas) != "" and "<" not in response_text(response)
         assert len(client.sound(response)) > 2 * 24_000 and response["usage"]["input_tokens"] > 22
         assert client.refusal("response.create")["code"] == "unsupported"
         changed = client.refusal("session.update", session={"instructions": "Change."})
@@ -83,7 +83,7 @@ def test_four_sessions_equal_each_alone_and_the_fifth_is_refused(minicpm):
     wait_for_sessions(minicpm)
     clients = [DuplexClient(minicpm, seed, temperature=0.7) for seed in seeds]
     with clients[0], clients[1], clients[2], clients[3], ThreadPoolExecutor(4) as pool:
-        with Caller(minicpm, duplex="1") as fifth:
+        with RealtimeClient(minicpm, duplex="1") as fifth:
             error = fifth.created["error"]
         assert (error["code"], error["retryable"]) == ("resource_exhausted", True)
         assert error["message"].endswith("limit=4") and sessions(minicpm) == {"limit": 4, "active": 4}
@@ -206,7 +206,7 @@ def test_turn_that_follows_at_once_does_not_cut_off_the_one_before(tiny_minicpm_
 
 
 def test_forced_listening_with_frames_and_a_commit_of_half_a_second(minicpm):
-    with DuplexClient(minicpm, extra_body={"force_listen_count": 2}, **WRITTEN) as client:
+    with DuplexClient(minicpm, extra_body={"force_listen_count": 2}, **TEXT_ONLY) as client:
         client.send_units(1, video_frames=[base64.b64encode(solid_image("red")).decode()])
         client.speak(bytes(16_000))
         client.send("input_audio_buffer.commit")
@@ -233,7 +233,7 @@ def test_voice_is_cloned_from_ref_audio_or_a_stored_recording(minicpm):
 
 def test_session_without_the_query_takes_turns_and_can_clone_a_voice(minicpm):
     audios = []
-    with Caller(minicpm, {"max_output_tokens": 2}) as client:
+    with RealtimeClient(minicpm, {"max_output_tokens": 2}) as client:
         for voice in ({}, {"ref_audio": REFERENCE}):
             client.update(**voice)
             audios.append(client.sound(client.ask(conversation="none", input=[])))

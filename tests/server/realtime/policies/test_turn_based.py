@@ -9,7 +9,16 @@ import av
 import numpy as np
 import pytest
 
-from tests.support.realtime_client import MANUAL, STORY, WRITTEN, Caller, answered, as_chat, said, silence
+from tests.support.realtime_client import (
+    MANUAL,
+    STORY,
+    TEXT_ONLY,
+    RealtimeClient,
+    as_chat,
+    response_text,
+    silence,
+    text_and_prompt_tokens,
+)
 from tests.support.server import JOHN, LINDA, wait_until, wav, words
 from tests.support.speech import pitch
 
@@ -17,10 +26,10 @@ FRANCE, PARIS = "What is the capital of France?", "The capital of France is Pari
 
 
 def test_spoken_question_is_heard_and_answered_aloud_in_the_protocols_order(server, voice):
-    with Caller(server) as client:
+    with RealtimeClient(server) as client:
         client.speak(silence(1) + voice(FRANCE) + silence(1))
         response = client.done()
-    assert (client.transcripts(), said(response), response["status"]) == ([FRANCE], PARIS, "completed")
+    assert (client.transcripts(), response_text(response), response["status"]) == ([FRANCE], PARIS, "completed")
     assert words(server.hear(wav(client.sound(response))).text) == words(PARIS)
     assert "".join(event["delta"] for event in client.of("response.output_audio_transcript.delta")) == PARIS
     kinds = [kind.split(".", 1)[1] for kind, _ in itertools.groupby(event["type"] for event in client.events)]
@@ -43,7 +52,7 @@ def test_recognition_starts_in_the_closing_silence_and_again_if_the_speaker_goes
         return server.metric("requests_success_total")
 
     detection = {"type": "server_vad", "silence_duration_ms": 3000, "create_response": False}
-    with Caller(server, {"audio": {"input": {"turn_detection": detection}}}) as client:
+    with RealtimeClient(server, {"audio": {"input": {"turn_detection": detection}}}) as client:
         for count, text in enumerate(["Good morning.", FRANCE], int(transcribed()) + 1):
             client.speak(voice(text) + silence(0.5))
             wait_until(lambda count=count: transcribed() >= count, "an early transcript")
@@ -57,7 +66,7 @@ def test_recognition_starts_in_the_closing_silence_and_again_if_the_speaker_goes
 def test_audio_in_pieces_of_any_size_gives_the_same_turn(server, voice):
     pcm, turns = silence(0.4) + voice(FRANCE) + silence(0.8), []
     for piece in (len(pcm), 37):
-        with Caller(server, {"type": "transcription"}) as client:
+        with RealtimeClient(server, {"type": "transcription"}) as client:
             client.speak(pcm, piece)
             client.until("conversation.item.input_audio_transcription.completed")
         turns.append([client.events[2]["audio_start_ms"], client.events[3]["audio_end_ms"], client.transcripts()])
@@ -65,7 +74,7 @@ def test_audio_in_pieces_of_any_size_gives_the_same_turn(server, voice):
 
 
 def test_manual_commit_waits_to_be_asked_and_a_cleared_buffer_is_forgotten(server, voice):
-    with Caller(server, MANUAL | WRITTEN) as client:
+    with RealtimeClient(server, MANUAL | TEXT_ONLY) as client:
         client.speak(voice("Forget this.") + silence(1))
         client.connection.input_audio_buffer.clear()
         client.until("input_audio_buffer.cleared")
@@ -73,7 +82,7 @@ def test_manual_commit_waits_to_be_asked_and_a_cleared_buffer_is_forgotten(serve
         client.speak(voice(FRANCE))
         client.connection.input_audio_buffer.commit()
         response = client.ask()
-    assert (client.transcripts(), said(response), client.sound(response)) == ([FRANCE], PARIS, b"")
+    assert (client.transcripts(), response_text(response), client.sound(response)) == ([FRANCE], PARIS, b"")
     assert len(client.of("response.created")) == 1 and not client.of("input_audio_buffer.speech_started")
 
 
@@ -84,7 +93,7 @@ def test_g711_goes_both_ways(server, voice, format, muxer):
         for frame in (*source.decode(), None):
             file.mux(stream.encode(frame))
     audio = {"input": {"format": {"type": format}, "turn_detection": None}, "output": {"format": {"type": format}}}
-    with Caller(server, {"audio": audio}) as client:
+    with RealtimeClient(server, {"audio": audio}) as client:
         client.speak(buffer.getvalue(), 160)
         client.connection.input_audio_buffer.commit()
         response = client.ask()
@@ -95,20 +104,24 @@ def test_g711_goes_both_ways(server, voice, format, muxer):
 
 def test_history_is_remembered_edited_and_its_kv_reused(server):
     fact, question = "My dog is called Max. " * 6, "What is the name of my dog?"
-    with Caller(server, WRITTEN | {"max_output_tokens": 8}) as client:
+    with RealtimeClient(server, TEXT_ONLY | {"max_output_tokens": 8}) as client:
         fact_item, first = client.write(fact), client.ask()
         second = client.ask(question)
-        assert answered(second) == as_chat(server, fact, said(first), question)
+        assert text_and_prompt_tokens(second) == as_chat(server, fact, response_text(first), question)
         assert second["usage"]["input_token_details"]["cached_tokens"] >= first["usage"]["input_tokens"] // 32 * 32 > 0
         for item in (fact_item, second["output"][0]):
             client.connection.conversation.item.delete(item_id=item["id"])
         inserted = client.write("My dog is called Rex.", previous_item_id="root")
-        assert client.events[-1]["previous_item_id"] is None and said(client.retrieve(inserted["id"])).endswith("Rex.")
-        assert answered(client.ask()) == as_chat(server, "My dog is called Rex.", said(first), question)
+        assert client.events[-1]["previous_item_id"] is None and response_text(
+            client.retrieve(inserted["id"])
+        ).endswith("Rex.")
+        assert text_and_prompt_tokens(client.ask()) == as_chat(
+            server, "My dog is called Rex.", response_text(first), question
+        )
 
 
 def test_settings_merge_and_a_response_may_override_them(server):
-    with Caller(server, {"instructions": "Be brief.", "audio": {"output": {"voice": LINDA}}}) as client:
+    with RealtimeClient(server, {"instructions": "Be brief.", "audio": {"output": {"voice": LINDA}}}) as client:
         changes = {
             "tracing": "auto",
             "audio": {"input": {"turn_detection": {"type": "semantic_vad", "eagerness": "low"}}},
@@ -130,10 +143,10 @@ def test_settings_merge_and_a_response_may_override_them(server):
 
 def test_response_out_of_band_reads_its_own_input_and_leaves_no_trace(server, voice):
     part = {"type": "input_audio", "audio": base64.b64encode(voice(FRANCE)).decode()}
-    with Caller(server, WRITTEN) as client:
+    with RealtimeClient(server, TEXT_ONLY) as client:
         client.write(STORY)
         response = client.ask(conversation="none", input=[{"type": "message", "role": "user", "content": [part]}])
-        assert (said(response), response["conversation_id"]) == (PARIS, None)
+        assert (response_text(response), response["conversation_id"]) == (PARIS, None)
         assert (
             client.refusal("conversation.item.retrieve", item_id=response["output"][0]["id"])["code"]
             == "item_retrieve_invalid_item_id"
@@ -142,7 +155,7 @@ def test_response_out_of_band_reads_its_own_input_and_leaves_no_trace(server, vo
 
 def test_function_is_called_unspoken_and_its_result_is_answered(server):
     city = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
-    with Caller(server, {"tools": [{"type": "function", "name": "weather", "parameters": city}]}) as client:
+    with RealtimeClient(server, {"tools": [{"type": "function", "name": "weather", "parameters": city}]}) as client:
         response = client.ask("What is the weather in Rome?", tool_choice={"type": "function", "name": "weather"})
         (call,), (done,) = response["output"], client.of("response.function_call_arguments.done")
         assert (response["status"], call["name"], client.sound(response)) == ("completed", "weather", b"")
@@ -157,8 +170,8 @@ def test_function_is_called_unspoken_and_its_result_is_answered(server):
 
 def test_long_silence_after_an_answer_prompts_the_model(server):
     detection = {"type": "server_vad", "idle_timeout_ms": 2000}
-    with Caller(
-        server, WRITTEN | {"max_output_tokens": 3, "audio": {"input": {"turn_detection": detection}}}
+    with RealtimeClient(
+        server, TEXT_ONLY | {"max_output_tokens": 3, "audio": {"input": {"turn_detection": detection}}}
     ) as client:
         client.ask("Hello")
         client.speak(silence(2.5))

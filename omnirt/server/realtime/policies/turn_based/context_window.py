@@ -9,7 +9,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import ChatInput, ChatMessage
 from omnirt.protocol.stage import StageRequest
 from omnirt.server.realtime.config import RetentionRatio, SessionConfig
-from omnirt.server.realtime.items import ConversationHistory, ConversationItem, to_chat_messages
+from omnirt.server.realtime.conversation import ConversationHistory, ConversationItem, to_chat_messages
 
 _PROMPT_SHARE = 0.75  # of a context; the rest is left for the response
 

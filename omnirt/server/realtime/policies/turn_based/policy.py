@@ -11,8 +11,8 @@ from omnirt.server.realtime import client_events as events
 from omnirt.server.realtime import turn_detection
 from omnirt.server.realtime.config import SessionConfig, TurnDetection, check_config
 from omnirt.server.realtime.context import PendingInput, SessionContext
+from omnirt.server.realtime.conversation import ConversationItem, user_message
 from omnirt.server.realtime.input_parsing import check_image_count, load_item, to_audio_input
-from omnirt.server.realtime.items import ConversationItem, user_message
 from omnirt.server.realtime.policies.base import TurnPolicy
 from omnirt.server.realtime.policies.turn_based import state
 from omnirt.server.realtime.policies.turn_based.context_window import ContextWindow
@@ -33,7 +33,7 @@ class TurnBasedPolicy(TurnPolicy):
         self._transcriber = InputTranscriber(context, self._transcribed)
         self._max_samples = context.engine.session_settings.max_pending_input_bytes_per_session // 4
         if context.engine.info.end_to_end:  # A turn must fit in the history; server VAD ends it up to a frame late.
-            history_samples = context.history.max_samples * VAD_SAMPLE_RATE // context.engine.info.input_rate
+            history_samples = context.history.max_samples * VAD_SAMPLE_RATE // context.engine.info.input_sample_rate
             self._max_samples = min(self._max_samples, history_samples - VAD_FRAME_SAMPLES)
         self._buffer = turn_detection.InputAudioBuffer(vad, self._max_samples)
         self._speech_item_id = new_id("item")
@@ -238,7 +238,7 @@ class TurnBasedPolicy(TurnPolicy):
             for index, samples in to_transcribe.items():
                 self._transcriber.transcribe(item, index, samples)
             if item.audio:
-                await self.context.rate_limiter.charge_audio(item.samples / self.context.engine.info.input_rate)
+                await self.context.rate_limiter.charge_audio(item.samples / self.context.engine.info.input_sample_rate)
             return
         remaining = dict(to_transcribe)
         try:

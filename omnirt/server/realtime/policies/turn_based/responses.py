@@ -15,7 +15,7 @@ from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.websocket import Json
 from omnirt.server.realtime.config import SessionConfig
 from omnirt.server.realtime.context import SessionContext
-from omnirt.server.realtime.items import ConversationItem
+from omnirt.server.realtime.conversation import ConversationItem
 from omnirt.server.realtime.policies.turn_based.context_window import ContextWindow
 from omnirt.server.realtime.response import Response, ResponseManager, final_status
 

@@ -44,7 +44,7 @@ class JobReservation:
         finally:
             self.release()
 
-    def take(self) -> None:
+    def enqueue(self) -> None:
         """Join the queue, or raise if it is full."""
         if not self._queued:
             self._check_capacity()
@@ -64,7 +64,7 @@ class JobReservation:
             raise OverloadedError(f"the server already holds its limit of {limit} videos to generate; try again later")
 
     def new_path(self) -> Path:
-        with temporary_files():
+        with temp_file_errors():
             self._scratch = self._scratch or Scratch()
         return self._scratch.path / uuid.uuid4().hex
 
@@ -80,7 +80,7 @@ class JobReservation:
         """Append to a reference file, within the size limits."""
 
         def append() -> None:
-            with temporary_files(), path.open("ab") as file:
+            with temp_file_errors(), path.open("ab") as file:
                 file.write(data)
 
         limits, other_bytes = self._limits, sum(other.num_bytes for other in self._reservations) - self.num_bytes
@@ -112,7 +112,7 @@ class JobReservation:
         return path
 
 
-def temporary_files() -> AbstractContextManager[None]:
+def temp_file_errors() -> AbstractContextManager[None]:
     return io_errors("the server's temporary folder cannot be written", "fix that, or set TMPDIR")
 
 

@@ -17,7 +17,7 @@ MAX_ATTEMPTS = 3
 _PARAMETERS = [f.name for f in dataclasses.fields(DiffusionParams) if f.name not in ("prompt", "attachments")]
 
 
-class Failure(msgspec.Struct, frozen=True):
+class JobFailure(msgspec.Struct, frozen=True):
     code: str
     message: str
 
@@ -43,7 +43,7 @@ class StoredRequest(msgspec.Struct, frozen=True):
         return sum(reference.file_size for reference in self.references)
 
 
-class Job(Versioned, frozen=True):
+class VideoJob(Versioned, frozen=True):
     id: str
     created_at: int
     model: str
@@ -59,7 +59,7 @@ class Job(Versioned, frozen=True):
     completed_at: int | None = None
     expires_at: int | None = None
     file_size: int | None = None
-    error: Failure | None = None
+    error: JobFailure | None = None
     # Version 1 does not have the fields below.
     sha256: str | None = None  # of the video
     attempts: int = 0  # counted when an attempt starts, since a killed server writes nothing
@@ -79,9 +79,9 @@ def new_id() -> str:
     return f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
-def placeholder(id: str) -> Job:
+def placeholder(id: str) -> VideoJob:
     """A job to show in place of a damaged record. Its creation time comes from its id."""
-    return Job(VERSION, id, int(id.removeprefix("video_")[:16], 16) // 10**9, "", "", 0, "", "0", 0, 0.0, 0)
+    return VideoJob(VERSION, id, int(id.removeprefix("video_")[:16], 16) // 10**9, "", "", 0, "", "0", 0, 0.0, 0)
 
 
 def store_request(params: DiffusionParams, checkpoint: str, ttl_s: float) -> StoredRequest:
@@ -94,7 +94,7 @@ def store_request(params: DiffusionParams, checkpoint: str, ttl_s: float) -> Sto
     return StoredRequest(checkpoint, parameters, ttl_s, tuple(references))
 
 
-def load_request(job: Job, reference_path: Callable[[str, int], Path]) -> DiffusionParams:
+def load_request(job: VideoJob, reference_path: Callable[[str, int], Path]) -> DiffusionParams:
     """The inverse of `store_request`. `reference_path` maps a job id and an index to a file."""
     assert job.request is not None
     try:

@@ -22,7 +22,7 @@ _LETTERS_PER_SYLLABLE = 3  # A wide (CJK) character is one syllable.
 
 
 @dataclass(slots=True)
-class Speech:
+class AudioAlignment:
     """Aligns an assistant item's transcript with its audio, so that truncation can keep the words that were played."""
 
     text: str = ""
@@ -32,7 +32,7 @@ class Speech:
     speed: float = 1.0
     complete: bool = False  # The audio has reached the end of the text.
 
-    def said_by(self, ms: float) -> str:
+    def text_played_by(self, ms: float) -> str:
         """Return the whole words in the first `ms` of audio. Between two marks, characters take equal time."""
         marks = self.marks or [(self.duration_ms, self._estimate_characters())]
         end = marks[-1][1] if ms > 0 else 0
@@ -62,7 +62,7 @@ class ConversationItem:
     transcription_tasks: list[asyncio.Task[None]] = field(default_factory=list)  # tasks that a cascade waits for
     untranscribed: set[int] = field(default_factory=set)  # content indices
     transcription_error: Exception | None = None
-    alignment: Speech | None = None  # of an assistant item with audio
+    alignment: AudioAlignment | None = None  # of an assistant item with audio
     dropped: bool = False  # The user moved on from this question before any of its answer was played.
 
     @property
@@ -85,7 +85,7 @@ class ConversationItem:
     def truncate(self, ms: float) -> None:
         """Truncate the transcript to the words in the first `ms` of audio."""
         assert self.alignment is not None
-        self.wire["content"][0]["transcript"] = self.alignment.said_by(ms)
+        self.wire["content"][0]["transcript"] = self.alignment.text_played_by(ms)
 
     def parts(self) -> list[str | AudioInput | ImageInput]:
         media: dict[int, AudioInput | ImageInput] = {**self.images, **self.audio}
@@ -165,7 +165,7 @@ class ConversationHistory:
     def for_engine(cls, engine: Engine) -> Self:
         stage, limits = engine.info.tasks.get("chat"), engine.limits
         tokens = _CONTEXT_WITHOUT_CHAT_MODEL if stage is None else engine.info.stages[stage].max_model_len
-        samples = int(engine.info.input_rate * min(_SECONDS_PER_TOKEN * tokens, limits.max_audio_seconds))
+        samples = int(engine.info.input_sample_rate * min(_SECONDS_PER_TOKEN * tokens, limits.max_audio_seconds))
         return cls(min(tokens // 2, 4096), _CHARACTERS_PER_TOKEN * tokens, limits.max_media_items, samples)
 
     def find(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> ConversationItem:

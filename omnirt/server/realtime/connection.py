@@ -23,7 +23,7 @@ from omnirt.server.http.websocket import (
     encode_event,
     error_fields,
     parse_event,
-    receive_text,
+    receive_message,
     server_event,
 )
 from omnirt.server.realtime.client_events import SessionResume, SessionUpdate
@@ -126,9 +126,9 @@ class SessionManager:
                 self.release(handle, expired if session.duplex else server_event("error", error=error_fields(error)))
 
 
-class Realtime:
+class RealtimeEndpoint:
     def __init__(self, engine: Engine, inbox_space: InboxSpace) -> None:
-        self.registry = SessionManager(engine)
+        self.sessions = SessionManager(engine)
         self._engine, self._inbox_space = engine, inbox_space
         self._vad = VadModel(engine.session_settings.server_vad_model_path)
 
@@ -159,11 +159,11 @@ class Realtime:
         native = duplex and self._engine.info.natively_duplex and not transcription_only
         policy = NativeDuplexPolicy if native else TurnBasedPolicy
         session = Session(self._engine, self._vad, DUPLEX if duplex else GA, policy, transcription_only)
-        handle = self.registry.admit(session)
+        handle = self.sessions.admit(session)
         try:
             ignored = await session.configure(validate(SessionUpdate, client_event).session) if client_event else []
         except BaseException:
-            self.registry.release(handle)
+            self.sessions.release(handle)
             raise
         credentials = {"session_id": session.id, "resume_token": handle.token, "attachment_generation": 1}
         fields = compat.translate_server_event("session.created", {"session": session.to_wire(), **credentials}, duplex)
@@ -173,7 +173,7 @@ class Realtime:
         return handle, first_events
 
     def _resume(self, event: SessionResume) -> tuple[SessionHandle, list[Json]]:
-        handle = self.registry.find(event.session_id, event.resume_token)
+        handle = self.sessions.find(event.session_id, event.resume_token)
         session, last_seq = handle.session, event.last_received_server_event_seq
         session.events.check_seq(last_seq)
         credentials = {"resume_token": handle.token, "attachment_generation": handle.generation + 1}
@@ -230,7 +230,7 @@ class Realtime:
             if is_current and session.duplex and not (session_ended or overflowed):
                 handle.detach()
             elif is_current:
-                self.registry.release(handle, _backpressure_event() if overflowed else None)
+                self.sessions.release(handle, _backpressure_event() if overflowed else None)
         for task in tasks:
             if task.done() and not task.cancelled():
                 task.result()  # An exception must not look like a normal close.
@@ -249,7 +249,7 @@ async def _receive_first_event(socket: WebSocket) -> Json:
     request.is_idle = lambda: request.stalled_s > 0
     try:
         with request.waiting_for_client():
-            text = await asyncio.wait_for(receive_text(socket), _FIRST_EVENT_TIMEOUT_S)
+            text = await asyncio.wait_for(receive_message(socket), _FIRST_EVENT_TIMEOUT_S)
         event = await parse_event(text)
     except TimeoutError:
         cause = f"send session.update or session.resume within {_FIRST_EVENT_TIMEOUT_S} s"
