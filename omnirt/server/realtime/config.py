@@ -155,7 +155,7 @@ class SessionConfig(_Section):
     output_modalities: Annotated[list[Literal["text", "audio"]], Field(min_length=1, max_length=2)]
     audio: _Audio
     max_output_tokens: Positive | Literal["inf"] = "inf"
-    tools: Annotated[list[_Tool], Field(max_length=512)] = []
+    tools: Annotated[list[_Tool], Field(max_length=512)] = []  # This bounds parsing; the grammar takes fewer.
     tool_choice: Literal["auto", "required", "none"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning | None = None
