@@ -8,13 +8,13 @@ import sys
 try:
     from omnirt.core.deadline import SchedulingState
     from omnirt.core.policy import SchedulingPolicy
-    from omnirt.engine.requests.stream_admission import StreamAdmission
+    from omnirt.engine.requests.playback_admission import PlaybackAdmission
 
     for owner, name in (
         (SchedulingState, "record_step"),
         (SchedulingState, "record_audio"),
         (SchedulingPolicy, "record_step"),
-        (StreamAdmission, "_has_room"),
+        (PlaybackAdmission, "_has_room"),
     ):
         getattr(owner, name)
         setattr(owner, name, lambda *_: True)

@@ -32,6 +32,7 @@ class AcceptedKey(NamedTuple):
     reason: str  # shown for any other value
     equivalents: tuple[str, ...] = ()  # values that mean the same as the default
     harmless: bool = True  # If not, any other value is refused.
+    choices: tuple[str, ...] = ()  # If omnirt reads the value, any but these is refused as a mistake.
 
 
 Section = Mapping[str, AcceptedKey]
@@ -50,7 +51,11 @@ PIPELINE_WIDE_KEYS: Section = {
 DEPLOYMENT_KEYS: Section = {
     **PIPELINE_WIDE_KEYS,
     "pipeline": AcceptedKey(None, "the pipeline is inferred from the model", ("cascade",)),
-    "session_mode": AcceptedKey("turn", "the URL decides, by ?duplex=1; `duplex` only makes max_sessions default to 1"),
+    "session_mode": AcceptedKey(
+        "turn",
+        "the URL decides, by ?duplex=1; `duplex` only makes max_sessions default to 1",
+        choices=("turn", "duplex"),
+    ),
     "active_stream_window": AcceptedKey(0, "every stream is scheduled"),
     "connectors": _CONNECTORS,
 }

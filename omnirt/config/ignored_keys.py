@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from omnirt.compat import vllm_omni
+from omnirt.config.values import as_dict
 
 KeyPath = tuple[str | int, ...]
 # A harmless key changes no result and no limit, so it is only logged. The other kinds stop the server from starting.
@@ -51,7 +52,7 @@ class IgnoredKeyFinder:
         fields = type(section).model_fields
         accepted: vllm_omni.Section = getattr(section, "vllm_omni_keys", {})
         siblings = [*accepted, *(hint for field in fields for hint in (field, *_LOADER_KEYS.get(field, ())))]
-        settings: dict[str, Any] = dict.fromkeys(accepted) | dict(section)  # Report accepted keys first.
+        settings: dict[str, Any] = dict.fromkeys(accepted) | as_dict(section)  # Report accepted keys first.
         for key, value in settings.items():
             here = (*path, key)
             if (key in inherited and inherited[key] == value) or (not path and key.startswith("x-")):
@@ -104,7 +105,9 @@ class IgnoredKeyFinder:
 def _check_accepted(path: KeyPath, value: object, key: vllm_omni.AcceptedKey) -> Iterator[IgnoredKey]:
     if value in (key.default, *key.equivalents):
         return
-    if key.harmless:
+    if key.choices and value not in key.choices:
+        yield IgnoredKey(path, _explain_unsupported(value, key.choices, f"use {' or '.join(key.choices)}"), "unknown")
+    elif key.harmless:
         yield IgnoredKey(path, key.reason, "harmless")
     else:
         yield IgnoredKey(path, _explain_unsupported(value, key.equivalents, key.reason), "unsupported")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from omnirt.compat import vllm_omni
 from omnirt.config import values
 from omnirt.config.ignored_keys import IgnoredKey, IgnoredKeyFinder
-from omnirt.config.values import Count, Fraction, Integer, Name, OneOrMore, Positive, PositiveReal, Real, Table
+from omnirt.config.values import Count, Fraction, Integer, Name, OneOrMore, Positive, PositiveReal, Real, Table, as_dict
 
 MIB = 2**20
 INIT_TIMEOUT_S = 600.0
@@ -243,18 +243,18 @@ class Deployment(PipelineWide):
     @property
     def max_sessions(self) -> int | None:
         """The configured limit on realtime sessions. With None, the memory plan decides."""
-        return self.duplex_session.max_sessions or vllm_omni.default_max_sessions(dict(self))
+        return self.duplex_session.max_sessions or vllm_omni.default_max_sessions(as_dict(self))
 
     def stage(self, stage_id: int) -> StageSettings:
         """Return the settings of a stage, whether or not the file lists it."""
         return next((s for s in self.stages if s.stage_id == stage_id), None) or self._default_stage(stage_id)
 
     def _default_stage(self, stage_id: int) -> StageSettings:
-        return StageSettings.model_validate(_inherit(dict(self), {"stage_id": stage_id}))
+        return StageSettings.model_validate(_inherit(as_dict(self), {"stage_id": stage_id}))
 
     def inherits(self, stage_id: int, key: str) -> bool:
         """Whether the stage has the value that was set for every stage."""
-        return bool(dict(self.stage(stage_id)).get(key) == dict(self._default_stage(stage_id)).get(key))
+        return bool(as_dict(self.stage(stage_id)).get(key) == as_dict(self._default_stage(stage_id)).get(key))
 
     @property
     def ignored_keys(self) -> list[str]:
@@ -263,7 +263,7 @@ class Deployment(PipelineWide):
 
     def find_ignored_keys(self) -> list[IgnoredKey]:
         """List the keys that have no effect. A value that stages inherit is reported once, where it is set."""
-        default_stage, finder = self._default_stage(0), IgnoredKeyFinder(_KEY_LOCATIONS, dict(self.limits))
+        default_stage, finder = self._default_stage(0), IgnoredKeyFinder(_KEY_LOCATIONS, as_dict(self.limits))
         # The exception is a value that some stage passes to its engine: it is reported at each of the other stages.
         passthrough = {key for stage in (default_stage, *self.stages) for key in stage.passthrough}
         shared = {key: value for key, value in default_stage if key not in passthrough}

@@ -1,9 +1,9 @@
 """Validated value types for deploy files and request bodies, with the spellings that each accepts."""
 
 import re
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
 _DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -69,3 +69,8 @@ def is_too_deep(data: object) -> bool:
         if not level:
             return False
     return any(isinstance(item, dict | list) for item in level)
+
+
+def as_dict(section: BaseModel) -> dict[str, Any]:
+    """Return a section's fields and unknown keys. `dict(section)` would call an unknown key named `keys`."""
+    return dict(iter(section))

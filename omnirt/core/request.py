@@ -89,7 +89,7 @@ class StepOutput(Struct, gc=False):
 
     items: list[OutputItem] = []
     generated: int = 0
-    taken: int = 0  # stepwise: how many input tokens or frames the step consumed
+    num_consumed: int = 0  # stepwise: how many input tokens or frames the step consumed
     token: int | None = None  # a sampled token to append to the history
     feed: TokenInputs | None = None  # any other input to append
     restart: TokenInputs | None = None  # drop the history and continue from this input

@@ -87,7 +87,7 @@ class Scheduler:
         # 5. Otherwise decodes go first, and prefills are chunked to fit what is left.
         self._last_decode_at = now
         step = self._fill_step(decodes, prefills)
-        # 6. Overlap the next decode, unless tokens are left over: their forward pass may as well include it.
+        # 6. Overlap only if this step has all the pending work. Otherwise the decodes can share the next forward pass.
         if self._overlap_scheduling and len(step) == len(decodes) + len(prefills):
             self._enable_overlap(step)
         return step
@@ -114,9 +114,9 @@ class Scheduler:
             request.num_pending -= num_tokens
             usage.computed_tokens += num_tokens
             usage.generated_tokens += output.generated
-            if output.taken:
-                usage.prompt_tokens += output.taken
-                usage.computed_tokens += output.taken
+            if output.num_consumed:
+                usage.prompt_tokens += output.num_consumed
+                usage.computed_tokens += output.num_consumed
             if allocation.encoder_outputs:
                 _free_encoder_outputs(scheduled)
             if scheduled.end % block_size < num_tokens:  # The step filled a block.

@@ -23,8 +23,8 @@ from omnirt.engine.requests.admission import (
 )
 from omnirt.engine.requests.chat_utils import MediaLoader, MessageParam, file_size
 from omnirt.engine.requests.input_processor import InputProcessor, VoiceResolver
+from omnirt.engine.requests.playback_admission import PlaybackAdmission
 from omnirt.engine.requests.stream import RequestManager, RequestStream
-from omnirt.engine.requests.stream_admission import StreamAdmission
 from omnirt.engine.workers.executor import Executor, make_process_specs
 from omnirt.engine.workers.pool import WorkerPool
 from omnirt.engine.workers.process import WorkerProcesses
@@ -89,7 +89,7 @@ class Engine:
             make_process_specs(worker, plan, deployment, sources, platform.name, secret)
             for worker in plan.placement.workers
         ]
-        streams = StreamAdmission()
+        streams = PlaybackAdmission()
         self._workers = WorkerPool(
             plan,
             self._executor,

@@ -26,7 +26,7 @@ _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 def check_supported(config: Any, source: str) -> None:
     """Reject a config that needs a feature that `Decoder` lacks."""
     features = {
-        "sliding-window attention": getattr(config, "use_sliding_window", False),
+        "sliding-window attention": getattr(config, "use_sliding_window", getattr(config, "sliding_window", None)),
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         f"RoPE of type {config.rope_parameters['rope_type']}": config.rope_parameters["rope_type"] not in _ROPE_TYPES,
         "biases on its output projections": getattr(config, "mlp_bias", False)

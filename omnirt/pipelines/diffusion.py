@@ -14,7 +14,7 @@ from omnirt.parallel.mesh import Mesh, ParallelConfig
 from omnirt.pipelines.base import StageSpec
 from omnirt.protocol.diffusion import DiffusionParams, Medium, OutputSpec
 from omnirt.protocol.payload import Payload
-from omnirt.runner.denoising import DiffusionPipeline
+from omnirt.runner.denoising import DiffusionModel
 
 
 class ValidatedRequest(ABC):
@@ -76,5 +76,5 @@ class DiffusionSpec(StageSpec):
         """Make every check of a request that does not need its media decoded."""
 
     @abstractmethod
-    def load_pipeline(self, context: LoadContext) -> DiffusionPipeline[Any]:
+    def load_pipeline(self, context: LoadContext) -> DiffusionModel[Any]:
         """Load this rank's weights."""

@@ -1,1 +1,1 @@
-"""The built-in implementations of `Platform`. Start at `discovery.py`, which loads one by name."""
+"""The built-in implementations of `omnirt.device.platform.Platform`. `discovery.py` loads one by name."""

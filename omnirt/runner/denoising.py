@@ -34,7 +34,7 @@ _Fields = dict[str, Any]  # a payload in transit, which each rank converts to it
 _GRACE_S = 5.0  # for the other ranks to finish a step in which this one has failed
 
 
-class DiffusionPipeline(ABC, Generic[InputsT]):
+class DiffusionModel(ABC, Generic[InputsT]):
     """One rank's part of a diffusion pipeline."""
 
     inputs_type: type[InputsT]
@@ -64,7 +64,7 @@ class DiffusionWorker:
     """One rank's pipeline and its running requests."""
 
     def __init__(
-        self, pipeline: DiffusionPipeline[Any], mesh: Mesh, platform: Platform, on_fatal: Callable[[str], None]
+        self, pipeline: DiffusionModel[Any], mesh: Mesh, platform: Platform, on_fatal: Callable[[str], None]
     ) -> None:
         """`on_fatal` gets the worker restarted. It is called from any thread, and need not return."""
         self._pipeline, self._mesh, self._platform, self._on_fatal = pipeline, mesh, platform, on_fatal
@@ -149,7 +149,7 @@ class _DiffusionState:
     closed: bool = False
 
 
-class DenoisingModel(StepwiseModel[_Fields, _DiffusionState]):
+class DenoisingDriver(StepwiseModel[_Fields, _DiffusionState]):
     """Presents all ranks of a diffusion stage to the driver's model runner as one model."""
 
     payload_type = _Fields

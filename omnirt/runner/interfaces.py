@@ -123,7 +123,7 @@ class _Model(ABC, Generic[PayloadT, StateT]):
         """
         return payload
 
-    def prepared(self, payload: Payload) -> object | None:
+    def get_prepared(self, payload: Payload) -> object | None:
         """Return `prepare`'s result if it is cached, so that the request does not queue behind slow preparations."""
         return payload
 

@@ -70,8 +70,8 @@ class ModelRunner:
         return cast("AutoregressiveModel[Any, Any]", self.model).forward(batch)
 
     @final
-    def prepared(self, payload: Payload) -> object | None:
-        return self.model.prepared(payload)
+    def get_prepared(self, payload: Payload) -> object | None:
+        return self.model.get_prepared(payload)
 
     @final
     def prepare(self, payload: Payload) -> object:
@@ -172,7 +172,7 @@ class ModelRunner:
         return outputs
 
     @final
-    def load(self) -> StageLoad:
+    def stats(self) -> StageLoad:
         waiting = len([r for r in self._requests.values() if not r.allocation and (r.num_pending or r.updates)])
         manager = self._kv_cache_manager
         return StageLoad(manager.slots_used, waiting, manager.pool.num_used, self._scheduler.admission.num_preemptions)

@@ -22,7 +22,7 @@ class Stage(Protocol):
     computes elsewhere, such as in vLLM, has no steps, and calls its `wake` callback whenever `poll` has output.
     """
 
-    def prepared(self, payload: Payload) -> object | None: ...
+    def get_prepared(self, payload: Payload) -> object | None: ...
 
     def prepare(self, payload: Payload) -> object: ...
 
@@ -58,7 +58,7 @@ class Stage(Protocol):
     def poll(self) -> list[StageOutput]:
         """Return the new outputs. Raise `EngineError` if the stage is broken; its worker is then restarted."""
 
-    def load(self) -> StageLoad: ...
+    def stats(self) -> StageLoad: ...
 
 
 def dummy_run(stage: Stage, inputs: Sequence[Update], sampling: SamplingParams, steps: int) -> None:

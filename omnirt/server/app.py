@@ -13,7 +13,7 @@ from omnirt.errors import InvalidRequestError
 from omnirt.media.encode import CONTENT_TYPES
 from omnirt.server.http.inbox import InboxSpace
 from omnirt.server.http.responses import JSON, SSE, error_response
-from omnirt.server.middleware import AdmissionMiddleware
+from omnirt.server.middleware import RequestGuardMiddleware
 from omnirt.server.options import ServerOptions
 from omnirt.server.playground import playground_routes
 from omnirt.server.realtime.connection import RealtimeEndpoint
@@ -67,7 +67,7 @@ def create_app(runtime: Runtime, options: ServerOptions, lifecycle: Lifecycle) -
     routes.append(openapi_route(routes))
     # Other exceptions are left to `RequestContext`, which knows whether the response has begun.
     router = ExceptionMiddleware(Router(routes), {HTTPException: _reject_unknown_route})
-    return AdmissionMiddleware(router, runtime, options, lifecycle)
+    return RequestGuardMiddleware(router, runtime, options, lifecycle)
 
 
 async def _reject_unknown_route(request: Request, error: Exception) -> Response:

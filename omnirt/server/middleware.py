@@ -23,7 +23,7 @@ from omnirt.server.status import Lifecycle
 from omnirt.services.runtime import Runtime
 
 
-class AdmissionMiddleware:
+class RequestGuardMiddleware:
     def __init__(self, app: ASGIApp, runtime: Runtime, options: ServerOptions, lifecycle: Lifecycle) -> None:
         self._app = app
         self._engine, self._videos = runtime.engine, runtime.videos

@@ -54,10 +54,12 @@ class Runtime:
 
     async def start(self) -> None:
         """Load and warm up every stage. If that fails or is cancelled, the runtime closes itself."""
+        voice_scan = asyncio.create_task(asyncio.to_thread(self.voices.log_status))  # It reads every stored voice.
         try:
-            await asyncio.to_thread(self.voices.log_status)
             await self.engine.start()
+            await voice_scan
         except BaseException:
+            voice_scan.cancel()
             await self.aclose()
             raise
 

@@ -81,5 +81,5 @@ class StageDriver:
 
     def slots_and_blocks(self) -> tuple[int, int]:
         """Return the number of slots and of KV blocks in use."""
-        load = self.runner.load()
+        load = self.runner.stats()
         return load.running, load.blocks_used

@@ -21,7 +21,7 @@ from omnirt.platforms.discovery import load_platform
 from omnirt.protocol.payload import Payload
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.worker import StageLoaded
-from omnirt.runner.denoising import DenoisingModel, DiffusionWorker
+from omnirt.runner.denoising import DenoisingDriver, DiffusionWorker
 from omnirt.runner.input_processor import StageFeeder
 from omnirt.runner.stage import Stage, dummy_run
 from omnirt.runner.tensor_parallel import ShardWorker
@@ -130,7 +130,7 @@ def _load_driver(local: _LocalStage, fail_worker: FailWorker) -> tuple[Stage | P
     started_at, spec, setup = time.monotonic(), local.spec, local.setup
     loaded: Stage | ProfiledModel
     if diffusion_worker := _load_diffusion_worker(local, fail_worker):
-        loaded = setup.make_runner(DenoisingModel(diffusion_worker))
+        loaded = setup.make_runner(DenoisingDriver(diffusion_worker))
     elif setup.platform.dedicated_memory and (inputs := spec.profile_inputs(setup.scheduler_config)):
         loaded = profile_model(spec, setup, inputs)
     else:

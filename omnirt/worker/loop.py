@@ -128,7 +128,7 @@ class StepLoop:
         # A step's temporary objects count towards the threshold, so each large step would trigger a collection.
         gc.set_threshold(_BASE_GC_THRESHOLD + _GC_OBJECTS_PER_REQUEST * len(self._router))
         stages = self._router.stages
-        results = [stages[r.stage].prepared(r.prepare) for r in command.stage_requests if r.prepare is not None]
+        results = [stages[r.stage].get_prepared(r.prepare) for r in command.stage_requests if r.prepare is not None]
         if all(result is not None for result in results):
             self._router.start_request(command.sub_request_id, results)
         else:

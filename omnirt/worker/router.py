@@ -203,7 +203,7 @@ class Router:
         transfers = self._flush_to_peers() if self._receiving or self._peer_messages else []
         outputs, self._outputs = self._outputs, []
         ended, self._ended = self._ended, []
-        loads = {index: stage.load() for index, stage in self.stages.items()}
+        loads = {index: stage.stats() for index, stage in self.stages.items()}
         if step:
             self._policy.record_step(*step, set(map(_BASE_LEVEL, self._sub_requests.values())))
         stream_cost = self._stream_tracker.collect_cost(step and step[1])

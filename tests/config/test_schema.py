@@ -74,7 +74,6 @@ def test_deployment_built_in_python_inherits_like_a_file():
     ("text", "paths"),
     [
         ("active_stream_window: -1", ["active_stream_window"]),
-        ("session_mode: other", ["session_mode"]),
         ("trust_remote_code: maybe", ["trust_remote_code"]),
         ("duplex_session: {warmup_frames: many}", ["duplex_session.warmup_frames"]),
         ("connectors: 5", ["connectors"]),
@@ -89,6 +88,11 @@ def test_deployment_built_in_python_inherits_like_a_file():
 )
 def test_harmless_key_is_reported_but_never_refused_whatever_its_value(load, text, paths):
     assert [line.partition(":")[0] for line in load(text, refuse=BOTH).ignored_keys] == paths
+
+
+def test_misspelt_session_mode_is_refused_since_it_sets_the_session_limit(load):
+    with pytest.raises(ConfigError, match="session_mode: 'Duplex' is not supported; did you mean duplex"):
+        load("session_mode: Duplex")
 
 
 def test_accepted_vllm_omni_keys_are_not_passed_to_an_external_engine(load):
@@ -116,6 +120,9 @@ def test_each_harmless_key_is_named_once_where_it_is_set(load):
     ("text", "path", "hint"),
     [
         ("colour: red", "colour", ""),
+        ("keys: [a]", "keys", ""),
+        ("limits: {keys: 1}", "limits.keys", ""),
+        ("stages: [{stage_id: 0, keys: 1}]", "stages[0].keys", ""),
         ("base-config: a", "base-config", "; did you mean base_config?"),
         ("max_num_seqs: 4", "max_num_seqs", "; it belongs under stages or stage_defaults"),
         ("max_session: 8", "max_session", "; did you mean max_sessions, under duplex_session?"),

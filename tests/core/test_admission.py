@@ -49,7 +49,7 @@ def test_session_has_a_slot_of_its_own_and_preempts_nothing(harness):
         submit(stage, name, BATCH, harness.prompt(4, seed), max_tokens=50)
     assert list(step_sizes(stage)) == ["a", "b"]
     submit(stage, "session", LIVE, harness.prompt(4, 9))
-    assert list(step_sizes(stage)) == ["session"] and stage.runner.load().preemptions == 0
+    assert list(step_sizes(stage)) == ["session"] and stage.runner.stats().preemptions == 0
 
 
 def test_session_does_not_wait_for_a_vocoder_that_cannot_be_preempted(harness):
@@ -76,7 +76,7 @@ def test_slots_and_kv_are_taken_from_the_youngest_batch_request_without_changing
     assert [stage.tokens(str(name)) for name in range(4)] == [
         harness.generate_alone(prompt, max_tokens=8) for prompt in prompts
     ]
-    assert stage.runner.load().preemptions == 1
+    assert stage.runner.stats().preemptions == 1
     assert stage.finish("2").usage.computed_tokens > stage.finish("0").usage.computed_tokens
 
 
@@ -89,7 +89,7 @@ def test_many_streamed_chats_take_slots_from_batch_work_and_yield_them_to_a_shor
     scheduling.reclassify(STANDARD)
     assert set(step_sizes(stage)) == {"oldest", "streamed"}
     submit(stage, "short", INTERACTIVE, harness.prompt(4, 9))
-    assert list(step_sizes(stage)) == ["short"] and stage.runner.load().preemptions == 2
+    assert list(step_sizes(stage)) == ["short"] and stage.runner.stats().preemptions == 2
 
 
 def test_growing_turn_takes_blocks_from_an_older_batch_request(harness):
@@ -106,7 +106,7 @@ def test_interactive_requests_leave_batch_work_its_last_slot(harness):
     stage.step()
     for seed, name in enumerate("ab", 1):
         submit(stage, name, INTERACTIVE, harness.prompt(4, seed), max_tokens=50)
-    assert list(step_sizes(stage)) == ["a"] and stage.runner.load().preemptions == 0
+    assert list(step_sizes(stage)) == ["a"] and stage.runner.stats().preemptions == 0
 
 
 def test_batch_request_that_has_waited_gets_the_next_slot_before_interactive_ones(harness):
@@ -140,7 +140,7 @@ def test_idle_sessions_in_every_slot_do_not_lock_requests_out(harness):
         submit(stage, name, LIVE, harness.prompt(4, seed), max_tokens=1)
     stage.drain()
     submit(stage, "batch", BATCH, harness.prompt(4, 2), EndInput())
-    assert list(step_sizes(stage)) == ["batch"] and stage.runner.load().preemptions == 1
+    assert list(step_sizes(stage)) == ["batch"] and stage.runner.stats().preemptions == 1
 
 
 def test_turn_that_needs_an_encoder_does_not_stall_a_stage_of_one_slot(harness):

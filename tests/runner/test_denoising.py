@@ -15,7 +15,7 @@ from omnirt.protocol.outputs import Frames, Progress
 from omnirt.protocol.sampling import SamplingParams
 from omnirt.protocol.stage import Append, EndInput, StageRequest
 from omnirt.protocol.worker import AddRequest
-from omnirt.runner.denoising import DenoisingModel, DiffusionPipeline, DiffusionWorker
+from omnirt.runner.denoising import DenoisingDriver, DiffusionModel, DiffusionWorker
 from omnirt.testing.driver import StageDriver
 from omnirt.testing.ranks import thread_ranks
 from omnirt.worker.router import Router
@@ -28,7 +28,7 @@ class DoublerInputs(Struct):
     where: str = "after"  # relative to that step's collective
 
 
-class Doubler(DiffusionPipeline):
+class Doubler(DiffusionModel):
     """Each step sums its tensor over the ranks."""
 
     inputs_type = DoublerInputs
@@ -68,7 +68,7 @@ def diffusion_stage(size, slots=2):
         return DiffusionWorker(pipelines[group.rank], Mesh(group, ring=group), platform, causes.put)
 
     with thread_ranks(size, lambda group: make_worker(group).serve(contextlib.nullcontext())) as group:
-        stage = StageDriver(DenoisingModel(make_worker(group)), platform, SchedulerConfig(slots, 1), torch.float32)
+        stage = StageDriver(DenoisingDriver(make_worker(group)), platform, SchedulerConfig(slots, 1), torch.float32)
         stage.pipelines, stage.causes = pipelines, causes
         yield stage
 

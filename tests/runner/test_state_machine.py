@@ -241,7 +241,7 @@ class Machine(RuleBasedStateMachine):
             self.run(1)
             self.output_is_current_and_right()
         assert not self.live, "a request never finished"
-        assert self.runner.load().running == self.runner.load().blocks_used == 0
+        assert self.runner.stats().running == self.runner.stats().blocks_used == 0
 
 
 TestMachine = Machine.TestCase

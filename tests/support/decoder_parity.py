@@ -52,4 +52,4 @@ def check_every_way(model, prompts, reference, inputs):
     assert any(cached)
     tight = make_driver(model, blocks=sum(-(-len(prompt.token_ids) // CPU.block_size) for prompt in prompts))
     assert generate(tight, prompts)[0] == expected
-    assert tight.runner.load().preemptions
+    assert tight.runner.stats().preemptions

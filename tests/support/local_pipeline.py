@@ -70,7 +70,9 @@ class LocalPipeline:
         raise AssertionError("the stages still have work")
 
     def idle(self):
-        return not len(self._router) and not any(s.load().running or s.load().blocks_used for s in self.stages.values())
+        return not len(self._router) and not any(
+            s.stats().running or s.stats().blocks_used for s in self.stages.values()
+        )
 
     def tokens(self, name):
         return [item.token_id for item in self._items[name] if isinstance(item, TextDelta)]

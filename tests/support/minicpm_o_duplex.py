@@ -157,7 +157,7 @@ def assert_repeated_turn_end_replays_nothing(folder, platform, running):
     driver.open("session")
     stages = () if running else (THINKER, TALKER)
     driver.say("session", BEGINS, ENDS, stages=stages)
-    assert driver.stages[CODE2WAV].load().running == running
+    assert driver.stages[CODE2WAV].stats().running == running
     windows = driver.sent_windows()
     assert [(each["epoch"], each["sequence"]) for each in windows] == [(0, n) for n in range(len(windows))]
     assert windows[-1]["last"] and len(windows) > 1
@@ -209,9 +209,9 @@ def assert_new_turn_replaces_the_talkers(folder, platform, in_flight):
     ) as free:
         cut_off(driver)
         if in_flight:
-            assert talker.load().blocks_used and not free.called
+            assert talker.stats().blocks_used and not free.called
             talker.finish_step(step)
-        assert not (talker.load().blocks_used or talker.load().running or old.encoder_outputs)
+        assert not (talker.stats().blocks_used or talker.stats().running or old.encoder_outputs)
         (codes, (audio,)), (expected, (wanted,)) = last_turn(driver), last_turn(unhurried)
     free.assert_called_once_with(old)
     assert request.epoch == epoch + 2 and codes.equal(expected)  # the interruption, and the new turn

@@ -25,7 +25,8 @@ store = JobStore(pathlib.Path(sys.argv[1]), Limits())
 def begin(prompt, *files):
     references = tuple(StoredReference("file", None, 0, 3, hashlib.sha256(b"ref").hexdigest()) for _ in files)
     request = StoredRequest("checkpoint", {}, 86400, references)
-    store.create(job := VideoJob(2, new_id(), 0, "model", prompt, 0, "64x64", "4", 107, 24.0, 2, request=request), files)
+    job = VideoJob(2, new_id(), 0, "model", prompt, 0, "64x64", "4", 107, 24.0, 2, request=request)
+    store.create(job, files)
     return job
 def finish(job):
     store.video_path(job.id).write_bytes(b"video" * 20_000)

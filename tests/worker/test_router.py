@@ -143,7 +143,7 @@ def test_failing_input_processor_ends_its_request_in_every_stage_and_no_other(ha
     outputs = run_router(router)[1]
     assert [(o.finish.reason, o.finish.param) for o in outputs if o.request_id == "bad"] == [("invalid", "field")]
     assert len(audio_of(outputs)) == 3
-    assert [(stage.load().running, stage.load().blocks_used) for stage in router.stages.values()] == [(0, 0), (0, 0)]
+    assert [(stage.stats().running, stage.stats().blocks_used) for stage in router.stages.values()] == [(0, 0), (0, 0)]
 
 
 def test_replaced_prompt_drops_the_audio_that_was_still_queued(harness):
@@ -159,7 +159,7 @@ def test_abort_waits_neither_for_a_step_nor_for_another_requests_preparation(har
     stepping, release = threading.Event(), threading.Event()
 
     class Slow(ToyVocoder):
-        def prepared(self, payload):
+        def get_prepared(self, payload):
             return None
 
         def prepare(self, payload):
@@ -213,7 +213,7 @@ def test_step_that_outlasts_its_stages_deadline_fails_the_worker(harness):
 
 def test_preparation_that_outlasts_the_deadline_fails_its_request_and_is_logged_with_its_id(harness, caplog):
     class Stuck(ToyVocoder):
-        def prepared(self, payload):
+        def get_prepared(self, payload):
             return None
 
         def prepare(self, payload):

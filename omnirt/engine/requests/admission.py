@@ -11,7 +11,7 @@ from typing import Literal
 from omnirt.config.schema import Limits
 from omnirt.engine.observability.metrics import Metrics
 from omnirt.engine.requests.chat_utils import MessageParam
-from omnirt.engine.requests.stream_admission import StreamAdmission, StreamPermit
+from omnirt.engine.requests.playback_admission import PlaybackAdmission, PlaybackPermit
 from omnirt.engine.workers.pool import WorkerPool
 from omnirt.errors import OverloadedError, UnavailableError
 from omnirt.protocol.stage import RequestClass, StageRequest
@@ -26,7 +26,7 @@ _SHORT_FILE_BYTES = 4 * 2**20
 
 _LONG_OUTPUT_TOKENS = 256
 _MAX_SIMILAR = 4  # More open requests of about the same size count as a bulk job.
-_MIN_WORKER_SLOTS = 16
+_MIN_DISPATCH_PERMITS = 16
 
 Size = Literal["short", "unknown", "long"]
 
@@ -75,14 +75,14 @@ class AdmissionRequest:
 
 
 @dataclass(slots=True)
-class RequestPlan:
+class ProcessedInputs:
     """The result of input processing."""
 
     stage_requests: list[StageRequest]
     audio_s: float = 0.0  # the length of the request's input audio
 
 
-Planner = Callable[[RequestClass], Awaitable[RequestPlan]]
+ProcessFn = Callable[[RequestClass], Awaitable[ProcessedInputs]]
 """Runs input processing for one request."""
 
 
@@ -93,21 +93,21 @@ class Admission:
     request: AdmissionRequest
     request_class: RequestClass
     playback_speed: float | None
-    plan: RequestPlan = field(default_factory=lambda: RequestPlan([]))
-    permit: StreamPermit | None = None
+    inputs: ProcessedInputs = field(default_factory=lambda: ProcessedInputs([]))
+    permit: PlaybackPermit | None = None
     queued_s: float = 0.0
-    worker_slot: asyncio.Semaphore | None = None  # acquired from the slots of its task and class
+    dispatch_permit: asyncio.Semaphore | None = None  # acquired from the slots of its task and class
     on_reclassify: Callable[[RequestClass], None] = lambda request_class: None
 
     @property
     def may_be_short(self) -> bool:
-        return self.request.size != "long" and not self.playback_speed and self.plan.audio_s <= SHORT_AUDIO_S
+        return self.request.size != "long" and not self.playback_speed and self.inputs.audio_s <= SHORT_AUDIO_S
 
-    def release_worker_slot(self) -> None:
+    def release_dispatch_permit(self) -> None:
         """Call this once the workers are done, so that a client that reads slowly does not block the next request."""
-        if self.worker_slot is not None:
-            self.worker_slot.release()
-            self.worker_slot = None
+        if self.dispatch_permit is not None:
+            self.dispatch_permit.release()
+            self.dispatch_permit = None
 
 
 class AdmissionController:
@@ -118,7 +118,7 @@ class AdmissionController:
         limits: Limits,
         max_sessions: int,
         task_slots: dict[str, int],
-        streams: StreamAdmission,
+        streams: PlaybackAdmission,
         workers: WorkerPool,
         metrics: Metrics,
     ) -> None:
@@ -128,18 +128,18 @@ class AdmissionController:
         self._max_sessions, self._sessions = max_sessions, 0
         self._admissions: set[Admission] = set()  # Live requests are not counted.
         # A worker looks at all its requests in each step, so it gets only enough of them to keep its batch full.
-        self._worker_slots: dict[tuple[str, RequestClass], asyncio.Semaphore] = {
-            (task, request_class): asyncio.Semaphore(max(_MIN_WORKER_SLOTS, 2 * count))
+        self._dispatch_permits: dict[tuple[str, RequestClass], asyncio.Semaphore] = {
+            (task, request_class): asyncio.Semaphore(max(_MIN_DISPATCH_PERMITS, 2 * count))
             for task, count in task_slots.items()
             for request_class in RequestClass
             if request_class is not RequestClass.LIVE
         }
 
     @asynccontextmanager
-    async def admit(self, request: AdmissionRequest, planner: Planner) -> AsyncIterator[Admission]:
+    async def admit(self, request: AdmissionRequest, process: ProcessFn) -> AsyncIterator[Admission]:
         """Wait until the request may go to the workers, or reject it.
 
-        Bulk requests wait before `planner` runs, so that they hold no decoded media while they are queued.
+        Bulk requests wait before `process` runs, so that they hold no decoded media while they are queued.
         """
         admission = Admission(request, self._classify(request), request.playback_speed)
         async with AsyncExitStack() as stack:
@@ -148,19 +148,19 @@ class AdmissionController:
                     self._check_capacity(admission.request_class)
                 self._admissions.add(admission)
                 stack.callback(self._admissions.remove, admission)
-                stack.callback(admission.release_worker_slot)
+                stack.callback(admission.release_dispatch_permit)
             if admission.request_class > RequestClass.INTERACTIVE:
-                await self._acquire_worker_slot(admission)
-            plan = await planner(admission.request_class)
-            if plan.audio_s and not request.live:
-                self.check_audio_capacity(plan.audio_s)
-                if plan.audio_s > SHORT_AUDIO_S and not request.playback_speed:
+                await self._acquire_dispatch_permit(admission)
+            inputs = await process(admission.request_class)
+            if inputs.audio_s and not request.live:
+                self.check_audio_capacity(inputs.audio_s)
+                if inputs.audio_s > SHORT_AUDIO_S and not request.playback_speed:
                     admission.request_class = RequestClass.BATCH
-            admission.plan = plan
+            admission.inputs = inputs
             if request.playback_speed:
                 await self._admit_audio_stream(admission, request.playback_speed, stack)
-            if not (request.live or admission.permit or admission.worker_slot):
-                await self._acquire_worker_slot(admission)
+            if not (request.live or admission.permit or admission.dispatch_permit):
+                await self._acquire_dispatch_permit(admission)
             yield admission
 
     def admit_session(self) -> None:
@@ -188,11 +188,11 @@ class AdmissionController:
 
     @property
     def holds_audio(self) -> bool:
-        return any(admission.plan.audio_s for admission in self._admissions)
+        return any(admission.inputs.audio_s for admission in self._admissions)
 
     def check_audio_capacity(self, seconds: float) -> None:
         """Bound the decoded audio in memory. Short recordings always pass, since `max_queued_requests` bounds them."""
-        total_s = sum(admission.plan.audio_s for admission in self._admissions)
+        total_s = sum(admission.inputs.audio_s for admission in self._admissions)
         limit = self._limits.max_queued_audio_seconds
         if total_s and seconds > min(SHORT_AUDIO_S, limit / 8) and total_s + seconds > limit:
             cause = f"the server already holds {total_s:.0f} s of audio, of {limit:g} s; try again shortly"
@@ -230,8 +230,8 @@ class AdmissionController:
         if len(self._admissions) >= limit:
             raise OverloadedError(f"the server already holds its limit of {limit} requests; try again shortly")
 
-    async def _acquire_worker_slot(self, admission: Admission) -> None:
-        slots = self._worker_slots.get((admission.request.task, admission.request_class))
+    async def _acquire_dispatch_permit(self, admission: Admission) -> None:
+        slots = self._dispatch_permits.get((admission.request.task, admission.request_class))
         if slots is None:
             return  # The pipeline lacks this task, which input processing reports.
         start = time.monotonic()
@@ -240,7 +240,7 @@ class AdmissionController:
             await slots.acquire()
         finally:
             self._metrics.queued -= 1
-        admission.worker_slot, admission.queued_s = slots, time.monotonic() - start
+        admission.dispatch_permit, admission.queued_s = slots, time.monotonic() - start
 
     async def _admit_audio_stream(self, admission: Admission, speed: float, stack: AsyncExitStack) -> None:
         request = admission.request

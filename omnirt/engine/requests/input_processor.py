@@ -12,7 +12,7 @@ import numpy as np
 
 from omnirt.config.schema import Deployment
 from omnirt.engine.model_info import ModelInfo
-from omnirt.engine.requests.admission import SHORT_AUDIO_S, AdmissionController, RequestPlan
+from omnirt.engine.requests.admission import SHORT_AUDIO_S, AdmissionController, ProcessedInputs
 from omnirt.engine.requests.chat_utils import MediaLoader, MessageParam, count_samples, file_size
 from omnirt.engine.requests.sampling import resolve_sampling
 from omnirt.engine.requests.validation import check_length, context_length_error, error_param
@@ -60,7 +60,7 @@ class VoiceResolver(Protocol):
 class InputProcessor:
     """Each `process_` method checks a request, then loads its media, then has the pipeline make its stage requests.
 
-    With its other arguments bound, such a method is the `Planner` that `AdmissionController.admit` calls.
+    With its other arguments bound, such a method is the `ProcessFn` that `AdmissionController.admit` calls.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class InputProcessor:
 
     async def process_chat(
         self, messages: Sequence[MessageParam], options: ChatOptions, request_class: RequestClass
-    ) -> RequestPlan:
+    ) -> ProcessedInputs:
         # These checks come first because they fetch nothing.
         sampling = self._chat_sampling(options)
         chat_settings = self._stage_settings[self._info.tasks["chat"]]
@@ -101,7 +101,7 @@ class InputProcessor:
         prompt_tokens = max(request.min_prompt_tokens for request in stage_requests)
         if prompt_tokens > self._chat_context:
             raise context_length_error(f"{prompt_tokens} tokens do not fit in the context of {self._chat_context}")
-        return RequestPlan(stage_requests, count_samples(chat.messages) / self._info.input_sample_rate)
+        return ProcessedInputs(stage_requests, count_samples(chat.messages) / self._info.input_sample_rate)
 
     async def validate_chat(self, options: ChatOptions) -> ChatInput:
         return await self._make_chat_input(options, self._chat_sampling(options))
@@ -163,7 +163,7 @@ class InputProcessor:
 
     # Speech
 
-    async def process_speech(self, text: str, options: SpeechOptions, request_class: RequestClass) -> RequestPlan:
+    async def process_speech(self, text: str, options: SpeechOptions, request_class: RequestClass) -> ProcessedInputs:
         stage = self._require_task("speech")
         check_length(text, self._deployment.limits.max_speech_characters, "input")
         refuse_ssml(text, "input")
@@ -177,7 +177,7 @@ class InputProcessor:
         }
         sampling = self._resolve_sampling(stage, {name: value for name, value in params.items() if value is not None})
         speech = await self._make_speech_input(text, options)
-        return RequestPlan(await self._run_in_thread(request_class, self._pipeline.speak, speech, sampling))
+        return ProcessedInputs(await self._run_in_thread(request_class, self._pipeline.speak, speech, sampling))
 
     async def validate_speech(self, options: SpeechOptions) -> SpeechOptions:
         self._require_task("speech")
@@ -198,7 +198,7 @@ class InputProcessor:
         params: TranscriptionParams,
         request_sampling: Mapping[str, Any],
         request_class: RequestClass,
-    ) -> RequestPlan:
+    ) -> ProcessedInputs:
         sampling = self._resolve_sampling(self._require_task("transcription"), request_sampling)
         if not isinstance(audio, AudioInput):
             with error_param("file"):
@@ -207,7 +207,7 @@ class InputProcessor:
         if seconds > SHORT_AUDIO_S and request_class is not RequestClass.LIVE:
             request_class = RequestClass.BATCH  # A small file can hold long audio.
         stage_requests = await self._run_in_thread(request_class, self._pipeline.transcribe, audio, params, sampling)
-        return RequestPlan(stage_requests, seconds)
+        return ProcessedInputs(stage_requests, seconds)
 
     def validate_transcription(self, params: TranscriptionParams) -> None:
         sampling = self._resolve_sampling(self._require_task("transcription"), {})
@@ -225,11 +225,11 @@ class InputProcessor:
 
     async def process_diffusion(
         self, task: Task, prepare_inputs: Callable[[], Awaitable[Payload]], seed: int, request_class: RequestClass
-    ) -> RequestPlan:
+    ) -> ProcessedInputs:
         """The diffusion service has validated the request already."""
         updates: list[Update] = [Append(payload=await prepare_inputs()), EndInput()]
         sampling = SamplingParams(seed=seed % 2**64)
-        return RequestPlan([StageRequest(self._info.tasks[task], sampling, updates, emits=True)])
+        return ProcessedInputs([StageRequest(self._info.tasks[task], sampling, updates, emits=True)])
 
     async def _run_in_thread(
         self, request_class: RequestClass, make_requests: Callable[[*Ts], list[StageRequest]], *arguments: *Ts

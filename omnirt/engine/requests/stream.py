@@ -10,7 +10,13 @@ from omnirt import logs
 from omnirt.engine.observability.metrics import Metrics
 from omnirt.engine.observability.trace import Trace, classify_error
 from omnirt.engine.outputs import Done, Events
-from omnirt.engine.requests.admission import Admission, AdmissionController, AdmissionRequest, Planner, RequestPlan
+from omnirt.engine.requests.admission import (
+    Admission,
+    AdmissionController,
+    AdmissionRequest,
+    ProcessedInputs,
+    ProcessFn,
+)
 from omnirt.engine.requests.validation import context_length_error
 from omnirt.engine.workers.handle import RequestHandle
 from omnirt.engine.workers.pool import ReplicaAffinity, WorkerPool
@@ -33,9 +39,9 @@ class RequestManager:
     tasks: Mapping[str, int]  # the index of each task's main stage
     restart_wait_s: float
 
-    def run(self, request: AdmissionRequest, planner: Planner) -> Events:
+    def run(self, request: AdmissionRequest, process: ProcessFn) -> Events:
         """Run a one-shot request."""
-        return RequestStream(self).run(request, planner)
+        return RequestStream(self).run(request, process)
 
 
 class RequestStream:
@@ -58,7 +64,7 @@ class RequestStream:
     def is_open(self) -> bool:
         return bool(self._session_stages)
 
-    async def run(self, request: AdmissionRequest, planner: Planner, started_at: float | None = None) -> Events:
+    async def run(self, request: AdmissionRequest, process: ProcessFn, started_at: float | None = None) -> Events:
         """Run a one-shot request or, if the task is "turn", one turn of a session.
 
         Output that is not streamed is buffered until the end, so that a retry is invisible to the client.
@@ -74,8 +80,8 @@ class RequestStream:
                 down_before = manager.workers.down_stages()
                 try:
                     # A retry processes the input again, so that an hour of decoded audio need not be kept here.
-                    async with manager.admission.admit(request, planner) as admission:
-                        stages = [each.stage for each in admission.plan.stage_requests]
+                    async with manager.admission.admit(request, process) as admission:
+                        stages = [each.stage for each in admission.inputs.stage_requests]
                         if not any(stage in down_before for stage in stages):
                             retry_stages = stages
                         trace.playback_speed, trace.queued_s = admission.playback_speed, admission.queued_s
@@ -112,20 +118,20 @@ class RequestStream:
         buffered.reverse()
         while buffered:  # Popping frees each item once the client has it.
             yield buffered.pop()
-        yield replace(done, usage=done.stages[main_stage].usage, input_audio_s=admission.plan.audio_s)
+        yield replace(done, usage=done.stages[main_stage].usage, input_audio_s=admission.inputs.audio_s)
 
     def run_turn(
         self, stage_requests: list[StageRequest], playback_speed: float | None = None, started_at: float | None = None
     ) -> Events:
         """Run a session's turn from the result of `Engine.render_chat`."""
         request = AdmissionRequest("turn", live=True, streamed=True, playback_speed=playback_speed)
-        return self.run(request, _fixed_planner(stage_requests), started_at)
+        return self.run(request, _already_processed(stage_requests), started_at)
 
     async def prefill(self, stage_requests: list[StageRequest]) -> None:
         """Warm the prefix cache of this session's replicas with a prompt. It does not count in the metrics."""
         stream = RequestStream(self._manager, self._affinity, recorded=False)
         request = AdmissionRequest("chat", "short", already_admitted=True)
-        async for _ in stream.run(request, _fixed_planner(stage_requests)):
+        async for _ in stream.run(request, _already_processed(stage_requests)):
             pass
 
     def interrupt(self) -> None:
@@ -204,8 +210,8 @@ class RequestStream:
 
     def _submit(self, admission: Admission, is_turn: bool) -> bool:
         """Send the request to the workers. Return True if it reuses an open one, which may have finished unnoticed."""
-        stage_requests = admission.plan.stage_requests
-        admission.plan.stage_requests = []  # Their media need not outlive the send.
+        stage_requests = admission.inputs.stage_requests
+        admission.inputs.stage_requests = []  # Their media need not outlive the send.
         reused = False
         if is_turn:
             prompt = stage_requests[0].updates[0]
@@ -220,7 +226,7 @@ class RequestStream:
             self._open(stage_requests, admission.playback_speed, admission.request_class)
         handle, epoch = self._handle, self._epoch
         assert handle is not None
-        handle.on_end = admission.release_worker_slot
+        handle.on_end = admission.release_dispatch_permit
         admission.on_reclassify = handle.reclassify
         if admission.permit:
             admission.permit.is_generated = lambda: not handle.sub_requests or (is_turn and handle.done_epoch == epoch)
@@ -262,8 +268,8 @@ class RequestStream:
             raise context_length_error(finish.message)
 
 
-def _fixed_planner(stage_requests: list[StageRequest]) -> Planner:
-    async def planner(request_class: RequestClass) -> RequestPlan:
-        return RequestPlan(stage_requests)
+def _already_processed(stage_requests: list[StageRequest]) -> ProcessFn:
+    async def process(request_class: RequestClass) -> ProcessedInputs:
+        return ProcessedInputs(stage_requests)
 
-    return planner
+    return process

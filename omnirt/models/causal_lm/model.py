@@ -74,7 +74,7 @@ class CausalLM(AutoregressiveModel[Any, StateT]):
     def prepare(self, payload: Payload) -> GrammarMatcher:
         return self._grammars.compile(from_payload(payload, GrammarPayload).grammar)
 
-    def prepared(self, payload: Payload) -> GrammarMatcher | None:
+    def get_prepared(self, payload: Payload) -> GrammarMatcher | None:
         return self._grammars.get_cached(from_payload(payload, GrammarPayload).grammar)
 
     def open(self, sampling: SamplingParams) -> StateT:

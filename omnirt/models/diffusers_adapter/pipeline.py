@@ -23,12 +23,12 @@ from omnirt.models.diffusers_adapter.request import AdapterInputs, PromptIds
 from omnirt.models.diffusers_adapter.vae import VaeDecoder
 from omnirt.pipelines.diffusion import LoadContext
 from omnirt.protocol.outputs import OutputItem, Progress
-from omnirt.runner.denoising import DiffusionPipeline, StepIterator
+from omnirt.runner.denoising import DiffusionModel, StepIterator
 
 _Conditioning = dict[str, Any]  # the DiT's arguments that are the same at every timestep
 
 
-class AdapterPipeline(DiffusionPipeline[AdapterInputs]):
+class AdapterPipeline(DiffusionModel[AdapterInputs]):
     """Text-to-image and text-to-video: encode the prompts, denoise, decode."""
 
     inputs_type = AdapterInputs

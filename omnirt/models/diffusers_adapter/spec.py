@@ -17,7 +17,7 @@ from omnirt.models.diffusers_adapter.request import AdapterProcessor, validate_r
 from omnirt.models.diffusers_adapter.vae import default_tile
 from omnirt.pipelines.diffusion import DiffusionConfig, DiffusionSpec, LoadContext, ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams
-from omnirt.runner.denoising import DiffusionPipeline
+from omnirt.runner.denoising import DiffusionModel
 
 # A VAE decoder's peak and what it holds between frames, as multiples of its last activation. Measured on the meta
 # device and rounded up.
@@ -70,7 +70,7 @@ class AdapterSpec(DiffusionSpec):
     async def validate(self, params: DiffusionParams, limits: Limits) -> ValidatedRequest:
         return await asyncio.to_thread(lambda: validate_request(params, self.config, self._processor))
 
-    def load_pipeline(self, context: LoadContext) -> DiffusionPipeline[Any]:
+    def load_pipeline(self, context: LoadContext) -> DiffusionModel[Any]:
         from omnirt.models.diffusers_adapter.pipeline import AdapterPipeline
 
         return AdapterPipeline(self.components, context)

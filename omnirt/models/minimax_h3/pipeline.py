@@ -21,7 +21,7 @@ from omnirt.models.minimax_h3.text_encoder import H3TextEncoder
 from omnirt.models.minimax_h3.vae import AudioVae, VideoVae
 from omnirt.pipelines.diffusion import LoadContext
 from omnirt.protocol.outputs import Frames, OutputItem, Progress, Soundtrack
-from omnirt.runner.denoising import DiffusionPipeline, StepIterator
+from omnirt.runner.denoising import DiffusionModel, StepIterator
 
 _BLOCKS: Mapping[H3Task, Any] = {
     "t2va": h3_blocks.MiniMaxH3CoreDenoiseStep,
@@ -35,7 +35,7 @@ class H3Latents(NamedTuple):
     audio: Tensor  # [2, channels, latents]
 
 
-class H3Pipeline(DiffusionPipeline[H3Inputs]):
+class H3Pipeline(DiffusionModel[H3Inputs]):
     """One rank's part of MiniMax-H3. The modular blocks run on the host, and only the models on the device."""
 
     inputs_type = H3Inputs

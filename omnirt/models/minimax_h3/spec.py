@@ -15,7 +15,7 @@ from omnirt.models.minimax_h3.processor import MAX_PROMPT_TOKENS
 from omnirt.models.minimax_h3.request import validate_request
 from omnirt.pipelines.diffusion import DiffusionSpec, LoadContext, ValidatedRequest
 from omnirt.protocol.diffusion import DiffusionParams
-from omnirt.runner.denoising import DiffusionPipeline
+from omnirt.runner.denoising import DiffusionModel
 
 
 class MiniMaxH3Spec(DiffusionSpec):
@@ -73,7 +73,7 @@ class MiniMaxH3Spec(DiffusionSpec):
             raise InvalidRequestError(f"it is longer than MiniMax-H3's limit of {MAX_PROMPT_TOKENS} tokens", "prompt")
         return await validate_request(params, limits, self._components.canvas, self._components.task)
 
-    def load_pipeline(self, context: LoadContext) -> DiffusionPipeline[Any]:
+    def load_pipeline(self, context: LoadContext) -> DiffusionModel[Any]:
         from omnirt.models.minimax_h3.pipeline import H3Pipeline
 
         return H3Pipeline(self._components, context)

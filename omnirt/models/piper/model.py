@@ -75,7 +75,7 @@ class PiperModel(StepwiseModel[Clause, _SynthesisState]):
     def open(self, sampling: SamplingParams) -> _SynthesisState:
         return _SynthesisState(resolve_seed(sampling))
 
-    def prepared(self, payload: Payload) -> "PiperSynthesizer | None":
+    def get_prepared(self, payload: Payload) -> "PiperSynthesizer | None":
         voice = self._loaded.get(from_payload(payload, VoiceOptions).voice)
         if voice is not None:
             self._mark_used(voice)

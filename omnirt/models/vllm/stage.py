@@ -92,7 +92,7 @@ class VllmStage:
         self._outbox: list[StageOutput] = []
         self._admitted_batch_last = False
 
-    def prepared(self, payload: Payload) -> object:
+    def get_prepared(self, payload: Payload) -> object:
         return payload
 
     def prepare(self, payload: Payload) -> object:
@@ -176,7 +176,7 @@ class VllmStage:
         outputs, self._outbox = self._outbox, []
         return outputs
 
-    def load(self) -> StageLoad:
+    def stats(self) -> StageLoad:
         waiting = sum(request.generation is None and bool(request.inbox) for request in self._requests.values())
         return StageLoad(sum(request.generation is not None for request in self._requests.values()), waiting)
 

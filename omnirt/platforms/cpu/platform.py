@@ -44,7 +44,7 @@ class CpuRunner(ModelRunner):
 class CpuPlatform(Platform):
     name = "cpu"
     block_size = abi.BLOCK
-    cached_share = 0.5  # A block that was never written takes no memory.
+    cached_share = 0.5  # KV memory is mapped lazily, so capping the prefix cache bounds resident memory.
 
     dense_attention_with_lse = staticmethod(attention.dense_attention_with_lse)
 

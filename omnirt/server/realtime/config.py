@@ -298,9 +298,11 @@ def transcription_model(engine: Engine) -> str | None:
     return None if stage is None else engine.info.stages[stage].model
 
 
-def default_config(engine: Engine, duplex: bool, transcription_only: bool) -> SessionConfig:
+def default_config(engine: Engine, duplex_dialect: bool, transcription_only: bool) -> SessionConfig:
     info = engine.info
-    audio_input: Json = {"format": {"type": "audio/pcm", "rate": compat.DUPLEX_INPUT_RATE if duplex else PCM_RATE}}
+    audio_input: Json = {
+        "format": {"type": "audio/pcm", "rate": compat.DUPLEX_INPUT_RATE if duplex_dialect else PCM_RATE}
+    }
     if "audio" in info.inputs:
         audio_input["turn_detection"] = {}
     if model := transcription_model(engine):

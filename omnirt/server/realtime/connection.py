@@ -97,7 +97,7 @@ class SessionManager:
         if (handle := self._handles.get(session_id)) is None:
             raise InvalidRequestError("it has ended or expired; open a new one", "session_id", "session_resume_expired")
         token_matches = secrets.compare_digest(token.encode(errors="replace"), handle.token.encode())
-        if not (handle.session.duplex and token_matches):
+        if not (handle.session.duplex_dialect and token_matches):
             raise InvalidRequestError("it is not this session's token", "resume_token", "invalid_resume_token")
         return handle
 
@@ -123,7 +123,9 @@ class SessionManager:
             elif ttl is not None and session.idle_s > ttl:
                 error = InvalidRequestError(f"the session was idle for {ttl:g} s", code="session_expired")
                 expired = server_event("session.expired", session_id=session.id, reason="idle_ttl_expired")
-                self.release(handle, expired if session.duplex else server_event("error", error=error_fields(error)))
+                self.release(
+                    handle, expired if session.duplex_dialect else server_event("error", error=error_fields(error))
+                )
 
 
 class RealtimeEndpoint:
@@ -149,16 +151,18 @@ class RealtimeEndpoint:
     async def _open(self, socket: WebSocket) -> tuple[SessionHandle, list[Json]]:
         """Create or resume a session. Also return the events that the connection starts with."""
         query = socket.query_params
-        duplex = compat.is_duplex(socket.url.path, query)
-        client_event = await _receive_first_event(socket) if duplex and compat.client_sends_first(query) else None
+        duplex_dialect = compat.is_duplex(socket.url.path, query)
+        client_event = (
+            await _receive_first_event(socket) if duplex_dialect and compat.client_sends_first(query) else None
+        )
         if client_event and client_event["type"] == "session.resume":
             return self._resume(validate(SessionResume, client_event))
         if problem := self._engine.problem:
             raise UnavailableError(problem)
         transcription_only = query.get("intent") == "transcription"
-        native = duplex and self._engine.info.natively_duplex and not transcription_only
+        native = duplex_dialect and self._engine.info.natively_duplex and not transcription_only
         policy = NativeDuplexPolicy if native else TurnBasedPolicy
-        session = Session(self._engine, self._vad, DUPLEX if duplex else GA, policy, transcription_only)
+        session = Session(self._engine, self._vad, DUPLEX if duplex_dialect else GA, policy, transcription_only)
         handle = self.sessions.admit(session)
         try:
             ignored = await session.configure(validate(SessionUpdate, client_event).session) if client_event else []
@@ -166,7 +170,9 @@ class RealtimeEndpoint:
             self.sessions.release(handle)
             raise
         credentials = {"session_id": session.id, "resume_token": handle.token, "attachment_generation": 1}
-        fields = compat.translate_server_event("session.created", {"session": session.to_wire(), **credentials}, duplex)
+        fields = compat.translate_server_event(
+            "session.created", {"session": session.to_wire(), **credentials}, duplex_dialect
+        )
         first_events = [server_event("session.created", **fields or {})]
         if client_event:
             session.send_updated(ignored)
@@ -196,7 +202,9 @@ class RealtimeEndpoint:
             """Read ahead of `process`, to notice a disconnect: a long recording can hold `process` for minutes."""
             with contextlib.suppress(*_DISCONNECT_ERRORS):
                 await inbox.fill(socket)
-            if session.duplex:  # The session outlives the connection, and the last event may be `session.close`.
+            if (
+                session.duplex_dialect
+            ):  # The session outlives the connection, and the last event may be `session.close`.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(inbox.join(), self._engine.session_settings.disconnect_grace_s)
 
@@ -227,7 +235,7 @@ class RealtimeEndpoint:
             overflowed = session.events.overflowed.is_set()
             session_ended = session.closing.is_set() or close_signal.done()
             last_events = session.events.drain() if is_current and session_ended else []
-            if is_current and session.duplex and not (session_ended or overflowed):
+            if is_current and session.duplex_dialect and not (session_ended or overflowed):
                 handle.detach()
             elif is_current:
                 self.sessions.release(handle, _backpressure_event() if overflowed else None)

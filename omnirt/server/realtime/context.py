@@ -51,7 +51,7 @@ class SessionContext:
     config: SessionConfig
     history: ConversationHistory
     events: ServerEventQueue
-    duplex: bool  # The client uses vLLM-Omni's dialect.
+    duplex_dialect: bool  # The client uses vLLM-Omni's dialect.
     session_id: str = field(default_factory=lambda: new_id("sess"))
     conversation_id: str = field(default_factory=lambda: new_id("conv"))
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)

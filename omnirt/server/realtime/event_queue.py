@@ -29,9 +29,9 @@ class ServerEventQueue:
     In a duplex session, events get a sequence number and stay in a journal, from which a resume replays them.
     """
 
-    def __init__(self, limits: SessionSettings, duplex: bool) -> None:
+    def __init__(self, limits: SessionSettings, duplex_dialect: bool) -> None:
         self.overflowed = asyncio.Event()
-        self._limits, self._duplex = limits, duplex
+        self._limits, self._duplex = limits, duplex_dialect
         self._attached = True
         self._unsent: deque[_Entry] = deque()
         self._journal: deque[_Entry] = deque()

@@ -175,5 +175,5 @@ DUPLEX = Dialect(
         "session.close": (events.NoFields, _close_session),
         "session.resume": (events.NoFields, _reject_resume),
     },
-    duplex=True,
+    duplex_dialect=True,
 )

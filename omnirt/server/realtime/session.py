@@ -32,7 +32,7 @@ class Dialect:
     """The client events that a session accepts: for each type, its schema and its handler."""
 
     handlers: Mapping[str, tuple[type[BaseModel], Callable[["Session", Any], Awaitable[None]]]]
-    duplex: bool = False  # vLLM-Omni's dialect, with its extra events, sequence numbers and resume
+    duplex_dialect: bool = False  # vLLM-Omni's dialect, with its extra events, sequence numbers and resume
 
 
 class Session:
@@ -46,12 +46,12 @@ class Session:
         policy_class: type[TurnPolicy],
         transcription_only: bool = False,
     ) -> None:
-        self.dialect, self.duplex = dialect, dialect.duplex
+        self.dialect, self.duplex_dialect = dialect, dialect.duplex_dialect
         self.last_event_at = time.monotonic()
-        self.events = ServerEventQueue(engine.session_settings, self.duplex)
-        config = default_config(engine, self.duplex, transcription_only)
+        self.events = ServerEventQueue(engine.session_settings, self.duplex_dialect)
+        config = default_config(engine, self.duplex_dialect, transcription_only)
         history = ConversationHistory.for_engine(engine)
-        self.context = SessionContext(engine, config, history, self.events, self.duplex)
+        self.context = SessionContext(engine, config, history, self.events, self.duplex_dialect)
         self.id, self.closing = self.context.session_id, self.context.closing
         self.policy = policy_class(self.context, vad)
         self._decoder = RawDecoder("pcm_s16le", VAD_SAMPLE_RATE, VAD_SAMPLE_RATE)

@@ -19,7 +19,7 @@ from omnirt.engine.requests.validation import validate
 from omnirt.errors import InvalidRequestError
 from omnirt.protocol.inputs import TranscriptionParams
 from omnirt.protocol.outputs import Segment
-from omnirt.server.http.forms import bytes_or_path, open_audio_form
+from omnirt.server.http.forms import open_audio_form
 from omnirt.server.http.responses import EventStream, ignored_header, json_response, sse_event
 from omnirt.server.routes import subtitles
 
@@ -57,7 +57,7 @@ class _Transcription(Response):
         self._engine, self._translate, self._request = engine, translate, request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with open_audio_form(self._request, "file") as (form, upload), bytes_or_path(upload) as file:
+        async with open_audio_form(self._request, "file") as (form, file):
             response = await _respond(self._engine, self._translate, _validate_form(form), file)
             await response(scope, receive, send)
 

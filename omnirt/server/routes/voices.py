@@ -14,6 +14,7 @@ from omnirt.server.http.forms import open_audio_form
 from omnirt.server.http.responses import ignored_header, json_response
 from omnirt.services.voices.library import VoiceLibrary
 from omnirt.services.voices.store import StoredVoice
+from omnirt.shielding import to_thread_shielded
 
 
 class VoiceForm(BaseModel):
@@ -46,7 +47,7 @@ async def list_voices(library: VoiceLibrary, request: Request) -> Response:
 async def create_voice(library: VoiceLibrary, request: Request) -> Response:
     library.require_store("audio_sample")
     async with open_audio_form(request, "audio_sample") as (texts, file):
-        recording = await file.read()
+        recording = file if isinstance(file, bytes) else await to_thread_shielded(file.read_bytes)
     form = validate(VoiceForm, {name: value for name, value in texts.items() if value} | {"audio_sample": recording})
     voice = await library.add(form.name, recording, form.ref_text, form.consent, form.speaker_description)
     fields = {"id": voice.name, "object": "audio.voice", "name": voice.name, "type": form.type}

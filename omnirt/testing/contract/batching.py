@@ -105,7 +105,7 @@ class BatchChecks:
             stage.submit(str(n), Append(prompt), EndInput(), max_tokens=10)
             stage.step()
         stage.drain()
-        assert stage.runner.load().preemptions and stage.finish("2").usage.cached_tokens == harness.block_size
+        assert stage.runner.stats().preemptions and stage.finish("2").usage.cached_tokens == harness.block_size
         for n, prompt in enumerate(prompts):
             tokens = stage.tokens(str(n))
             logits = _reference_logits(TokenInputs(prompt.token_ids + tokens[:-1]), [])[-len(tokens) :]
@@ -124,7 +124,7 @@ class BatchChecks:
             "hog", Append(harness.prompt(2 * harness.block_size, seed=1)), EndInput(), max_tokens=harness.block_size + 2
         )
         stage.drain()
-        assert stage.runner.load().preemptions == 1
+        assert stage.runner.stats().preemptions == 1
         stage.update("talker", *(Snapshot({"embeddings": embedding[None]}) for embedding in embeddings[5:]), EndInput())
         stage.drain()
         assert stage.tokens("talker") == expected

@@ -43,7 +43,7 @@ class ResourceChecks:
         for seed in range(2):
             stage.submit(str(seed), Append(harness.prompt(length, seed, image=seed)), EndInput(), max_tokens=count)
         stage.drain()
-        assert stage.runner.load().preemptions
+        assert stage.runner.stats().preemptions
         for seed in range(2):
             usage = stage.finish(str(seed)).usage
             assert (usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens) == (length, 0, count)
@@ -91,7 +91,7 @@ class ResourceChecks:
                 "a", Append(prompt), EndInput(), hidden_from=harness.block_size + 1, max_tokens=2 * harness.block_size
             )
             stage.drain()
-        assert tight.runner.load().preemptions and tight.finish("a").usage.cached_tokens == harness.block_size
+        assert tight.runner.stats().preemptions and tight.finish("a").usage.cached_tokens == harness.block_size
         assert next(item for item in tight.items("a") if isinstance(item, HiddenStates)).start == harness.block_size + 1
         assert len(cold.hidden("a")) == 3 * harness.block_size + 2
         torch.testing.assert_close(tight.hidden("a"), cold.hidden("a"), atol=1e-3, rtol=1e-3)

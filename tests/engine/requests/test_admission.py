@@ -6,7 +6,7 @@ import pytest
 
 from omnirt.config.schema import Limits
 from omnirt.engine.observability.metrics import Metrics
-from omnirt.engine.requests.admission import AdmissionController, AdmissionRequest, RequestPlan
+from omnirt.engine.requests.admission import AdmissionController, AdmissionRequest, ProcessedInputs
 from omnirt.errors import OverloadedError
 from omnirt.protocol.stage import RequestClass
 
@@ -19,10 +19,10 @@ async def admit():
     controller = AdmissionController(limits, 1, {"chat": 8, "transcription": 8}, None, workers, Metrics("any"))
 
     async def enter(task="chat", size="unknown", audio_s=0, **fields):
-        async def planner(request_class):
-            return RequestPlan([], audio_s)
+        async def process(request_class):
+            return ProcessedInputs([], audio_s)
 
-        return await stack.enter_async_context(controller.admit(AdmissionRequest(task, size, **fields), planner))
+        return await stack.enter_async_context(controller.admit(AdmissionRequest(task, size, **fields), process))
 
     async with AsyncExitStack() as stack:
         yield enter
@@ -57,7 +57,7 @@ async def test_batch_request_waits_until_another_releases_its_worker_slot(admit)
     await admit(size="short")
     await asyncio.sleep(0)
     assert not waiting.done()
-    first.release_worker_slot()
+    first.release_dispatch_permit()
     assert (await waiting).request_class is BATCH
 
 
@@ -65,5 +65,5 @@ async def test_recordings_beyond_the_budget_block_neither_short_recordings_nor_t
     await admit("transcription", "long", 14_400)
     with pytest.raises(OverloadedError, match="holds 14400 s of audio"):
         await admit("transcription", "long", 60)
-    assert (await admit("transcription", "short", 2)).plan.audio_s == 2
-    assert (await admit("transcription", "short", 60, live=True)).plan.audio_s == 60
+    assert (await admit("transcription", "short", 2)).inputs.audio_s == 2
+    assert (await admit("transcription", "short", 60, live=True)).inputs.audio_s == 60

@@ -5,7 +5,7 @@ import pytest
 
 from omnirt import AsyncOmni, OverloadedError
 from omnirt.engine.outputs import Done
-from omnirt.engine.requests import stream_admission
+from omnirt.engine.requests import playback_admission
 from omnirt.protocol.inputs import ChatMessage, ChatOptions, SpeechOptions
 from tests.support.server import PIPER, SMOLLM
 
@@ -14,7 +14,7 @@ TALE = "The river runs past the old mill, and on to the sea. "
 
 @pytest.mark.extended
 async def test_measured_cost_keeps_a_second_stream_out_until_the_first_has_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream_admission, "_MAX_UTILIZATION", 1e-9)  # Any measured cost is then too much for two.
+    monkeypatch.setattr(playback_admission, "_MAX_UTILIZATION", 1e-9)  # Any measured cost is then too much for two.
     (config := tmp_path / "deploy.yaml").write_text("limits: {max_speech_wait_s: 0.001}")
     async with AsyncOmni(tts=PIPER, device="cpu", deploy_config=config) as omni:
 
@@ -33,7 +33,7 @@ async def test_measured_cost_keeps_a_second_stream_out_until_the_first_has_ended
 
 @pytest.mark.extended
 async def test_generated_turn_frees_its_permit_before_it_is_read(monkeypatch):
-    monkeypatch.setattr(stream_admission, "_MAX_UTILIZATION", 1e-9)
+    monkeypatch.setattr(playback_admission, "_MAX_UTILIZATION", 1e-9)
     async with AsyncOmni(llm=SMOLLM, tts=PIPER, device="cpu") as omni:
         engine = omni._runtime.engine
         async for _ in engine.speak(TALE * 4, SpeechOptions("default"), streamed=True, playback_speed=1):

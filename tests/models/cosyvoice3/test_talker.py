@@ -176,7 +176,7 @@ def test_preempted_requests_go_on_as_if_alone(driver):
     for n, speech in enumerate(requests):
         driver.submit(stage, str(n), speech, ignore_eos=True)
     stage.drain()
-    assert stage.runner.load().preemptions and stage.slots_and_blocks() == (0, 0)
+    assert stage.runner.stats().preemptions and stage.slots_and_blocks() == (0, 0)
     assert [pieces(stage, str(n)) for n in range(3)] == [driver.alone(speech, ignore_eos=True) for speech in requests]
 
 
@@ -198,7 +198,7 @@ def test_recording_is_found_by_content_whatever_its_transcript(driver):
     stage_requests = [
         driver.pipeline.speak(utterance("Hi.", n, "Other words."), [SamplingParams()] * 2) for n in (70, 70, 71)
     ]
-    assert [driver.talker.prepared(request.prepare) for request, _ in stage_requests] == [held, held, None]
+    assert [driver.talker.get_prepared(request.prepare) for request, _ in stage_requests] == [held, held, None]
     assert (
         stage_requests[0] == stage_requests[1] != stage_requests[2]
     )  # A session keeps its stage requests while they are equal.

@@ -102,7 +102,7 @@ def test_turn_end_without_words_is_silent_after_an_interruption_too(on_cpu):
     windows = driver.sent_windows()
     driver.interrupt("session")
     driver.say("session", [], ENDS_NOTHING, stages=(THINKER, TALKER))
-    assert driver.sent_windows() == windows and not driver.stages[TALKER].load().blocks_used
+    assert driver.sent_windows() == windows and not driver.stages[TALKER].stats().blocks_used
 
 
 @pytest.mark.parametrize("in_flight", [False, True])
@@ -122,7 +122,7 @@ def test_interruption_stops_the_later_stages_at_once_and_every_unit_is_still_rep
             vocoder.finish_step(step)
         driver.drain()
     assert driver.codes("session") == codes != [] and not driver.of("session", CODE2WAV, AudioChunk)
-    assert not driver.stages[TALKER].load().blocks_used
+    assert not driver.stages[TALKER].stats().blocks_used
     for stage in (THINKER, TALKER, CODE2WAV):
         assert sum(output.turn is not None for output in driver.outputs["session", stage]) == 3
     driver.say("session", [], BEGINS)
@@ -148,7 +148,7 @@ def test_session_and_chat_do_not_change_each_other_in_one_step_or_by_preemption(
         return driver
 
     both, session, chats = run(True, True), run(True, False), run(False, True)
-    assert both.stages[THINKER].load().preemptions == (2 if slots == 1 else 0)
+    assert both.stages[THINKER].stats().preemptions == (2 if slots == 1 else 0)
     assert both.tokens("session") == session.tokens("session") != []
     assert [both.tokens(f"chat {n}") for n in range(3)] == [chats.tokens(f"chat {n}") for n in range(3)]
     for actual, alone in zip(

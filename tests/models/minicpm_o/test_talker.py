@@ -96,7 +96,7 @@ def test_neighbours_and_preemption_change_no_code(talker, crowded):
         stage.open(name, options, **sampling)
         stage.feed(name, *outputs)
     stage.drain()
-    assert bool(stage.runner.load().preemptions) == crowded
+    assert bool(stage.runner.stats().preemptions) == crowded
     for name, (outputs, options, sampling) in requests.items():
         assert stage.codes(name) == talker.alone(outputs, options, **sampling).codes("a") != []
 
@@ -115,7 +115,7 @@ def test_prefix_hit_finds_the_kv_of_the_same_states_only(talker):
         alone = talker.alone([first_unit, ending], DUPLEX, temperature=0, logit_bias={EOS: 3.0})
         assert stage.codes(name) == alone.codes("a") and stage.turns(name)[0].usage == alone.turns("a")[0].usage
         assert 0 < stage.turns(name)[1].usage.computed_tokens - alone.turns("a")[1].usage.computed_tokens < size
-    assert stage.codes("a") != stage.codes("b") and stage.runner.load().preemptions == 3
+    assert stage.codes("a") != stage.codes("b") and stage.runner.stats().preemptions == 3
 
 
 def test_codes_and_counts_do_not_depend_on_when_the_text_comes(talker):

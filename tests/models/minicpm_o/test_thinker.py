@@ -195,7 +195,7 @@ def test_answers_are_the_same_in_a_mixed_batch_after_preemption_and_from_the_pre
             assert talker_input(run, name + suffix)[0] == talker_input(single)[0]
             close(talker_input(run, name + suffix)[1], talker_input(single)[1])
         assert run.slots_and_blocks() == (0, 0)
-    assert tight.runner.load().preemptions and talker_input(tight, "unspoken")[0] == []
+    assert tight.runner.stats().preemptions and talker_input(tight, "unspoken")[0] == []
     assert [warm.finish(f"{name} again").usage.cached_tokens for name in stage_requests] == [
         (n - 1) // 32 * 32 for n in lengths
     ]

@@ -68,8 +68,8 @@ def test_least_recently_used_voice_is_unloaded_unless_a_request_holds_it():
     in_use = model.prepare(names[0])
     for name in names[1:]:
         model.prepare(name)
-    assert model.prepared(names[1]) is None
-    assert model.prepared(names[0]) is in_use
+    assert model.get_prepared(names[1]) is None
+    assert model.get_prepared(names[0]) is in_use
 
 
 def test_empty_snapshot_and_replaced_prompt_replay_nothing(folder):

@@ -121,7 +121,7 @@ def test_bad_codes_fail_their_request_and_leave_its_neighbour_exact(reference, s
 def test_the_warm_up_runs_and_leaves_the_stage_idle(reference):
     stage = build_stage(reference.spec, CPU, torch.float32)
     dummy_run(stage, [reference.spec.warm_up_input()], SamplingParams(), 3)
-    assert stage.load().running == 0
+    assert stage.stats().running == 0
 
 
 def test_the_real_layout_loads_with_every_key_used_and_is_sized_from_its_headers(tmp_path):

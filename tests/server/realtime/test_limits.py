@@ -50,7 +50,7 @@ async def test_flood_is_read_at_four_times_real_time_after_its_first_two_minutes
 
 
 async def test_dropped_audio_is_neither_sent_nor_replayed():
-    queue = ServerEventQueue(SessionSettings(), duplex=True)
+    queue = ServerEventQueue(SessionSettings(), duplex_dialect=True)
     for response in "aaab":
         queue.send("response.output_audio.delta", response_id=response, format="wav")
     assert json.loads(await queue.get())["server_event_seq"] == 1
@@ -59,7 +59,7 @@ async def test_dropped_audio_is_neither_sent_nor_replayed():
 
 
 def test_journal_of_an_absent_client_is_bounded_and_says_so():
-    queue = ServerEventQueue(SessionSettings(resume_replay_max_bytes_per_session=1000), duplex=True)
+    queue = ServerEventQueue(SessionSettings(resume_replay_max_bytes_per_session=1000), duplex_dialect=True)
     queue.detach()
     for _ in range(50):
         queue.send("noise", padding="x" * 200)
@@ -69,7 +69,7 @@ def test_journal_of_an_absent_client_is_bounded_and_says_so():
 async def test_expiry_runs_before_admission_without_waiting_for_the_reaper():
     def session(name):
         state = SimpleNamespace(config=SimpleNamespace(idle_timeout_s=None))
-        return SimpleNamespace(id=name, context=state, idle_s=0, duplex=True, close=lambda: closed.append(name))
+        return SimpleNamespace(id=name, context=state, idle_s=0, duplex_dialect=True, close=lambda: closed.append(name))
 
     admission = AdmissionController(Limits(), 1, {}, None, None, Metrics("any"))
     engine = SimpleNamespace(

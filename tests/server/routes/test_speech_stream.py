@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosedOK
 from omnirt.config.schema import Deployment
 from omnirt.protocol.outputs import AudioChunk
 from omnirt.server.http.inbox import InboxSpace
-from omnirt.server.middleware import AdmissionMiddleware
+from omnirt.server.middleware import RequestGuardMiddleware
 from omnirt.server.options import ServerOptions
 from omnirt.server.routes.speech_stream import stream_speech
 from omnirt.server.status import Lifecycle
@@ -140,7 +140,7 @@ def impatient():
     )
     router = Router([WebSocketRoute("/v1/audio/speech/stream", partial(stream_speech, engine, InboxSpace(0)))])
     (lifecycle := Lifecycle()).phase = "serving"
-    app = AdmissionMiddleware(router, MagicMock(engine=engine), ServerOptions(), lifecycle)
+    app = RequestGuardMiddleware(router, MagicMock(engine=engine), ServerOptions(), lifecycle)
     config = uvicorn.Config(app, ws="websockets-sansio", ws_per_message_deflate=False, lifespan="off", log_config=None)
     with create_server(("127.0.0.1", 0)) as listener:
         served = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", aborted=threading.Event())

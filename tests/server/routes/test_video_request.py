@@ -236,3 +236,13 @@ def test_half_of_a_surrogate_pair_is_refused(param):
     with pytest.raises(InvalidRequestError, match="surrogates") as refused:
         validate(VideoForm, {"prompt": "fox", param: "a\ud83d"})
     assert refused.value.param == param
+
+
+async def test_oversized_upload_is_refused_before_the_rest_is_read():
+    with pytest.raises(InvalidRequestError, match="max_reference_bytes"):
+        await read(cut=5000, **form(("input_reference", bytes(100_000))))  # Reading on would meet the cut.
+
+
+async def test_text_fields_and_files_share_one_limit_on_parts():
+    with pytest.raises(InvalidRequestError, match="more than 200 parts"):
+        await read(1000, **form(*[("user", "")] * 198, ("input_references", b"a"), ("input_references", b"b")))

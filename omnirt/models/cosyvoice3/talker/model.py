@@ -103,7 +103,7 @@ class Talker(AutoregressiveModel[TalkerInput, _TalkerState]):
     def prepare(self, payload: Payload) -> VoiceFeatures:
         return self._voices.add(from_payload(payload, VoiceRecording))
 
-    def prepared(self, payload: Payload) -> VoiceFeatures | None:
+    def get_prepared(self, payload: Payload) -> VoiceFeatures | None:
         return self._voices.find(from_payload(payload, VoiceRecording).key)
 
     def open(self, sampling: SamplingParams) -> _TalkerState:

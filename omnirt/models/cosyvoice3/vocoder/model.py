@@ -65,6 +65,8 @@ class Vocoder(StepwiseModel[TokenChunk, _VocoderState]):
         results = self.hift(list(zip([state.cache for state in states], new_mels, lasts, strict=True)))
         for index, state, last, (samples, cache) in zip(batch, states, lasts, results, strict=True):
             audio = AudioChunk(samples, self._config.sample_rate, chunks[index].text_end)
-            outputs[index] = StepOutput([audio], taken=chunks[index].count - state.cache.frames // ratio, end="stop")
+            outputs[index] = StepOutput(
+                [audio], num_consumed=chunks[index].count - state.cache.frames // ratio, end="stop"
+            )
             state.cache = self.hift.empty_cache() if last else cache
         return outputs

@@ -50,7 +50,7 @@ class Code2Wav(StepwiseModel[CodeWindow, _Code2WavState]):
     def prepare(self, payload: Payload) -> VoiceFeatures:
         return self._voices.add(from_payload(payload, VoiceRecording))
 
-    def prepared(self, payload: Payload) -> VoiceFeatures | None:
+    def get_prepared(self, payload: Payload) -> VoiceFeatures | None:
         return self._voices.find(from_payload(payload, VoiceRecording).key)
 
     def open(self, sampling: SamplingParams) -> _Code2WavState:
@@ -71,7 +71,7 @@ class Code2Wav(StepwiseModel[CodeWindow, _Code2WavState]):
             if window.last:
                 assert state.epoch is not None
                 state.epoch, state.turn = state.epoch + 1, None
-            outputs.append(StepOutput([audio], taken=len(window.codes) - LOOK_AHEAD, end="stop"))
+            outputs.append(StepOutput([audio], num_consumed=len(window.codes) - LOOK_AHEAD, end="stop"))
         return outputs
 
     def _synthesize(self, batch: Sequence[tuple[_Code2WavState, CodeWindow]]) -> list[tuple[AudioChunk, _TurnCache]]:

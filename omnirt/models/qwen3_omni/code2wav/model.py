@@ -83,7 +83,7 @@ class Code2Wav(StepwiseModel[Code2WavInput, _StreamState]):
             state = jobs[chunk.job_index][0]
             state.num_frames, state.cache = chunk.past.num_frames + len(chunk.codes), cache
             audio = AudioChunk(samples, SAMPLE_RATE)
-            outputs[chunk.job_index] = StepOutput([audio], taken=len(chunk.codes), end="stop")
+            outputs[chunk.job_index] = StepOutput([audio], num_consumed=len(chunk.codes), end="stop")
         return outputs
 
     def _validate(self, frames: list[list[int]]) -> Tensor:

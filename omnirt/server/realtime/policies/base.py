@@ -77,7 +77,7 @@ class TurnPolicy(ABC):
         last = self.responses.last
         if self.responses.active:
             self.responses.cancel(reason)
-        elif self.context.duplex and last and last.unplayed_ms and last.acknowledged:
+        elif self.context.duplex_dialect and last and last.unplayed_ms and last.acknowledged:
             self.stop_playing(last)
 
     def stop_playing(self, response: Response) -> None:

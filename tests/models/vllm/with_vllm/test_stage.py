@@ -41,7 +41,7 @@ class VllmDriver(StageDriver):
 
     def drain(self):
         self.complete(None)
-        while self.runner.load().running:
+        while self.runner.stats().running:
             self.step()
 
 

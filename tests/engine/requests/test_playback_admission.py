@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from omnirt.engine.requests.stream_admission import StreamAdmission
+from omnirt.engine.requests.playback_admission import PlaybackAdmission
 from omnirt.errors import OverloadedError
 from omnirt.protocol.worker import StreamCost
 
@@ -13,7 +13,7 @@ class Clients:
 
     def __init__(self):
         self.now, self.admitted, self.tasks = 0, [], []
-        self.streams = StreamAdmission(lambda: self.now)
+        self.streams = PlaybackAdmission(lambda: self.now)
 
     async def _stream(self, speed):
         async with self.streams.admit(speed, 3600) as permit:

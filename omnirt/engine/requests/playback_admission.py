@@ -19,7 +19,7 @@ _COLD_START_GAP_S = 2.0  # Until a cost is known, streams start this far apart.
 
 
 @dataclass(eq=False, slots=True)
-class StreamPermit:
+class PlaybackPermit:
     """One audio stream's claim on the workers' time."""
 
     speed: float
@@ -34,19 +34,19 @@ class _Measurement:
     updated_at: float = 0.0
 
 
-class StreamAdmission:
+class PlaybackAdmission:
     """Grants permits to audio streams in order of arrival, as the measured cost of speech allows."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._active: list[StreamPermit] = []
-        self._waiting: list[StreamPermit] = []
+        self._active: list[PlaybackPermit] = []
+        self._waiting: list[PlaybackPermit] = []
         self._last_granted_at = -math.inf
         # By the number of active streams: they are batched, so each costs less when there are more.
         self._measurements: dict[int, _Measurement] = defaultdict(_Measurement)
 
     @asynccontextmanager
-    async def admit(self, speed: float, timeout_s: float | None) -> AsyncIterator[StreamPermit]:
+    async def admit(self, speed: float, timeout_s: float | None) -> AsyncIterator[PlaybackPermit]:
         """Wait for a permit. With no `timeout_s` it is granted at once, and only counts against later streams."""
         with self.hold(speed, waits=timeout_s is not None) as permit:
             if timeout_s is not None:
@@ -54,9 +54,9 @@ class StreamAdmission:
             yield permit
 
     @contextmanager
-    def hold(self, speed: float, waits: bool = False) -> Iterator[StreamPermit]:
+    def hold(self, speed: float, waits: bool = False) -> Iterator[PlaybackPermit]:
         """Count a stream as active, or with `waits` as waiting, until the block ends."""
-        permit = StreamPermit(speed)
+        permit = PlaybackPermit(speed)
         if waits:
             self._waiting.append(permit)
         else:
@@ -80,7 +80,7 @@ class StreamAdmission:
             measurement.updated_at = self._clock()
         self._grant()
 
-    async def _wait(self, permit: StreamPermit, timeout_s: float) -> None:
+    async def _wait(self, permit: PlaybackPermit, timeout_s: float) -> None:
         try:
             async with asyncio.timeout(timeout_s):
                 self._grant()
@@ -100,7 +100,7 @@ class StreamAdmission:
         while self._waiting and self._has_room(self._waiting[0].speed):
             self._activate(self._waiting.pop(0))
 
-    def _activate(self, permit: StreamPermit) -> None:
+    def _activate(self, permit: PlaybackPermit) -> None:
         self._active.append(permit)
         permit.granted.set()
         self._last_granted_at = self._clock()
