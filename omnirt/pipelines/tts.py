@@ -25,10 +25,10 @@ class VoiceNames:
 
     def find(self, name: str) -> str:
         known = dict.fromkeys(OPENAI_VOICES, self.default) | self._names
-        if name.casefold() not in known:
-            hint = self._suggest(name[:100].casefold(), known)
+        if (key := name.strip().casefold()) not in known:
+            hint = self._suggest(key[:100], known)
             raise InvalidRequestError(f"no voice is named {name[:100]!r}; {hint}", "voice")
-        return known[name.casefold()]
+        return known[key]
 
     def set_default(self, name: str) -> None:
         try:

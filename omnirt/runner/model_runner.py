@@ -50,7 +50,7 @@ class ModelRunner:
         self._scheduler = Scheduler(scheduler_config, _stage_traits(model, platform, scheduler_config))
         self._kv_cache_manager = self._scheduler.kv_cache_manager
         self._requests: dict[str, Request] = {}
-        self._outputs: list[StageOutput] = []  # not yet polled
+        self._unpolled_outputs: list[StageOutput] = []
         self._has_new_updates = False
         self._fault: str | None = None
 
@@ -168,7 +168,7 @@ class ModelRunner:
     def poll(self) -> list[StageOutput]:
         if self._fault:
             raise EngineError(f"the {self.platform.name} device failed: {self._fault}")
-        outputs, self._outputs = self._outputs, []
+        outputs, self._unpolled_outputs = self._unpolled_outputs, []
         return outputs
 
     @final
@@ -194,7 +194,7 @@ class ModelRunner:
     def _apply_update(self, request: Request, update: Update) -> None:
         if isinstance(update, EndTurn):
             turn = Finish(request.end_reason or "stop", usage=request.usage - request.usage_before_turn)
-            self._outputs.append(StageOutput(request.id, request.epoch, turn=turn))
+            self._unpolled_outputs.append(StageOutput(request.id, request.epoch, turn=turn))
             request.usage_before_turn = copy(request.usage)
             return
         if request.state is None:
@@ -227,7 +227,7 @@ class ModelRunner:
             self._finish_request(request, output.failure)
             return False
         if output.items or output.end:
-            self._outputs.append(StageOutput(request.id, request.epoch, output.items, output.end))
+            self._unpolled_outputs.append(StageOutput(request.id, request.epoch, output.items, output.end))
         try:
             if output.restart is not None:
                 self._restart(request, output.restart)
@@ -275,7 +275,7 @@ class ModelRunner:
             request.num_hidden_sent = max(0, len(window.token_ids) - num_unsent)
             return
         if items := self.model.flush(request.state):
-            self._outputs.append(StageOutput(request.id, request.epoch, items))
+            self._unpolled_outputs.append(StageOutput(request.id, request.epoch, items))
         self._finish_request(request, Finish("context_full", f"{length} tokens do not fit in the context of {limit}"))
 
     @final
@@ -287,7 +287,7 @@ class ModelRunner:
         if update.inputs.token_ids:
             self._kv_cache_manager.evict_replaced_prompt(old_history, update.inputs.token_ids)
         turns = [queued for queued in request.updates if isinstance(queued, EndTurn)]
-        turns += [EndTurn() for output in self._outputs if output.request_id == request.id and output.turn]
+        turns += [EndTurn() for output in self._unpolled_outputs if output.request_id == request.id and output.turn]
         request.updates.clear()
         request.updates.extend(turns if update.keeps_turns else ())
         request.usage_before_turn = copy(request.usage)
@@ -299,7 +299,7 @@ class ModelRunner:
     def _start_epoch(self, request: Request) -> None:
         request.epoch += 1
         # An empty output tells the next stage now, instead of with the epoch's first token.
-        self._outputs.append(StageOutput(request.id, request.epoch))
+        self._unpolled_outputs.append(StageOutput(request.id, request.epoch))
 
     @final
     def _restart(self, request: Request, inputs: TokenInputs) -> None:
@@ -323,7 +323,7 @@ class ModelRunner:
         admitted_at = request.admitted_at or now
         queue_s, busy_s = admitted_at - request.arrived_at, now - admitted_at
         finish = replace(finish, usage=request.final_usage(), queue_s=queue_s, busy_s=busy_s)
-        self._outputs.append(StageOutput(request.id, request.epoch, finish=finish))
+        self._unpolled_outputs.append(StageOutput(request.id, request.epoch, finish=finish))
 
     @final
     def _free_request(self, request: Request) -> None:
@@ -340,7 +340,7 @@ class ModelRunner:
 
     @final
     def _drop_outputs(self, request: Request) -> None:
-        self._outputs = [output for output in self._outputs if output.request_id != request.id]
+        self._unpolled_outputs = [output for output in self._unpolled_outputs if output.request_id != request.id]
 
 
 def final_methods() -> dict[str, object]:

@@ -5,7 +5,7 @@ import pytest
 from omnirt.engine.planning.deployment import resolve_deployment
 
 
-@pytest.mark.parametrize(("layers", "width", "devices"), [(48, 2048, "0,1"), (2, 32, "0")])
+@pytest.mark.parametrize(("layers", "width", "devices"), [(48, 2048, "0,1"), (40, 2048, "0,1"), (2, 32, "0")])
 def test_default_placement_applies_only_to_the_architecture_that_it_was_planned_for(tmp_path, layers, width, devices):
     thinker = {"text_config": {"num_hidden_layers": layers, "hidden_size": width}}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_omni_moe", "thinker_config": thinker}))

@@ -8,16 +8,16 @@ from omnirt.pipelines.registry import DefaultDeployment, Family
 if TYPE_CHECKING:
     from omnirt.loader.checkpoint import Checkpoint
 
+_PUBLISHED_WIDTH = 2048
+
 
 def _deployment(checkpoint: "Checkpoint") -> DefaultDeployment:
     config = checkpoint.json("config.json")
     name = "qwen3_omni_moe.yaml" if config.get("enable_audio_output", True) else "qwen3_omni_moe_thinker_only.yaml"
-    # The platform sections' devices and context lengths are planned for the thinker of 30B-A3B. For any other
-    # architecture the memory plan chooses the context, on one device.
-    match config:
-        case {"thinker_config": {"text_config": {"num_hidden_layers": 48, "hidden_size": 2048}}}:
-            return DefaultDeployment(Path(__file__).with_name(name))
-    return DefaultDeployment(Path(__file__).with_name(name), use_platform_sections=False)
+    # The platform sections' devices and context lengths are planned for the published thinker. For a narrower one,
+    # the memory plan chooses the context, on one device.
+    width = config.get("thinker_config", {}).get("text_config", {}).get("hidden_size", _PUBLISHED_WIDTH)
+    return DefaultDeployment(Path(__file__).with_name(name), use_platform_sections=width >= _PUBLISHED_WIDTH)
 
 
 FAMILY = Family(

@@ -52,6 +52,7 @@ class DuplexSampler:
         ]
 
     def __call__(self, logits: Tensor, samplers: Sequence[SamplerState]) -> list[int]:
+        logits = logits.contiguous()  # A platform may return a slice of a padded output.
         raw = sample_tokens(logits, samplers, self._platform, processors=[], truncate=False, temperature=1.0)
         processed = sample_tokens(logits, samplers, self._platform, stream=1, processors=self._processors)
         pairs = zip(raw.wait(), processed.wait(), strict=True)
