@@ -24,7 +24,7 @@ static __attribute__((noinline)) void configure_tiles(int64_t height) {
         uint16_t row_bytes[16];
         uint8_t rows[16];
     } shapes = {.palette = 1};
-    const uint8_t upper = least(height, REGISTER_ROWS), lower = most(height - REGISTER_ROWS, 1);
+    const uint8_t upper = min_of(height, REGISTER_ROWS), lower = max_of(height - REGISTER_ROWS, 1);
     memcpy(shapes.rows, (uint8_t[]){upper, upper, lower, lower, upper, lower, REGISTER_ROWS, REGISTER_ROWS}, 8);
     for (int at = 0; at < 8; at++) shapes.row_bytes[at] = ROW_BYTES;
     __asm__ volatile("" : : "r"(&shapes) : "memory");

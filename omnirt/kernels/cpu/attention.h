@@ -68,7 +68,7 @@ static Status plan_attention(Attention *plan, const Cache *cache, int threads) {
         int64_t rows = batch->query_starts[sequence + 1] - batch->query_starts[sequence];
         int64_t tasks = cache->kv_heads * ceil_div(rows * plan->sharing, TILE_ROWS);
         plan->first_tasks[sequence + 1] = plan->first_tasks[sequence] + tasks;
-        plan->longest = most(plan->longest, ceil_div(batch->context_lengths[sequence], BLOCK) * BLOCK);
+        plan->longest = max_of(plan->longest, ceil_div(batch->context_lengths[sequence], BLOCK) * BLOCK);
     }
     plan->scores_stride = plan->longest + PANEL;
     plan->scratch_bytes = scratch_bytes(plan);
@@ -93,7 +93,7 @@ static Queries find_queries(const Attention *plan, int64_t task) {
     int64_t tiles = ceil_div(rows * plan->sharing, TILE_ROWS), index = task - plan->first_tasks[sequence];
     int64_t first = index % tiles * TILE_ROWS;
     Queries queries = {
-        .count = least(TILE_ROWS, rows * plan->sharing - first),
+        .count = min_of(TILE_ROWS, rows * plan->sharing - first),
         .kv_head = index / tiles,
         .table = batch->block_tables + sequence * batch->table_width,
     };
@@ -172,7 +172,7 @@ static void attend(Member *me, const Attention *plan, const Cache *cache, Rows x
     const int64_t dim = plan->head_dim, width = plan->heads * dim, tasks = plan->first_tasks[plan->batch->sequences];
     const Scratch scratch = find_scratch(plan, me->thread);
     FOR_TASKS(me, task, tasks) {
-        const Queries queries = find_queries(plan, task), next = find_queries(plan, least(task + 1, tasks - 1));
+        const Queries queries = find_queries(plan, task), next = find_queries(plan, min_of(task + 1, tasks - 1));
         for (int q = 0; q < queries.count; q++)
             for (int64_t d = 0; d < padded(dim); d += LANES)
                 store_activations(scratch.queries + q * CHUNK + activation_column(queries.count, d),

@@ -1,7 +1,7 @@
 // bfloat16 weights in 12 bits each, losslessly.
 //
 // A weight's high byte holds its sign and most of its exponent, and within a strip it nearly always has one of 16
-// values. So four bits encode it. The few outliers, called strays, are listed before the strip.
+// values. So four bits encode it. The few outliers are listed before the strip.
 #pragma once
 
 #include "tile.h"
@@ -15,13 +15,13 @@ typedef struct {
     bytes codes, lows[2];
 } Run;
 
-typedef uint32_t Stray; // Its index in the strip's pieces << 8 | its high byte.
+typedef uint32_t Outlier; // Its index in the strip's pieces << 8 | its high byte.
 
-static const Stray LAST_STRAY = UINT32_MAX;
+static const Outlier LAST_OUTLIER = UINT32_MAX;
 
-// Chooses the most frequent high bytes, and returns the number of strays. It overwrites `counts`.
+// Chooses the most frequent high bytes, and returns the number of outliers. It overwrites `counts`.
 static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
-    int64_t strays = 0;
+    int64_t outliers = 0;
     for (int code = 0; code < HIGHS; code++) {
         int best = 0;
         for (int high = 1; high < 256; high++)
@@ -29,8 +29,8 @@ static int64_t choose_highs(int64_t counts[256], uint8_t highs[HIGHS]) {
         highs[code] = best;
         counts[best] = -1;
     }
-    for (int high = 0; high < 256; high++) strays += most(counts[high], 0);
-    return strays;
+    for (int high = 0; high < 256; high++) outliers += max_of(counts[high], 0);
+    return outliers;
 }
 
 INLINE bytes narrow(shorts first, shorts second) { return (bytes)_mm512_packus_epi16((__m512i)first, (__m512i)second); }
@@ -46,7 +46,7 @@ INLINE bytes look_up(bytes table, bytes places) {
     return (bytes)_mm512_permutexvar_epi8((__m512i)places, (__m512i)table);
 }
 
-// The inverse of `compact_run`, except for strays. `highs` is repeated to fill a vector.
+// The inverse of `compact_run`, except for outliers. `highs` is repeated to fill a vector.
 INLINE void expand_run(const Run *run, bytes highs, bf16 *to) {
     const bytes codes = run->codes;
     interleave(run->lows[0], look_up(highs, codes), to);
@@ -69,21 +69,22 @@ INLINE bytes repeat_highs(const uint8_t highs[HIGHS]) {
     return (bytes)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)highs));
 }
 
-// Compacts one piece and appends its strays. Returns the new end of the list.
-static Stray *compact_piece(const bf16 *from, int64_t chunk, const uint8_t highs[HIGHS], Run *to, Stray *strays) {
+// Compacts one piece and appends its outliers. Returns the new end of the list.
+static Outlier *compact_piece(const bf16 *from, int64_t chunk, const uint8_t highs[HIGHS], Run *to, Outlier *outliers) {
     for (int first = 0; first < PIECE; first += RUN, to++) {
         bf16 back[RUN];
         *to = compact_run(from + first, highs);
         expand_run(to, repeat_highs(highs), back);
         if (!memcmp(back, from + first, sizeof back)) continue;
         for (int at = first; at < first + RUN; at++)
-            if (back[at - first] != from[at]) *strays++ = (chunk * PIECE + at) << 8 | from[at] >> 8;
+            if (back[at - first] != from[at]) *outliers++ = (chunk * PIECE + at) << 8 | from[at] >> 8;
     }
-    return strays;
+    return outliers;
 }
 
-// Patches the strays of this piece into it, and returns the first stray of a later piece.
-INLINE const Stray *restore_strays(const Stray *stray, int64_t chunk, bf16 *piece) {
-    for (; *stray >> 8 < (chunk + 1) * PIECE; stray++) ((uint8_t *)piece)[(*stray >> 8) % PIECE * 2 + 1] = *stray;
-    return stray;
+// Patches the outliers of this piece into it, and returns the first outlier of a later piece.
+INLINE const Outlier *restore_outliers(const Outlier *outlier, int64_t chunk, bf16 *piece) {
+    for (; *outlier >> 8 < (chunk + 1) * PIECE; outlier++)
+        ((uint8_t *)piece)[(*outlier >> 8) % PIECE * 2 + 1] = *outlier;
+    return outlier;
 }

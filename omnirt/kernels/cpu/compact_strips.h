@@ -25,12 +25,12 @@ static void fill_piece(bf16 *to, const Matrix *matrix, const bf16 *weight, int64
     memset(to, 0, PLAIN_BYTES);
     for (int side = 0; side < 2; side++)
         fill_panel(to + side * PIECE / 2, matrix, weight, 2 * strip + side, chunk * CHUNK,
-                   least(CHUNK, matrix->inputs - chunk * CHUNK));
+                   min_of(CHUNK, matrix->inputs - chunk * CHUNK));
 }
 
 static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
     const int64_t chunks = ceil_div(matrix->inputs, CHUNK);
-    if (chunks * PIECE >= LAST_STRAY >> 8) return chunks * PLAIN_BYTES;
+    if (chunks * PIECE >= LAST_OUTLIER >> 8) return chunks * PLAIN_BYTES;
     uint32_t tallies[4][256] = {0}; // Several, so that a count need not wait for the one before it.
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         bf16 piece[PIECE];
@@ -41,8 +41,8 @@ static int64_t measure_strip(const Matrix *matrix, const bf16 *weight, int64_t s
     int64_t counts[256];
     for (int high = 0; high < 256; high++)
         counts[high] = tallies[0][high] + tallies[1][high] + tallies[2][high] + tallies[3][high];
-    const int64_t listed = (choose_highs(counts, matrix->strips[strip].highs) + 1) * sizeof(Stray);
-    return least(chunks * PLAIN_BYTES, chunks * COMPACT_BYTES + ceil_div(listed, CACHE_LINE) * CACHE_LINE);
+    const int64_t listed = (choose_highs(counts, matrix->strips[strip].highs) + 1) * sizeof(Outlier);
+    return min_of(chunks * PLAIN_BYTES, chunks * COMPACT_BYTES + ceil_div(listed, CACHE_LINE) * CACHE_LINE);
 }
 
 static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) {
@@ -58,13 +58,13 @@ static void pack_strip(const Matrix *matrix, const bf16 *weight, int64_t strip) 
             fill_piece((bf16 *)start + chunk * PIECE, matrix, weight, strip, chunk);
         return;
     }
-    Stray *strays = (Stray *)start;
+    Outlier *outliers = (Outlier *)start;
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         bf16 piece[PIECE];
         fill_piece(piece, matrix, weight, strip, chunk);
-        strays = compact_piece(piece, chunk, own->highs, (Run *)(end - (chunks - chunk) * COMPACT_BYTES), strays);
+        outliers = compact_piece(piece, chunk, own->highs, (Run *)(end - (chunks - chunk) * COMPACT_BYTES), outliers);
     }
-    *strays = LAST_STRAY;
+    *outliers = LAST_OUTLIER;
 }
 
 // A read cursor in a strip.
@@ -72,7 +72,7 @@ typedef struct {
     enum { INT8, COMPACT, PLAIN } kind;
     const char *next;
     int64_t chunk, size; // The size is the whole strip's.
-    const Stray *stray;
+    const Outlier *outlier;
     bytes highs;
 } Reader;
 
@@ -83,7 +83,8 @@ INLINE Reader open_strip(const Matrix *matrix, int64_t strip, int64_t chunks) {
     if (matrix->scales || size == chunks * PLAIN_BYTES)
         return (Reader){.kind = matrix->scales ? INT8 : PLAIN, .next = start, .size = size};
     const char *pieces = start + size - chunks * COMPACT_BYTES;
-    return (Reader){COMPACT, pieces, .size = size, .stray = (const Stray *)start, .highs = repeat_highs(own->highs)};
+    return (Reader){COMPACT, pieces, .size = size, .outlier = (const Outlier *)start,
+                    .highs = repeat_highs(own->highs)};
 }
 
 INLINE void stream(const char *line, int64_t far, int64_t near) {
@@ -101,7 +102,7 @@ INLINE void expand_piece(Reader *from, bf16 *to, const bool streams) {
                 stream(from->next + line, FAR_LEAD, NEAR_LEAD);
             expand_run((const Run *)from->next, from->highs, to + at);
         }
-        from->stray = restore_strays(from->stray, from->chunk++, to);
+        from->outlier = restore_outliers(from->outlier, from->chunk++, to);
     } else if (from->kind == INT8) { // Its two panels lie apart.
         const bytes highs = levels.highs, lows = levels.lows;
 #pragma GCC unroll 8
@@ -143,10 +144,10 @@ static void multiply_strip(Activations x, const Matrix *matrix, Product out, int
     const int64_t groups = end - first;
     Tile tile = {.height = x.height, .weights = pieces, .panel_stride = PIECE / 2, .sums_stride = STRIP};
     // Each group fetches its part of the next slab, so memory is busy for as long as the multipliers are.
-    tile.ahead = (uintptr_t)from.next + least(from.size, from.size / x.chunks * SLAB);
+    tile.ahead = (uintptr_t)from.next + min_of(from.size, from.size / x.chunks * SLAB);
     tile.ahead_step = ceil_div(from.size, groups * x.chunks * CHUNK);
     for (int64_t chunk = 0; chunk < x.chunks; chunk += SLAB) {
-        tile.inputs = least(SLAB, x.chunks - chunk) * CHUNK;
+        tile.inputs = min_of(SLAB, x.chunks - chunk) * CHUNK;
         tile.accumulate = chunk > 0;
         for (int64_t group = first; group < end; group++, tile.ahead += tile.inputs * tile.ahead_step) {
             tile.x = x.data + (group * x.chunks + chunk) * x.height * CHUNK;

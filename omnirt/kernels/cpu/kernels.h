@@ -137,7 +137,7 @@ EXPORT Status omnirt_layers(const Layer *layers, const Cache *caches, int64_t co
     if (!status) status = plan_attention(&step.attention, caches, threads);
     if (!status) {
         Team team;
-        form_team(&team, threads, count * rows * hidden * (layers->qkv.outputs + 3 * inner * most(1, layers->top_k)));
+        form_team(&team, threads, count * rows * hidden * (layers->qkv.outputs + 3 * inner * max_of(1, layers->top_k)));
 #pragma omp parallel num_threads(team.threads)
         {
             Member me = join_team(&team);

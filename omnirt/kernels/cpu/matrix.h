@@ -32,7 +32,7 @@ INLINE int64_t panel_size(const Matrix *matrix) {
 INLINE void fill_panel(bf16 *to, const Matrix *matrix, const bf16 *weight, int64_t panel, int64_t start,
                        int64_t count) {
     int64_t first = (matrix->gated ? panel / 2 : panel) * PANEL;
-    const int64_t outputs = least(PANEL, matrix->outputs - first);
+    const int64_t outputs = min_of(PANEL, matrix->outputs - first);
     if (matrix->gated && panel % 2) first += matrix->outputs;
     for (int64_t output = 0; output < outputs; output++) {
         const bf16 *from = weight + (first + output) * matrix->inputs + start;
@@ -67,7 +67,7 @@ static void store_sums(const float *sums, const Matrix *matrix, const Product *o
 // `sums` is one group of `x` times one strip.
 INLINE void store_product(const float *sums, const Activations *x, const Matrix *matrix, const Product *out,
                           int64_t group, int64_t strip) {
-    const int rows = least(x->height, x->rows - group * x->height);
+    const int rows = min_of(x->height, x->rows - group * x->height);
     if (matrix->gated) store_swiglu(sums, out->gated, group, rows, strip);
     else store_sums(sums, matrix, out, group * x->height, rows, strip);
 }

@@ -33,7 +33,7 @@ static void multiply_strip(Activations x, const Matrix *matrix, Product out, int
     tile.ahead = (uintptr_t)tile.weights + (x.rows <= 2 && bytes > LONG_STRIP ? SHORT_LEAD : bytes);
     tile.ahead_step = ceil_div(2 * PANEL * size, end - first);
     for (int64_t group = first; group < end; group++) {
-        int rows = least(x.height, x.rows - group * x.height);
+        int rows = min_of(x.height, x.rows - group * x.height);
         tile.x = x.data + group * x.chunks * x.height * CHUNK;
         if (matrix->scales) multiply_int8_tile(&tile, rows, matrix->scales + strip * STRIP);
         else multiply_tile(&tile, rows);

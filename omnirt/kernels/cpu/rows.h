@@ -101,7 +101,7 @@ static void normalize_row(Rows x, Rows out, int64_t row, int64_t width, const bf
 // A phase that lays rows out for a product, through an RMSNorm unless `norm` is null.
 static void gather_activations(Member *me, Rows x, int64_t width, const bf16 *norm, float eps, Activations out) {
     FOR_TASKS(me, group, out.groups) {
-        for (int64_t row = group * out.height; row < least(out.rows, (group + 1) * out.height); row++) {
+        for (int64_t row = group * out.height; row < min_of(out.rows, (group + 1) * out.height); row++) {
             activation *to = activation_row(&out, row);
             float scale = norm ? inverse_rms(x, row, width, eps) : 1;
             for (int64_t column = 0; column < out.chunks * CHUNK; column += LANES) {

@@ -12,7 +12,7 @@
 
 #include "abi.h"
 
-enum { MOST_THREADS = 256, SMALL_WORK = 1 << 17, CACHE_LINE = 64 };
+enum { MAX_THREADS = 256, SMALL_WORK = 1 << 17, CACHE_LINE = 64 };
 
 // Longer than a task usually takes. A longer wait means that the task's thread has lost its core, and sleeping offers
 // it this one.
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     int threads;
     Counter finished;              // Tasks of all phases so far.
-    Counter claimed[MOST_THREADS]; // For each share: phase << 32 | tasks taken in that phase.
+    Counter claimed[MAX_THREADS]; // For each share: phase << 32 | tasks taken in that phase.
 } Team;
 
 // One thread's progress through the phases.
@@ -40,7 +40,7 @@ typedef struct {
 // `work` counts multiplications; a small job is over before a second thread could start on it.
 static void form_team(Team *team, int64_t threads, int64_t work) {
     // libgomp ends the threads that a smaller team leaves out, so a team is one thread or all of them.
-    team->threads = work < SMALL_WORK ? 1 : least(threads, MOST_THREADS);
+    team->threads = work < SMALL_WORK ? 1 : min_of(threads, MAX_THREADS);
     atomic_init(&team->finished.value, 0);
     for (int share = 0; share < team->threads; share++) atomic_init(&team->claimed[share].value, 0);
 }
