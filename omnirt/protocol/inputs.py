@@ -48,7 +48,7 @@ class InlineVoice:
 class ReferenceAudio:
     """A decoded recording of a voice to clone."""
 
-    samples: NDArray[np.float32]  # mono, at the pipeline's `reference_rate`
+    samples: NDArray[np.float32]  # mono, at the pipeline's `reference_sample_rate`
     transcript: str | None = None
 
 

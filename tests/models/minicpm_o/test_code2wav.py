@@ -223,7 +223,7 @@ def test_voices_are_found_by_name_and_stage_requests_by_content(folder):
         == request_for(ReferenceAudio(spec.voices.reference(FIRST).samples.copy()))
         != request_for(SECOND)
     )
-    assert len(spec.voices.reference(FIRST).samples) == 1.2 * spec.reference_rate
+    assert len(spec.voices.reference(FIRST).samples) == 1.2 * spec.reference_sample_rate
     for name in (SECOND, "a stored voice"):
         spec.voices.set_default(name)
         assert spec.voices.names() == [SECOND, FIRST] and request_for("alloy") == request_for(SECOND)
