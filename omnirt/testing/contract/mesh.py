@@ -1,6 +1,6 @@
 """Contract checks for diffusion parallelism: the ranks of a mesh together give a single rank's result.
 
-The `try_` functions run on each rank, and fail with an assertion.
+The `check_` functions run on each rank, and fail with an assertion.
 """
 
 from collections.abc import Callable
