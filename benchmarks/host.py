@@ -69,7 +69,7 @@ class _NoLayers:
         self._hidden = torch.zeros(streams * _PROMPT, 1), torch.zeros(streams, 1)
         self._swept = np.ones(_SWEPT_BYTES // 8, np.int64) if cold else None
 
-    def whole(self) -> "_NoLayers":
+    def as_backbone(self) -> "_NoLayers":
         return self
 
     def embed(self, batch: Any) -> Tensor:
